@@ -1,0 +1,3 @@
+from ramet.cli.commands import main
+
+main()

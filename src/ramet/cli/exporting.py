@@ -1,0 +1,48 @@
+"""Copies a checkpoint's model out of its run folder."""
+
+import tempfile
+from pathlib import Path
+
+from ramet.errors import ConfigError
+from ramet.loop.checkpoints import Checkpoint, Checkpoints
+from ramet.loop.run_folder import RunFolder
+from ramet.loop.settings import CheckpointSettings
+
+_PRECISIONS = ("float32", "bfloat16", "float16")
+
+
+def export(run_dir: Path, output: Path, which: str, precision: str) -> Checkpoint:
+    if precision not in _PRECISIONS:
+        raise ConfigError(f"the precision should be one of {', '.join(_PRECISIONS)}, not {precision!r}")
+    checkpoint = _choose(run_dir, which)
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise ConfigError(f"{output} exists already, and would be overwritten")
+
+    import torch
+
+    from ramet.model.loading import load_module, load_tokenizer, save_model
+
+    module = load_module(str(checkpoint.model_dir), getattr(torch, precision))
+    if not all(parameter.isfinite().all() for parameter in module.parameters()):
+        raise ConfigError(f"the weights of {checkpoint.path} do not fit {precision}")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
+            save_model(module, load_tokenizer(str(checkpoint.model_dir)), Path(scratch, "model"))
+            Path(scratch, "model").replace(output)
+    except OSError as error:
+        raise ConfigError(f"cannot write to {output}: {error.strerror}") from error
+    return checkpoint
+
+
+def _choose(run_dir: Path, which: str) -> Checkpoint:
+    config = RunFolder(run_dir).saved_config()
+    if config is None:
+        raise ConfigError(f"{run_dir} is not a run folder")
+    checkpoints = Checkpoints(run_dir, CheckpointSettings.model_validate(config["checkpointing"]))
+    if not (saved := checkpoints.all()):
+        raise ConfigError(f"{run_dir} holds no checkpoint")
+    choices = {"best": checkpoints.ranked()[0], "latest": saved[-1]} | {str(each.step): each for each in saved}
+    if (checkpoint := choices.get(which.removeprefix("step_"))) is None:
+        raise ConfigError(f"{run_dir} has no checkpoint {which!r}; choose from {', '.join(choices)}")
+    return checkpoint

@@ -1,0 +1,58 @@
+"""Settles each environment's prompt format and context length, before any weights are loaded."""
+
+import logging
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from ramet.cli.inputs import Inputs
+from ramet.errors import ConfigError
+from ramet.model.loading import load_context_length, load_tokenizer
+from ramet.rollout.chat import ChatFormat
+from ramet.rollout.episode import Route
+from ramet.rollout.settings import TokenizerSettings
+
+logger = logging.getLogger(__name__)
+
+
+def open_tokenizer(settings: TokenizerSettings, model_name: str) -> Any:
+    tokenizer = load_tokenizer(settings.name or model_name)
+    if settings.chat_template is not None:
+        try:
+            tokenizer.chat_template = settings.chat_template.read_text(encoding="utf-8-sig")
+            tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+        except (TemplateSyntaxError, UnicodeDecodeError) as error:
+            raise ConfigError(f"policy.tokenizer.chat_template: {settings.chat_template}: {error}") from error
+        except Exception:  # A template may refuse this conversation and still take the real ones.
+            logger.debug("The chat template refused a trial conversation.", exc_info=True)
+    elif not tokenizer.chat_template and settings.use_chat_template is None:
+        logger.info("The tokenizer has no chat template, so prompts are plain text.")
+    return tokenizer
+
+
+def build_routes(inputs: Inputs, tokenizer: Any, model_name: str) -> dict[str, Route]:
+    policy = inputs.config.policy
+    model_length = load_context_length(model_name)
+    routes, problems = {}, []
+    for name, settings in inputs.config.env.items():
+        length = settings.max_total_sequence_length or policy.max_total_sequence_length or model_length or 0
+        length_key = f"{f'env.{name}' if settings.max_total_sequence_length else 'policy'}.max_total_sequence_length"
+        if not length:
+            problems.append(f"{length_key}: is required, because the model declares no context length")
+        elif length > (model_length or length):
+            problems.append(f"{length_key}: is {length}, but the model's context holds {model_length} tokens")
+
+        choices = (settings.use_chat_template, policy.tokenizer.use_chat_template, bool(tokenizer.chat_template))
+        templated = next(choice for choice in choices if choice is not None)
+        if templated and not tokenizer.chat_template:
+            owner = f"env.{name}" if settings.use_chat_template else "policy.tokenizer"
+            problems.append(f"{owner}.use_chat_template: the tokenizer has none; set policy.tokenizer.chat_template")
+        inherited = {} if settings.use_chat_template is False else policy.tokenizer.chat_template_kwargs
+        chat = ChatFormat(tokenizer, templated=templated, variables=inherited | settings.chat_template_kwargs)
+        for variable in chat.unread_variables():
+            owner = f"env.{name}" if variable in settings.chat_template_kwargs else "policy.tokenizer"
+            problems.append(f"{owner}.chat_template_kwargs.{variable}: has no effect, as no chat template reads it")
+        routes[name] = Route(inputs.environments[name], chat, policy.generation, length, settings.timeout_s)
+    if problems:
+        raise ConfigError(*dict.fromkeys(problems))
+    return routes

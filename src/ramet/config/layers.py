@@ -1,0 +1,141 @@
+"""Merges a config's files and overrides into plain values, with interpolations resolved.
+
+Every string comes out `Anchored` at the folder of the file that gave it, or at the working directory.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ramet.errors import ConfigError
+from ramet.settings import Anchored, folder_of, map_leaves, unanchored
+
+_LEADING_REFERENCE = re.compile(r"\$\{(\w[\w.-]*)\}")
+
+
+def merged(source: Path | Mapping[str, Any], overrides: Iterable[str]) -> tuple[dict[str, Any], list[str]]:
+    """The values, and the problems that still allowed the rest to be read."""
+    if isinstance(source, Path):
+        values = _file(source.resolve(), ())
+    else:
+        values = _inherit(_anchor(source, Path.cwd()), Path.cwd(), ())
+    problems = []
+    for override in overrides:
+        try:
+            _override(values, override)
+        except ConfigError as error:
+            problems += error.problems
+    return _resolve(values, problems), problems
+
+
+def _file(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path in children:
+        raise ConfigError(f"defaults go in a circle: {' -> '.join(map(str, (*children, path)))}")
+    where = f"{path} (in the defaults of {children[-1]})" if children else str(path)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if not isinstance(yaml.compose(text), yaml.MappingNode):
+            raise ConfigError(f"{where}: a config should be a mapping of keys to values")
+        values = OmegaConf.to_container(OmegaConf.create(text))
+    except OSError as error:
+        raise ConfigError(f"cannot read {where}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{where} is not UTF-8 text; save the file as UTF-8") from error
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise ConfigError(f"{where}: {_explain(error)}") from error
+    return _inherit(_anchor(values, path.parent), path.parent, (*children, path))
+
+
+def _inherit(values: dict[str, Any], folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    parents = values.pop("defaults", None) or []
+    inherited: dict[str, Any] = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        if not isinstance(parent, str):
+            raise ConfigError(f"defaults: should be a path or a list of paths, not {parent!r}")
+        inherited = _merge(inherited, _file((folder / Path(parent).expanduser()).resolve(), children))
+    merged: dict[str, Any] = _merge(inherited, values)
+    return merged
+
+
+def _anchor(value: Any, folder: Path) -> Any:
+    return map_leaves(value, lambda leaf: Anchored.at(str(leaf), folder) if isinstance(leaf, str | Path) else leaf)
+
+
+def _merge(base: Any, over: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return base | {key: _merge(base.get(key), value) for key, value in over.items()}
+
+
+def _override(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    parts = re.sub(r"\[(\d+)\]", r".\1", key.lstrip("+")).split(".")
+    if not equals or not all(parts):
+        raise ConfigError(f"{override!r}: an override should look like dotted.key=value")
+    try:
+        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise ConfigError(f"{key}: cannot read the value {text!r}: {_explain(error)}") from error
+
+    def put(node: Any, depth: int) -> Any:
+        if depth == len(parts):
+            return _merge(node, _anchor(parsed["value"], Path.cwd()))
+        part, above = parts[depth], ".".join(parts[:depth])
+        if isinstance(node, list):
+            if not part.isdigit() or int(part) >= len(node):
+                raise ConfigError(f"{key}: {above} is a list, whose indices go from 0 to {len(node) - 1}")
+            return [put(item, depth + 1) if index == int(part) else item for index, item in enumerate(node)]
+        if node is not None and not isinstance(node, dict):
+            raise ConfigError(f"{key}: {above} is {node!r}, which has no keys; replace all of it, as {above}={{...}}")
+        return (node or {}) | {part: put((node or {}).get(part), depth + 1)}
+
+    values.update(put(values, 0))
+
+
+def _resolve(values: dict[str, Any], problems: list[str]) -> dict[str, Any]:
+    """A value that cannot be resolved is reported and left out."""
+    try:
+        root = OmegaConf.create(unanchored(values))
+    except OmegaConfBaseException as error:
+        raise ConfigError(*problems, _explain(error)) from error
+
+    def walk(raw: Any, node: Any, path: str) -> Any:
+        resolved = {}
+        for key, item in raw.items() if isinstance(raw, dict) else enumerate(raw):
+            try:
+                value = node[key]
+                if isinstance(item, dict | list):
+                    resolved[key] = walk(item, value, f"{path}{key}.")
+                    continue
+                value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+                resolved[key] = _anchor(value, _origin(item, values))
+            except OmegaConfBaseException as error:
+                reason = "has no value yet" if item == "???" else str(error).splitlines()[0]
+                problems.append(f"{path}{key}: {reason}")
+        return resolved if isinstance(raw, dict) else list(resolved.values())
+
+    resolved: dict[str, Any] = walk(values, root, "")
+    return resolved
+
+
+def _origin(value: Any, values: dict[str, Any]) -> Path:
+    """A value that starts with `${key}` is relative to whatever that key's value is relative to."""
+    if isinstance(value, str) and (match := _LEADING_REFERENCE.match(value)):
+        target: Any = values
+        for key in match[1].split("."):
+            target = target.get(key) if isinstance(target, dict) else None
+        if isinstance(target, str):
+            return _origin(target, values)
+    return folder_of(value)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}: {error.problem}"
+    key = getattr(error, "full_key", None)
+    return (f"{key}: " if key else "") + str(error).splitlines()[0]

@@ -1,0 +1,122 @@
+"""Checks merged values against the schema, and finds every problem in one go."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from ramet.config.keys import nearest, section_of
+from ramet.config.schema import Config, Mode
+from ramet.settings import Settings, map_leaves
+
+
+def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[str]]:
+    """The problems, and the config without the keys that have one, if it can do without them."""
+    values = map_leaves(values, lambda leaf: leaf)
+    for name, field in Config.model_fields.items():
+        # A section with nothing under it reads as null.
+        if values.get(name) is None and section_of(field.annotation):
+            values[name] = {}
+    problems: dict[str, str] = {}
+    config = _without_wrong_keys(values, problems)
+
+    if config is not None:
+        conflicts = [*_conflicts(config, ""), *(config.training_conflicts() if mode == "train" else ())]
+    else:
+        conflicts = list(_section_conflicts(values))
+    wrong = list(problems)
+    for key, reason in conflicts:
+        # Dropping a wrong key can leave its section incomplete, which is no second problem.
+        key = _as_written(values, key.split("."))
+        if not any(f"{other}.".startswith(f"{key}.") for other in wrong):
+            problems[key] = f"{problems[key]}; it also {reason}" if key in problems else reason
+    return config, [f"{key}: {reason}" for key, reason in problems.items()]
+
+
+def _without_wrong_keys(values: dict[str, Any], problems: dict[str, str]) -> Config | None:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as failure:
+        places = [(_locate(values, error), error) for error in failure.errors()]
+    for path, error in places:
+        problems.setdefault(".".join(map(str, path)), _reason(error, path))
+    for path, _ in places:
+        _drop(values, path)
+    try:
+        return Config.model_validate(values)
+    except ValidationError:
+        return None
+
+
+def _locate(values: Any, error: ErrorDetails) -> list[Any]:
+    """The path as the user wrote it, without the levels that shorthands and unions add."""
+    path = []
+    for part in error["loc"]:
+        if _has(values, part):
+            path.append(part)
+            values = values[part]
+    return [*path, error["loc"][-1]] if error["type"] == "missing" else path
+
+
+def _has(node: Any, part: Any) -> bool:
+    return part in node if isinstance(node, dict) else isinstance(node, list) and part in range(len(node))
+
+
+def _drop(node: Any, path: list[Any]) -> None:
+    """Remove the innermost key on the path. A list goes as a whole, so that no other index shifts."""
+    owner, name = None, None
+    for part in path:
+        if not _has(node, part):
+            return
+        if isinstance(node, dict):
+            owner, name = node, part
+        node = node[part]
+    if owner is not None:
+        del owner[name]
+
+
+def _as_written(values: Any, parts: list[str]) -> str:
+    """Leave out the list index and the set name that a single source is given."""
+    kept = []
+    for part in parts:
+        key = int(part) if part.isdigit() and isinstance(values, list) else part
+        if _has(values, key):
+            values = values[key]
+        elif part == "0" or kept[-1:] == [part] == ["validation"]:
+            continue
+        kept.append(part)
+    return ".".join(filter(None, kept))
+
+
+def _reason(error: ErrorDetails, path: list[Any]) -> str:
+    match error["type"]:
+        case "extra_forbidden":
+            return f"unknown key; did you mean {nearest(Config, error['loc'], '.'.join(map(str, path[:-1])))}?"
+        case "missing":
+            return "is required"
+        case "too_short" if not error["input"]:
+            return "needs at least one entry"
+        case "value_error":
+            return str(error["ctx"]["error"])
+        case "model_type" | "dict_type":
+            return f"should be a mapping of keys to values, not {error['input']!r:.60}"
+    return f"{error['msg'].removeprefix('Input ').removeprefix('String ')}, not {error['input']!r:.60}"
+
+
+def _section_conflicts(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The conflicts within each section that is sound by itself."""
+    for name, field in Config.model_fields.items():
+        if (found := section_of(field.annotation)) and not found[1]:
+            try:
+                yield from _conflicts(found[0].model_validate(values.get(name, {})), f"{name}.")
+            except ValidationError:
+                continue
+
+
+def _conflicts(value: Any, prefix: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Settings):
+        yield from ((prefix + key, reason) for key, reason in value.conflicts())
+    if isinstance(value, Settings | dict | list):
+        for key, item in enumerate(value) if isinstance(value, list) else dict(value).items():
+            yield from _conflicts(item, f"{prefix}{key}.")

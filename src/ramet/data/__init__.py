@@ -1,0 +1,1 @@
+"""Rows: reading them, turning them into tasks, and drawing them in a reproducible order."""

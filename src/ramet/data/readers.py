@@ -1,0 +1,194 @@
+"""Reads a source row by row, in constant memory.
+
+A reader yields (place, row), where the place is a line or row number as a person would look it up. In place of a row
+that is wrong in itself it yields a `BadRow` and goes on. If the source cannot be read any further, it raises one.
+"""
+
+import csv
+import gzip
+import json
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+from ramet.data.settings import SourceSettings
+from ramet.errors import describe
+
+_CHUNK = 1 << 20
+_SPACE = re.compile(r"[ \t\r\n]*")
+
+
+class BadRow(Exception):
+    """Says what is wrong with a row, but not where it is."""
+
+
+Rows: TypeAlias = Iterator[tuple[int, Any]]
+
+
+def read(source: SourceSettings) -> tuple[str, Rows]:
+    """What the places count ("line" or "row"), and the rows."""
+    if source.path is None:
+        return "row", _dataset(source)
+    suffix = Path(source.path.name.lower().removesuffix(".gz")).suffix
+    if suffix == ".parquet":
+        return "row", _parquet(source.path)
+    if suffix not in _TEXT_READERS:
+        raise BadRow(f"the name should end in {', '.join(_TEXT_READERS)} or .parquet")
+    return "line", _text(source.path, _TEXT_READERS[suffix])
+
+
+def _text(path: Path, reader: Callable[[IO[str]], Rows]) -> Rows:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            yield from reader(file)
+    except UnicodeDecodeError as error:
+        with opener(path, "rb") as file:
+            line = next(n for n, raw in enumerate(file, 1) if raw.decode(errors="ignore").encode() != raw)
+        raise BadRow(f"line {line} is not UTF-8 text; save the file as UTF-8") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadRow(describe(error)) from error
+
+
+def _json_lines(file: IO[str]) -> Rows:
+    for number, line in enumerate(file, 1):
+        if line.strip():
+            try:
+                yield number, json.loads(line)
+            except json.JSONDecodeError as error:
+                yield number, BadRow(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1})")
+            except (ValueError, RecursionError) as error:
+                yield number, BadRow(describe(error))
+
+
+class _JsonText:
+    """A window that moves over a JSON file."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self.line = 1
+        self._file = file
+        self._text = ""
+        self._position = 0
+        self._decoder = json.JSONDecoder()
+
+    def peek(self) -> str:
+        """The next character that is not white space, or nothing at the end."""
+        while True:
+            space = _SPACE.match(self._text, self._position)
+            self._move(space.end() if space else self._position)
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._position += found
+        return found
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                # The value may only be cut off by the window.
+                line = self.line + self._text.count("\n", self._position, error.pos)
+                if not self._read_more():
+                    raise BadRow(f"line {line} is not valid JSON ({error.msg.removesuffix(' at')})") from error
+            except (ValueError, RecursionError) as error:
+                raise BadRow(f"line {self.line}: {describe(error)}") from error
+            else:
+                self._move(end)
+                return value
+
+    def _move(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        more = self._file.read(max(_CHUNK, len(self._text) - self._position))
+        self._text, self._position = self._text[self._position :] + more, 0
+        return bool(more)
+
+
+def _json(file: IO[str]) -> Rows:
+    """An array of rows, or rows one after another, which is what `datasets` writes to a `.json` file."""
+    text = _JsonText(file)
+    array = text.take("[")
+    while text.peek() not in ("]", ""):
+        yield text.line, text.value()
+        if array and not text.take(","):
+            break
+    if array and not text.take("]"):
+        raise BadRow(f"line {text.line} is not valid JSON (Expecting ',' or ']')")
+    if text.peek():
+        raise BadRow(f"line {text.line} is not valid JSON (Extra data)")
+
+
+def _table(file: IO[str]) -> Rows:
+    opening = [file.readline()]
+    while opening[-1] and not opening[-1].strip():
+        opening.append(file.readline())
+    csv.field_size_limit(2**31 - 1)
+    # A header of one column has no delimiter to go by. A comma then shows up as one cell too many, if it is unquoted.
+    reader = csv.reader(chain(opening, file), delimiter=max(",\t;", key=opening[-1].count), strict=True)
+    header: list[str] = []
+    line = 1
+    try:
+        for cells in reader:
+            if not any(cell.strip() for cell in cells):
+                pass
+            elif not header:
+                header = [cell.strip() for cell in cells]
+                if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+                    raise BadRow(f"the header on line {line} names the column {repeated[0]!r} twice")
+            elif len(cells) != len(header):
+                yield line, BadRow(f"{len(cells)} cells, but the header has {len(header)}: {header}")
+            else:
+                yield line, {name: cell for name, cell in zip(header, cells, strict=True) if name}
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise BadRow(f"line {line} is not valid CSV ({error})") from error
+
+
+_TEXT_READERS: dict[str, Callable[[IO[str]], Rows]] = {
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json,
+    ".csv": _table,
+    ".tsv": _table,
+}
+
+
+def _extra(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise BadRow(f"reading it needs Ramet's {extra!r} extra ({error})") from error
+
+
+def _parquet(path: Path) -> Rows:
+    parquet = _extra("pyarrow.parquet", "parquet")
+    try:
+        with parquet.ParquetFile(path) as file:
+            yield from enumerate((row for batch in file.iter_batches(1024) for row in batch.to_pylist()), 1)
+    except (OSError, ValueError) as error:
+        raise BadRow(describe(error)) from error
+
+
+def _dataset(source: SourceSettings) -> Rows:
+    datasets = _extra("datasets", "datasets")
+    folder, split = Path(str(source.dataset)), source.split or "train"
+    try:
+        if (folder / "dataset_dict.json").exists():
+            dataset = datasets.load_from_disk(folder)[split]
+        elif (folder / "state.json").exists():
+            dataset = datasets.load_from_disk(folder)
+        else:
+            dataset = datasets.load_dataset(source.dataset, source.subset, split=split)
+    except Exception as error:
+        raise BadRow(describe(error)) from error
+    yield from enumerate(dataset, 1)

@@ -1,0 +1,70 @@
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import BeforeValidator, Field, PositiveFloat
+
+from ramet.settings import Conflicts, FilePath, FolderOrHubName, Settings
+
+
+class SourceSettings(Settings):
+    path: FilePath | None = None
+    """A `.jsonl`, `.json`, `.csv` or `.tsv` file, each also as `.gz`, or a `.parquet` file."""
+    dataset: FolderOrHubName | None = None
+    """A Hugging Face dataset, by name or folder, in place of `path`."""
+    subset: str | None = None
+    """The dataset's configuration."""
+    split: str | None = None
+    """The dataset's split. Null takes `train`."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """Fields to add to each row, as `field: column`; for example `{prompt: question}`. Dots reach into a column."""
+    system_prompt: str | None = None
+    """A system message for the rows that have none."""
+    env: str | None = None
+    """The environment of all these rows, whatever they name themselves."""
+    weight: PositiveFloat | None = None
+    """This source's share of the training prompts. If no source has a weight, each has its number of rows; otherwise
+    a missing weight is 1."""
+
+    @property
+    def name(self) -> str:
+        return self.path.name if self.path else f"{self.dataset}[{self.split or 'train'}]"
+
+    def conflicts(self) -> Conflicts:
+        if (self.path is None) == (self.dataset is None):
+            yield "", "needs exactly one of path and dataset"
+        elif self.path:
+            yield from self.without_effect("on a file", "subset", "split")
+
+
+def _source(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str | Path) else value
+
+
+def _sources(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _named_sets(value: Any) -> Any:
+    named = isinstance(value, dict) and not value.keys() & {"path", "dataset"}
+    return value if named else {} if value is None else {"validation": value}
+
+
+Sources: TypeAlias = Annotated[
+    list[Annotated[SourceSettings, BeforeValidator(_source)]], Field(min_length=1), BeforeValidator(_sources)
+]
+
+
+class DataSettings(Settings):
+    train: Sources | None = None
+    """The training rows: a source or a list of sources. A source is a path, or has the keys below."""
+    validation: Annotated[dict[str, Sources], BeforeValidator(_named_sets)] = Field(default_factory=dict)
+    """The validation rows, given like `train`; or several sets of them, as `name: sources`."""
+    shuffle: bool = True
+    """Draw each epoch's training rows in a new order, decided by `seed`."""
+
+    def conflicts(self) -> Conflicts:
+        if self.train is None and not self.validation:
+            yield "train", "is required"
+        for name, sources in self.validation.items():
+            if any(source.weight is not None for source in sources):
+                yield "validation", f"weights have no effect in the set {name!r}, whose rows are each taken once"

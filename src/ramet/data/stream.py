@@ -1,0 +1,81 @@
+"""The order in which training rows are drawn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ramet.data.table import Table
+from ramet.errors import ConfigError
+from ramet.records import Task
+
+
+@dataclass
+class _Cursor:
+    table: Table
+    weight: float
+    drawn: int = 0
+    orders: dict[int, NDArray[Any]] = field(default_factory=dict)
+
+
+class TaskStream:
+    """Mixes tables by weight. Each is gone through in whole epochs of its own.
+
+    The run's epoch is as many prompts as there are rows in all. The number of rows drawn from each table decides all
+    that follows, so that is the whole state.
+    """
+
+    def __init__(self, tables: Sequence[Table], *, seed: int, shuffle: bool, max_epochs: int | None) -> None:
+        weighted = any(table.source.weight is not None for table in tables)
+        self._cursors = [_Cursor(table, (table.source.weight or 1) if weighted else len(table)) for table in tables]
+        self._seed = seed if shuffle else None
+        self.limit = None if max_epochs is None else max_epochs * sum(map(len, tables))
+
+    @property
+    def drawn(self) -> int:
+        return sum(cursor.drawn for cursor in self._cursors)
+
+    @property
+    def exhausted(self) -> bool:
+        return self.limit is not None and self.drawn >= self.limit
+
+    def draw(self, count: int) -> list[Task]:
+        """The next `count` tasks, or as many as are left."""
+        return [self._next() for _ in range(count) if not self.exhausted]
+
+    def state(self) -> dict[str, Any]:
+        return {"drawn": [cursor.drawn for cursor in self._cursors], "identity": self._identity()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name, now in self._identity().items():
+            if (before := state["identity"][name]) != now:
+                raise ConfigError(
+                    f"the run cannot resume, because its position in the data is lost: the {name} changed from "
+                    f"{before} to {now}. Undo that, or start a new run_dir with policy.model_name set to a checkpoint"
+                )
+        for cursor, drawn in zip(self._cursors, state["drawn"], strict=True):
+            cursor.drawn = drawn
+
+    def _identity(self) -> dict[str, Any]:
+        return {
+            "number of rows": [len(cursor.table) for cursor in self._cursors],
+            "checksum of the rows": [cursor.table.checksum for cursor in self._cursors],
+            "weights": [cursor.weight for cursor in self._cursors],
+            "shuffling seed": self._seed,
+        }
+
+    def _next(self) -> Task:
+        # The table that is furthest behind its share: every stretch of the stream then follows the weights.
+        number, cursor = min(enumerate(self._cursors), key=lambda item: (item[1].drawn + 0.5) / item[1].weight)
+        epoch, index = divmod(cursor.drawn, len(cursor.table))
+        if self._seed is not None:
+            if epoch not in cursor.orders:
+                # Unlike `Generator`, `RandomState` promises the same numbers in every NumPy release.
+                random = np.random.RandomState([self._seed, number, epoch])
+                cursor.orders = {epoch: random.permutation(len(cursor.table))}
+            index = int(cursor.orders[epoch][index])
+        task = cursor.table.task(index, f"train-{self.drawn}", epoch)
+        cursor.drawn += 1
+        return task

@@ -1,0 +1,1 @@
+"""Engines, which turn prompt tokens into sampled tokens."""

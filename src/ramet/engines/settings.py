@@ -1,0 +1,48 @@
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ramet.records import Sampling
+from ramet.settings import Conflicts, Settings
+
+Share: TypeAlias = Annotated[float, Field(gt=0, le=1)]
+
+
+class GenerationSettings(Settings):
+    backend: Literal["local"] = "local"
+    """The engine. `local` runs in this process, on the learner's weights."""
+    max_new_tokens: PositiveInt | None = None
+    """The most tokens in one model call. Null lets a call use the rest of the context."""
+    temperature: NonNegativeFloat = 1.0
+    """The sampling temperature. 0 is greedy, which `ramet train` refuses."""
+    top_p: Share = 1.0
+    """Sample from the fewest likeliest tokens that hold this share of the probability."""
+    top_k: PositiveInt | None = None
+    """Sample from this many of the likeliest tokens. It applies before `top_p`."""
+    val_temperature: NonNegativeFloat | None = None
+    """The temperature of validation and `ramet eval`; 0 is greedy. Null takes `temperature`."""
+    val_top_p: Share | None = None
+    """`top_p` for validation and `ramet eval`. Null takes `top_p`."""
+    stop_strings: list[Annotated[str, Field(min_length=1)]] | None = None
+    """A call ends at the first of these strings. The answer includes it."""
+    stop_token_ids: list[NonNegativeInt] | None = None
+    """End tokens besides those that the model and its tokenizer declare."""
+    max_batch_sequences: PositiveInt = 256
+    """The most sequences that are decoded at once."""
+    max_batch_tokens: PositiveInt = 2048
+    """The most new tokens in one forward pass. A longer prompt is read in several."""
+    kv_cache_gib: PositiveFloat | None = None
+    """The most that the KV cache may grow to. Null is 4 GiB, or one full context if that is more."""
+
+    @property
+    def training(self) -> Sampling:
+        return Sampling(self.temperature, self.top_p, self.top_k)
+
+    @property
+    def validation(self) -> Sampling:
+        temperature = self.temperature if self.val_temperature is None else self.val_temperature
+        return Sampling(temperature, self.val_top_p or self.top_p, self.top_k)
+
+    def conflicts(self) -> Conflicts:
+        if self.validation.temperature == 0:
+            yield from self.without_effect("when validation is greedy", "val_top_p")

@@ -1,0 +1,1 @@
+"""Environments, which play and score the rollouts of a prompt."""

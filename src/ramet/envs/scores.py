@@ -1,0 +1,50 @@
+"""Turns whatever an environment returned into a score that can be trusted, or into the reason why there is none."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ramet.records import Score
+
+
+class NotScored(Exception):
+    """The environment's result is no usable reward."""
+
+
+def one_each(results: Any, count: int) -> list[Any]:
+    """The results of a group, as a list with one for each rollout."""
+    if results is None:
+        return [None] * count
+    if not isinstance(results, Iterable) or isinstance(results, str | Mapping):
+        raise NotScored(f"a group needs a list of {count} rewards, not {results!r:.60}")
+    if len(values := list(results)) != count:
+        raise NotScored(f"a group of {count} got {len(values)} rewards")
+    return values
+
+
+def checked(result: Any) -> Score:
+    """A score with a finite reward. Raises `NotScored` otherwise."""
+    if isinstance(result, Mapping):
+        result = Score(components=result)
+    elif not isinstance(result, Score):
+        result = Score(result)
+    components = {str(name): _number(value, f"the component {name!r}") for name, value in result.components.items()}
+    reward = _number(sum(components.values()) if components and result.reward is None else result.reward, "the reward")
+    return Score(reward, components, {str(name): _metric(value, name) for name, value in result.metrics.items()})
+
+
+def _metric(value: Any, name: str) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError) as error:
+        raise NotScored(f"the metric {name!r} is {value!r:.60}, not a number") from error
+
+
+def _number(value: Any, what: str) -> float:
+    try:
+        number = math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise NotScored(f"{what} is {value!r:.60}")
+    return number

@@ -1,0 +1,27 @@
+"""The errors that Ramet reports in words, without a traceback."""
+
+
+class RametError(Exception):
+    """Base of the errors that Ramet raises on purpose."""
+
+
+class ConfigError(RametError):
+    """The config, or a file that it names, is wrong. `problems` lists everything that was found."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n  - ".join([f"{len(self.problems)} problems:", *self.problems])
+
+
+class RunError(RametError):
+    """A run started and could not go on."""
+
+
+def describe(error: BaseException) -> str:
+    """The error's type and message."""
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -1,0 +1,1 @@
+"""The learner, which sees only tokens and advantages."""

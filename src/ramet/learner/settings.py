@@ -1,0 +1,132 @@
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ramet.settings import Conflicts, Settings
+
+KlType: TypeAlias = Literal["k1", "k2", "k3"]
+
+
+class OptimizerSettings(Settings):
+    lr: NonNegativeFloat = 5e-6
+    """AdamW's learning rate, at the top of the schedule."""
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """AdamW's two decay rates."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Decoupled weight decay, on every parameter."""
+
+
+class SchedulerSettings(Settings):
+    name: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls between the warm-up and the run's last step."""
+    warmup_steps: NonNegativeInt = 0
+    """The learning rate rises linearly over this many steps."""
+    min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Where the decay ends, as a share of `lr`."""
+
+    def conflicts(self) -> Conflicts:
+        if self.name == "constant":
+            yield from self.without_effect("on a constant schedule", "min_lr_ratio")
+
+
+class LearnerSettings(Settings):
+    train_global_batch_size: PositiveInt | None = None
+    """Rollouts in one optimiser update. Null makes one update of the whole step."""
+    passes_per_batch: PositiveInt = 1
+    """How many times a step goes over its rollouts."""
+    micro_batch_tokens: PositiveInt | None = None
+    """The most distinct tokens in one forward and backward pass; a longer rollout gets a pass of its own. Null is
+    1,280 on a CPU and 8,192 on a GPU, or one and a half times the longest rollout if that is more."""
+    logprob_chunk_size: PositiveInt = 1024
+    """The most positions whose logits exist at once."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, in place of keeping its activations."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Clip the gradient to this norm."""
+    optimizer: OptimizerSettings = OptimizerSettings()
+    scheduler: SchedulerSettings = SchedulerSettings()
+
+
+class LossSettings(Settings):
+    ratio_clip_min: NonNegativeFloat = 0.2
+    """The ratio is clipped below at 1 minus this."""
+    ratio_clip_max: NonNegativeFloat = 0.2
+    """The ratio is clipped above at 1 plus this. DAPO's clip-higher is 0.28."""
+    ratio_clip_c: Annotated[float, Field(gt=1)] | None = None
+    """Dual clip: the most that the ratio counts for where the advantage is negative. Typically 3."""
+    token_level_loss: bool = True
+    """Average over all tokens of an update. If false, average within each rollout and then over rollouts."""
+    sequence_level_importance_ratios: bool = False
+    """GSPO: one ratio for each rollout, the geometric mean of its tokens' ratios."""
+    use_cispo: bool = False
+    """CISPO: the clipped ratio is a constant weight, so clipped tokens keep a gradient."""
+    disable_ppo_ratio: bool = False
+    """REINFORCE: no ratio and no clipping."""
+    force_on_policy_ratio: bool = False
+    """Insist on a ratio of 1. With one update for each step it is 1 anyway, and more updates are then refused."""
+    reference_policy_kl_penalty: NonNegativeFloat = 0.0
+    """The weight of the KL term. Above 0, a frozen copy of `policy.model_name` is loaded."""
+    reference_policy_kl_type: KlType = "k3"
+    """The KL estimator."""
+    kl_input_clamp_value: PositiveFloat | None = 20.0
+    """The bound on the log-ratio that goes into the estimator."""
+    kl_output_clamp_value: PositiveFloat | None = 10.0
+    """The bound on the estimate."""
+    use_on_policy_kl_approximation: bool = False
+    """Weight the KL term by the current probability over the sampler's."""
+    use_kl_in_reward: bool = False
+    """Subtract the KL term from the reward, not from the objective. Needs `reinforce_plus_plus`."""
+    use_importance_sampling_correction: bool = False
+    """Weight each token by the learner's probability over the sampler's."""
+    truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None
+    """What happens to a weight out of bounds: `tis` clamps it, `icepop` zeroes it, and `seq-mask-tis` zeroes a
+    rollout whose geometric mean is out of bounds."""
+    truncated_importance_sampling_ratio: PositiveFloat | None = None
+    """The upper bound of the weight."""
+    truncated_importance_sampling_ratio_min: NonNegativeFloat | None = None
+    """The lower bound of the weight."""
+    positive_example_nll_weight: NonNegativeFloat = 0.0
+    """The weight of a supervised term on the rollouts whose reward is above 0."""
+
+    @property
+    def kl_in_loss(self) -> bool:
+        return self.reference_policy_kl_penalty > 0 and not self.use_kl_in_reward
+
+    def conflicts(self) -> Conflicts:
+        if self.sequence_level_importance_ratios and self.token_level_loss:
+            yield "sequence_level_importance_ratios", "needs token_level_loss: false"
+        if self.use_cispo:
+            rivals = ("disable_ppo_ratio", "force_on_policy_ratio", "sequence_level_importance_ratios", "ratio_clip_c")
+            for name in self.changed(*rivals, "token_level_loss"):
+                yield name, "cannot be changed together with use_cispo"
+        if self.disable_ppo_ratio:
+            ratio_keys = ("ratio_clip_min", "ratio_clip_max", "ratio_clip_c", "force_on_policy_ratio")
+            yield from self.without_effect("with disable_ppo_ratio", *ratio_keys)
+        if not self.reference_policy_kl_penalty:
+            kl_keys = ("reference_policy_kl_type", "kl_input_clamp_value", "kl_output_clamp_value", "use_kl_in_reward")
+            condition = "while reference_policy_kl_penalty is 0"
+            yield from self.without_effect(condition, *kl_keys, "use_on_policy_kl_approximation")
+        elif self.use_kl_in_reward:
+            yield from self.without_effect("with use_kl_in_reward", "use_on_policy_kl_approximation")
+        yield from self._truncation_conflicts()
+
+    def _truncation_conflicts(self) -> Conflicts:
+        key, high_key = "truncated_importance_sampling_type", "truncated_importance_sampling_ratio"
+        low_key = f"{high_key}_min"
+        kind = self.truncated_importance_sampling_type
+        low, high = self.truncated_importance_sampling_ratio_min, self.truncated_importance_sampling_ratio
+        if kind is None:
+            yield from self.without_effect(f"without {key}", high_key, low_key)
+            return
+        if not self.use_importance_sampling_correction:
+            yield key, "needs use_importance_sampling_correction: true"
+        if high is None:
+            yield high_key, f"is required by {kind}"
+        if low is None and kind != "tis":
+            yield low_key, f"is required by {kind}"
+        if low is not None and high is not None and low > high:
+            yield low_key, f"is above {high_key} ({high})"
+        if kind == "seq-mask-tis" and self.sequence_level_importance_ratios:
+            yield key, "seq-mask-tis cannot be combined with sequence_level_importance_ratios"

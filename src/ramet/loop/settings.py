@@ -1,0 +1,78 @@
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from ramet.rewards.settings import AdvantageSettings
+from ramet.settings import Conflicts, Settings
+
+MetricName = Annotated[str, Field(pattern=r"^(val|train):.+")]
+
+
+class GrpoSettings(AdvantageSettings):
+    num_prompts_per_step: PositiveInt = 32
+    """The prompts of one step."""
+    num_generations_per_prompt: PositiveInt = 16
+    """The rollouts of one prompt."""
+    max_num_steps: PositiveInt = 1_000_000
+    """The run ends after this many steps, or with the data if that comes first."""
+    max_num_epochs: PositiveInt | None = 1
+    """How many times the data is gone through. Null repeats it until `max_num_steps`."""
+    max_trajectory_age_steps: NonNegativeInt = 0
+    """How many steps a rollout may lag behind the weights that train on it. Only 0, synchronous training, is
+    supported."""
+    overlong_filtering: bool = False
+    """Keep truncated rollouts out of the loss. Their rewards still count in the baseline."""
+    seq_logprob_error_threshold: Annotated[float, Field(gt=1)] | None = None
+    """Keep a rollout out of the loss if its own `token_mult_prob_error` is above this. Costs a forward pass."""
+    use_dynamic_sampling: bool = False
+    """Replace the groups whose raw rewards are all equal, by drawing more prompts."""
+    dynamic_sampling_max_gen_batches: PositiveInt = 10
+    """The most rounds of drawing in one step. The step then trains on what it has; with nothing, the run fails."""
+    batch_multiplier: Annotated[float, Field(ge=1)] = 1.0
+    """Each round of dynamic sampling draws this many times `num_prompts_per_step` prompts."""
+    val_period: NonNegativeInt = 10
+    """Validate every this many steps, if there is validation data. 0 is never."""
+    val_at_start: bool = False
+    """Validate before the first step."""
+    val_at_end: bool = False
+    """Validate after the last step."""
+    max_val_samples: PositiveInt | None = 256
+    """Use the first this many rows of each validation set. Null uses all."""
+    val_batch_size: PositiveInt = 256
+    """The validation prompts that run at once."""
+    val_num_generations_per_prompt: PositiveInt = 1
+    """The rollouts of one validation prompt, which is the highest k of pass@k."""
+    stop_at_validation_metric: str | None = None
+    """End the run once this validation metric, such as `reward`, reaches the threshold."""
+    stop_at_validation_threshold: float | None = None
+    """That threshold."""
+
+    def conflicts(self) -> Conflicts:
+        yield from super().conflicts()
+        if self.max_trajectory_age_steps:
+            yield "max_trajectory_age_steps", "must be 0: only synchronous training is supported"
+        if self.num_generations_per_prompt < 2 and (self.adv_estimator.minus_baseline or self.use_dynamic_sampling):
+            yield "num_generations_per_prompt", "must be at least 2, since a rollout is compared with its siblings"
+        if not self.use_dynamic_sampling:
+            keys = ("dynamic_sampling_max_gen_batches", "batch_multiplier")
+            yield from self.without_effect("without use_dynamic_sampling", *keys)
+        if (self.stop_at_validation_metric is None) != (self.stop_at_validation_threshold is None):
+            yield "stop_at_validation_metric", "and stop_at_validation_threshold must be set together"
+        if not self.val_period:
+            yield from self.without_effect("while val_period is 0", "stop_at_validation_metric")
+
+
+class CheckpointSettings(Settings):
+    enabled: bool = True
+    """Write checkpoints. Without them, the trained weights are lost when the run ends."""
+    save_period: PositiveInt = 10
+    """Save every this many steps, and after the last."""
+    keep_top_k: PositiveInt | None = 3
+    """Keep the best this many checkpoints, and the latest. Null keeps all."""
+    metric_name: MetricName | None = "val:reward"
+    """What makes a checkpoint the best: `val:` or `train:` and a metric's name. Checkpoints without that metric rank
+    last, and ties go to the newer. Null ranks by age alone."""
+    higher_is_better: bool = True
+    """The direction of that metric."""
+    save_optimizer: bool = True
+    """Save the optimiser's state, which is twice the size of the model. Without it, a resumed optimiser starts anew."""

@@ -1,0 +1,188 @@
+"""Attention over a prefix tree, plugged into stock models through `AttentionInterface`.
+
+A token attends to its ancestors and to itself. The tokens of a forward pass are cut into blocks of neighbours, and
+each block gets only the keys on its own paths, so the work follows the paths and not the square of the tree.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "ramet_tree"
+
+Indices: TypeAlias = NDArray[np.int64]
+KeyValues: TypeAlias = tuple[Tensor, Tensor]
+
+# Costs in query-key pairs: fetching one key, and making one attention call.
+_FETCH_COST = 8
+_CALL_COST = {"cpu": 1 << 12, "cuda": 1 << 20}
+_MAX_RUN = {"cpu": 128, "cuda": 1024}
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Consecutive tokens of one sequence: the last `length` nodes of `path`, which lists key indices from the root."""
+
+    path: Indices
+    length: int
+
+    @property
+    def depths(self) -> Indices:
+        return np.arange(len(self.path) - self.length, len(self.path))
+
+
+def common_length(first: Indices, second: Indices) -> int:
+    """The length of the longest common prefix."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+class _Block:
+    """Neighbouring runs, which one attention call serves."""
+
+    def __init__(self) -> None:
+        self.runs: list[tuple[Run, int]] = []
+        self.num_queries = 0
+        self.num_keys = 0
+
+    def add(self, run: Run, shared: int) -> None:
+        """Add a run whose first `shared` keys are those of the run before it."""
+        self.runs.append((run, shared))
+        self.num_queries += run.length
+        self.num_keys += len(run.path) - shared
+
+    def keys(self) -> Indices:
+        return np.concatenate([run.path[shared:] for run, shared in self.runs])
+
+    def visible(self, window: int | None) -> NDArray[np.bool_]:  # [queries, keys]
+        key_depths = np.concatenate([np.arange(shared, len(run.path)) for run, shared in self.runs])
+        on_path = np.zeros(self.num_keys, dtype=bool)
+        rows, start = [], 0
+        for run, shared in self.runs:
+            end = start + len(run.path) - shared
+            on_path &= key_depths < shared
+            on_path[start:end] = True
+            distance = run.depths[:, None] - key_depths
+            rows.append(on_path & (distance >= 0) & (distance < (window or len(run.path))))
+            start = end
+        return np.concatenate(rows)
+
+
+def _cost(queries: int, keys: int) -> int:
+    return keys * (queries + _FETCH_COST)
+
+
+def _shorten(runs: Sequence[Run], limit: int) -> Iterator[Run]:
+    for run in runs:
+        for start in range(len(run.path) - run.length, len(run.path), limit):
+            path = run.path[: start + limit]
+            yield Run(path, len(path) - start)
+
+
+def _blocks(runs: Sequence[Run], device_type: str) -> list[_Block]:
+    """Let each run join the block before it, unless a call of its own is cheaper."""
+    blocks: list[_Block] = []
+    for run in _shorten(runs, _MAX_RUN[device_type]):
+        if blocks:
+            block = blocks[-1]
+            shared = common_length(block.runs[-1][0].path, run.path)
+            together = _cost(block.num_queries + run.length, block.num_keys + len(run.path) - shared)
+            apart = _cost(block.num_queries, block.num_keys) + _cost(run.length, len(run.path))
+            if together <= apart + _CALL_COST[device_type]:
+                block.add(run, shared)
+                continue
+        blocks.append(_Block())
+        blocks[-1].add(run, 0)
+    return blocks
+
+
+class TreeAttention:
+    """The attention of one forward pass, whose tokens are those of `runs`, in order.
+
+    Paths index the pass's own tokens, unless there is a `store`. That is called once for each layer with the new keys
+    and values, and returns the ones that the paths index.
+    """
+
+    def __init__(
+        self, runs: Sequence[Run], device: torch.device, store: Callable[[Tensor, Tensor], KeyValues] | None = None
+    ) -> None:
+        self.positions = torch.from_numpy(np.concatenate([run.depths for run in runs])).to(device)
+        self._store = store
+        self._blocks = _blocks(runs, device.type)
+        self._keys = torch.from_numpy(np.concatenate([block.keys() for block in self._blocks])).to(device)
+        self._query_counts = [block.num_queries for block in self._blocks]
+        self._key_counts = [block.num_keys for block in self._blocks]
+        self._masks: dict[int | None, list[Tensor]] = {}
+
+    def __call__(
+        self,
+        query: Tensor,  # [tokens, heads, width]
+        key: Tensor,  # [tokens, kv_heads, width]
+        value: Tensor,  # [tokens, kv_heads, value_width]
+        scale: float | None,
+        window: int | None,
+    ) -> Tensor:  # [tokens, heads, value_width]
+        if self._store is not None:
+            key, value = self._store(key, value)
+        if window not in self._masks:
+            self._masks[window] = [_additive(block.visible(window), query) for block in self._blocks]
+        # With key heads as the batch and the query heads that share one as heads, every SDPA kernel takes grouped
+        # queries together with a mask, and no key is copied for each head.
+        query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
+        keys, values = (
+            tensor.index_select(0, self._keys).transpose(0, 1)[:, None].split(self._key_counts, dim=2)
+            for tensor in (key, value)
+        )
+        heads = (-1, query.shape[1], -1, -1)
+        outputs = [
+            scaled_dot_product_attention(q, k.expand(heads), v.expand(heads), mask, scale=scale).permute(2, 0, 1, 3)
+            for q, k, v, mask in zip(
+                query.split(self._query_counts, dim=2), keys, values, self._masks[window], strict=True
+            )
+        ]
+        return torch.cat(outputs).flatten(1, 2)
+
+
+def _additive(visible: NDArray[np.bool_], like: Tensor) -> Tensor:
+    # SDPA would convert a boolean mask itself, but once per layer, and keep every copy for the backward pass.
+    hidden = torch.from_numpy(~visible).to(like.device)
+    return like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+
+
+def _configured_window(layer: Any) -> int | None:
+    """The window of a layer that leaves it to its mask, and so does not pass it on."""
+    config = getattr(layer, "config", None)
+    kinds = getattr(config, "layer_types", None)
+    if kinds and kinds[layer.layer_idx] != "sliding_attention":
+        return None
+    return getattr(config, "sliding_window", None)
+
+
+def _attend(
+    layer: torch.nn.Module,
+    query: Tensor,  # [1, heads, tokens, width]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    tree_attention: TreeAttention,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    for option in ("softcap", "s_aux", "position_bias"):
+        if options.get(option) is not None:
+            raise ValueError(f"its attention uses {option}")
+    window = options["sliding_window"] if "sliding_window" in options else _configured_window(layer)
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return tree_attention(query, key, value, scaling, window)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)

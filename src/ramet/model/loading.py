@@ -1,0 +1,107 @@
+"""Model folders and Hub models: reading them, with errors in words, and writing them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from ramet.errors import ConfigError
+from ramet.model.network import Network
+from ramet.model.policy import Policy
+from ramet.model.settings import ModelSettings
+
+
+def pick_device(settings: ModelSettings) -> torch.device:
+    if settings.device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(settings.device)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(f"policy.device: there is no {device}; torch sees {torch.cuda.device_count()} GPUs")
+    return device
+
+
+def load_tokenizer(name: str) -> Any:
+    with _reading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # For a folder without tokenizer files, transformers makes up an empty tokenizer of the model's type.
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise ConfigError(f"cannot load the model {name!r}: it has no tokenizer")
+    return tokenizer
+
+
+def load_context_length(name: str) -> int | None:
+    """The longest sequence that the model declares it can take, read without its weights."""
+    with _reading(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+    length: int | None = getattr(config, "max_position_embeddings", None)
+    return length
+
+
+def load_module(name: str, dtype: torch.dtype) -> Any:
+    with _reading(name), _without_progress_bars():
+        module, found = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(found["missing_keys"]):
+        raise ConfigError(f"cannot load the model {name!r}: it lacks {len(missing)} weights, such as {missing[0]}")
+    return module
+
+
+def load_policy(settings: ModelSettings, name: str, *, trainable: bool) -> Policy:
+    """Load the weights called `name`, which is the configured model or one of its checkpoints."""
+    device = pick_device(settings)
+    low = settings.precision == "bfloat16" or (settings.precision == "auto" and device.type == "cuda")
+    module = load_module(name, torch.float32)
+    # Copy, because weights that stay mapped to their file would keep a deleted checkpoint on the disk, and sit at
+    # other alignments than converted ones, which changes rounding.
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to(device, copy=True)
+    network = Network(module.to(device), share=settings.share_prefixes)
+    return Policy(network, torch.bfloat16 if low else torch.float32, trainable=trainable)
+
+
+def declared_end_ids(module: Any, tokenizer: Any) -> frozenset[int]:
+    """Every token that the model, its generation config or its tokenizer names as an end."""
+    ids: set[int] = set()
+    for owner in (module.generation_config, module.config.get_text_config(), tokenizer):
+        declared = getattr(owner, "eos_token_id", None)
+        ids.update([declared] if isinstance(declared, int) else declared or ())
+    return frozenset(ids)
+
+
+def save_model(module: Any, tokenizer: Any, folder: Path) -> None:
+    """Write a folder that `from_pretrained` opens: weights, tokenizer, chat template and generation config."""
+    # Transformers loads generation configs that it refuses to save, such as a temperature without `do_sample`.
+    generation = module.generation_config
+    module.generation_config = transformers.GenerationConfig()
+    try:
+        with _without_progress_bars():
+            module.save_pretrained(folder)
+    finally:
+        module.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")
+    tokenizer.save_pretrained(folder)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise ConfigError(f"cannot load the model {name!r}: {' '.join(str(error).split())}") from error
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    enabled = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if enabled:
+            transformers.logging.enable_progress_bar()

@@ -1,0 +1,101 @@
+"""A stock causal language model, split at its output head so that logits are made only where they are needed."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ramet.errors import describe
+from ramet.model.attention import IMPLEMENTATION, Run, TreeAttention
+
+logger = logging.getLogger(__name__)
+
+_TREE_LAYERS = {"full_attention", "sliding_attention"}
+
+
+class Network:
+    """Runs a float32 `module` on prefix trees if it is asked to and the module proves able; `shares` tells which."""
+
+    def __init__(self, module: Any, *, share: bool = True) -> None:
+        # Evaluation mode for good: with dropout, the learner's distribution would not be the sampler's.
+        self.module = module.eval()
+        self.device: torch.device = module.device
+        self._head: torch.nn.Module = module.get_output_embeddings()
+        self.shares = False
+        with torch.no_grad():
+            self._head_is_last = self._check_head()
+            obstacle = self._switch_to_trees() if share else None
+        if obstacle:
+            logger.warning(
+                "%s cannot run on a prefix tree: %s. Each sequence is sampled and trained on its own, which is slower.",
+                type(module).__name__,
+                obstacle,
+            )
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+
+    def on_tree(self, token_ids: Tensor, attention: TreeAttention) -> Tensor:  # [tokens] -> [tokens, width]
+        """The head's input at each token of a tree."""
+        return self.on_sequence(token_ids, **_tree_arguments(attention))[0]
+
+    def on_sequence(self, token_ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:  # [tokens] -> [tokens, width]
+        """The head's input at each token, and the module's output, whose logits are empty."""
+        seen = []
+
+        def withhold(hidden: Tensor) -> Tensor:
+            seen.append(hidden[0])
+            return hidden[:, :0]
+
+        output = self._call(token_ids, withhold, **arguments)
+        return seen[0], output
+
+    def logits(self, hidden: Tensor) -> Tensor:  # [tokens, width] -> float32 [tokens, vocabulary]
+        logits: Tensor = self._head(hidden) if self._head_is_last else self._through_module(hidden)
+        return logits.float()
+
+    def _call(self, token_ids: Tensor, before_head: Callable[[Tensor], Tensor], **arguments: Any) -> Any:
+        with self._head.register_forward_pre_hook(lambda _, inputs: before_head(inputs[0])):
+            return self.module(input_ids=token_ids[None], **{"use_cache": False, **arguments})
+
+    def _through_module(self, hidden: Tensor) -> Tensor:
+        """Some models cap or scale their logits. Reach that code by a one-token pass with the head's input swapped."""
+        arguments = _tree_arguments(TreeAttention([Run(np.arange(1), 1)], self.device)) if self.shares else {}
+        logits: Tensor = self._call(self.tensor([0]), lambda _: hidden[None], **arguments).logits[0]
+        return logits
+
+    def _check_head(self) -> bool:
+        hidden = 100 * self.on_sequence(self.tensor([3, 4]))[0]
+        return torch.equal(self._head(hidden[None])[0], self._through_module(hidden))
+
+    def _switch_to_trees(self) -> str | None:
+        """Switch to tree attention if that gives the module's own results. Otherwise return what stands in the way."""
+        config = self.module.config.get_text_config()
+        other_layers = sorted(set(getattr(config, "layer_types", None) or ()) - _TREE_LAYERS)
+        if other_layers or getattr(self.module, "_is_stateful", False):
+            return f"it has {' and '.join(other_layers) or 'recurrent'} layers"
+        if not self.module.is_backend_compatible():
+            return "its attention cannot be replaced"
+
+        token_ids = self.tensor(range(3, 13))
+        runs = [Run(np.arange(7), 7), Run(np.array([0, 1, 2, 7, 8, 9]), 3)]
+        branch = self.tensor(runs[1].path)
+        expected = self.on_sequence(token_ids[branch])[0]
+        original = self.module.config._attn_implementation
+        try:
+            self.module.set_attn_implementation(IMPLEMENTATION)
+            found = self.on_tree(token_ids, TreeAttention(runs, self.device))[branch]
+            self.shares = bool((found - expected).norm() <= 1e-4 * expected.norm())
+            return None if self.shares else "a trial tree gave other values than a plain pass"
+        except Exception as error:
+            return f"a trial tree failed ({describe(error)})"
+        finally:
+            if not self.shares:
+                self.module.set_attn_implementation(original)
+
+
+def _tree_arguments(attention: TreeAttention) -> dict[str, Any]:
+    return {"position_ids": attention.positions[None], "tree_attention": attention}

@@ -1,0 +1,72 @@
+"""The policy's weights, which the local engine and the learner share, and the one thread that computes with them."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ramet.model.network import Network
+
+T = TypeVar("T")
+
+
+class Policy:
+    """A network that computes in `dtype`.
+
+    `masters` maps parameter names to the float32 weights that updates go to. They are the parameters themselves when
+    `dtype` is float32, and there are none if the policy is not `trainable`.
+    """
+
+    def __init__(self, network: Network, dtype: torch.dtype = torch.float32, *, trainable: bool = True) -> None:
+        self.network = network
+        self.masters: dict[str, Tensor] = {}
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="ramet-model")
+        network.module.requires_grad_(trainable)
+        # Parameters only: buffers such as rotary frequencies must stay in float32.
+        for name, parameter in network.module.named_parameters():
+            master = parameter if parameter.dtype == dtype else parameter.data
+            parameter.data = parameter.data.to(dtype)
+            if trainable:
+                self.masters[name] = master
+                if master is not parameter:
+                    self._copies.append((parameter, master))
+                    parameter.register_post_accumulate_grad_hook(_accumulate_in(master))
+
+    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run the function off the event loop. Calls never overlap, and they run in the order they were made."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Bring the network up to date with the masters."""
+        for parameter, master in self._copies:
+            parameter.copy_(master)
+
+    @contextmanager
+    def in_full_precision(self) -> Iterator[Any]:
+        """The module with the masters as its weights, for saving."""
+        rounded = [parameter.data for parameter, _ in self._copies]
+        for parameter, master in self._copies:
+            parameter.data = master
+        try:
+            yield self.network.module
+        finally:
+            for (parameter, _), data in zip(self._copies, rounded, strict=True):
+                parameter.data = data
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+
+def _accumulate_in(master: Tensor) -> Callable[[Tensor], None]:
+    def hook(parameter: Tensor) -> None:
+        if parameter.grad is not None:
+            master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+            parameter.grad = None
+
+    return hook

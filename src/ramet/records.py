@@ -1,0 +1,159 @@
+"""The nouns of a run, in the order in which a row meets them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+FORMAT_VERSION = 1
+"""The version of the run folder and its checkpoints."""
+
+Row: TypeAlias = dict[str, Any]
+Message: TypeAlias = dict[str, Any]
+Metrics: TypeAlias = dict[str, float | None]
+FinishReason: TypeAlias = Literal["end_token", "stop_string", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """What a row asks of the model."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[dict[str, Any], ...] = ()
+    max_new_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A row as drawn. `group_id` names its rollouts from here to the ledger."""
+
+    group_id: str
+    env: str
+    prompt: Prompt
+    row: Row
+    source: str = ""
+    row_index: int = 0
+    epoch: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """The distribution that tokens are drawn from. Temperature 0 is greedy."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_p < 1 or self.top_k is not None)
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One model call, as sampled. `logprobs` and the weight `versions` have an entry for each of `token_ids`."""
+
+    prompt_ids: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    versions: tuple[int, ...]
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """An environment's verdict on one rollout.
+
+    `components` are named parts of the reward; without a `reward`, their sum is the reward. `metrics` are only
+    reported. With neither a reward nor components, the rollout is not scored.
+    """
+
+    reward: float | None = None
+    components: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """One finished rollout. It has either a reward or an `error` that says why it has none."""
+
+    messages: tuple[Message, ...]
+    turns: tuple[Turn, ...]
+    answer: str
+    score: Score
+    truncated: bool = False
+    error: str | None = None
+
+    @property
+    def reward(self) -> float | None:
+        return self.score.reward
+
+    @property
+    def num_sampled(self) -> int:
+        return sum(len(turn.token_ids) for turn in self.turns)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptGroupRecord:
+    """A task's rollouts in the order of their seeds. `skipped` says why the prompt could not be run, if so."""
+
+    task: Task
+    completions: tuple[Completion, ...]
+    metrics: Metrics
+    skipped: str | None = None
+
+    @property
+    def rewards(self) -> list[float]:
+        """The rewards of the rollouts that have one."""
+        return [completion.reward for completion in self.completions if completion.reward is not None]
+
+    @property
+    def first_error(self) -> str | None:
+        return next((completion.error for completion in self.completions if completion.error), None)
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A rollout as the learner sees it. Tuples of floats have an entry for each sampled token, turn after turn."""
+
+    turns: tuple[Turn, ...]
+    reward: float
+    advantage: float | tuple[float, ...] = 0.0
+    prev_logprobs: tuple[float, ...] | None = None
+    reference_kl: tuple[float, ...] | None = None
+
+    @property
+    def logprobs(self) -> list[float]:
+        return [logprob for turn in self.turns for logprob in turn.logprobs]
+
+    @property
+    def num_sampled(self) -> int:
+        return sum(len(turn.token_ids) for turn in self.turns)
+
+    @property
+    def has_signal(self) -> bool:
+        return any(self.advantage) if isinstance(self.advantage, tuple) else self.advantage != 0
+
+
+class Outcome(StrEnum):
+    """How a drawn prompt ended."""
+
+    TRAINED = "trained"
+    NO_SIGNAL = "no_signal"
+    FAILED = "failed"
+    STALE = "stale"
+    SKIPPED = "skipped"
+    UNUSED = "unused"
+
+
+@dataclass(frozen=True, slots=True)
+class RunResult:
+    """What `train` and `evaluate` return."""
+
+    run_dir: Path
+    steps: int
+    validation: Metrics | None
+    """The latest validation's metrics."""
+    model_dir: Path | None
+    """The latest checkpoint's model folder."""

@@ -1,0 +1,61 @@
+"""Numbers and model output as short, safe text for a terminal."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from ramet.records import Metrics
+
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that it cannot move the cursor or restyle the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def one_line(text: str, width: int) -> str:
+    line = printable(" ".join(text.split()))
+    return line if len(line) <= width else f"{line[: width - 3]}..."
+
+
+def number(value: float | None, style: str = ".3f") -> str:
+    return "n/a" if value is None else format(value, style)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02d}:{rest:02d}" if hours else f"{minutes}:{rest:02d}"
+
+
+def sparkline(values: Sequence[float], width: int) -> str:
+    """All the values, averaged down to at most `width` bars."""
+    count = min(len(values), width)
+    points = [fmean(values[len(values) * i // count : len(values) * (i + 1) // count]) for i in range(count)]
+    low, high = min(points, default=0), max(points, default=0)
+    return "".join(_BARS[round((point - low) / (high - low) * 7) if high > low else 3] for point in points)
+
+
+def step_summary(metrics: Metrics) -> str:
+    counts = ((name.removeprefix("prompts/"), value) for name, value in metrics.items() if name.startswith("prompts/"))
+    return "  ".join(
+        [
+            f"reward {number(metrics['reward'])}",
+            f"length {number(metrics['gen_tokens_per_sample/mean'], '.1f')}",
+            f"grad {number(metrics['grad_norm'], '.2f')}",
+            f"prob error {number(metrics['token_mult_prob_error'], '.5f')}",
+            f"{number(metrics['seconds'], '.1f')} s",
+            f"({', '.join(f'{count} {outcome}' for outcome, count in counts if count)})",
+        ]
+    )
+
+
+def validation_summary(metrics: Metrics) -> str:
+    parts = [f"reward {number(metrics['reward'])}"]
+    passes = [name for name in metrics if name.startswith("pass@")]
+    parts += [f"{name} {number(metrics[name])}" for name in passes if len(passes) > 1]
+    for prefix in ("set/", "env/"):
+        names = [name for name in metrics if name.startswith(prefix) and name.endswith("/num_prompts")]
+        labels = [name[len(prefix) : -len("/num_prompts")] for name in names]
+        parts += [f"{label} {number(metrics[f'{prefix}{label}/reward'])}" for label in labels if len(labels) > 1]
+    return "  ".join([*parts, f"({metrics['num_prompts']} prompts, {number(metrics['seconds'], '.1f')} s)"])

@@ -1,0 +1,1 @@
+"""From rewards to advantages, as pure functions."""

@@ -1,0 +1,102 @@
+"""The base class of every component's settings, and the field types that name files."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeAlias
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+
+Conflicts: TypeAlias = Iterator[tuple[str, str]]
+
+
+class Settings(BaseModel):
+    """A frozen, strictly typed config section. A field's docstring is its entry in the config reference."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+    )
+
+    def conflicts(self) -> Conflicts:
+        """Yield (key, reason) for each value that the other values rule out."""
+        yield from ()
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of the fields whose value is not the default."""
+        fields = type(self).model_fields
+        return [name for name in names if getattr(self, name) != fields[name].get_default(call_default_factory=True)]
+
+    def without_effect(self, condition: str, *names: str) -> Conflicts:
+        """Refuse any change to the fields, because they do nothing under the condition."""
+        return ((name, f"has no effect {condition}") for name in self.changed(*names))
+
+
+class Anchored(str):
+    """A config string that remembers which folder it is relative to, in case it turns out to be a path."""
+
+    folder: Path
+
+    @classmethod
+    def at(cls, text: str, folder: Path) -> Self:
+        anchored = cls(text)
+        anchored.folder = folder
+        return anchored
+
+
+def folder_of(value: object) -> Path:
+    return value.folder if isinstance(value, Anchored) else Path.cwd()
+
+
+def _path(value: object) -> Path:
+    if not isinstance(value, str | Path) or not value:
+        raise ValueError(f"should be a path, not {value!r}")
+    return (folder_of(value) / Path(value).expanduser()).resolve()
+
+
+def _file(value: object) -> Path:
+    path = _path(value)
+    if not path.is_file():
+        raise ValueError(f"{path} is a folder, not a file" if path.is_dir() else f"there is no file {path}")
+    return path
+
+
+def _folder_or_hub_name(value: object) -> str:
+    path = _path(value)
+    if path.is_dir():
+        return str(path)
+    if isinstance(value, Path) or str(value).startswith((".", "/", "~")) or str(value).count("/") > 1:
+        raise ValueError(f"there is no folder {path}")
+    return str(value)
+
+
+def _code_reference(value: object) -> str:
+    module, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+    if not module or not name.isidentifier():
+        raise ValueError(f"should look like 'file.py:name' or 'package.module:name', not {value!r}")
+    if module.endswith(".py"):
+        module = str(_file(Anchored.at(module, folder_of(value))))
+    return f"{module}:{name}"
+
+
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+    """A copy of nested mappings and lists, with the function applied to everything else."""
+    if isinstance(value, Mapping):
+        return {key: map_leaves(item, function) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_leaves(item, function) for item in value]
+    return function(value)
+
+
+def unanchored(value: Any) -> Any:
+    return map_leaves(value, lambda leaf: str(leaf) if isinstance(leaf, Anchored) else leaf)
+
+
+AnyPath: TypeAlias = Annotated[Path, BeforeValidator(_path)]
+FilePath: TypeAlias = Annotated[Path, BeforeValidator(_file)]
+FolderOrHubName: TypeAlias = Annotated[str, BeforeValidator(_folder_or_hub_name)]
+CodeReference: TypeAlias = Annotated[str, BeforeValidator(_code_reference)]
+Keywords: TypeAlias = Annotated[dict[str, Any], AfterValidator(unanchored)]
