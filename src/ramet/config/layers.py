@@ -24,7 +24,7 @@ def merged(source: Path | Mapping[str, Any], overrides: Iterable[str]) -> tuple[
         values = _file(source.resolve(), ())
     else:
         values = _inherit(_anchor(source, Path.cwd()), Path.cwd(), ())
-    problems = []
+    problems: list[str] = []
     for override in overrides:
         try:
             _override(values, override)

@@ -78,7 +78,7 @@ def _drop(node: Any, path: list[Any]) -> None:
 
 def _as_written(values: Any, parts: list[str]) -> str:
     """Leave out the list index and the set name that a single source is given."""
-    kept = []
+    kept: list[str] = []
     for part in parts:
         key = int(part) if part.isdigit() and isinstance(values, list) else part
         if _has(values, key):

@@ -86,14 +86,11 @@ class Environment:
 
 async def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a user's function without blocking the event loop, and so without holding up sampling."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*arguments)
-
-    def guarded() -> Any:
-        try:
-            return function(*arguments)
-        except SystemExit as exit:
-            raise RuntimeError(f"it called exit({exit.code!r})") from exit
-
-    result = await anyio.to_thread.run_sync(guarded, abandon_on_cancel=True)
-    return await result if inspect.isawaitable(result) else result
+    try:
+        if inspect.iscoroutinefunction(function):
+            return await function(*arguments)
+        result = await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True)
+        return await result if inspect.isawaitable(result) else result
+    except SystemExit as exit:
+        # A grader that runs the model's code can meet `exit()` there, which must not end the run.
+        raise RuntimeError(f"it called exit({exit.code!r})") from exit

@@ -10,7 +10,7 @@ KlType: TypeAlias = Literal["k1", "k2", "k3"]
 class OptimizerSettings(Settings):
     lr: NonNegativeFloat = 5e-6
     """AdamW's learning rate, at the top of the schedule."""
-    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
     """AdamW's two decay rates."""
     eps: PositiveFloat = 1e-8
     """AdamW's epsilon."""

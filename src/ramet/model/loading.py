@@ -44,9 +44,10 @@ def load_context_length(name: str) -> int | None:
 
 def load_module(name: str, dtype: torch.dtype) -> Any:
     with _reading(name), _without_progress_bars():
-        module, found = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
+    module, found = loaded
     if missing := sorted(found["missing_keys"]):
         raise ConfigError(f"cannot load the model {name!r}: it lacks {len(missing)} weights, such as {missing[0]}")
     return module

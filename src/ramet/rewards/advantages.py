@@ -1,4 +1,4 @@
-"""Advantage estimators. A group is given as the scores of its scored rollouts, so failed ones cannot move a baseline."""
+"""Advantage estimators. A group is given as its scored rollouts alone, so failed ones cannot move a baseline."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -38,9 +38,9 @@ class RolloutManager:
                 episode.close()
         if group.engine_failure is not None:
             raise group.engine_failure
-        if not any(episode.turns for episode in episodes):
-            if obstacle := next((episode.obstacle for episode in episodes if episode.obstacle), None):
-                return PromptGroupRecord(task, (), summarize(()), skipped=obstacle)
+        obstacle = next((episode.obstacle for episode in episodes if episode.obstacle), None)
+        if obstacle and not any(episode.turns for episode in episodes):
+            return PromptGroupRecord(task, (), summarize(()), skipped=obstacle)
         completions = tuple(self._completion(task, *pair) for pair in zip(episodes, results, strict=True))
         return PromptGroupRecord(task, completions, summarize(completions))
 

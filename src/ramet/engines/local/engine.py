@@ -68,10 +68,10 @@ class LocalEngine:
                 f"a request needs a prompt and at least one new token, within {self._context_length} tokens; "
                 f"this one has {len(request.prompt_ids)} and {request.max_new_tokens}"
             )
-        result = self._pending[sequence] = asyncio.get_running_loop().create_future()
+        self._pending[sequence] = asyncio.get_running_loop().create_future()
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
-        return await result
+        return await self._pending[sequence]
 
     @asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:

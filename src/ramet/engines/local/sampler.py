@@ -37,4 +37,5 @@ def _gumbel_max(logprobs: Tensor, rows: Tensor, streams: list[np.random.Generato
     noise = np.stack([stream.gumbel(size=buckets.shape[1] + _BUCKET) for stream in streams])
     outer, inner = torch.from_numpy(noise).to(logprobs.device).split([buckets.shape[1], _BUCKET], dim=1)
     bucket = (buckets.exp().sum(-1).log()[rows] + outer).argmax(-1)
-    return bucket * _BUCKET + (buckets[rows, bucket] + inner).argmax(-1)
+    tokens: Tensor = bucket * _BUCKET + (buckets[rows, bucket] + inner).argmax(-1)
+    return tokens
