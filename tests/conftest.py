@@ -1,0 +1,39 @@
+import os
+
+# Before any Hugging Face library is imported. The slow tests' model is downloaded by `make test-slow`.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+import pytest
+import torch
+
+from support.models import END, END_OF_TURN, tiny_module, tiny_tokenizer
+from support.project import Project
+
+# Tiny models gain nothing from more threads, and on a busy machine they lose much.
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    module = tiny_module(scale=0.1)
+    module.generation_config.eos_token_id = [END, END_OF_TURN]
+    module.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def project(tmp_path, model_dir, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path, model_dir)

@@ -1,0 +1,140 @@
+"""Requests share work, come and go as they please, and never change each other's results."""
+
+import asyncio
+from random import Random
+
+import pytest
+import torch
+
+from ramet import ConfigError, RunError
+from ramet.engines.local.decoders import bytes_per_token
+from ramet.engines.local.scheduler import Scheduler
+from ramet.engines.local.sequence import Sequence
+from support.engines import engine_for, generate, request
+from support.models import plain_logprobs, tiny_module, tiny_policy
+
+
+def random_requests(random, count):
+    system = random.choices(range(3), k=6)
+    return [
+        request(system[: random.randint(1, 6)] + random.choices(range(3), k=random.randint(0, 6)), n % 8 + 1, seed=n)
+        for n in range(count)
+    ]
+
+
+def shift_weights(module):
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.mul_(1.2)
+
+
+def test_each_distinct_token_is_computed_once():
+    engine = engine_for(tiny_policy())
+    prompts = [[*range(30), group, 9, 9] for group in range(3)]
+    turns = generate(engine, [request(prompt, 2 + seed, seed=seed % 3) for prompt in prompts for seed in range(6)])
+    sequences = [turn.prompt_ids + turn.token_ids for turn in turns]
+    assert engine.computed_tokens == len({ids[:end] for ids in sequences for end in range(1, len(ids))})
+
+    before = engine.computed_tokens
+    generate(engine, [request([*sequences[-1], 7, 7], 1)])
+    assert engine.computed_tokens - before == 3
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_small_cache_and_small_batches_change_no_result(seed, share):
+    random = Random(seed)
+    policy, requests = tiny_policy(share=share), random_requests(random, 12)
+    alone = [generate(engine_for(policy), [each])[0] for each in requests]
+    engine = engine_for(
+        policy,
+        context_length=20,
+        kv_cache_gib=random.randint(20, 30) * bytes_per_token(policy.network) / 2**30,
+        max_batch_tokens=random.choice([1, 4, 100]),
+        max_batch_sequences=random.choice([2, 100]),
+    )
+    for together, expected in zip(generate(engine, requests), alone, strict=True):
+        assert together.token_ids == expected.token_ids
+        assert together.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_the_scheduler_keeps_every_path_intact_within_its_bounds(seed):
+    random = Random(seed)
+    capacity, max_tokens = random.randint(20, 50), random.choice([1, 3, 10, 100])
+    scheduler, arriving = Scheduler(capacity, max_tokens), list(map(Sequence, random_requests(random, 10)))
+    running, contents = [], {}  # What each slot's keys were computed from.
+    for _ in range(1000):
+        running += [arriving.pop() for _ in range(random.randint(not running, 3)) if arriving]
+        if not running:
+            return
+        plan = scheduler.plan(running)
+        assert 0 < len(plan.token_ids) == len(plan.rows) <= max_tokens
+        tokens = iter(plan.token_ids)
+        for run in plan.runs:
+            for depth in run.depths:
+                contents[run.path[depth]] = (*(contents[run.path[depth - 1]] if depth else ()), next(tokens))
+        for run in plan.runs:
+            whole = contents[run.path[-1]]
+            assert [contents[slot] for slot in run.path] == [whole[: n + 1] for n in range(len(whole))]
+        assert max(contents) < capacity
+
+        for sequence, row in plan.ready.items():
+            assert contents[list(plan.rows)[row]] == tuple(sequence.tokens)
+            sequence.append(random.randrange(2), 0.0, 0)
+        for sequence in [each for each in running if len(each.tokens) == each.max_length or random.random() < 0.02]:
+            running.remove(sequence)
+            scheduler.release(sequence)
+    pytest.fail("the sequences never finished")
+
+
+def test_a_late_short_request_overtakes_a_long_one_which_can_be_cancelled():
+    engine = engine_for(tiny_policy())
+
+    async def run():
+        long = asyncio.create_task(engine.generate(request([5], 250)))
+        while not engine.computed_tokens:
+            await asyncio.sleep(0)
+        await engine.generate(request([6], 2))
+        assert not long.done()
+        long.cancel()
+        await engine.generate(request([7], 30))
+
+    asyncio.run(run())
+    assert engine.computed_tokens < 55
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_nothing_cached_outlives_a_weight_update(share):
+    """Failure mode 22."""
+    policy, updated = tiny_policy(share=share), tiny_module()
+    engine = engine_for(policy)
+    shift_weights(updated)
+
+    async def run():
+        spanning = asyncio.create_task(engine.generate(request(range(20), 40)))
+        await engine.generate(request(range(20), 3, seed=1))
+        async with engine.updating(7):
+            shift_weights(policy.network.module)
+        return await engine.generate(request(range(20), 5, seed=2)), await spanning
+
+    fresh, spanning = asyncio.run(run())
+    assert fresh.versions == (7,) * 5
+    assert fresh.logprobs == pytest.approx(plain_logprobs(updated, range(20), fresh.token_ids).tolist(), abs=1e-4)
+    old = spanning.versions.count(0)
+    assert 0 < old < 40 and spanning.versions[old:] == (7,) * (40 - old)
+    before, after = (plain_logprobs(each, range(20), spanning.token_ids).tolist() for each in (tiny_module(), updated))
+    assert spanning.logprobs == pytest.approx(before[:old] + after[old:], abs=1e-4)
+
+
+def test_broken_weights_fail_the_requests():
+    policy = tiny_policy()
+    engine = engine_for(policy)
+    policy.network.module.model.norm.weight.data.fill_(torch.nan)
+    with pytest.raises(RunError, match="not a number"):
+        generate(engine, [request([5]), request([6])])
+
+
+def test_a_cache_too_small_for_one_sequence_is_refused():
+    with pytest.raises(ConfigError, match=r"kv_cache_gib.*one sequence may have 256"):
+        engine_for(tiny_policy(), kv_cache_gib=1e-5)

@@ -1,0 +1,70 @@
+import pytest
+
+from ramet import ConfigError, RunError
+
+VALIDATION = "data.validation=held-out.jsonl"
+
+
+def test_validation_runs_when_asked_and_leaves_training_unchanged(project):
+    steps = "grpo={max_num_steps: 5, num_prompts_per_step: 2}"
+    validated = project.train(steps, VALIDATION, "grpo={val_period: 2, val_at_start: true, val_at_end: true}")
+    assert validated.column("step", "validation") == [0, 2, 4, 5]
+    assert validated.rollouts() == project.train(steps, "run_dir=plain").rollouts()
+
+
+def test_named_sets_and_pass_at_k(project):
+    project.use("def custom(answers, row):\n  return row['rewards']", "group_reward")
+    project.write_rows("easy.jsonl", [{"prompt": "a", "rewards": [1, 1, 1, 1]}, {"prompt": "b", "rewards": [0] * 4}])
+    project.write_rows("hard.jsonl", [{"prompt": "c", "rewards": [0, 0, 1, 0]}])
+    run = project.evaluate(
+        "data.validation={easy: easy.jsonl, hard: hard.jsonl}", "grpo.val_num_generations_per_prompt=4"
+    )
+    (metrics,) = run.metrics("validation")
+    assert [metrics[f"set/hard/pass@{k}"] for k in (1, 2, 4)] == [0.25, 0.5, 1]
+    assert [metrics[f"set/easy/pass@{k}"] for k in (1, 2, 4)] == [0.5] * 3
+    assert (metrics["reward"], metrics["pass@4"]) == pytest.approx((5 / 12, 2 / 3))
+    assert [line["set"] for line in run.rollouts("validation")] == ["easy"] * 8 + ["hard"] * 4
+
+
+def test_evaluating_a_checkpoint_repeats_its_validation(project):
+    trained = project.train(VALIDATION, "grpo.val_at_end=true")
+    evaluated = project.evaluate(VALIDATION, "run_dir=evaluation", "policy.model_name=run/checkpoints/step_2/model")
+    answers = [[line["answer"] for line in run.rollouts("validation")] for run in (trained, evaluated)]
+    assert answers[0] == answers[1] and len(answers[0]) == 4
+    assert evaluated.metrics() == [] and evaluated.checkpoints() == []
+
+
+def test_validation_has_its_own_temperature_and_size(project):
+    project.write_rows("held-out.jsonl", [{"prompt": "The same"}] * 9)
+    for temperature, distinct in [("null", 5), (0, 1)]:
+        sizes = "grpo={max_val_samples: 5, val_batch_size: 2}"
+        lines = project.evaluate(VALIDATION, sizes, f"policy.generation.val_temperature={temperature}").rollouts(
+            "validation"
+        )
+        assert (len(lines), len({tuple(line["turns"][0]["token_ids"]) for line in lines})) == (5, distinct)
+    assert (project.run.path / "previous/1/metrics.jsonl").exists()
+
+
+def test_a_run_stops_at_a_validation_threshold(project):
+    stop = "grpo={val_period: 1, stop_at_validation_metric: reward, stop_at_validation_threshold: 0.01}"
+    run = project.train(VALIDATION, stop)
+    assert run.column("step") == [1] and run.checkpoints() == ["step_1"]
+
+
+def test_a_misspelt_metric_ends_the_run_and_keeps_its_work(project):
+    with pytest.raises(ConfigError, match="no metric 'rewrd'; the nearest is 'reward'"):
+        project.train(VALIDATION, "grpo.val_period=1", "checkpointing.metric_name=val:rewrd")
+    assert project.run.checkpoints() == ["step_1"]
+
+
+def test_an_evaluation_that_scores_nothing_fails(project):
+    project.use("def custom(answer, row):\n  return row['expected']")
+    with pytest.raises(RunError, match="KeyError: 'expected'"):
+        project.evaluate()
+
+
+def test_an_evaluation_cannot_overwrite_a_training_run(project):
+    before = project.train().without_timing()
+    with pytest.raises(ConfigError, match="holds a training run"):
+        project.evaluate()
+    assert project.run.without_timing() == before

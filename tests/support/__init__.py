@@ -1,0 +1,1 @@
+"""Tiny real models, and helpers to run them."""

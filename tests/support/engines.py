@@ -1,0 +1,49 @@
+"""A real engine over a tiny model, and one whose replies are scripted."""
+
+import asyncio
+
+from ramet.engines.base import Request
+from ramet.engines.local.engine import LocalEngine
+from ramet.engines.settings import GenerationSettings
+from ramet.records import Sampling, Turn
+from support.models import CONTEXT, END_OF_TURN, tiny_tokenizer
+
+GREEDY = Sampling(temperature=0)
+
+
+def engine_for(policy, *, end_ids=(), context_length=CONTEXT, **settings):
+    return LocalEngine(
+        policy,
+        GenerationSettings(**settings),
+        context_length=context_length,
+        end_ids=frozenset(end_ids),
+        decode=tiny_tokenizer().decode,
+    )
+
+
+def request(prompt_ids, max_new_tokens=8, sampling=None, seed=0, **options):
+    return Request(tuple(prompt_ids), max_new_tokens, sampling or Sampling(), seed, **options)
+
+
+def generate(engine, requests):
+    async def run():
+        return await asyncio.gather(*map(engine.generate, requests))
+
+    return asyncio.run(run())
+
+
+class ScriptedEngine:
+    """Replies with `script(prompt text, number of the call)`, within the request's limit."""
+
+    def __init__(self, script=lambda prompt, call: f"reply {call}"):
+        self.requests = []
+        self._script = script
+        self._tokenizer = tiny_tokenizer()
+
+    async def generate(self, request):
+        self.requests.append(request)
+        text = self._script(self._tokenizer.decode(request.prompt_ids), len(self.requests) - 1)
+        await asyncio.sleep(0)
+        ids = (*self._tokenizer.encode(text, add_special_tokens=False), END_OF_TURN)[: request.max_new_tokens]
+        reason = "end_token" if ids[-1] == END_OF_TURN else "length"
+        return Turn(request.prompt_ids, ids, (-1.0,) * len(ids), (0,) * len(ids), reason)

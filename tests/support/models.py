@@ -1,0 +1,93 @@
+"""Stock architectures, tiny and with random weights, and a byte tokenizer for them."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from ramet.model.network import Network
+from ramet.model.policy import Policy
+
+SPECIAL_TOKENS = ["<s>", "</s>", "<end>", "<turn>"]
+START, END, END_OF_TURN, TURN = range(4)
+VOCABULARY = len(SPECIAL_TOKENS) + 256
+CONTEXT = 256
+
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<turn>{{ message.role[0] }}:{{ message.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<turn>a:{% if enable_thinking is false %}[brief]{% endif %}{% endif %}"
+)
+
+_SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": CONTEXT,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+SHARING = {
+    "llama": ("llama", _SIZES),
+    "qwen3": ("qwen3", _SIZES),
+    "qwen3-moe": ("qwen3_moe", _SIZES | _EXPERTS),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
+    "sliding": ("mistral", _SIZES | {"sliding_window": 5}),
+    "half-sliding": (
+        "gemma3_text",
+        _SIZES
+        | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 3.0},
+    ),
+}
+UNSHARED = {
+    "recurrent": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+    "capped-attention": ("gemma2", _SIZES | {"attn_logit_softcapping": 2.0}),
+}
+ARCHITECTURES = SHARING | UNSHARED
+
+
+def tiny_module(architecture="llama", *, scale=0.2, **changes):
+    """Always the same weights. `scale` is far above the usual 0.02, so that context visibly changes the output."""
+    model_type, sizes = ARCHITECTURES[architecture]
+    tokens = {"vocab_size": VOCABULARY, "bos_token_id": START, "eos_token_id": END, "pad_token_id": END}
+    config = AutoConfig.for_model(model_type, **{**sizes, **tokens, "initializer_range": scale, **changes})
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+
+
+def tiny_policy(architecture="llama", *, device="cpu", dtype=torch.float32, share=True, **changes):
+    return Policy(Network(tiny_module(architecture, **changes).to(device), share=share), dtype)
+
+
+def tiny_tokenizer(template=TEMPLATE):
+    """One token for each byte. Like Llama's, it adds a start token itself, and its template writes one too."""
+    pieces = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", START)])
+    backend.add_special_tokens(SPECIAL_TOKENS)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
+    )
+
+
+def plain_logprobs(module, prompt_ids, token_ids, temperature=1.0):
+    """The reference for everything: one stock forward pass over one sequence."""
+    ids = torch.tensor([[*prompt_ids, *token_ids]], device=module.device)
+    logits = module(ids).logits[0, len(prompt_ids) - 1 : -1] / temperature
+    return logits.log_softmax(-1).gather(-1, ids[0, len(prompt_ids) :, None])[:, 0]
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten().cpu() for tensor in tensors])
+
+
+def gradient(weights):
+    return flat(torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights)
+
+
+def relative_error(found, expected):
+    assert expected.norm() > 0
+    return float((found - expected).norm() / expected.norm())
