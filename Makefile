@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
+
+.PHONY: demo test test-slow lint docs bench lock
+
+demo: .venv/.installed
+	$(BIN)/ramet train quickstart
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -m "not slow"
+
+test-slow: .venv/.installed-dev
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include "*.json" --include "*.txt" --include model.safetensors
+	$(BIN)/pytest -m slow
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/.installed
+	$(BIN)/python -m ramet.config.reference > docs/config.md
+
+bench: .venv/.installed .venv-trl/.installed
+	$(BIN)/python benchmarks/step_time.py --trl-python .venv-trl/bin/python
+
+# pyproject.toml gives torch a range; the lock holds the release that the tests and the benchmarks run on.
+lock:
+	echo torch==2.13.0 | uv pip compile pyproject.toml --extra dev --constraint - --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file requirements.lock
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Ramet needs Python 3.11 or later: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml requirements.lock | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml requirements.lock | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	touch .venv/.installed $@
+
+.venv-trl/.installed: requirements.lock
+	$(PYTHON) -m venv .venv-trl
+	.venv-trl/bin/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock trl==1.20.0
+	touch $@
