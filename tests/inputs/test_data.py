@@ -82,6 +82,11 @@ def test_every_format_gives_the_same_rows(table, name):
     assert [task.prompt for task in found] == [Prompt((user(text),)) for text in TEXTS]
 
 
+def test_a_space_after_a_comma_is_layout_only_if_the_header_has_one_too(table):
+    for header, answer in [(b"prompt, answer", "yes"), (b"prompt,answer", " yes")]:
+        assert tasks(table(header + b"\nWell?, yes", "rows.csv"))[0].row == {"prompt": "Well?", "answer": answer}
+
+
 @pytest.mark.parametrize("layout", ["saved", "files"])
 def test_a_hugging_face_dataset(table, tmp_path, monkeypatch, layout):
     datasets = pytest.importorskip("datasets")

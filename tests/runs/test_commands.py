@@ -27,7 +27,8 @@ def on_a_terminal(*arguments):
     return b"".join(chunks).decode()
 
 
-def test_train_export_and_eval(project):
+def test_train_export_and_eval(project, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")  # Which the answers of a random model are not.
     trained = run_command("train", project.config, *VALIDATED)
     assert (trained.returncode, trained.stderr) == (0, "")
     assert "step 2/2  reward" in trained.stdout and "\x1b" not in trained.stdout

@@ -1,5 +1,6 @@
 """The `ramet` command. It exits with 2 for a wrong config or file, and with 1 for a failed run."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,4 +67,7 @@ def _exit_codes() -> Iterator[None]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model can write any character, and one that the terminal lacks must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="ramet")

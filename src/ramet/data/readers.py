@@ -134,7 +134,9 @@ def _table(file: IO[str]) -> Rows:
         opening.append(file.readline())
     csv.field_size_limit(2**31 - 1)
     # A header of one column has no delimiter to go by. A comma then shows up as one cell too many, if it is unquoted.
-    reader = csv.reader(chain(opening, file), delimiter=max(",\t;", key=opening[-1].count), strict=True)
+    delimiter = max(",\t;", key=opening[-1].count)
+    spaced = f"{delimiter} " in opening[-1]
+    reader = csv.reader(chain(opening, file), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     line = 1
     try:
