@@ -25,6 +25,7 @@ docs: .venv/.installed
 
 bench: .venv/.installed .venv-trl/.installed
 	$(BIN)/python benchmarks/step_time.py --trl-python .venv-trl/bin/python
+	$(BIN)/python benchmarks/sampling.py
 
 # pyproject.toml gives torch a range; the lock holds the release that the tests and the benchmarks run on.
 lock:
