@@ -73,7 +73,7 @@ class TaskStream:
         if self._seed is not None:
             if epoch not in cursor.orders:
                 # Unlike `Generator`, `RandomState` promises the same numbers in every NumPy release.
-                random = np.random.RandomState([self._seed, number, epoch])
+                random = np.random.RandomState(np.random.PCG64([self._seed, number, epoch]))
                 cursor.orders = {epoch: random.permutation(len(cursor.table))}
             index = int(cursor.orders[epoch][index])
         task = cursor.table.task(index, f"train-{self.drawn}", epoch)
