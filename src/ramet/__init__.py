@@ -6,12 +6,12 @@ The names in `__all__` are the public API. Every submodule is internal.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ramet.envs.base import Environment, Episode
+from ramet.envs.base import Environment, Episode, tool
 from ramet.errors import ConfigError, RametError, RunError
 from ramet.records import RunResult, Score
 
 if TYPE_CHECKING:
-    from ramet.cli.api import evaluate, export, train
+    from ramet.cli.api import evaluate, export, rescore, train
 
 __all__ = [
     "ConfigError",
@@ -23,6 +23,8 @@ __all__ = [
     "Score",
     "evaluate",
     "export",
+    "rescore",
+    "tool",
     "train",
 ]
 

@@ -22,6 +22,22 @@ class RunError(RametError):
     """A run started and could not go on."""
 
 
+class BadInput(Exception):
+    """A row or a request is wrong. Says how, but not where it is."""
+
+
+class EpisodeOver(Exception):
+    """A limit allows no further model call. That is the model's doing, so the episode is still scored."""
+
+
+class OutOfContext(EpisodeOver):
+    """The conversation leaves no room for another token."""
+
+
+class NotScored(Exception):
+    """A fault that is not the model's leaves a rollout without a reward. The message says all, without a traceback."""
+
+
 def describe(error: BaseException) -> str:
     """The error's type and message."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

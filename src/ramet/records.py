@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -13,15 +14,22 @@ Row: TypeAlias = dict[str, Any]
 Message: TypeAlias = dict[str, Any]
 Metrics: TypeAlias = dict[str, float | None]
 FinishReason: TypeAlias = Literal["end_token", "stop_string", "length"]
+EndReason: TypeAlias = Literal["completed", "length", "context", "max_turns", "error"]
+Tool: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """What a row asks of the model."""
+    """What a row, or one model call, asks of the model. Messages and tools have the Chat Completions form."""
 
     messages: tuple[Message, ...]
-    tools: tuple[dict[str, Any], ...] = ()
+    tools: tuple[Tool, ...] = ()
     max_new_tokens: int | None = None
+    stop_strings: tuple[str, ...] = ()
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For the chat template, over those of the config."""
+    raw: str | tuple[int, ...] | None = None
+    """Text or token ids to continue as they are, in place of the messages."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +67,32 @@ class Turn:
     logprobs: tuple[float, ...]
     versions: tuple[int, ...]
     finish_reason: FinishReason
+    usage: tuple[int, int] | None = None
+    """The counts of prompt and sampled tokens, from an endpoint that gives no ids."""
+
+    @property
+    def num_prompt(self) -> int:
+        return self.usage[0] if self.usage else len(self.prompt_ids)
+
+    @property
+    def num_sampled(self) -> int:
+        return self.usage[1] if self.usage else len(self.token_ids)
+
+    def kept_from(self, earlier: "Turn") -> int:
+        """How many of the earlier turn's ids, prompt and sampled, this prompt starts with."""
+        before = earlier.prompt_ids + earlier.token_ids
+        if self.prompt_ids[: len(before)] == before:
+            return len(before)
+        pairs = enumerate(zip(before, self.prompt_ids, strict=False))
+        return next((index for index, (old, new) in pairs if old != new), len(self.prompt_ids))
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """The result of one model call: the assistant's message, and the tokens that it was read from."""
+
+    message: Message
+    turn: Turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,12 +100,14 @@ class Score:
     """An environment's verdict on one rollout.
 
     `components` are named parts of the reward; without a `reward`, their sum is the reward. `metrics` are only
-    reported. With neither a reward nor components, the rollout is not scored.
+    reported, and `details` only saved; `details["extracted_answer"]` is what majority@k votes on. With neither a reward
+    nor components, the rollout is not scored.
     """
 
     reward: float | None = None
     components: Mapping[str, float] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)
+    details: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,11 +115,28 @@ class Completion:
     """One finished rollout. It has either a reward or an `error` that says why it has none."""
 
     messages: tuple[Message, ...]
-    turns: tuple[Turn, ...]
-    answer: str
+    replies: tuple[Reply, ...]
     score: Score
-    truncated: bool = False
+    end_reason: EndReason = "completed"
+    tool_errors: int = 0
     error: str | None = None
+
+    @property
+    def turns(self) -> tuple[Turn, ...]:
+        return tuple(reply.turn for reply in self.replies)
+
+    @property
+    def answer(self) -> str:
+        return str(self.replies[-1].message["content"]) if self.replies else ""
+
+    @property
+    def truncated(self) -> bool:
+        return self.end_reason in ("length", "context")
+
+    @property
+    def branches(self) -> int:
+        """How often a prompt did not go on from the turn before it."""
+        return sum(b.kept_from(a) < len(a.prompt_ids) + len(a.token_ids) for a, b in pairwise(self.turns))
 
     @property
     def reward(self) -> float | None:
@@ -91,7 +144,7 @@ class Completion:
 
     @property
     def num_sampled(self) -> int:
-        return sum(len(turn.token_ids) for turn in self.turns)
+        return sum(reply.turn.num_sampled for reply in self.replies)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,10 @@
 """The base class of every component's settings, and the field types that name files."""
 
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
@@ -20,6 +22,9 @@ class Settings(BaseModel):
         use_attribute_docstrings=True,
         protected_namespaces=(),
     )
+
+    named_section: ClassVar[type["Settings"] | None] = None
+    """What any other key holds, in a section that takes names of the user's choice."""
 
     def conflicts(self) -> Conflicts:
         """Yield (key, reason) for each value that the other values rule out."""
@@ -68,18 +73,38 @@ def _folder_or_hub_name(value: object) -> str:
     path = _path(value)
     if path.is_dir():
         return str(path)
-    if isinstance(value, Path) or str(value).startswith((".", "/", "~")) or str(value).count("/") > 1:
+    if isinstance(value, Path) or str(value).startswith((".", "/", "~")):
         raise ValueError(f"there is no folder {path}")
     return str(value)
 
 
-def _code_reference(value: object) -> str:
+def code_reference(value: object) -> str:
     module, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
     if not module or not name.isidentifier():
         raise ValueError(f"should look like 'file.py:name' or 'package.module:name', not {value!r}")
     if module.endswith(".py"):
         module = str(_file(Anchored.at(module, folder_of(value))))
     return f"{module}:{name}"
+
+
+def near_config(value: object) -> object:
+    """A word that names a file beside its config becomes that file's path. Any other stays as it is."""
+    if isinstance(value, str) and re.search(r"[./]", value) and os.access(path := folder_of(value) / value, os.F_OK):
+        return str(path.absolute())  # Not resolved: a venv's interpreter is a link.
+    return str(value) if isinstance(value, str | int | float) else value
+
+
+def _url(value: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", value):
+        raise ValueError("should look like http://host:port, with no password or query in it")
+    return str(value).rstrip("/")
+
+
+def _pattern(value: str) -> str:
+    try:
+        return str(re.compile(value).pattern)
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}") from error
 
 
 def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
@@ -98,5 +123,7 @@ def unanchored(value: Any) -> Any:
 AnyPath: TypeAlias = Annotated[Path, BeforeValidator(_path)]
 FilePath: TypeAlias = Annotated[Path, BeforeValidator(_file)]
 FolderOrHubName: TypeAlias = Annotated[str, BeforeValidator(_folder_or_hub_name)]
-CodeReference: TypeAlias = Annotated[str, BeforeValidator(_code_reference)]
+CodeReference: TypeAlias = Annotated[str, BeforeValidator(code_reference)]
 Keywords: TypeAlias = Annotated[dict[str, Any], AfterValidator(unanchored)]
+Url: TypeAlias = Annotated[str, AfterValidator(_url)]
+Pattern: TypeAlias = Annotated[str, AfterValidator(_pattern)]

@@ -1,9 +1,10 @@
 """The `ramet` command. It exits with 2 for a wrong config or file, and with 1 for a failed run."""
 
 import io
+import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,10 @@ import typer
 
 import ramet
 from ramet.cli.allocator import keep_freed_memory
-from ramet.report.text import printable
+from ramet.loops import run_async
+from ramet.report.text import printable, server_table
+
+_HEAD_PORT = 11000
 
 app = typer.Typer(
     help="Train language models by reinforcement learning.",
@@ -42,6 +46,54 @@ def evaluate(config: ConfigArgument, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def rescore(
+    config: ConfigArgument,
+    rollouts: Annotated[Path, typer.Option(help="A JSON Lines file of rollouts, Ramet's or Gym's.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write, with a line for each line.")],
+    overrides: Overrides = None,
+) -> None:
+    """Grade saved rollouts again, without loading a model."""
+    with _exit_codes():
+        ramet.rescore(config, overrides or (), rollouts=rollouts, output=output)
+
+
+@app.command()
+def serve(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    host: Annotated[str, typer.Option(help="Beyond loopback, the variable RAMET_TOKEN must be set.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The head server's; the others follow. 0 takes free ones.")
+    ] = _HEAD_PORT,
+) -> None:
+    """Offer the config's environments as NeMo Gym resources servers and agents."""
+    from ramet.cli import run, serve
+
+    async def main() -> None:
+        async with run.opened(config, overrides or (), "serve", quiet=False) as (inputs, _, stack):
+            await serve.serve(inputs, host, port, stack)
+
+    with _exit_codes(), suppress(KeyboardInterrupt):
+        run_async(main())
+
+
+@app.command()
+def status(
+    where: Annotated[
+        str, typer.Argument(help="A head server's URL, or a run folder.")
+    ] = f"http://127.0.0.1:{_HEAD_PORT}",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """List servers and their health. Exits with 1 if one of them is down."""
+    from ramet.cli import serve
+
+    with _exit_codes():
+        servers = run_async(serve.status(where))
+    print(json.dumps(servers, indent=1) if as_json else server_table(servers))
+    raise typer.Exit(any(server["status"] != "success" for server in servers))
+
+
+@app.command()
 def export(
     run_dir: Annotated[Path, typer.Argument(help="The folder of a training run.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The model folder to make.")],
@@ -62,7 +114,7 @@ def _exit_codes() -> Iterator[None]:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, ramet.ConfigError) else 1) from error
     except KeyboardInterrupt as interrupt:
-        print("Interrupted. Training with the same run_dir resumes from the last checkpoint.", file=sys.stderr)
+        print("Interrupted. The same command with the same run_dir resumes from what was saved.", file=sys.stderr)
         raise typer.Exit(130) from interrupt
 
 

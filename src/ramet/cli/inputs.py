@@ -1,61 +1,114 @@
 """Everything about a run that can be checked without a model: config, environments and data."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Self, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass, field
 
 from ramet.config.load import ConfigSource, read_config
 from ramet.config.schema import Config, Mode
 from ramet.data.settings import SourceSettings
 from ramet.data.table import Table
 from ramet.envs.base import Environment
+from ramet.envs.gym.family import GymFamily
 from ramet.envs.loading import EnvironmentLoader
-from ramet.errors import ConfigError
+from ramet.envs.settings import RouteSettings
+from ramet.errors import BadInput, ConfigError, describe
+from ramet.records import Row
 
-T = TypeVar("T")
 
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Inputs:
     config: Config
-    environments: dict[str, Environment]
-    train: list[Table]
-    validation: dict[str, list[Table]]
+    environments: dict[str, Environment] = field(default_factory=dict)
+    settings: dict[str, RouteSettings] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
+    """From every name that a row may use to its environment."""
+    gym: GymFamily | None = None
+    train: list[Table] = field(default_factory=list)
+    validation: dict[str, list[Table]] = field(default_factory=dict)
 
-    def in_folder(self, run_dir: Path) -> Self:
-        return replace(self, config=self.config.model_copy(update={"run_dir": run_dir}))
+    def key_of(self, name: str) -> str:
+        return f"env.{name}" if name in self.config.env.named else "env.nemo_gym"
 
-
-def open_inputs(source: ConfigSource, overrides: Iterable[str], mode: Mode, stack: AsyncExitStack) -> Inputs:
-    """Raises one `ConfigError` with the problems of all three. `stack` closes what was opened."""
-    config, problems = read_config(source, overrides, mode)
-    if config is None:
-        raise ConfigError(*problems)
-    unsound = [problem.partition(": ")[0] + "." for problem in problems]
-
-    def attempt(key: str, build: Callable[..., T], *arguments: Any) -> T | None:
-        """Build what lies under `key`, unless its settings are wrong, which would only cause further errors."""
+    def check_row(self, name: str, row: Row) -> None:
         try:
-            return None if any(other.startswith(f"{key}.") for other in unsound) else build(*arguments)
+            if name in self.environments:
+                self.environments[name].check_row(row)
+        except Exception as error:
+            raise BadInput(f"for {name}, {error if isinstance(error, BadInput) else describe(error)}") from error
+
+
+class _Problems(list[str]):
+    def sound(self, key: str) -> bool:
+        """Building what has wrong settings would only cause further errors."""
+        return not any(
+            problem.partition(": ")[0].startswith(f"{key}.") or problem.startswith(f"{key}: ") for problem in self
+        )
+
+    @contextmanager
+    def collected(self, key: str = "") -> Iterator[None]:
+        try:
+            yield
         except ConfigError as error:
-            problems.extend(problem for problem in error.problems if problem not in problems)
-            return None
+            found = (problem if problem.startswith(key) else f"{key}: {problem}" for problem in error.problems)
+            self.extend([problem for problem in found if problem not in self])
+
+
+async def open_inputs(source: ConfigSource, overrides: Iterable[str], mode: Mode, stack: AsyncExitStack) -> Inputs:
+    """Raises one `ConfigError` with the problems of all three. `stack` closes what was opened."""
+    config, found = read_config(source, overrides, mode)
+    if config is None:
+        raise ConfigError(*found)
+    inputs, problems = Inputs(config), _Problems(found)
+    await _open_environments(inputs, problems, stack)
 
     def tables(key: str, sources: Sequence[SourceSettings]) -> list[Table]:
-        opened = [table for source in sources if (table := attempt(key, Table, source, config.env)) is not None]
-        for table in opened:
-            stack.callback(table.close)
+        opened = []
+        for given in sources if _Problems(found).sound(key) else ():
+            with problems.collected():
+                for each, repeats in _expanded(given, inputs):
+                    opened.append(Table(each, inputs.names, inputs.check_row, repeats))
+                    stack.callback(opened[-1].close)
         return opened
 
-    loader, environments = EnvironmentLoader(), {}
-    for name, settings in config.env.items():
-        if (environment := attempt(f"env.{name}", loader.load, name, settings)) is not None:
-            environments[name] = environment
-            stack.push_async_callback(environment.close)
-    validation = {name: tables("data.validation", sources) for name, sources in config.data.validation.items()}
-    train = tables("data.train", config.data.train or []) if mode == "train" or not validation else []
+    if mode != "serve" and inputs.names and problems.sound("env.nemo_gym"):
+        inputs.validation = {name: tables("data.validation", each) for name, each in config.data.validation.items()}
+        if mode != "eval" or not inputs.validation:
+            inputs.train = tables("data.train", config.data.train or [])
     if problems:
         raise ConfigError(*problems)
-    return Inputs(config, environments, train, validation)
+    return inputs
+
+
+async def _open_environments(inputs: Inputs, problems: _Problems, stack: AsyncExitStack) -> None:
+    named, loader = inputs.config.env.named, EnvironmentLoader(stack)
+    for name, settings in named.items():
+        if problems.sound(f"env.{name}"):
+            with problems.collected():
+                inputs.environments[name] = loader.load(name, settings)
+    inputs.settings = dict(named)
+    # Gym's rows name the agent of a server, not the server.
+    aliases = {f"{name}_simple_agent": name for name in named}
+    if inputs.config.env.nemo_gym is not None and problems.sound("env.nemo_gym"):
+        with problems.collected("env.nemo_gym"):
+            gym = inputs.gym = await GymFamily.load(inputs.config.env.nemo_gym)
+            stack.push_async_callback(gym.close)
+            problems += [
+                f"env.{name}: the Gym config has an entry of this name too"
+                for name in named.keys() & gym.config.entries.keys()
+            ]
+            inputs.environments |= gym.environments
+            inputs.settings |= gym.routes
+            aliases |= gym.aliases
+    inputs.names = {name: name for name in inputs.settings}
+    inputs.names |= {alias: name for alias, name in aliases.items() if alias not in inputs.names}
+
+
+def _expanded(source: SourceSettings, inputs: Inputs) -> Iterator[tuple[SourceSettings, int]]:
+    if source.gym is None or inputs.gym is None:
+        yield source, 1
+        return
+    datasets = list(inputs.gym.datasets(source.gym))
+    for path, name, repeats in datasets:
+        share = source.weight and source.weight / len(datasets)
+        yield source.model_copy(update={"gym": None, "path": path, "env": source.env or name, "weight": share}), repeats

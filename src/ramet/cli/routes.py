@@ -1,58 +1,76 @@
-"""Settles each environment's prompt format and context length, before any weights are loaded."""
+"""Gives each environment its model, and makes a rollout manager of them. Torch is imported only for a local model."""
 
-import logging
-from typing import Any
-
-from jinja2 import TemplateSyntaxError
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
 
 from ramet.cli.inputs import Inputs
+from ramet.config.schema import Config
+from ramet.engines.base import ChatModel
+from ramet.engines.endpoint import Endpoint
 from ramet.errors import ConfigError
-from ramet.model.loading import load_context_length, load_tokenizer
-from ramet.rollout.chat import ChatFormat
+from ramet.loop.validation import Plan
 from ramet.rollout.episode import Route
-from ramet.rollout.settings import TokenizerSettings
-
-logger = logging.getLogger(__name__)
-
-
-def open_tokenizer(settings: TokenizerSettings, model_name: str) -> Any:
-    tokenizer = load_tokenizer(settings.name or model_name)
-    if settings.chat_template is not None:
-        try:
-            tokenizer.chat_template = settings.chat_template.read_text(encoding="utf-8-sig")
-            tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
-        except (TemplateSyntaxError, UnicodeDecodeError) as error:
-            raise ConfigError(f"policy.tokenizer.chat_template: {settings.chat_template}: {error}") from error
-        except Exception:  # A template may refuse this conversation and still take the real ones.
-            logger.debug("The chat template refused a trial conversation.", exc_info=True)
-    elif not tokenizer.chat_template and settings.use_chat_template is None:
-        logger.info("The tokenizer has no chat template, so prompts are plain text.")
-    return tokenizer
+from ramet.rollout.manager import RolloutManager
+from ramet.rollout.replay import NoModel
+from ramet.web.client import Client
 
 
-def build_routes(inputs: Inputs, tokenizer: Any, model_name: str) -> dict[str, Route]:
+def is_ordered(config: Config) -> bool:
+    """Whether batches form in an order that does not depend on timing."""
+    if config.policy.generation.backend != "local":
+        return bool(config.deterministic)
+    from ramet.cli.local_model import is_deterministic
+
+    return is_deterministic(config)
+
+
+def open_models(inputs: Inputs, name: str, stack: AsyncExitStack, *, ordered: bool) -> Mapping[str, ChatModel]:
+    """The model called `name`, as each environment sees it, for sampling alone."""
     policy = inputs.config.policy
-    model_length = load_context_length(model_name)
-    routes, problems = {}, []
-    for name, settings in inputs.config.env.items():
-        length = settings.max_total_sequence_length or policy.max_total_sequence_length or model_length or 0
-        length_key = f"{f'env.{name}' if settings.max_total_sequence_length else 'policy'}.max_total_sequence_length"
-        if not length:
-            problems.append(f"{length_key}: is required, because the model declares no context length")
-        elif length > (model_length or length):
-            problems.append(f"{length_key}: is {length}, but the model's context holds {model_length} tokens")
+    generation = policy.generation
+    if generation.backend == "local":
+        from ramet.cli.local_model import load_local_model
 
-        choices = (settings.use_chat_template, policy.tokenizer.use_chat_template, bool(tokenizer.chat_template))
-        templated = next(choice for choice in choices if choice is not None)
-        if templated and not tokenizer.chat_template:
-            owner = f"env.{name}" if settings.use_chat_template else "policy.tokenizer"
-            problems.append(f"{owner}.use_chat_template: the tokenizer has none; set policy.tokenizer.chat_template")
-        inherited = {} if settings.use_chat_template is False else policy.tokenizer.chat_template_kwargs
-        chat = ChatFormat(tokenizer, templated=templated, variables=inherited | settings.chat_template_kwargs)
-        for variable in chat.unread_variables():
-            owner = f"env.{name}" if variable in settings.chat_template_kwargs else "policy.tokenizer"
-            problems.append(f"{owner}.chat_template_kwargs.{variable}: has no effect, as no chat template reads it")
-        routes[name] = Route(inputs.environments[name], chat, policy.generation, length, settings.timeout_s)
-    if problems:
-        raise ConfigError(*dict.fromkeys(problems))
-    return routes
+        return load_local_model(inputs, name, stack, trainable=False, ordered=ordered).by_environment
+    for environment, settings in inputs.settings.items():
+        for key, reason in settings.without_effect("on an endpoint", "max_total_sequence_length", "use_chat_template"):
+            raise ConfigError(f"{inputs.key_of(environment)}.{key}: {reason}")
+    client = Client(
+        str(generation.base_url),
+        "the endpoint",
+        token=generation.api_key,
+        connections=generation.max_connections,
+        timeout_s=generation.request_timeout_s,
+    )
+    stack.push_async_callback(client.close)
+    variables = policy.tokenizer.chat_template_kwargs
+    return {
+        environment: Endpoint(client, name, generation, variables | settings.chat_template_kwargs)
+        for environment, settings in inputs.settings.items()
+    }
+
+
+def manager_for(inputs: Inputs, models: Mapping[str, ChatModel] | None = None) -> RolloutManager:
+    """Without models, it can only play saved replies back."""
+    routes = {
+        name: Route(
+            inputs.environments[name],
+            models[name] if models else NoModel(),
+            settings.max_rollout_turns or inputs.config.grpo.max_rollout_turns,
+            settings.timeout_s,
+        )
+        for name, settings in inputs.settings.items()
+    }
+    return RolloutManager(routes, inputs.config.seed)
+
+
+def validation_plan(inputs: Inputs, *, ordered: bool) -> Plan:
+    grpo = inputs.config.grpo
+    return Plan(
+        inputs.validation or {"train": inputs.train},
+        count=grpo.val_num_generations_per_prompt,
+        sampling=inputs.config.policy.generation.validation,
+        limit=grpo.max_val_samples,
+        width=grpo.val_batch_size,
+        ordered=ordered,
+    )

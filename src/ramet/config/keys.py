@@ -1,6 +1,6 @@
 """The valid keys of a config, and the one that a wrong key probably means."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from typing import Any, get_args, get_origin
 
@@ -38,20 +38,24 @@ def fields(model: type[Settings], prefix: str = "") -> Iterator[tuple[str, Field
         yield prefix + name, field
         if found := section_of(field.annotation):
             yield from fields(found[0], f"{prefix}{name}.{ANY_NAME}." if found[1] else f"{prefix}{name}.")
+    if model.named_section is not None:
+        yield from fields(model.named_section, f"{prefix}{ANY_NAME}.")
 
 
-def nearest(root: type[Settings], location: tuple[str | int, ...], shown_parent: str) -> str:
-    """The valid key nearest to an unknown one, whose section the user knows as `shown_parent`."""
+def nearest(root: type[Settings], location: tuple[str | int, ...], shown_parent: str, others: Iterable[str]) -> str:
+    """The valid key nearest to an unknown one, whose section the user knows as `shown_parent` and also has `others`."""
     section, named = root, False
     for part in location[:-1]:
         if named or isinstance(part, int):
             named = False
+        elif part not in section.model_fields:
+            section = section.named_section or section
         elif found := section_of(section.model_fields[part].annotation):
             section, named = found
     wrong, prefix = str(location[-1]), f"{shown_parent}." if shown_parent else ""
 
     # A candidate is (name, full key, bonus): a near miss in the same section beats one of equal spelling elsewhere.
-    candidates = [(name, prefix + name, 0.15) for name in section.model_fields]
+    candidates = [(name, prefix + name, 0.15) for name in (*section.model_fields, *others)]
     candidates += [(key.rpartition(".")[2], key, 0.1 * key.startswith(prefix)) for key, _ in fields(root)]
     candidates += [(name, key, 0.05) for name, key in _OTHER_NAMES.items()]
 

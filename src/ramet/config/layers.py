@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ramet.errors import ConfigError
 from ramet.settings import Anchored, folder_of, map_leaves, unanchored
+from ramet.yaml_files import explain, merge, read_mapping
 
 _LEADING_REFERENCE = re.compile(r"\$\{(\w[\w.-]*)\}")
 
@@ -37,17 +38,7 @@ def _file(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path in children:
         raise ConfigError(f"defaults go in a circle: {' -> '.join(map(str, (*children, path)))}")
     where = f"{path} (in the defaults of {children[-1]})" if children else str(path)
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if not isinstance(yaml.compose(text), yaml.MappingNode):
-            raise ConfigError(f"{where}: a config should be a mapping of keys to values")
-        values = OmegaConf.to_container(OmegaConf.create(text))
-    except OSError as error:
-        raise ConfigError(f"cannot read {where}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{where} is not UTF-8 text; save the file as UTF-8") from error
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise ConfigError(f"{where}: {_explain(error)}") from error
+    values = read_mapping(path, where)
     return _inherit(_anchor(values, path.parent), path.parent, (*children, path))
 
 
@@ -57,19 +48,13 @@ def _inherit(values: dict[str, Any], folder: Path, children: tuple[Path, ...]) -
     for parent in parents if isinstance(parents, list) else [parents]:
         if not isinstance(parent, str):
             raise ConfigError(f"defaults: should be a path or a list of paths, not {parent!r}")
-        inherited = _merge(inherited, _file((folder / Path(parent).expanduser()).resolve(), children))
-    merged: dict[str, Any] = _merge(inherited, values)
+        inherited = merge(inherited, _file((folder / Path(parent).expanduser()).resolve(), children))
+    merged: dict[str, Any] = merge(inherited, values)
     return merged
 
 
 def _anchor(value: Any, folder: Path) -> Any:
     return map_leaves(value, lambda leaf: Anchored.at(str(leaf), folder) if isinstance(leaf, str | Path) else leaf)
-
-
-def _merge(base: Any, over: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(over, dict)):
-        return over
-    return base | {key: _merge(base.get(key), value) for key, value in over.items()}
 
 
 def _override(values: dict[str, Any], override: str) -> None:
@@ -80,11 +65,11 @@ def _override(values: dict[str, Any], override: str) -> None:
     try:
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
     except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise ConfigError(f"{key}: cannot read the value {text!r}: {_explain(error)}") from error
+        raise ConfigError(f"{key}: cannot read the value {text!r}: {explain(error)}") from error
 
     def put(node: Any, depth: int) -> Any:
         if depth == len(parts):
-            return _merge(node, _anchor(parsed["value"], Path.cwd()))
+            return merge(node, _anchor(parsed["value"], Path.cwd()))
         part, above = parts[depth], ".".join(parts[:depth])
         if isinstance(node, list):
             if not part.isdigit() or int(part) >= len(node):
@@ -102,7 +87,7 @@ def _resolve(values: dict[str, Any], problems: list[str]) -> dict[str, Any]:
     try:
         root = OmegaConf.create(unanchored(values))
     except OmegaConfBaseException as error:
-        raise ConfigError(*problems, _explain(error)) from error
+        raise ConfigError(*problems, explain(error)) from error
 
     def walk(raw: Any, node: Any, path: str) -> Any:
         resolved = {}
@@ -132,10 +117,3 @@ def _origin(value: Any, values: dict[str, Any]) -> Path:
         if isinstance(target, str):
             return _origin(target, values)
     return folder_of(value)
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}: {error.problem}"
-    key = getattr(error, "full_key", None)
-    return (f"{key}: " if key else "") + str(error).splitlines()[0]

@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from ramet.config.keys import ANY_NAME, fields, section_of
 from ramet.config.schema import Config
+from ramet.envs.builtin.settings import BUILT_IN
 
 _INTRODUCTION = """# Config reference
 
@@ -21,7 +22,8 @@ _NAMES = {int: "integer", float: "number", str: "text", bool: "boolean", Path: "
 
 def reference() -> str:
     tables: dict[str, list[str]] = {}
-    for key, field in fields(Config):
+    options = (pair for name, (_, model) in BUILT_IN.items() for pair in fields(model, f"type: {name}."))
+    for key, field in (*fields(Config), *options):
         section, _, name = key.rpartition(".")
         if field.description and not section.startswith(f"data.validation.{ANY_NAME}"):
             cells = (f"`{name}`", _type(field.annotation), _default(field), " ".join(field.description.split()))
@@ -45,7 +47,7 @@ def _type(annotation: Any) -> str:
         return ", ".join(f"`{value}`" for value in arguments)
     if origin is list:
         return "sources" if section_of(annotation) else "list"
-    return "mapping" if origin is dict else _NAMES[annotation]
+    return "mapping" if origin is dict or section_of(annotation) else _NAMES[annotation]
 
 
 def _default(field: FieldInfo) -> str:

@@ -14,8 +14,22 @@ _URL_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^/@\s]+(?=@)")
 
 def as_saved(config: Config) -> dict[str, Any]:
     """Every setting, with absolute paths and masked secrets. It is itself a config that can be run."""
-    saved: dict[str, Any] = _masked(config.model_dump(mode="json"), free=False, secret=False)
+    saved: dict[str, Any] = _masked(config.model_dump(mode="json"))
     return saved
+
+
+def is_secret(key: object) -> bool:
+    return _SECRET_KEY.search(str(key)) is not None
+
+
+def secrets_in(values: Any) -> set[str]:
+    """The values under the keys that name a secret, for masking other text. A short one would match too much."""
+    leaves = flattened(values)
+    return {
+        value
+        for key, value in leaves
+        if isinstance(value, str) and len(value) > 6 and any(map(is_secret, key.split(".")))
+    }
 
 
 def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -26,15 +40,11 @@ def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _masked(value: Any, *, free: bool, secret: bool) -> Any:
-    """Only the `free` keys under an environment's `args` can name a secret; none of Ramet's own does."""
+def _masked(value: Any, *, secret: bool = False) -> Any:
     if isinstance(value, dict):
-        return {
-            key: _masked(item, free=free or key == "args", secret=secret or (free and bool(_SECRET_KEY.search(key))))
-            for key, item in value.items()
-        }
+        return {key: _masked(item, secret=secret or is_secret(key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [_masked(item, free=free, secret=secret) for item in value]
+        return [_masked(item, secret=secret) for item in value]
     if secret and value is not None:
         return MASK
     if not isinstance(value, str):

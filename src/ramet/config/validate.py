@@ -6,8 +6,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from ramet.config.keys import nearest, section_of
+from ramet.config.keys import fields, nearest, section_of
 from ramet.config.schema import Config, Mode
+from ramet.envs.builtin.settings import BUILT_IN
 from ramet.settings import Settings, map_leaves
 
 
@@ -16,15 +17,21 @@ def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[st
     values = map_leaves(values, lambda leaf: leaf)
     for name, field in Config.model_fields.items():
         # A section with nothing under it reads as null.
-        if values.get(name) is None and section_of(field.annotation):
+        if (
+            values.get(name) is None
+            and section_of(field.annotation)
+            and (name != "policy" or mode in ("train", "eval"))
+        ):
             values[name] = {}
     problems: dict[str, str] = {}
     config = _without_wrong_keys(values, problems)
 
     if config is not None:
-        conflicts = [*_conflicts(config, ""), *(config.training_conflicts() if mode == "train" else ())]
+        conflicts = [*_conflicts(config, ""), *config.conflicts_for(mode)]
     else:
         conflicts = list(_section_conflicts(values))
+        if not values["data"] and mode in ("train", "eval"):
+            conflicts.append(("data.train", "is required"))
     wrong = list(problems)
     for key, reason in conflicts:
         # Dropping a wrong key can leave its section incomplete, which is no second problem.
@@ -40,7 +47,7 @@ def _without_wrong_keys(values: dict[str, Any], problems: dict[str, str]) -> Con
     except ValidationError as failure:
         places = [(_locate(values, error), error) for error in failure.errors()]
     for path, error in places:
-        problems.setdefault(".".join(map(str, path)), _reason(error, path))
+        problems.setdefault(".".join(map(str, path)), _reason(error, path, values))
     for path, _ in places:
         _drop(values, path)
     try:
@@ -89,10 +96,11 @@ def _as_written(values: Any, parts: list[str]) -> str:
     return ".".join(filter(None, kept))
 
 
-def _reason(error: ErrorDetails, path: list[Any]) -> str:
+def _reason(error: ErrorDetails, path: list[Any], values: Any) -> str:
     match error["type"]:
         case "extra_forbidden":
-            return f"unknown key; did you mean {nearest(Config, error['loc'], '.'.join(map(str, path[:-1])))}?"
+            parent = ".".join(map(str, path[:-1]))
+            return f"unknown key; did you mean {nearest(Config, error['loc'], parent, _options(values, path[:-1]))}?"
         case "missing":
             return "is required"
         case "too_short" if not error["input"]:
@@ -104,10 +112,18 @@ def _reason(error: ErrorDetails, path: list[Any]) -> str:
     return f"{error['msg'].removeprefix('Input ').removeprefix('String ')}, not {error['input']!r:.60}"
 
 
+def _options(values: Any, path: list[Any]) -> list[str]:
+    """The keys that a built-in environment adds to the section at the path."""
+    kind = values["env"][path[1]].get("type") if len(path) > 1 and path[0] == "env" else None
+    model = BUILT_IN[kind][1] if isinstance(kind, str) and kind in BUILT_IN else Settings
+    prefix = "".join(f"{part}." for part in path[2:] if part != "args")
+    return [key.removeprefix(prefix) for key, _ in fields(model) if key.startswith(prefix)]
+
+
 def _section_conflicts(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """The conflicts within each section that is sound by itself."""
     for name, field in Config.model_fields.items():
-        if (found := section_of(field.annotation)) and not found[1]:
+        if (found := section_of(field.annotation)) and not found[1] and values.get(name) is not None:
             try:
                 yield from _conflicts(found[0].model_validate(values.get(name, {})), f"{name}.")
             except ValidationError:

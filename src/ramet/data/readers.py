@@ -1,7 +1,7 @@
 """Reads a source row by row, in constant memory.
 
 A reader yields (place, row), where the place is a line or row number as a person would look it up. In place of a row
-that is wrong in itself it yields a `BadRow` and goes on. If the source cannot be read any further, it raises one.
+that is wrong in itself it yields a `BadInput` and goes on. If the source cannot be read any further, it raises one.
 """
 
 import csv
@@ -17,14 +17,10 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 from ramet.data.settings import SourceSettings
-from ramet.errors import describe
+from ramet.errors import BadInput, describe
 
 _CHUNK = 1 << 20
 _SPACE = re.compile(r"[ \t\r\n]*")
-
-
-class BadRow(Exception):
-    """Says what is wrong with a row, but not where it is."""
 
 
 Rows: TypeAlias = Iterator[tuple[int, Any]]
@@ -38,7 +34,7 @@ def read(source: SourceSettings) -> tuple[str, Rows]:
     if suffix == ".parquet":
         return "row", _parquet(source.path)
     if suffix not in _TEXT_READERS:
-        raise BadRow(f"the name should end in {', '.join(_TEXT_READERS)} or .parquet")
+        raise BadInput(f"the name should end in {', '.join(_TEXT_READERS)} or .parquet")
     return "line", _text(source.path, _TEXT_READERS[suffix])
 
 
@@ -50,9 +46,9 @@ def _text(path: Path, reader: Callable[[IO[str]], Rows]) -> Rows:
     except UnicodeDecodeError as error:
         with opener(path, "rb") as file:
             line = next(n for n, raw in enumerate(file, 1) if raw.decode(errors="ignore").encode() != raw)
-        raise BadRow(f"line {line} is not UTF-8 text; save the file as UTF-8") from error
+        raise BadInput(f"line {line} is not UTF-8 text; save the file as UTF-8") from error
     except (OSError, EOFError, zlib.error) as error:
-        raise BadRow(describe(error)) from error
+        raise BadInput(describe(error)) from error
 
 
 def _json_lines(file: IO[str]) -> Rows:
@@ -61,9 +57,9 @@ def _json_lines(file: IO[str]) -> Rows:
             try:
                 yield number, json.loads(line)
             except json.JSONDecodeError as error:
-                yield number, BadRow(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1})")
+                yield number, BadInput(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1})")
             except (ValueError, RecursionError) as error:
-                yield number, BadRow(describe(error))
+                yield number, BadInput(describe(error))
 
 
 class _JsonText:
@@ -97,9 +93,9 @@ class _JsonText:
                 # The value may only be cut off by the window.
                 line = self.line + self._text.count("\n", self._position, error.pos)
                 if not self._read_more():
-                    raise BadRow(f"line {line} is not valid JSON ({error.msg.removesuffix(' at')})") from error
+                    raise BadInput(f"line {line} is not valid JSON ({error.msg.removesuffix(' at')})") from error
             except (ValueError, RecursionError) as error:
-                raise BadRow(f"line {self.line}: {describe(error)}") from error
+                raise BadInput(f"line {self.line}: {describe(error)}") from error
             else:
                 self._move(end)
                 return value
@@ -123,9 +119,9 @@ def _json(file: IO[str]) -> Rows:
         if array and not text.take(","):
             break
     if array and not text.take("]"):
-        raise BadRow(f"line {text.line} is not valid JSON (Expecting ',' or ']')")
+        raise BadInput(f"line {text.line} is not valid JSON (Expecting ',' or ']')")
     if text.peek():
-        raise BadRow(f"line {text.line} is not valid JSON (Extra data)")
+        raise BadInput(f"line {text.line} is not valid JSON (Extra data)")
 
 
 def _table(file: IO[str]) -> Rows:
@@ -146,14 +142,14 @@ def _table(file: IO[str]) -> Rows:
             elif not header:
                 header = [cell.strip() for cell in cells]
                 if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
-                    raise BadRow(f"the header on line {line} names the column {repeated[0]!r} twice")
+                    raise BadInput(f"the header on line {line} names the column {repeated[0]!r} twice")
             elif len(cells) != len(header):
-                yield line, BadRow(f"{len(cells)} cells, but the header has {len(header)}: {header}")
+                yield line, BadInput(f"{len(cells)} cells, but the header has {len(header)}: {header}")
             else:
                 yield line, {name: cell for name, cell in zip(header, cells, strict=True) if name}
             line = reader.line_num + 1
     except csv.Error as error:
-        raise BadRow(f"line {line} is not valid CSV ({error})") from error
+        raise BadInput(f"line {line} is not valid CSV ({error})") from error
 
 
 _TEXT_READERS: dict[str, Callable[[IO[str]], Rows]] = {
@@ -169,7 +165,7 @@ def _extra(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise BadRow(f"reading it needs Ramet's {extra!r} extra ({error})") from error
+        raise BadInput(f"reading it needs Ramet's {extra!r} extra ({error})") from error
 
 
 def _parquet(path: Path) -> Rows:
@@ -178,7 +174,7 @@ def _parquet(path: Path) -> Rows:
         with parquet.ParquetFile(path) as file:
             yield from enumerate((row for batch in file.iter_batches(1024) for row in batch.to_pylist()), 1)
     except (OSError, ValueError) as error:
-        raise BadRow(describe(error)) from error
+        raise BadInput(describe(error)) from error
 
 
 def _dataset(source: SourceSettings) -> Rows:
@@ -192,5 +188,5 @@ def _dataset(source: SourceSettings) -> Rows:
         else:
             dataset = datasets.load_dataset(source.dataset, source.subset, split=split)
     except Exception as error:
-        raise BadRow(describe(error)) from error
+        raise BadInput(describe(error)) from error
     yield from enumerate(dataset, 1)

@@ -11,6 +11,8 @@ class SourceSettings(Settings):
     """A `.jsonl`, `.json`, `.csv` or `.tsv` file, each also as `.gz`, or a `.parquet` file."""
     dataset: FolderOrHubName | None = None
     """A Hugging Face dataset, by name or folder, in place of `path`."""
+    gym: str | None = None
+    """In place of `path`, the datasets that `env.nemo_gym` declares with this type, such as `train`, or this name."""
     subset: str | None = None
     """The dataset's configuration."""
     split: str | None = None
@@ -30,9 +32,9 @@ class SourceSettings(Settings):
         return self.path.name if self.path else f"{self.dataset}[{self.split or 'train'}]"
 
     def conflicts(self) -> Conflicts:
-        if (self.path is None) == (self.dataset is None):
-            yield "", "needs exactly one of path and dataset"
-        elif self.path:
+        if len(self.changed("path", "dataset", "gym")) != 1:
+            yield "", "needs exactly one of path, dataset and gym"
+        elif not self.dataset:
             yield from self.without_effect("on a file", "subset", "split")
 
 
@@ -45,7 +47,7 @@ def _sources(value: Any) -> Any:
 
 
 def _named_sets(value: Any) -> Any:
-    named = isinstance(value, dict) and not value.keys() & {"path", "dataset"}
+    named = isinstance(value, dict) and not value.keys() & {"path", "dataset", "gym"}
     return value if named else {} if value is None else {"validation": value}
 
 
@@ -63,8 +65,6 @@ class DataSettings(Settings):
     """Draw each epoch's training rows in a new order, decided by `seed`."""
 
     def conflicts(self) -> Conflicts:
-        if self.train is None and not self.validation:
-            yield "train", "is required"
         for name, sources in self.validation.items():
             if any(source.weight is not None for source in sources):
                 yield "validation", f"weights have no effect in the set {name!r}, whose rows are each taken once"

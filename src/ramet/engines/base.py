@@ -1,10 +1,11 @@
-"""What the rest of Ramet knows about an engine."""
+"""What the rest of Ramet knows about a model that samples: by tokens as an `Engine`, by messages as a `ChatModel`."""
 
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
-from ramet.records import Sampling, Turn
+from ramet.errors import BadInput
+from ramet.records import Prompt, Reply, Sampling, Turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,3 +29,28 @@ class Engine(Protocol):
 
     def updating(self, version: int) -> AbstractAsyncContextManager[None]:
         """Hold sampling while the weights change, then go on as `version` with nothing cached from before."""
+
+
+class Dialogue(Protocol):
+    """The model calls of one episode, made one at a time."""
+
+    async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
+        """Raises `OutOfContext`, `BadInput` for a prompt that cannot be written out, `NotScored` for a fault of this
+        call alone, and `RunError` for one that every call would meet."""
+
+    def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
+        """The ids that `reply` would be prompted with."""
+        raise BadInput("this model's tokenizer is not available")
+
+    def away(self) -> AbstractContextManager[None]:
+        """No call will come during the block, so no batch need wait for one."""
+        return nullcontext()
+
+    def close(self) -> None:
+        """No call will come any more."""
+        return
+
+
+class ChatModel(Protocol):
+    def open(self, *, ordered: bool = True) -> Dialogue:
+        """A new dialogue. Deterministic batches wait for the `ordered` ones, and take them in the order of opening."""

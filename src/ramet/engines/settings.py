@@ -3,14 +3,25 @@ from typing import Annotated, Literal, TypeAlias
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ramet.records import Sampling
-from ramet.settings import Conflicts, Settings
+from ramet.settings import Conflicts, Keywords, Settings, Url
 
 Share: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 
 
 class GenerationSettings(Settings):
-    backend: Literal["local"] = "local"
-    """The engine. `local` runs in this process, on the learner's weights."""
+    backend: Literal["local", "openai"] = "local"
+    """The engine. `local` runs in this process, on the learner's weights. `openai` asks an endpoint for the model
+    called `policy.model_name`, and cannot be trained."""
+    base_url: Url | None = None
+    """The endpoint, up to and including `/v1`."""
+    api_key: str | None = None
+    """Sent to the endpoint as a bearer token."""
+    max_connections: PositiveInt = 256
+    """The most calls to the endpoint at once. A low limit on open files lowers it."""
+    request_timeout_s: PositiveFloat = 600.0
+    """How long one call to the endpoint may take."""
+    extra_body: Keywords = Field(default_factory=dict)
+    """Laid over each request to the endpoint, where null removes a key. `return_token_ids: true` asks vLLM for ids."""
     max_new_tokens: PositiveInt | None = None
     """The most tokens in one model call. Null lets a call use the rest of the context."""
     temperature: NonNegativeFloat = 1.0
@@ -27,6 +38,8 @@ class GenerationSettings(Settings):
     """A call ends at the first of these strings. The answer includes it."""
     stop_token_ids: list[NonNegativeInt] | None = None
     """End tokens besides those that the model and its tokenizer declare."""
+    parse_reasoning: bool = True
+    """Keep what lies within `<think>` tags out of the answer."""
     max_batch_sequences: PositiveInt = 256
     """The most sequences that are decoded at once."""
     max_batch_tokens: PositiveInt = 2048
@@ -46,3 +59,10 @@ class GenerationSettings(Settings):
     def conflicts(self) -> Conflicts:
         if self.validation.temperature == 0:
             yield from self.without_effect("when validation is greedy", "val_top_p")
+        if self.backend == "local":
+            remote = ("base_url", "api_key", "max_connections", "request_timeout_s", "extra_body")
+            yield from self.without_effect("unless backend is openai", *remote)
+        else:
+            yield from self.without_effect("on an endpoint", "max_batch_sequences", "max_batch_tokens", "kv_cache_gib")
+            if self.base_url is None:
+                yield "base_url", "is required by the backend openai"

@@ -1,19 +1,21 @@
 """The API that environments are written against."""
 
 import asyncio
-import inspect
+import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from functools import cached_property
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
-import anyio.to_thread
-
-from ramet.records import Message, Row, Score
+from ramet.chat.parsing import INVALID_CALL
+from ramet.engines.base import Dialogue
+from ramet.envs.calling import call
+from ramet.envs.tools import Toolbox, ToolError
+from ramet.errors import EpisodeOver
+from ramet.records import EndReason, Message, Prompt, Reply, Row, Sampling, Score, Tool
 
 Reward: TypeAlias = float | Mapping[str, float] | Score | None
-
-
-class OutOfContext(Exception):
-    """The conversation leaves no room for another token."""
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Episode(Protocol):
@@ -22,7 +24,11 @@ class Episode(Protocol):
     row: Row
     """This episode's own copy of the data row."""
     messages: list[Message]
-    """The conversation, which starts as the row's prompt. The environment may change it between model calls."""
+    """The conversation in OpenAI form, which starts as the row's prompt. It may be changed between model calls."""
+    tools: list[Tool]
+    """The tools that the model is told of, and the only ones that it can call: the row's, or else the environment's."""
+    state: dict[str, Any]
+    """The environment's own. It is emptied once the episode has been scored and released."""
 
     @property
     def index(self) -> int:
@@ -30,29 +36,107 @@ class Episode(Protocol):
 
     @property
     def answer(self) -> str:
-        """The text of the model's latest reply."""
+        """The final text of the model's latest reply, without its reasoning or tool calls."""
+
+    @property
+    def end_reason(self) -> EndReason:
+        """`completed`, unless a limit has ended the episode: `length`, `context` or `max_turns`."""
 
     @property
     def truncated(self) -> bool:
         """Whether a token limit has cut the episode short."""
 
+    @property
+    def tool_errors(self) -> int:
+        """How many tool calls have been answered with an error."""
+
     async def generate(self) -> str:
-        """Have the model reply to `messages`, append the reply, and return its text."""
+        """Have the model reply to `messages`, append the reply, and return its final text."""
 
     def close(self) -> None:
         """Say that there will be no more model calls, so that no batch waits for one."""
 
 
-class Environment:
-    """Plays and scores rollouts. Override `score`, and `rollout` if an episode is more than one reply.
+class ManagedEpisode(Episode, Protocol):
+    """What Ramet's own environments may also use. Every `Episode` is one."""
 
-    To score the rollouts of a prompt together, override `run_rollouts`. One instance serves the whole run, and its
-    episodes run concurrently.
+    replies: list[Reply]
+    sampling: Sampling
+    end_reason: EndReason
+    tool_errors: int
+    started: bool
+    closed: bool
+
+    @property
+    def prompt(self) -> Prompt:
+        """What `generate` would ask."""
+
+    @property
+    def replayed(self) -> bool:
+        """Whether the replies come from a saved rollout."""
+
+    async def call(self, prompt: Prompt) -> Reply:
+        """Make a model call for an agent that keeps the conversation itself."""
+
+    def tokenize(self, prompt: Prompt) -> tuple[int, ...]: ...
+
+    def aside(self) -> Dialogue:
+        """A dialogue with the same model, which is no part of this episode."""
+
+    def adopt(self, replies: Sequence[Reply]) -> None:
+        """Count replies that were sampled aside as this episode's."""
+
+    def away(self) -> AbstractContextManager[None]:
+        """During the block, no batch waits for this episode and its deadline stands still."""
+
+    def queued(self, slots: asyncio.Semaphore) -> AbstractAsyncContextManager[None]:
+        """Hold one of the slots, and be `away` until there is one."""
+
+
+def managed(episode: Episode) -> ManagedEpisode:
+    return cast(ManagedEpisode, episode)
+
+
+def tool(method: F) -> F:
+    """Offer a method of an `Environment` to the model. Its types and docstring tell the model how to call it.
+
+    A parameter named `episode` is hidden from the model, and receives the episode.
+    """
+    method.is_tool = True  # type: ignore[attr-defined]
+    return method
+
+
+class Environment:
+    """Plays and scores rollouts. Override `score`; the other methods are optional.
+
+    One instance serves the whole run, and its episodes run concurrently, so their state belongs in `episode.state`.
     """
 
+    tools: Sequence[Callable[..., Any]] = ()
+    """Functions to offer to the model, besides the methods marked with `@ramet.tool`."""
+
+    def check_row(self, row: Row) -> None:
+        """Raise if the row cannot be played or scored. Every row comes here before the model loads."""
+
+    async def start(self, episode: Episode) -> None:
+        """Prepare an episode, before its first model call."""
+
     async def rollout(self, episode: Episode) -> None:
-        """Play one episode."""
-        await episode.generate()
+        """Play one episode: run the model's tool calls, and let `respond` answer its other replies."""
+        while True:
+            await episode.generate()
+            if episode.truncated:
+                return
+            if self._runs_tools and episode.messages[-1].get("tool_calls"):
+                await self.run_tools(episode)
+            elif (text := await self.respond(episode)) is not None:
+                episode.messages.append({"role": "user", "content": text})
+            else:
+                return
+
+    async def respond(self, episode: Episode) -> str | None:
+        """The user's next message, or None to end the episode."""
+        return None
 
     def score(self, episode: Episode) -> Reward | Awaitable[Reward]:
         """A number, named components that add up to the reward, a `Score`, or None for "not scored".
@@ -60,6 +144,9 @@ class Environment:
         It may be `async`. If it is not, it runs in a worker thread.
         """
         raise TypeError(f"{type(self).__name__} should define score or run_rollouts")
+
+    async def release(self, episode: Episode) -> None:
+        """Free what `start` took. It runs after scoring, however the episode ended."""
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
         """Play and score all the episodes of one prompt. An exception in place of a reward fails that one alone."""
@@ -70,27 +157,50 @@ class Environment:
 
         return await asyncio.gather(*map(run, episodes), return_exceptions=True)
 
+    async def close(self) -> None:
+        """Release whatever the environment holds. Called once, when the run ends."""
+
     async def play(self, episode: Episode) -> None:
-        """Run `rollout` and close the episode. One that outgrows the context ends as truncated, to be scored."""
+        """Run `start` and `rollout`, and close the episode. One that meets a limit ends there, to be scored."""
+        if managed(episode).closed:
+            return
         try:
+            await self._begin(episode)
             await self.rollout(episode)
-        except OutOfContext:
-            if not episode.truncated:
+        except EpisodeOver:
+            if not managed(episode).replies:
                 raise
         finally:
             episode.close()
 
-    async def close(self) -> None:
-        """Release whatever the environment holds. Called once, when the run ends."""
+    async def run_tools(self, episode: Episode) -> None:
+        """Run the latest reply's tool calls in order, and append their results. A bad call's result is an error."""
+        for each in episode.messages[-1].get("tool_calls", ()):
+            name, arguments = each["function"]["name"], json.loads(each["function"]["arguments"])
+            try:
+                if name == INVALID_CALL:
+                    raise ToolError(arguments.get("error"))
+                result = await self._call_tool(episode, name, arguments)
+            except ToolError as error:
+                managed(episode).tool_errors += name != INVALID_CALL
+                result = error.for_model()
+            episode.messages.append({"role": "tool", "tool_call_id": each["id"], "content": result})
 
+    @cached_property
+    def _toolbox(self) -> Toolbox:
+        names = dict.fromkeys(name for owner in reversed(type(self).__mro__) for name in vars(owner))
+        marked = [name for name in names if getattr(getattr(type(self), name, None), "is_tool", None) is True]
+        return Toolbox([*self.tools, *(getattr(self, name) for name in marked)])
 
-async def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a user's function without blocking the event loop, and so without holding up sampling."""
-    try:
-        if inspect.iscoroutinefunction(function):
-            return await function(*arguments)
-        result = await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True)
-        return await result if inspect.isawaitable(result) else result
-    except SystemExit as exit:
-        # A grader that runs the model's code can meet `exit()` there, which must not end the run.
-        raise RuntimeError(f"it called exit({exit.code!r})") from exit
+    @property
+    def _runs_tools(self) -> bool:
+        """If not, a reply with tool calls is a final answer."""
+        return bool(self._toolbox.schemas)
+
+    async def _begin(self, episode: Episode) -> None:
+        managed(episode).started = True
+        episode.tools = episode.tools or list(self._toolbox.schemas)
+        await self.start(episode)
+
+    async def _call_tool(self, episode: Episode, name: str, arguments: dict[str, Any]) -> str:
+        return await self._toolbox.run(name, arguments, episode)

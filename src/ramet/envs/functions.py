@@ -1,14 +1,17 @@
-"""Environments made of one reward function."""
+"""Environments made of a reward function, and perhaps some tools."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ramet.envs.base import Environment, Episode, Reward, call
+from ramet.envs.base import Environment, Episode, Reward
+from ramet.envs.calling import call
+from ramet.envs.scores import one_each
 
 
 class RewardFunction(Environment):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], tools: Sequence[Callable[..., Any]] = ()) -> None:
+        self.tools = tools
         self._function = function
 
     async def score(self, episode: Episode) -> Reward:
@@ -17,10 +20,20 @@ class RewardFunction(Environment):
 
 
 class GroupRewardFunction(Environment):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    """The function is shown the answers of the episodes that could be played, and no others."""
+
+    def __init__(self, function: Callable[..., Any], tools: Sequence[Callable[..., Any]] = ()) -> None:
+        self.tools = tools
         self._function = function
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
-        await asyncio.gather(*map(self.play, episodes))
-        rewards: Sequence[Reward] = await call(self._function, [e.answer for e in episodes], episodes[0].row)
-        return rewards
+        faults = await asyncio.gather(*map(self.play, episodes), return_exceptions=True)
+        return await score_together(self._function, episodes, [e.answer for e in episodes], faults)
+
+
+async def score_together(
+    function: Callable[..., Any], episodes: Sequence[Episode], answers: Sequence[str], faults: Sequence[Any]
+) -> list[Any]:
+    played = [answer for answer, fault in zip(answers, faults, strict=True) if fault is None]
+    rewards = iter(one_each(await call(function, played, episodes[0].row), len(played)) if played else ())
+    return [next(rewards) if fault is None else fault for fault in faults]

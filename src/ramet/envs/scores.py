@@ -4,11 +4,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ramet.errors import NotScored
 from ramet.records import Score
-
-
-class NotScored(Exception):
-    """The environment's result is no usable reward."""
 
 
 def one_each(results: Any, count: int) -> list[Any]:
@@ -30,7 +27,8 @@ def checked(result: Any) -> Score:
         result = Score(result)
     components = {str(name): _number(value, f"the component {name!r}") for name, value in result.components.items()}
     reward = _number(sum(components.values()) if components and result.reward is None else result.reward, "the reward")
-    return Score(reward, components, {str(name): _metric(value, name) for name, value in result.metrics.items()})
+    metrics = {str(name): _metric(value, name) for name, value in result.metrics.items()}
+    return Score(reward, components, metrics, result.details)
 
 
 def _metric(value: Any, name: str) -> float:

@@ -13,7 +13,7 @@ from ramet.learner.settings import LossSettings
 from ramet.loop.settings import GrpoSettings
 from ramet.records import Metrics, Outcome, PromptGroupRecord, Sample
 from ramet.rewards.advantages import finish, rollout_advantages, varies
-from ramet.rollout.metrics import breakdown, mean, summarize_groups
+from ramet.rollout.metrics import labelled, mean, summarize
 
 
 @dataclass
@@ -106,7 +106,7 @@ class Batch:
         masks = Counter(reason for entry in self.entries for reason in entry.masked.values())
         advantages = [fmean(np.atleast_1d(sample.advantage)) for sample in self._samples()]
         scored = [entry for entry in self.entries if entry.outcome not in (Outcome.FAILED, Outcome.SKIPPED)]
-        metrics = summarize_groups(records) | {
+        metrics = summarize(each for record in records for each in record.completions) | {
             **{f"prompts/{outcome}": outcomes[outcome] for outcome in Outcome if outcome is not Outcome.UNUSED},
             "no_signal_rate": mean(entry.outcome is Outcome.NO_SIGNAL for entry in scored),
             "num_masked_seqs_overlong": masks["overlong"],
@@ -118,7 +118,11 @@ class Batch:
         }
         if self._settings.use_dynamic_sampling:
             metrics["filtered_reward"] = mean(reward for entry in self._members for reward in entry.record.rewards)
-        return metrics | breakdown("env", ((record.task.env, record) for record in records), summarize_groups)
+        by_environment = {
+            name: summarize(each for record in records if record.task.env == name for each in record.completions)
+            for name in {record.task.env for record in records}
+        }
+        return metrics | labelled("env", by_environment)
 
 
 def _why_no_signal(entry: Entry) -> str:

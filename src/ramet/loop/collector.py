@@ -15,33 +15,23 @@ from ramet.rollout.manager import RolloutManager
 logger = logging.getLogger(__name__)
 
 
-class Sampler:
-    """Runs tasks with a fixed group size and distribution, and reports progress."""
-
-    def __init__(self, manager: RolloutManager, count: int, sampling: Sampling, observer: Observer) -> None:
-        self.count = count
-        self._manager = manager
-        self._sampling = sampling
-        self._observer = observer
-
-    async def run(self, tasks: Sequence[Task], activity: str) -> list[PromptGroupRecord]:
-        """The records in the order of the tasks, whichever finished first."""
-        records = {}
-        self._observer.working(f"{activity} 0/{len(tasks)}")
-        async for record in self._manager.stream(tasks, self.count, self._sampling):
-            records[record.task.group_id] = record
-            self._observer.working(f"{activity} {len(records)}/{len(tasks)}")
-        return [records[task.group_id] for task in tasks]
-
-
 class Collector:
     """`drawn` holds the tasks of the step in progress, so that the ledger can account for them if it never ends."""
 
-    def __init__(self, stream: TaskStream, sampler: Sampler, settings: GrpoSettings) -> None:
+    def __init__(
+        self,
+        stream: TaskStream,
+        manager: RolloutManager,
+        sampling: Sampling,
+        settings: GrpoSettings,
+        observer: Observer,
+    ) -> None:
         self.stream = stream
         self.drawn: list[Task] = []
         self.rounds = 0
-        self._sampler = sampler
+        self._manager = manager
+        self._sampling = sampling
+        self._observer = observer
         self._settings = settings
 
     async def collect(self) -> list[Entry]:
@@ -55,7 +45,7 @@ class Collector:
             self.rounds += 1
             tasks = self.stream.draw(math.ceil(wanted * settings.batch_multiplier))
             self.drawn += tasks
-            entries += [admit(record, settings) for record in await self._sampler.run(tasks, "sampling")]
+            entries += [admit(record, settings) for record in await self._run(tasks)]
             usable = [entry for entry in entries if entry.outcome is Outcome.TRAINED]
         for entry in usable[wanted:]:
             entry.end(Outcome.STALE, "dynamic sampling had filled the step, and a lag of 0 allows no later one")
@@ -74,3 +64,12 @@ class Collector:
             logger.warning("%s, so the step trained on fewer.", shortfall)
         else:
             raise RunError(f"{shortfall}. The first of them ended as {entries[0].outcome}: {entries[0].reason}")
+
+    async def _run(self, tasks: Sequence[Task]) -> list[PromptGroupRecord]:
+        """The records in the order of the tasks, whichever finished first."""
+        records = {}
+        self._observer.progressed("sampling", 0, len(tasks))
+        async for record in self._manager.stream(tasks, self._settings.num_generations_per_prompt, self._sampling):
+            records[record.task.group_id] = record
+            self._observer.progressed("sampling", len(records), len(tasks))
+        return [records[task.group_id] for task in tasks]

@@ -1,10 +1,9 @@
 """The run folder's records: config, metrics, ledger and rollouts."""
 
-import json
 import logging
-import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -12,13 +11,15 @@ from typing import Any, Self
 import yaml
 from filelock import FileLock, Timeout
 
+from ramet.encoding import dumps
 from ramet.errors import ConfigError
-from ramet.records import FORMAT_VERSION, Metrics, Outcome, PromptGroupRecord, Task
+from ramet.loop.saved_rollouts import identity
+from ramet.records import FORMAT_VERSION, Metrics, Outcome, Task
 
 logger = logging.getLogger(__name__)
 
 _LOGS = ("metrics.jsonl", "ledger.jsonl")
-_CONTENTS = ("config.yaml", *_LOGS, "rollouts")
+_CONTENTS = ("config.yaml", *_LOGS, "rollouts", "comparison.json")
 
 
 class RunFolder:
@@ -57,7 +58,8 @@ class RunFolder:
 
     def start(self, config: Mapping[str, Any]) -> None:
         """Begin empty records. Those of an earlier run that left no checkpoint are moved aside."""
-        if any((self.path / name).stat().st_size for name in _LOGS if (self.path / name).exists()):
+        written = [*(self.path / name for name in _LOGS), *self.path.glob("rollouts/*")]
+        if any(path.stat().st_size for path in written if path.exists()):
             aside = next(path for n in count(1) if not (path := self.path / "previous" / str(n)).exists())
             aside.mkdir(parents=True)
             for name in reversed(_CONTENTS):
@@ -86,13 +88,23 @@ class RunFolder:
         self._append("metrics.jsonl", [{"split": split, "step": step, **metrics}])
 
     def write_ledger(self, step: int, endings: Iterable[tuple[Task, Outcome, str | None]]) -> None:
-        lines = ({**_identity(task), "step": step, "outcome": outcome, "reason": why} for task, outcome, why in endings)
+        lines = ({**identity(task), "step": step, "outcome": outcome, "reason": why} for task, outcome, why in endings)
         self._append("ledger.jsonl", lines)
 
-    def write_rollouts(self, split: str, step: int, lines: Iterable[Mapping[str, Any]]) -> None:
+    def rollouts_path(self, split: str, step: int) -> Path:
+        return self.path / "rollouts" / f"{split}_{step:06d}.jsonl"
+
+    @contextmanager
+    def rollouts(self, split: str, step: int) -> Iterator[Callable[[Iterable[Mapping[str, Any]]], None]]:
+        """A function that writes lines through to the step's file."""
         (self.path / "rollouts").mkdir(exist_ok=True)
-        with (self.path / "rollouts" / f"{split}_{step:06d}.jsonl").open("w", encoding="utf-8") as file:
-            file.writelines(_line({"split": split, "step": step, **line}) for line in lines)
+        with self.rollouts_path(split, step).open("wb") as file:
+
+            def write(lines: Iterable[Mapping[str, Any]]) -> None:
+                file.write(_lines({"split": split, "step": step, **line} for line in lines))
+                file.flush()
+
+            yield write
 
     def _write_config(self, config: Mapping[str, Any]) -> None:
         draft = self.path / "config.yaml.tmp"
@@ -101,8 +113,8 @@ class RunFolder:
         draft.replace(self.path / "config.yaml")
 
     def _append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write("".join(map(_line, lines)))
+        with (self.path / name).open("ab") as file:
+            file.write(_lines(lines))
 
 
 def check_format(version: object, path: Path) -> None:
@@ -118,40 +130,5 @@ def fsync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _identity(task: Task) -> dict[str, Any]:
-    return {name: getattr(task, name) for name in ("group_id", "env", "source", "row_index", "epoch")}
-
-
-def rollout_line(record: PromptGroupRecord, index: int, **extras: Any) -> dict[str, Any]:
-    completion = record.completions[index]
-    return {
-        **_identity(record.task),
-        "index": index,
-        "answer": completion.answer,
-        "reward": completion.reward,
-        "raw_reward": completion.reward,
-        **extras,
-        "components": completion.score.components,
-        "metrics": completion.score.metrics,
-        "truncated": completion.truncated,
-        "error": completion.error,
-        "row": record.task.row,
-        "messages": completion.messages,
-        "turns": [{name: getattr(turn, name) for name in turn.__match_args__} for turn in completion.turns],
-    }
-
-
-def _line(value: Mapping[str, Any]) -> str:
-    try:
-        return json.dumps(value, allow_nan=False, default=str) + "\n"
-    except (ValueError, TypeError):
-        return json.dumps(_as_json(value), default=str) + "\n"
-
-
-def _as_json(value: Any) -> Any:
-    """Strict JSON has no NaN or infinity, and only strings as keys."""
-    if isinstance(value, Mapping):
-        return {str(key): _as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _lines(values: Iterable[Mapping[str, Any]]) -> bytes:
+    return b"".join(dumps(value) + b"\n" for value in values)

@@ -17,6 +17,8 @@ class GrpoSettings(AdvantageSettings):
     """The run ends after this many steps, or with the data if that comes first."""
     max_num_epochs: PositiveInt | None = 1
     """How many times the data is gone through. Null repeats it until `max_num_steps`."""
+    max_rollout_turns: PositiveInt = 32
+    """The most model calls in one episode."""
     max_trajectory_age_steps: NonNegativeInt = 0
     """How many steps a rollout may lag behind the weights that train on it. Only 0, synchronous training, is
     supported."""

@@ -21,7 +21,8 @@ from ramet.loop.checkpoints import Checkpoints
 from ramet.loop.collector import Collector
 from ramet.loop.health import Health
 from ramet.loop.observer import Observer
-from ramet.loop.run_folder import RunFolder, rollout_line
+from ramet.loop.run_folder import RunFolder
+from ramet.loop.saved_rollouts import rollout_line
 from ramet.loop.settings import GrpoSettings
 from ramet.loop.validation import Validator
 from ramet.records import Metrics, Outcome
@@ -128,7 +129,8 @@ class Trainer:
             for entry in entries
             for index in range(len(entry.record.completions))
         )
-        self.folder.write_rollouts("train", step, lines)
+        with self.folder.rollouts("train", step) as write:
+            write(lines)
         self.folder.write_ledger(step, [(entry.record.task, entry.outcome, entry.reason) for entry in entries])
         self.collector.drawn.clear()
 

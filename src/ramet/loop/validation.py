@@ -1,86 +1,165 @@
-"""Validation and evaluation: the same rollouts as in training, on fixed rows with fixed seeds."""
+"""Validation and evaluation: the same rollouts as in training, on fixed rows with fixed seeds.
+
+Each group is written and counted as it finishes, and none is kept.
+"""
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
 from itertools import islice
-from math import comb
 
 from ramet.data.table import Table
-from ramet.loop.collector import Sampler
+from ramet.errors import RunError
 from ramet.loop.observer import Observer
-from ramet.loop.run_folder import RunFolder, rollout_line
-from ramet.loop.settings import GrpoSettings
-from ramet.records import Metrics, PromptGroupRecord, Task
-from ramet.rollout.metrics import breakdown, mean, summarize_groups
+from ramet.loop.run_folder import RunFolder
+from ramet.loop.saved_rollouts import rollout_line
+from ramet.records import Completion, Metrics, PromptGroupRecord, Sampling, Task
+from ramet.rollout.manager import RolloutManager, as_finished
+from ramet.rollout.metrics import Summary, labelled
+from ramet.rollout.passes import majority_at, pass_at
 
 logger = logging.getLogger(__name__)
 
+_EXAMPLES = 200
+_WINDOW = 50
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """`count` rollouts of the first `limit` rows of each set, `width` prompts at a time.
+
+    If they are `ordered`, a batch of prompts starts only when the one before has finished, as timing would otherwise
+    decide what runs together.
+    """
+
+    sets: Mapping[str, Sequence[Table]]
+    count: int
+    sampling: Sampling
+    limit: int | None
+    width: int
+    ordered: bool
+
+    @property
+    def size(self) -> int:
+        return sum(min(rows := sum(map(len, tables)), self.limit or rows) for tables in self.sets.values())
+
+    def tasks(self, name: str) -> Iterator[Task]:
+        """The tables' rows in turn, so that a limit on their number leaves none of the tables out."""
+        tables = self.sets[name]
+        places = (
+            (index, n) for index in range(max(map(len, tables))) for n in range(len(tables)) if index < len(tables[n])
+        )
+        return (tables[n].task(index, f"{name}-{n}-{index}") for index, n in islice(places, self.limit))
+
+
+class _Tally(Summary):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._ks = sorted({count, *(2**power for power in range(count.bit_length()))})
+        self._prompts = self._skipped = 0
+
+    def add_group(self, record: PromptGroupRecord) -> None:
+        self._prompts += 1
+        self._skipped += record.skipped is not None
+        for completion in record.completions:
+            self.add(completion)
+        votes = [(_vote(each), each.reward) for each in record.completions if each.reward is not None]
+        for k in self._ks:
+            if k <= len(votes):
+                self.observe(f"pass@{k}", pass_at(k, record.rewards))
+                self.observe(f"majority@{k}", majority_at(k, votes))
+
+    def metrics(self) -> Metrics:
+        metrics: Metrics = {f"{name}@{k}": None for name in ("pass", "majority") for k in self._ks}
+        metrics |= super().metrics()
+        return metrics | {"accuracy": metrics["reward"], "num_prompts": self._prompts, "prompts/skipped": self._skipped}
+
+
+def _vote(completion: Completion) -> str | None:
+    answer = completion.score.details.get("extracted_answer", completion.answer.strip() or None)
+    return None if answer is None else str(answer)
+
 
 class Validator:
+    """With `strict`, sustained failure ends the run. `finished` gives a task's record, if it has one already."""
+
     def __init__(
         self,
-        sets: Mapping[str, Sequence[Table]],
-        sampler: Sampler,
-        settings: GrpoSettings,
+        plan: Plan,
+        manager: RolloutManager,
         folder: RunFolder,
         observer: Observer,
+        *,
+        strict: bool = False,
+        finished: Callable[[Task], PromptGroupRecord | None] = lambda _: None,
     ) -> None:
         self.first_error: str | None = None
-        self._sets = sets
-        self._sampler = sampler
-        self._settings = settings
+        self._plan = plan
+        self._manager = manager
         self._folder = folder
         self._observer = observer
-        for name, tables in sets.items():
-            if (rows := sum(map(len, tables))) > (settings.max_val_samples or rows):
-                message = "The set %r has %d rows, of which grpo.max_val_samples takes the first %d."
-                logger.info(message, name, rows, settings.max_val_samples)
+        self._strict = strict
+        self._finished = finished
+        for name, tables in plan.sets.items():
+            if (rows := sum(map(len, tables))) > (plan.limit or rows):
+                logger.info("The set %r has %d rows, of which the first %d are used.", name, rows, plan.limit)
 
     async def run(self, step: int) -> Metrics:
-        started = time.perf_counter()
-        labelled: list[tuple[str, PromptGroupRecord]] = []
-        for name, tables in self._sets.items():
-            tasks = islice(_tasks(name, tables), self._settings.max_val_samples)
-            while chunk := list(islice(tasks, self._settings.val_batch_size)):
-                labelled += [(name, record) for record in await self._sampler.run(chunk, f"validating {name!r}")]
-        lines = (rollout_line(r, index, set=name) for name, r in labelled for index in range(len(r.completions)))
-        self._folder.write_rollouts("validation", step, lines)
-        records = [record for _, record in labelled]
-        metrics = self._measure(records)
-        metrics |= breakdown("set", labelled, self._measure)
-        metrics |= breakdown("env", ((record.task.env, record) for record in records), self._measure)
+        started, count = time.perf_counter(), self._plan.count
+        tallies: defaultdict[tuple[str, str], _Tally] = defaultdict(lambda: _Tally(count))
+        whole, examples, recent = _Tally(count), list[PromptGroupRecord](), deque[str | None](maxlen=_WINDOW)
+        several = {"set": len(self._plan.sets) > 1, "env": len(self._manager.routes) > 1}
+        done, total, self.first_error = 0, self._plan.size, None
+        with self._folder.rollouts("validation", step) as write:
+            for name in self._plan.sets:
+                async with aclosing(self._records(name)) as records:
+                    async for record in records:
+                        write(rollout_line(record, index, set=name) for index in range(len(record.completions)))
+                        whole.add_group(record)
+                        for kind, label in (("set", name), ("env", record.task.env)):
+                            if several[kind]:
+                                tallies[kind, label].add_group(record)
+                            else:
+                                tallies[kind, label] = whole
+                        if len(examples) < _EXAMPLES:
+                            examples.append(record)
+                        self._watch(record, recent)
+                        self._observer.progressed(f"validating {name!r}", done := done + 1, total)
+
+        metrics = whole.metrics()
+        for kind in several:
+            metrics |= labelled(kind, {label: each.metrics() for (of, label), each in tallies.items() if of == kind})
         metrics["seconds"] = time.perf_counter() - started
         self._folder.write_metrics("validation", step, metrics)
-        self._observer.validated(step, metrics, records)
-
-        self.first_error = next(filter(None, (record.skipped or record.first_error for record in records)), None)
+        self._observer.validated(step, metrics, examples)
         if self.first_error:
             message = "Validation leaves out %d skipped prompts and %d unscored rollouts. The first: %s."
             logger.warning(message, metrics["prompts/skipped"], metrics["num_unscored_rollouts"], self.first_error)
         return metrics
 
-    def _measure(self, records: Sequence[PromptGroupRecord]) -> Metrics:
-        metrics = summarize_groups(records)
-        groups = [record.rewards for record in records]
-        count = self._sampler.count
-        for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
-            metrics[f"pass@{k}"] = mean(pass_at(k, rewards) for rewards in groups if len(rewards) >= k)
-        return metrics | {
-            "accuracy": metrics["reward"],
-            "num_prompts": len(records),
-            "prompts/skipped": sum(record.skipped is not None for record in records),
-        }
+    async def _records(self, name: str) -> AsyncGenerator[PromptGroupRecord, None]:
+        plan, tasks = self._plan, self._plan.tasks(name)
 
+        async def run(task: Task) -> PromptGroupRecord:
+            return self._finished(task) or await self._manager.run(task, plan.count, plan.sampling)
 
-def pass_at(k: int, rewards: Sequence[float]) -> float:
-    """The chance that k of these rollouts, picked at random, include one with a reward above 0."""
-    return 1 - comb(sum(reward <= 0 for reward in rewards), k) / comb(len(rewards), k)
+        if not plan.ordered:
+            async with aclosing(as_finished(map(run, tasks), plan.width)) as records:
+                async for record in records:
+                    yield record
+        while batch := list(islice(tasks, plan.width)):
+            waiting, held = deque(task.group_id for task in batch), {}
+            async with aclosing(as_finished(map(run, batch), plan.width)) as records:
+                async for record in records:
+                    held[record.task.group_id] = record
+                    while waiting and waiting[0] in held:
+                        yield held.pop(waiting.popleft())
 
-
-def _tasks(name: str, tables: Sequence[Table]) -> Iterator[Task]:
-    """The tables' rows in turn, so that a limit on their number leaves none of the tables out."""
-    for index in range(max(map(len, tables))):
-        for number, table in enumerate(tables):
-            if index < len(table):
-                yield table.task(index, f"{name}-{number}-{index}")
+    def _watch(self, record: PromptGroupRecord, recent: deque[str | None]) -> None:
+        self.first_error = self.first_error or record.skipped or record.first_error
+        recent.append(None if record.rewards else record.first_error)
+        if self._strict and recent[-1] and len(failures := list(filter(None, recent))) > _WINDOW // 2:
+            raise RunError(f"{len(failures)} of the last {len(recent)} prompts failed. The first: {failures[0]}")

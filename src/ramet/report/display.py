@@ -19,6 +19,7 @@ from ramet.report.text import duration, number, one_line, printable, sparkline, 
 logger = logging.getLogger(__name__)
 
 _EXAMPLES = 3
+_LINE_PERIOD_S = 10
 
 
 class Display:
@@ -29,20 +30,22 @@ class Display:
         self._started = time.monotonic()
         self._activity = "starting"
         self._step = self._total_steps = 0
+        self._part: tuple[int, int] | None = None
+        self._part_started = self._last_line = self._started
         self._rewards: list[float] = []
         self._seconds: deque[float] = deque(maxlen=20)
         self._latest: dict[str, str] = {}
         self._validations: list[tuple[int, Metrics, dict[str, PromptGroupRecord]]] = []
 
     @contextmanager
-    def showing(self) -> Iterator[None]:
-        live = self._console.is_terminal and not self._console.is_dumb_terminal
-        panel = Live(console=self._console, get_renderable=self._panel, refresh_per_second=2, transient=True)
+    def showing(self, *, panel: bool) -> Iterator[None]:
+        live = panel and self._console.is_terminal and not self._console.is_dumb_terminal
+        shown = Live(console=self._console, get_renderable=self._panel, refresh_per_second=2, transient=True)
         handler = _ConsoleHandler(self._console, live=live)
         root = logging.getLogger("ramet")
         root.addHandler(handler)
         try:
-            with panel if live else nullcontext():
+            with shown if live else nullcontext():
                 yield
         finally:
             root.removeHandler(handler)
@@ -52,6 +55,20 @@ class Display:
 
     def working(self, activity: str) -> None:
         self._activity = activity
+
+    def progressed(self, activity: str, done: int, total: int) -> None:
+        self._activity = f"{activity} {done}/{total}"
+        if self._total_steps:
+            return
+        # Without training steps, this is the progress of the whole run.
+        now = time.monotonic()
+        if done <= 1:
+            self._part_started = self._last_line = now
+        self._part = done, total
+        self._activity += f", {duration((now - self._part_started) / done * (total - done))} left" if done > 1 else ""
+        if now - self._last_line > _LINE_PERIOD_S:
+            self._last_line = now
+            logger.info("%s", self._activity, extra={"in_panel": True})
 
     def stepped(self, step: int, metrics: Metrics, records: Sequence[PromptGroupRecord]) -> None:
         self._step = step
@@ -68,7 +85,7 @@ class Display:
         logger.info("%s", line, extra={"in_panel": True})
 
     def validated(self, step: int, metrics: Metrics, records: Sequence[PromptGroupRecord]) -> None:
-        scored = [record for record in records if record.rewards][:200]
+        scored = [record for record in records if record.rewards]
         self._validations[1:] = [(step, metrics, {record.task.group_id: record for record in scored})]
         logger.info("validation at step %d  %s", step, validation_summary(metrics))
 
@@ -99,9 +116,9 @@ class Display:
         panel.add_column(style="bold", no_wrap=True, min_width=8)
         panel.add_column(no_wrap=True, overflow="ellipsis", max_width=max(20, self._console.width - 10))
         status = Text(f"{duration(time.monotonic() - self._started)}  {self._remaining()}  {printable(self._activity)}")
-        if self._total_steps:
+        if progress := (self._step, self._total_steps) if self._total_steps else self._part:
             bar = Table.grid(padding=(0, 2))
-            bar.add_row(ProgressBar(self._total_steps, self._step, 30), f"{self._step}/{self._total_steps}", status)
+            bar.add_row(ProgressBar(progress[1], progress[0], 30), f"{progress[0]}/{progress[1]}", status)
             panel.add_row("progress", bar)
         else:
             panel.add_row("progress", status)

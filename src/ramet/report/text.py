@@ -1,7 +1,8 @@
 """Numbers and model output as short, safe text for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 from ramet.records import Metrics
 
@@ -53,9 +54,29 @@ def step_summary(metrics: Metrics) -> str:
 def validation_summary(metrics: Metrics) -> str:
     parts = [f"reward {number(metrics['reward'])}"]
     passes = [name for name in metrics if name.startswith("pass@")]
-    parts += [f"{name} {number(metrics[name])}" for name in passes if len(passes) > 1]
+    if len(passes) > 1:
+        parts += [f"{name} {number(metrics[name])}" for name in (*passes, passes[-1].replace("pass", "majority"))]
     for prefix in ("set/", "env/"):
         names = [name for name in metrics if name.startswith(prefix) and name.endswith("/num_prompts")]
         labels = [name[len(prefix) : -len("/num_prompts")] for name in names]
         parts += [f"{label} {number(metrics[f'{prefix}{label}/reward'])}" for label in labels if len(labels) > 1]
     return "  ".join([*parts, f"({metrics['num_prompts']} prompts, {number(metrics['seconds'], '.1f')} s)"])
+
+
+def comparison_summary(comparison: Mapping[str, Mapping[str, Any]]) -> str:
+    parts = list(comparison.items())
+    return "\n".join(
+        f"  {label.removeprefix('env/')}: {each['reward']:.3f} against {each['baseline_reward']:.3f}, a difference of "
+        f"{each['difference']:+.3f} (95% interval {number(each['low'], '+.3f')} to {number(each['high'], '+.3f')}); "
+        f"better on {each['better']} and worse on {each['worse']} of {each['num_prompts']} prompts"
+        for label, each in (parts if len(parts) > 2 else parts[:1])
+    )
+
+
+def server_table(servers: Sequence[Mapping[str, Any]]) -> str:
+    rows = [["server", "kind", "url", "pid", "health"]]
+    for server in servers:
+        cells = (one_line(str(server.get(key)), 60) for key in ("process_name", "server_type", "url", "pid"))
+        rows.append([*cells, "up" if server["status"] == "success" else "down"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -2,65 +2,52 @@
 
 import asyncio
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from copy import deepcopy
-from dataclasses import dataclass
+import pickle
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
-from ramet.engines.base import Request
-from ramet.engines.settings import GenerationSettings
-from ramet.envs.base import Environment, OutOfContext
-from ramet.errors import RunError, describe
-from ramet.records import Sampling, Task, Turn
-from ramet.rollout.chat import ChatFormat
-from ramet.rollout.gate import Gate
+from ramet.chat.messages import without_token_fields
+from ramet.chat.parsing import INVALID_CALL
+from ramet.engines.base import ChatModel, Dialogue
+from ramet.envs.base import Environment
+from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, RunError
+from ramet.records import Completion, EndReason, Prompt, Reply, Sampling, Score, Task
+from ramet.rollout.replay import Replay
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """An environment, with the settings that hold wherever its rows are run."""
+    """An environment, with the model and the limits that hold wherever its rows are run."""
 
     environment: Environment
-    chat: ChatFormat
-    generation: GenerationSettings
-    context_length: int
-    timeout_s: float
+    model: ChatModel
+    max_turns: int
+    timeout_s: float | None
+
+
+def seed_of(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()) >> 1
 
 
 class Group:
-    """What the episodes of one task share. `deadline` runs only while none of them waits for the model."""
+    """What the episodes of one task share. `deadline` stands still while one waits for the model or in a queue."""
 
-    def __init__(self, task: Task, route: Route, gate: Gate, sampling: Sampling, seed: int) -> None:
+    def __init__(self, task: Task, route: Route, sampling: Sampling, seed: int) -> None:
         self.task = task
         self.route = route
-        self.gate = gate
-        self.deadline = asyncio.timeout(route.timeout_s)
+        self.sampling = sampling
+        self.seed = seed
+        self.deadline: asyncio.Timeout | None = None
         self.engine_failure: RunError | None = None
-        self.finished = False
-        self._sampling = sampling
-        self._seed = seed
-        self._calls = 0
-
-    def request(self, prompt_ids: tuple[int, ...], episode: int, turn: int) -> Request:
-        generation = self.route.generation
-        limits = (
-            self.route.context_length - len(prompt_ids),
-            generation.max_new_tokens,
-            self.task.prompt.max_new_tokens,
-        )
-        digest = hashlib.blake2b(f"{self._seed}/{self.task.group_id}/{episode}/{turn}".encode(), digest_size=8).digest()
-        return Request(
-            prompt_ids,
-            max_new_tokens=min(limit for limit in limits if limit is not None),
-            sampling=self._sampling,
-            seed=int.from_bytes(digest) >> 1,
-            stop_strings=tuple(generation.stop_strings or ()),
-            stop_token_ids=frozenset(generation.stop_token_ids or ()),
-        )
+        # Each episode unpickles a copy of its own, which is several times as fast as `deepcopy`.
+        self.pickled = pickle.dumps((task.row, list(task.prompt.messages)))
+        self._waits = 0
 
     @contextmanager
-    def calling_model(self) -> Iterator[None]:
-        self._count_calls(+1)
+    def waiting(self) -> Iterator[None]:
+        self._count_waits(+1)
         try:
             yield
         except RunError as failure:
@@ -68,62 +55,122 @@ class Group:
             self.engine_failure = failure
             raise
         finally:
-            self._count_calls(-1)
+            self._count_waits(-1)
 
-    def _count_calls(self, change: int) -> None:
-        self._calls += change
-        if not self.finished and not self.deadline.expired():
-            self.deadline.reschedule(None if self._calls else asyncio.get_running_loop().time() + self.route.timeout_s)
+    def _count_waits(self, change: int) -> None:
+        self._waits += change
+        if self.deadline is not None and self.route.timeout_s and not self.deadline.expired():
+            self.deadline.reschedule(None if self._waits else asyncio.get_running_loop().time() + self.route.timeout_s)
 
 
 class RecordedEpisode:
-    """An `Episode`. `obstacle` says why its first model call could not be made, if so."""
+    """A `ManagedEpisode`. `obstacle` says why a model call could not be made, and `fault` why one failed."""
 
-    def __init__(self, group: Group, index: int) -> None:
+    def __init__(self, group: Group, index: int, dialogue: Dialogue) -> None:
         self.index = index
-        self.row = deepcopy(group.task.row)
-        self.messages = deepcopy(list(group.task.prompt.messages))
-        self.turns: list[Turn] = []
-        self.answer = ""
-        self.truncated = False
+        self.row, self.messages = pickle.loads(group.pickled)
+        self.tools = list(group.task.prompt.tools)
+        self.state: dict[str, Any] = {}
+        self.sampling = group.sampling
+        self.replies: list[Reply] = []
+        self.end_reason: EndReason = "completed"
+        self.tool_errors = 0
+        self.started = False
+        self.closed = False
         self.obstacle: str | None = None
+        self.fault: str | None = None
         self._group = group
-        self._ticket = group.gate.open()
-        self._closed = False
-        self._calling = False
+        self._dialogue = dialogue
+        self._calling = asyncio.Lock()
+
+    @property
+    def answer(self) -> str:
+        return str(self.replies[-1].message["content"]) if self.replies else ""
+
+    @property
+    def truncated(self) -> bool:
+        return self.end_reason in ("length", "context")
+
+    @property
+    def prompt(self) -> Prompt:
+        return replace(self._group.task.prompt, messages=tuple(self.messages), tools=tuple(self.tools))
+
+    @property
+    def replayed(self) -> bool:
+        return isinstance(self._dialogue, Replay)
 
     async def generate(self) -> str:
-        if self._closed or self._calling:
-            raise RuntimeError("this episode is closed" if self._closed else "an episode makes one call at a time")
-        group = self._group
-        request = group.request(self._prompt(), self.index, len(self.turns))
-        self._calling = True
-        try:
-            with group.calling_model():
-                turn = await group.gate.generate(self._ticket, request)
-        finally:
-            self._calling = False
-        self.turns.append(turn)
-        self.truncated |= turn.finish_reason == "length"
-        self.answer = group.route.chat.reply(turn, request.stop_strings)
-        self.messages.append({"role": "assistant", "content": self.answer})
+        self.messages.append(dict((await self._reply(self.prompt)).message))
         return self.answer
 
-    def close(self) -> None:
-        self._closed = True
-        self._group.gate.close(self._ticket)
+    async def call(self, prompt: Prompt) -> Reply:
+        limits = (prompt.max_new_tokens, self._group.task.prompt.max_new_tokens)
+        reply = await self._reply(replace(prompt, max_new_tokens=min(filter(None, limits), default=None)))
+        asked = prompt.messages if prompt.raw is None else ({"role": "user", "content": str(prompt.raw)},)
+        self.messages = [*map(without_token_fields, asked), dict(reply.message)]
+        return reply
 
-    def _prompt(self) -> tuple[int, ...]:
-        route = self._group.route
+    def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
+        return self._dialogue.tokenize(prompt)
+
+    def aside(self) -> Dialogue:
+        return self._group.route.model.open(ordered=False)
+
+    def adopt(self, replies: Sequence[Reply]) -> None:
+        for reply in replies:
+            self.replies.append(reply)
+            self.tool_errors += sum(c["function"]["name"] == INVALID_CALL for c in reply.message.get("tool_calls", ()))
+            if reply.turn.finish_reason == "length":
+                self.end_reason = "length"
+
+    @asynccontextmanager
+    async def queued(self, slots: asyncio.Semaphore) -> AsyncIterator[None]:
+        with self.away():
+            await slots.acquire()
         try:
-            prompt_ids = route.chat.render(self.messages, self._group.task.prompt.tools)
-            if not prompt_ids:
-                raise ValueError("the prompt is empty")
-        except Exception as error:
-            self.obstacle = f"the prompt cannot be written out: {describe(error)}"
-            raise
-        if len(prompt_ids) >= route.context_length:
-            self.truncated = bool(self.turns)
-            self.obstacle = f"the prompt has {len(prompt_ids)} tokens, and the context holds {route.context_length}"
-            raise OutOfContext(self.obstacle)
-        return prompt_ids
+            yield
+        finally:
+            slots.release()
+
+    @contextmanager
+    def away(self) -> Iterator[None]:
+        with self._group.waiting(), self._dialogue.away():
+            yield
+
+    def close(self) -> None:
+        self.closed = True
+        self._dialogue.close()
+        # An environment that asks for fewer replies than were saved still has to grade the last one.
+        while isinstance(self._dialogue, Replay) and self._dialogue.unplayed:
+            self.adopt([self._dialogue.unplayed.popleft()])
+            self.messages.append(dict(self.replies[-1].message))
+
+    def completion(self, score: Score, error: str | None, *, crashed: bool) -> Completion:
+        reason = "error" if crashed else self.end_reason
+        return Completion(tuple(self.messages), tuple(self.replies), score, reason, self.tool_errors, error)
+
+    async def _reply(self, prompt: Prompt) -> Reply:
+        group = self._group
+        async with self._calling:
+            if self.closed:
+                raise BadInput("this episode is closed")
+            if len(self.replies) >= group.route.max_turns and not self.replayed:
+                self.end_reason = "max_turns"
+                raise EpisodeOver(f"the episode has had its {group.route.max_turns} model calls (max_rollout_turns)")
+            seed = seed_of(group.seed, group.task.group_id, self.index, len(self.replies))
+            try:
+                with group.waiting():
+                    reply = await self._dialogue.reply(prompt, group.sampling, seed)
+            except (OutOfContext, BadInput) as error:
+                self.obstacle = str(error)
+                if isinstance(error, OutOfContext):
+                    self.end_reason = "context"
+                raise
+            except EpisodeOver:
+                self.end_reason = "max_turns"
+                raise
+            except NotScored as error:
+                self.fault = str(error)
+                raise
+            self.adopt([reply])
+            return reply

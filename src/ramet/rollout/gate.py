@@ -37,12 +37,16 @@ class Gate:
         self._open.add(ticket)
         return ticket
 
+    def reopen(self, ticket: int) -> None:
+        self._open.add(ticket)
+
     def close(self, ticket: int) -> None:
         self._open.discard(ticket)
         self._changed()
 
-    async def generate(self, ticket: int, request: Request) -> Turn:
-        if self._patience is not None:
+    async def generate(self, ticket: int | None, request: Request) -> Turn:
+        """A call without a ticket is never held."""
+        if self._patience is not None and ticket is not None:
             turn = self._waiting[ticket] = asyncio.get_running_loop().create_future()
             self._changed()
             try:

@@ -1,0 +1,143 @@
+"""Checks messages and tools from outside, and brings them into the one form that the rest of Ramet uses.
+
+That is the Chat Completions form, with text as `content` and a model's reasoning as `reasoning_content`.
+"""
+
+import json
+from typing import Any
+
+from ramet.errors import BadInput
+from ramet.records import Message, Tool, Turn
+
+TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
+"""Gym's names for a model call's record, which travel on its message."""
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+def token_fields(turn: Turn) -> dict[str, Any]:
+    values = (turn.prompt_ids, turn.token_ids, turn.logprobs)
+    return dict(zip(TOKEN_FIELDS, values, strict=True)) if turn.token_ids else {}
+
+
+def without_token_fields(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in TOKEN_FIELDS}
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def messages_of(value: Any, field: str) -> tuple[Message, ...]:
+    """Text is one user message. A list may mix chat messages with the items of the Responses API."""
+    if isinstance(value, str) and value.strip():
+        return ({"role": "user", "content": text_of(value, field)},)
+    if not isinstance(value, list) or not value:
+        raise BadInput(f"{field} should be some text or a list of messages, not {value!r:.60}")
+    messages: list[Message] = []
+    for index, item in enumerate(value):
+        message = _message(item, f"{field}[{index}]")
+        if messages and _continues(messages[-1], item):
+            calls = messages[-1].get("tool_calls", []) + message.get("tool_calls", [])
+            content = messages[-1]["content"] + message["content"]
+            messages[-1] |= message | {"content": content} | ({"tool_calls": calls} if calls else {})
+        else:
+            messages.append(message)
+    return tuple(messages)
+
+
+def _continues(earlier: Message, item: dict[str, Any]) -> bool:
+    """Whether the item belongs to the model call before it, which gives reasoning, text and calls as separate items."""
+    if earlier["role"] != "assistant" or TOKEN_FIELDS[0] in earlier:
+        return False
+    only_reasoning = "reasoning_content" in earlier and not earlier["content"] and "tool_calls" not in earlier
+    return item.get("type") == "function_call" or (only_reasoning and item.get("role") == "assistant")
+
+
+def _message(item: Any, field: str) -> Message:
+    kind = (item.get("type") or "message") if isinstance(item, dict) else None
+    if kind == "message":
+        return _chat_message(item, field)
+    if kind == "function_call_output":
+        return {"role": "tool", "tool_call_id": str(item.get("call_id")), "content": text_of(item.get("output"), field)}
+    if kind == "function_call":
+        part: Message = {"tool_calls": [_call({"id": item.get("call_id"), "function": item}, field)]}
+    elif kind == "reasoning":
+        part = {"reasoning_content": text_of(item.get("content") or item.get("summary") or "", field)}
+    else:
+        raise BadInput(f"{field} should be a message, a function call, its output or reasoning, not {item!r:.60}")
+    return {"role": "assistant", "content": ""} | part | {key: item[key] for key in TOKEN_FIELDS if item.get(key)}
+
+
+def _chat_message(item: dict[str, Any], field: str) -> Message:
+    if not isinstance(item.get("role"), str) or item["role"] not in _ROLES:
+        raise BadInput(f"{field} has the role {item.get('role')!r}, which is none of {list(_ROLES)}")
+    empty = item.get("content") is None and item["role"] == "assistant"
+    message = {"role": _ROLES[item["role"]], "content": "" if empty else text_of(item.get("content"), field)}
+    # Columnar formats and the OpenAI client give every message every key, with nulls that a template would read.
+    dropped = ("role", "content", "type", "id", "status", "annotations", "reasoning", "reasoning_content", "tool_calls")
+    message |= {key: value for key, value in item.items() if value is not None and key not in dropped}
+    if reasoning := item.get("reasoning_content") or item.get("reasoning"):
+        message["reasoning_content"] = text_of(reasoning, field)
+    if calls := item.get("tool_calls"):
+        return message | {"tool_calls": [_call(call, field) for call in (calls if isinstance(calls, list) else [None])]}
+    return message
+
+
+def _call(call: Any, field: str) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadInput(f"each tool call of {field} should be an object with a function's name")
+    arguments = function.get("arguments")
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False, default=str)
+    return tool_call(str(call.get("id") or ""), function["name"], text)
+
+
+def text_of(content: Any, field: str) -> str:
+    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise BadInput(f"the content of {field} should be text, not {content!r:.60}")
+    try:
+        content.encode()
+    except UnicodeEncodeError as error:
+        raise BadInput(f"the content of {field} holds half a character ({content[error.start]!r})") from error
+    return content
+
+
+def tools_of(value: Any) -> tuple[Tool, ...]:
+    """Tools of either API in the Chat Completions form, which is what chat templates take."""
+    tools = unquoted(value, "tools") if value else []
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise BadInput("tools should be a list of objects")
+    functions = [tool.get("function", tool) for tool in tools]
+    if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
+        raise BadInput("each tool should be a function with a name; hosted tools are not supported")
+    keys = ("name", "description", "parameters")
+    return tuple(
+        {"type": "function", "function": {key: function[key] for key in keys if function.get(key) is not None}}
+        for function in functions
+    )
+
+
+def unquoted(value: Any, field: str) -> Any:
+    """A table's cell, or a metadata field, holds structure as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{field} is text, but not valid JSON ({error})") from error
+
+
+def token_limit(body: dict[str, Any], *keys: str) -> int | None:
+    for key in keys:
+        if (limit := body.get(key)) is not None:
+            if type(limit) is not int or limit < 1:
+                raise BadInput(f"{key} should be a whole number above 0, not {limit!r}")
+            return limit
+    return None
+
+
+def mapping_of(value: Any, field: str) -> dict[str, Any]:
+    if not isinstance(mapping := unquoted(value, field) or {}, dict):
+        raise BadInput(f"{field} should be an object")
+    return mapping

@@ -1,0 +1,127 @@
+"""Builds the parts of an evaluation, or of a rescoring, and runs them."""
+
+import gc
+import json
+import logging
+import tempfile
+from contextlib import AsyncExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ramet.cli.hosting import host
+from ramet.cli.inputs import Inputs
+from ramet.cli.routes import is_ordered, manager_for, open_models, validation_plan
+from ramet.cli.run import Run
+from ramet.config.saved import as_saved
+from ramet.errors import ConfigError, RunError
+from ramet.evaluation.comparison import compare
+from ramet.evaluation.gym_output import check_writable, write_gym_files
+from ramet.evaluation.rescoring import Rescorer
+from ramet.evaluation.resuming import FinishedGroups
+from ramet.loop.checkpoints import Checkpoints
+from ramet.loop.run_folder import RunFolder
+from ramet.loop.validation import Plan, Validator
+from ramet.records import Metrics, RunResult
+from ramet.report.text import comparison_summary
+
+logger = logging.getLogger(__name__)
+
+
+async def evaluate(run: Run) -> RunResult:
+    config, settings = run.inputs.config, run.inputs.config.eval
+    if checkpoint := Checkpoints(run.folder.path, config.checkpointing).latest():
+        raise ConfigError(
+            f"run_dir: {run.folder.path} holds a training run. Give the evaluation a run_dir of its own; to evaluate "
+            f"the trained model, add policy.model_name={checkpoint.model_dir}"
+        )
+    plan = _plan(run.inputs)
+    if settings.gym_output:
+        sources = (table.source.path for tables in plan.sets.values() for table in tables)
+        check_writable(settings.gym_output, "eval.gym_output", sources)
+    await host(run.inputs, run.folder.path, run.stack, ordered=plan.ordered)
+    baseline = await _baseline(run, plan, settings.baseline) if settings.baseline else None
+    metrics = await _evaluate(run, plan, config.policy.model_name, run.folder)
+
+    rollouts = run.folder.rollouts_path("validation", 0)
+    if settings.gym_output:
+        tasks = (task for name in plan.sets for task in plan.tasks(name))
+        write_gym_files(rollouts, settings.gym_output, tasks, config.policy.model_name)
+        logger.info("The rollouts are also in %s, in Gym's form.", settings.gym_output)
+    if baseline:
+        comparison = compare(rollouts, baseline)
+        (run.folder.path / "comparison.json").write_text(json.dumps(comparison, indent=1), encoding="utf-8")
+        logger.info("Beside %s:\n%s", settings.baseline, comparison_summary(comparison))
+        metrics = metrics | {f"comparison/{name}": value for name, value in comparison["all"].items()}
+    return RunResult(run.folder.path, 0, metrics, None)
+
+
+def _plan(inputs: Inputs) -> Plan:
+    settings, grpo = inputs.config.eval, inputs.config.grpo
+    plan = validation_plan(inputs, ordered=is_ordered(inputs.config))
+    count = settings.num_repeats or plan.count
+    limit = settings.limit or (plan.limit if "max_val_samples" in grpo.model_fields_set else None)
+    return replace(plan, count=count, limit=limit, width=max(1, settings.concurrency // count))
+
+
+async def _baseline(run: Run, plan: Plan, baseline: str) -> Path:
+    """The rollouts to compare with."""
+    earlier = RunFolder(Path(baseline))
+    if earlier.path == run.folder.path:
+        raise ConfigError("eval.baseline: is this evaluation's own run_dir")
+    if (earlier.path / "rollouts").is_dir() and earlier.saved_config():
+        if latest := max(earlier.path.glob("rollouts/validation_*.jsonl"), default=None):
+            return latest
+        raise ConfigError(f"eval.baseline: the run in {earlier.path} holds no validation")
+    with RunFolder(run.folder.path / "baseline") as folder:
+        # A baseline that has finished is kept for as long as the evaluation after it has not.
+        await _evaluate(run, plan, baseline, folder, keep=not _finished(run.folder))
+        return folder.rollouts_path("validation", 0)
+
+
+async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep: bool = False) -> Metrics:
+    """Resumes an evaluation with the same config that did not finish. With `keep`, also one that did."""
+    config = as_saved(run.inputs.config)
+    config["policy"]["model_name"] = model
+    async with AsyncExitStack() as stack:
+        stack.callback(gc.collect)
+        run.display.working(f"loading {model}")
+        manager = manager_for(run.inputs, open_models(run.inputs, model, stack, ordered=plan.ordered))
+        before = folder.saved_config()
+        if before and _decisive(before) == _decisive(config) and (keep or not _finished(folder)):
+            folder.resume(config, 0, {"metrics.jsonl": 0, "ledger.jsonl": 0})
+        else:
+            folder.start(config)
+        (folder.path / "rollouts").mkdir(exist_ok=True)
+        earlier = stack.enter_context(closing(FinishedGroups(folder.rollouts_path("validation", 0), plan.count)))
+        if len(earlier):
+            logger.info("Resuming: %d of %d prompts are done.", len(earlier), plan.size)
+        validator = Validator(plan, manager, folder, run.display, strict=True, finished=earlier.record)
+        metrics = await validator.run(step=0)
+        earlier.path.unlink()
+    if metrics["reward"] is None:
+        raise RunError(f"no rollout could be scored. The first: {validator.first_error}")
+    return metrics
+
+
+def _finished(folder: RunFolder) -> bool:
+    return (path := folder.path / "metrics.jsonl").exists() and path.stat().st_size > 0
+
+
+def _decisive(config: dict[str, Any]) -> object:
+    """The settings that decide a rollout and its reward. Rows are compared one by one."""
+    generation = config["policy"]["generation"] | dict.fromkeys(("base_url", "max_connections", "request_timeout_s"))
+    return config["seed"], config["policy"] | {"generation": generation}, config["env"], config["grpo"], config["data"]
+
+
+async def rescore(inputs: Inputs, source: Path, output: Path, stack: AsyncExitStack) -> int:
+    tables = [*inputs.train, *(table for tables in inputs.validation.values() for table in tables)]
+    check_writable(output, "the output", [source, *(table.source.path for table in tables)])
+    await host(inputs, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack, ordered=False)
+    result = await Rescorer(manager_for(inputs), inputs.names, tables).run(source, output)
+    logger.info("Wrote %d rollouts to %s; the reward of %d has changed.", result.lines, output, result.changed)
+    if result.unscored == result.lines:
+        raise RunError(f"no rollout could be scored. The first: {result.first_error}")
+    if result.unscored:
+        logger.warning("%d rollouts are not scored. The first: %s.", result.unscored, result.first_error)
+    return result.lines

@@ -1,0 +1,65 @@
+"""Starts the gateway and the servers that a run's environments need, if they need any."""
+
+import logging
+import os
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+from ramet.cli.inputs import Inputs
+from ramet.config.saved import secrets_in
+from ramet.encoding import dumps
+from ramet.envs.services import Hosted, Services
+from ramet.errors import ConfigError
+from ramet.fleet.launcher import Launcher
+from ramet.fleet.ports import PortRange
+from ramet.fleet.venvs import default_cache
+from ramet.gateway.server import Gateway
+from ramet.serving.head import instance
+from ramet.web.server import LOOPBACK
+
+logger = logging.getLogger(__name__)
+
+SERVERS_FILE = "servers.json"
+
+
+async def host(inputs: Inputs, folder: Path, stack: AsyncExitStack, *, ordered: bool) -> list[dict[str, Any]]:
+    """Returns the launched servers, which `folder` also lists for as long as they run."""
+    hosted = [each for each in (*inputs.environments.values(), inputs.gym) if isinstance(each, Hosted)]
+    if not hosted:
+        return []
+    gateway = Gateway(stranger=inputs.gym.strangers.caller if inputs.gym else None)
+    settings = inputs.config.gateway
+    local = settings.host == LOOPBACK
+    url = await stack.enter_async_context(gateway.serving(LOOPBACK, (local and settings.port) or 0))
+    if not local:
+        outside = await stack.enter_async_context(gateway.serving(settings.host, settings.port or 0))
+        logger.info("The gateway also listens on %s.", outside)
+
+    entries = [entry for each in hosted for entry in each.entries(url)]
+    if entries:
+        logger.info("Starting %s.", ", ".join(entry.name for entry in entries))
+    servers = await stack.enter_async_context(_launcher(inputs, folder / "logs").running(entries))
+    services = Services(gateway, url, {name: server.url for name, server in servers.items()}, ordered)
+    for each in hosted:
+        await each.connect(services)
+
+    kinds = {name: entry.kind for name, entry in inputs.gym.config.entries.items()} if inputs.gym else {}
+    launched = [instance(name, kinds.get(name, "environment"), each.url, each.pid) for name, each in servers.items()]
+    (folder / SERVERS_FILE).write_bytes(dumps([instance("gateway", "gateway", url, os.getpid()), *launched]))
+    stack.callback((folder / SERVERS_FILE).unlink, missing_ok=True)
+    return launched
+
+
+def _launcher(inputs: Inputs, log_dir: Path) -> Launcher:
+    """Gym's keys for ports and venvs hold for every server of the run."""
+    gym = inputs.gym.config.variables if inputs.gym else {}
+    entries = [entry.fields for entry in inputs.gym.config.entries.values()] if inputs.gym else []
+    try:
+        low, high = int(gym.get("port_range_low", PortRange().low)), int(gym.get("port_range_high", PortRange().high))
+        ports = PortRange(max(low, 1), min(high, 65535), set(map(int, gym.get("disallowed_ports") or ())))
+        timeout_s = float(gym.get("server_spinup_timeout_seconds") or 600)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"env.nemo_gym: its ports and its start-up timeout should be numbers ({error})") from error
+    venv_dir = Path(gym.get("uv_venv_dir") or default_cache()).absolute()
+    return Launcher(log_dir, ports, venv_dir, timeout_s, secrets_in([gym, entries, inputs.config.model_dump()]))

@@ -1,0 +1,87 @@
+"""What every command sets up first: checked inputs, a display, and for a run its locked folder and log."""
+
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from rich.console import Console
+
+from ramet.cli.inputs import Inputs, open_inputs
+from ramet.config.load import ConfigSource, name_of
+from ramet.config.schema import Mode
+from ramet.errors import RametError, RunError, describe
+from ramet.loop.run_folder import RunFolder
+from ramet.report.display import Display
+
+logger = logging.getLogger("ramet")
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """`stack` closes whatever is opened for it."""
+
+    inputs: Inputs
+    folder: RunFolder
+    display: Display
+    stack: AsyncExitStack
+
+
+def switch_off_telemetry() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+
+
+@asynccontextmanager
+async def opened(
+    source: ConfigSource, overrides: Iterable[str], mode: Mode, *, quiet: bool
+) -> AsyncIterator[tuple[Inputs, Display, AsyncExitStack]]:
+    switch_off_telemetry()
+    display = Display(Console(quiet=quiet, highlight=False))
+    async with AsyncExitStack() as stack:
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.INFO)
+        stack.enter_context(display.showing(panel=mode in ("train", "eval")))
+        yield (
+            await open_inputs(source, [overrides] if isinstance(overrides, str) else overrides, mode, stack),
+            display,
+            stack,
+        )
+
+
+@asynccontextmanager
+async def running(source: ConfigSource, overrides: Iterable[str], mode: Mode, *, quiet: bool) -> AsyncIterator[Run]:
+    async with opened(source, overrides, mode, quiet=quiet) as (inputs, display, stack):
+        folder = stack.enter_context(RunFolder(inputs.config.run_dir or _new_run_dir(name_of(source))))
+        stack.enter_context(_logging_to(folder.path / "logs" / "ramet.log"))
+        logger.info("Run folder: %s", folder.path)
+        inputs.config = inputs.config.model_copy(update={"run_dir": folder.path})
+        yield Run(inputs, folder, display, stack)
+
+
+def _new_run_dir(name: str) -> Path:
+    stem = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}").resolve()
+    return next(path for n in count(1) if not (path := Path(f"{stem}-{n}") if n > 1 else stem).exists())
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    """Keep the log in a file. An unforeseen error leaves its traceback there, and goes on as a `RunError`."""
+    path.parent.mkdir(exist_ok=True)
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger.addHandler(handler)
+    try:
+        yield
+    except Exception as error:
+        logger.exception("The run ended with an error.")
+        if isinstance(error, RametError):
+            raise
+        raise RunError(f"{describe(error)} (the traceback is in {path})") from error
+    finally:
+        logger.removeHandler(handler)
+        handler.close()

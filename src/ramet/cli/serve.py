@@ -1,0 +1,108 @@
+"""`ramet serve` and `ramet status`."""
+
+import asyncio
+import logging
+import os
+import signal
+import tempfile
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from itertools import count, repeat
+from pathlib import Path
+from typing import Any
+
+from ramet.cli.hosting import SERVERS_FILE, host
+from ramet.cli.inputs import Inputs
+from ramet.cli.routes import manager_for, open_models
+from ramet.config.schema import NO_MODEL
+from ramet.encoding import loads
+from ramet.envs.gym.entries import AGENTS, MODELS, POLICY, RESOURCES
+from ramet.errors import BadInput, ConfigError
+from ramet.fleet.launcher import answers
+from ramet.gateway.server import Caller, Gateway, Stranger
+from ramet.rollout.manager import RolloutManager
+from ramet.serving.agent import AgentServer
+from ramet.serving.head import head_server, instance
+from ramet.serving.resources import ResourcesServer
+from ramet.web.client import Client, Unreachable
+from ramet.web.server import TOKEN_VARIABLE, token_for
+
+logger = logging.getLogger(__name__)
+
+
+class _LazyPolicy:
+    """Loads the model when it is first needed, so that a resources server alone never imports torch."""
+
+    def __init__(self, inputs: Inputs, stack: AsyncExitStack) -> None:
+        self._inputs = inputs
+        self._stack = stack
+        self._manager: RolloutManager | None = None
+        self._loading = asyncio.Lock()
+
+    async def manager(self) -> RolloutManager:
+        async with self._loading:
+            if self._manager is None:
+                name = self._inputs.config.policy.model_name
+                models = await asyncio.to_thread(open_models, self._inputs, name, self._stack, ordered=False)
+                self._manager = manager_for(self._inputs, models)
+        return self._manager
+
+    async def caller(self, body: dict[str, Any]) -> Caller:
+        route = next(iter((await self.manager()).routes.values()))
+        return Stranger.of(body, route.model.open(ordered=False), self._inputs.config.policy.generation.training)
+
+
+async def serve(inputs: Inputs, address: str, port: int, stack: AsyncExitStack) -> None:
+    """Serves until it is interrupted or terminated. Gym's clients take no path, so each server has its own port."""
+    token_for(address)
+    folder = inputs.config.run_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ramet-")))
+    folder.mkdir(parents=True, exist_ok=True)
+    await host(inputs, folder, stack, ordered=False)
+    ports = count(port + 1) if port else repeat(0)
+    model, policy, grader = inputs.config.policy.model_name, _LazyPolicy(inputs, stack), manager_for(inputs)
+    instances = []
+
+    async def start(name: str, kind: str, server: Any, **fields: Mapping[str, str]) -> None:
+        url = await stack.enter_async_context(server.serving(address, next(ports)))
+        instances.append(instance(name, kind, url, os.getpid(), **fields))
+
+    for name in inputs.environments:
+        await start(name, RESOURCES, ResourcesServer(name, grader))
+        if model != NO_MODEL:
+            agent = AgentServer(name, policy.manager, model, inputs.config.policy.generation.training)
+            references = {
+                "resources_server": {"type": RESOURCES, "name": name},
+                "model_server": {"type": MODELS, "name": POLICY},
+            }
+            await start(f"{name}_simple_agent", AGENTS, agent, **references)
+    if model != NO_MODEL:
+        await start(POLICY, MODELS, Gateway(model, policy.caller))
+    head = await stack.enter_async_context(head_server(instances, address, port))
+    for each in instances:
+        logger.info("%s: %s", each["process_name"], each["url"])
+    logger.info("Ready. The head server is at %s", head)
+    stopped = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
+    await stopped.wait()
+
+
+async def status(where: str) -> list[dict[str, Any]]:
+    """The servers of a head server or of a run folder, each with its `status`."""
+    try:
+        instances = await _from_head(where) if "://" in where else loads((Path(where) / SERVERS_FILE).read_bytes())
+        alive = await asyncio.gather(*(answers(each["url"]) for each in instances))
+    except FileNotFoundError as error:
+        raise ConfigError(f"{where} lists no servers: no run is in progress there, or it needs none") from error
+    except (Unreachable, OSError, BadInput, LookupError, TypeError) as error:
+        raise ConfigError(f"cannot list the servers of {where}: {error}") from error
+    return [
+        each | {"status": "success" if up else "connection_error"} for each, up in zip(instances, alive, strict=True)
+    ]
+
+
+async def _from_head(url: str) -> Any:
+    head = Client(url, "the head server", token=os.environ.get(TOKEN_VARIABLE), timeout_s=5)
+    try:
+        return (await head.get("/server_instances")).json()
+    finally:
+        await head.close()

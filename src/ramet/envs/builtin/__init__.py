@@ -1,0 +1,1 @@
+"""The environments that `type:` can name. They take NeMo Gym's rows."""

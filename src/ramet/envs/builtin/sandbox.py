@@ -1,0 +1,109 @@
+"""Runs a Python program in bubblewrap: no network, no home folder, nothing writable, only the standard library."""
+
+import asyncio
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ramet.envs.builtin.settings import CodeSettings
+from ramet.errors import ConfigError, NotScored
+
+_MAX_OUTPUT_BYTES = 32 << 20
+_SYSTEM_FOLDERS = ("/usr", "/lib", "/lib64", "/bin", "/etc/ld.so.cache")
+_OUT_OF_TIME = {signal.SIGXCPU, signal.SIGKILL}
+
+
+@dataclass(frozen=True, slots=True)
+class Execution:
+    output: str
+    failed: bool
+    timed_out: bool = False
+
+
+class Sandbox:
+    """Refuses to be made if bubblewrap is wanted and does not work here."""
+
+    def __init__(self, settings: CodeSettings) -> None:
+        self._settings = settings
+        self._isolated = settings.sandbox == "bubblewrap"
+        python = [str(Path(sys.executable).resolve()), "-I", "-S", "-X", "utf8", "-c"]
+        python = [*_bubblewrap(), *python] if self._isolated else python
+        self._command = [*python, Path(__file__).with_name("sandboxed.py").read_text(encoding="utf-8")]
+        if self._isolated:
+            trial = subprocess.run(self._command, input=self._job("", None), capture_output=True, timeout=60, env={})
+            if trial.returncode:
+                raise _no_sandbox(f"it fails here ({trial.stderr.decode(errors='replace').strip()[-300:]})")
+
+    async def run(self, code: str, given: str, function: str | None) -> Execution:
+        """`given` is standard input, or for a function its arguments, as one JSON value on each line."""
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            *self._command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env={}, cwd="/", start_new_session=True
+        )
+        assert process.stdin is not None and process.stdout is not None
+        output, late = bytearray(), False
+        try:
+            async with asyncio.timeout(3 * self._settings.unit_test_timeout_secs):
+                process.stdin.write(self._job(code, function) + given.encode(errors="replace"))
+                process.stdin.close()
+                while len(output) <= _MAX_OUTPUT_BYTES and (chunk := await process.stdout.read(1 << 16)):
+                    output += chunk
+                if len(output) > _MAX_OUTPUT_BYTES:
+                    return Execution("", failed=True)
+                await process.wait()
+        except TimeoutError:
+            late = True
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.gather(process.stdout.read(), process.wait()), 5)
+        if not output:
+            raise NotScored(f"the sandbox did not start (exit code {process.returncode})")
+        status = process.returncode or 0
+        late = late or -status in _OUT_OF_TIME or status - 128 in _OUT_OF_TIME
+        return Execution(output[1:].decode(errors="replace"), failed=late or status != 0, timed_out=late)
+
+    def _job(self, code: str, function: str | None) -> bytes:
+        settings = self._settings
+        limits = {
+            "RLIMIT_AS": settings.memory_mib << 20,
+            "RLIMIT_CPU": settings.unit_test_timeout_secs,
+            "RLIMIT_CORE": 0,
+        }
+        if self._isolated:
+            limits["RLIMIT_NPROC"] = settings.max_processes
+        # The limit on processes counts by user and spares root, so each of root's programs gets a user of its own.
+        user = 10_000 + secrets.randbelow(50_000) if self._isolated and os.geteuid() == 0 else None
+        header = json.dumps({"code": code, "function": function, "limits": limits, "user": user}).encode()
+        return b"%12d%b" % (len(header), header)
+
+
+def _bubblewrap() -> list[str]:
+    if (program := shutil.which("bwrap")) is None:
+        raise _no_sandbox("there is no `bwrap` on the PATH")
+    command = [program, "--die-with-parent", "--new-session"]
+    command += [f"--unshare-{kind}" for kind in ("net", "pid", "ipc", "uts", "cgroup-try")]
+    if os.geteuid() == 0:
+        command += ["--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+    else:
+        command += ["--unshare-user"]
+    prefix = Path(sys.base_prefix).resolve()
+    for folder in (*map(Path, _SYSTEM_FOLDERS), prefix / "bin", prefix / "lib", prefix / "lib64"):
+        command += [part for parent in reversed(folder.parents[:-1]) for part in ("--dir", str(parent))]
+        command += ["--ro-bind-try", str(folder), str(folder)]
+    return [*command, "--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/", "--"]
+
+
+def _no_sandbox(reason: str) -> ConfigError:
+    return ConfigError(
+        f"runs the model's code, which needs bubblewrap, but {reason}. Install it, or set `sandbox: none` to let that "
+        "code run with your files and your network"
+    )

@@ -1,0 +1,66 @@
+"""The first thing that runs inside the sandbox: it sets the limits, and then runs the model's program.
+
+Standard input is a length, a JSON header of that length, and then the program's own input. One byte of output says that
+all was set up, so that a broken sandbox is not taken for a broken program. Expected outputs never come in here.
+"""
+
+import builtins
+import json
+import os
+import resource
+import sys
+from typing import Any
+
+_MODULES = "bisect collections copy functools heapq io itertools json math operator random re string sys"
+_OPENED_MODULES = "bisect collections copy functools heapq itertools math string typing"
+
+
+def _read(count: int) -> bytes:
+    """Unbuffered, so that the rest is still there for the program."""
+    data = b""
+    while len(data) < count and (more := os.read(0, count - len(data))):
+        data += more
+    return data
+
+
+def _namespace(name: str) -> dict[str, Any]:
+    """Contest solutions count on the common modules' being imported."""
+    names: dict[str, Any] = {}
+    for module in _OPENED_MODULES.split():
+        exec(f"from {module} import *", names)
+    names = {key: value for key, value in names.items() if not hasattr(builtins, key)}
+    return names | {module: __import__(module) for module in _MODULES.split()} | {"__name__": name}
+
+
+def main() -> None:
+    job = json.loads(_read(int(_read(12))))
+    names = _namespace("solution" if job["function"] else "__main__")
+    for limit, value in job["limits"].items():
+        kind = getattr(resource, limit)
+        ceiling = resource.getrlimit(kind)[1]
+        value = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
+        resource.setrlimit(kind, (value, value))
+    if job["user"] is not None:
+        os.setgroups([])
+        os.setgid(job["user"])
+        os.setuid(job["user"])
+    sys.setrecursionlimit(100_000)
+    sys.set_int_max_str_digits(0)
+    os.write(1, b"+")
+    if not job["function"]:
+        exec(job["code"], names)
+        return
+
+    arguments = [json.loads(line) for line in sys.stdin.read().splitlines() if line.strip()]
+    result_file = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    exec(job["code"], names)
+    function = (
+        names.get(job["function"]) if "Solution" not in names else getattr(names["Solution"](), job["function"], None)
+    )
+    with result_file:
+        json.dump((function or names[job["function"]])(*arguments), result_file)
+
+
+if __name__ == "__main__":
+    main()

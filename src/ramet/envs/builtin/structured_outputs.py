@@ -1,0 +1,30 @@
+"""Answers that must fit a JSON Schema: as JSON, YAML, XML, TOML or CSV text, or as the arguments of a tool call."""
+
+from ramet.chat.messages import mapping_of
+from ramet.envs.base import Episode
+from ramet.envs.builtin.base import KillableGrader
+from ramet.envs.builtin.settings import StructuredOutputsSettings
+from ramet.errors import BadInput
+from ramet.records import Row, Score
+
+_CHOICES = {"schema_type": ("json", "yaml", "xml", "toml", "csv"), "response_mode": ("text", "tool_call")}
+
+
+class StructuredOutputs(KillableGrader):
+    grader = "structured_grader:grade"
+    packages = ("jsonschema", "xmltodict")
+
+    def __init__(self, settings: StructuredOutputsSettings) -> None:
+        super().__init__(settings)
+        self._require_all = settings.require_all_properties
+
+    def check_row(self, row: Row) -> None:
+        if not mapping_of(row.get("schema_str"), "schema_str"):
+            raise BadInput("schema_str should be a JSON Schema")
+        for name, choices in _CHOICES.items():
+            if (row.get(name) or choices[0]) not in choices:
+                raise BadInput(f"{name} should be one of {choices}, not {row[name]!r}")
+
+    async def score(self, episode: Episode) -> Score:
+        calls = [call["function"] for call in episode.messages[-1].get("tool_calls", ())]
+        return await self.grade(episode.answer, calls, episode.row, self._require_all)

@@ -1,0 +1,12 @@
+"""Translation, paid by the sentence's chrF against a reference."""
+
+from ramet.envs.builtin.base import KillableGrader, required_text
+from ramet.records import Row
+
+
+class Translation(KillableGrader):
+    grader = "translation_grader:grade"
+    packages = ("sacrebleu",)
+
+    def check_row(self, row: Row) -> None:
+        required_text(row, "translation")

@@ -1,0 +1,198 @@
+"""Everything under `env.nemo_gym`: an environment for each agent, their datasets, and the servers behind them."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from ramet.envs.base import Environment, ManagedEpisode
+from ramet.envs.gym.agent import GymAgent, Strangers
+from ramet.envs.gym.compose import MissingFile, Tree, compose
+from ramet.envs.gym.entries import AGENTS, POLICY, RESOURCES, GymEntry, resolved
+from ramet.envs.gym.launching import Installation
+from ramet.envs.gym.resources import GymResources
+from ramet.envs.services import DEFAULT_CONCURRENCY, Services
+from ramet.envs.settings import GymSettings, RouteSettings
+from ramet.errors import ConfigError
+from ramet.fleet.launcher import Entry
+from ramet.settings import unanchored
+from ramet.web.client import Client, Unreachable, within_file_limit
+from ramet.web.server import LOOPBACK
+from ramet.yaml_files import merge
+
+# Gym's own top-level keys that Ramet honours, or that its servers read.
+_GYM_KEYS = (
+    *("disallowed_ports", "port_range_low", "port_range_high", "server_spinup_timeout_seconds", "uv_venv_dir"),
+    *("skip_verification", "skip_verification_reward", "ray_head_node_address", "cache_dir", "results_dir"),
+    *("hf_token", "observability_enabled", "model_call_capture_dir"),
+)
+
+
+class _Resources(GymResources):
+    strangers: Strangers
+
+    def in_progress(self, episode: ManagedEpisode) -> AbstractContextManager[None]:
+        return self.strangers.serving_for(episode)
+
+
+class GymFamily:
+    """`environments` and `routes` are by agent. A resources server that no agent uses is an environment itself."""
+
+    def __init__(self, settings: GymSettings, installation: Installation, tree: Tree) -> None:
+        self.strangers = Strangers()
+        self.config = resolved(tree, f"http://{LOOPBACK}")
+        self.environments: dict[str, Environment] = {}
+        self.routes: dict[str, RouteSettings] = {}
+        self.aliases: dict[str, str] = {}
+        self._settings, self._installation, self._tree = settings, installation, tree
+        self._concurrency = within_file_limit(settings.max_concurrency or DEFAULT_CONCURRENCY, files_each=2)
+        self._agent_slots = asyncio.Semaphore(self._concurrency)
+        self._servers: dict[str, str] = {}
+        """The entry that each environment calls."""
+        self._clients: dict[str, Client] = {}
+        agents = self.config.of_kind(AGENTS)
+        used = [agent.refers_to("resources_server") for agent in agents]
+        for entry in [*agents, *(entry for entry in self.config.of_kind(RESOURCES) if entry.name not in used)]:
+            self._add(entry)
+        self.aliases = {
+            name: agent.name for agent, name in zip(agents, used, strict=True) if name and used.count(name) == 1
+        }
+
+    @classmethod
+    async def load(cls, settings: GymSettings) -> Self:
+        """Installs Gym only if a config or a server is under no other root. Starts nothing."""
+        installation = Installation(settings)
+        while True:
+            try:
+                family = cls(settings, installation, await _tree(settings, installation))
+                family._check()
+            except MissingFile as error:
+                if installation.has_gym or not _in_gyms_layout(str(error)):
+                    roots = ", ".join(map(str, installation.roots))
+                    raise ConfigError(f"env.nemo_gym: {error} ({roots})") from error
+                await installation.install()
+            else:
+                return family
+
+    def datasets(self, which: str) -> Iterator[tuple[Path, str, int]]:
+        """(file, environment, repeats) of each dataset of a type, or with a name."""
+        declared = [
+            (entry, each) for entry in self.config.entries.values() for each in entry.fields.get("datasets") or ()
+        ]
+        chosen = [pair for pair in declared if pair[1]["type"] == which]
+        if not (chosen := chosen or [pair for pair in declared if pair[1].get("name") == which]):
+            known = sorted({str(each.get(key)) for _, each in declared for key in ("type", "name")})
+            raise ConfigError(f"the Gym config declares no dataset of the type or name {which!r}; it has {known}")
+        # Gym also files as examples some large sets that it does not ship.
+        shipped = [pair for pair in chosen if self._installation.find(pair[1]["jsonl_fpath"])]
+        for entry, dataset in (which == "example" and shipped) or chosen:
+            if (path := self._installation.find(dataset["jsonl_fpath"])) is None:
+                origin = dataset.get("source") or dataset.get("huggingface_identifier") or dataset.get("prepare_script")
+                hint = f". Gym's own commands get it from {origin}" if origin else ""
+                raise ConfigError(f"the dataset {dataset['jsonl_fpath']} of {entry.name} is under no search root{hint}")
+            if (name := self.aliases.get(entry.name, entry.name)) not in self.environments:
+                raise ConfigError(f"several agents use {entry.name}, so declare its dataset on one of them")
+            yield path, name, dataset.get("num_repeats", 1)
+
+    def entries(self, gateway_url: str) -> Sequence[Entry]:
+        config = resolved(self._tree, gateway_url)
+        known = self._attached() | {POLICY: gateway_url}
+        return [self._installation.entry(config.entries[entry.name], config, known) for entry in self._launched()]
+
+    async def connect(self, services: Services) -> None:
+        urls = dict(services.urls) | self._attached()
+        for name, server in self._servers.items():
+            if server not in self._clients:
+                self._clients[server] = Client(
+                    urls[server],
+                    f"the server {server}",
+                    connections=None if isinstance(self.environments[name], GymAgent) else self._concurrency,
+                    timeout_s=None,
+                )
+                await self._clients[server].require()
+            environment = self.environments[name]
+            assert isinstance(environment, GymAgent | GymResources)
+            environment.client = self._clients[server]
+            if isinstance(environment, GymAgent):
+                environment.gateway = services.gateway
+
+    async def close(self) -> None:
+        await asyncio.gather(*(client.close() for client in self._clients.values()))
+
+    def _add(self, entry: GymEntry) -> None:
+        fields = self.config.variables | entry.fields
+        own = {name: getattr(self._settings, name) for name in RouteSettings.model_fields}
+        server = entry.name if entry.kind == RESOURCES else entry.refers_to("resources_server")
+        simple = entry.implementation == "simple_agent" and entry.refers_to("model_server") == POLICY
+        played_here = simple and not self._settings.launch_simple_agent and entry.name not in self._settings.attach
+        environment: Environment
+        if server and (entry.kind == RESOURCES or played_here):
+            reward = float(fields.get("skip_verification_reward") or 0) if fields.get("skip_verification") else None
+            environment = _Resources(self._concurrency, reward)
+            environment.strangers = self.strangers
+        else:
+            environment, server = GymAgent(self.strangers, self._agent_slots), entry.name
+        own["max_rollout_turns"] = (simple and entry.fields.get("max_steps")) or own["max_rollout_turns"]
+        self.environments[entry.name], self.routes[entry.name] = environment, RouteSettings(**own)
+        self._servers[entry.name] = server
+
+    def _attached(self) -> dict[str, str]:
+        entries = self.config.entries.values() if self._settings.head_url else ()
+        published = {
+            e.name: f"http://{e.fields.get('host')}:{e.fields.get('port')}" for e in entries if e.name != POLICY
+        }
+        return published | self._settings.attach
+
+    def _launched(self) -> list[GymEntry]:
+        played_here = {name for name, server in self._servers.items() if name != server}
+        referred = {entry.refers_to(field) for entry in self.config.entries.values() for field in entry.fields}
+        skipped = {POLICY, *self._attached(), *(played_here - referred)}
+        return [entry for entry in self.config.entries.values() if entry.name not in skipped]
+
+    def _check(self) -> None:
+        problems = [] if self.environments else ["env.nemo_gym: the Gym config has no agent and no resources server"]
+        for name in self._settings.attach.keys() - self.config.entries.keys():
+            problems.append(f"env.nemo_gym.attach.{name}: the Gym config has only {list(self.config.entries)}")
+        mentioned = repr(self._tree)
+        for key in (self._settings.model_extra or {}).keys() & self.config.variables.keys() - set(_GYM_KEYS):
+            if key.startswith("policy_") or not any(f"{before}{key}" in mentioned for before in ("${", "select:")):
+                (nearest,) = get_close_matches(key, [*GymSettings.model_fields, *_GYM_KEYS, *self.config.entries], 1, 0)
+                problems.append(f"env.nemo_gym.{key}: nothing uses this key; did you mean {nearest}?")
+        for entry in self._launched():
+            if entry.fields.get("host") not in (None, LOOPBACK, "localhost"):
+                reason = (
+                    "Gym's servers take no token, so they are launched on loopback only; `attach` uses a running one"
+                )
+                problems.append(f"env.nemo_gym.{entry.name}: its host is {entry.fields['host']}. {reason}")
+            if (folder := self._installation.folder_of(entry)) is None:
+                file = f"{entry.kind}/{entry.implementation}/{entry.fields['entrypoint']}"
+                raise MissingFile(f"{entry.name} needs {file}, which is under no search root")
+            self._installation.python_for(folder)
+        if problems:
+            raise ConfigError(*problems)
+
+
+async def _tree(settings: GymSettings, installation: Installation) -> Tree:
+    overrides: dict[str, Any] = unanchored(settings.model_extra or {})
+    if settings.head_url is None:
+        return compose(settings.config_paths, overrides, installation.find)
+    head = Client(settings.head_url, "the head server", timeout_s=10)
+    try:
+        published = yaml.safe_load((await head.get("/global_config_dict_yaml")).json())
+        return compose([], merge(dict(published), overrides), lambda _: None)
+    except (Unreachable, yaml.YAMLError, TypeError, ValueError, AttributeError) as error:
+        raise ConfigError(f"env.nemo_gym.head_url: it gave no Gym config: {error}") from error
+    finally:
+        await head.close()
+
+
+def _in_gyms_layout(complaint: str) -> bool:
+    """Whether a missing path could be one of the package's, so that a mere typo does not install it."""
+    return any(
+        f" {folder}/" in complaint
+        for folder in (RESOURCES, AGENTS, "responses_api_models", "environments", "benchmarks")
+    )

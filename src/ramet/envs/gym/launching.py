@@ -1,0 +1,112 @@
+"""Where Gym's files are, and how one of its entries becomes a process."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from yarl import URL
+
+from ramet.envs.gym.entries import KINDS, POLICY, GymConfig, GymEntry
+from ramet.envs.settings import GymSettings
+from ramet.errors import ConfigError
+from ramet.fleet import venvs
+from ramet.fleet.launcher import Entry, Ports
+from ramet.fleet.process import Command, Output
+from ramet.settings import map_leaves
+from ramet.web.server import LOOPBACK
+
+_GYM_PYTHON = ">=3.13.14,<3.15"
+_MAX_VARIABLE_BYTES = 128_000
+
+
+class Installation:
+    """The search roots, of which Gym's own is known only once it is installed."""
+
+    def __init__(self, settings: GymSettings) -> None:
+        self._settings = settings
+        named = [Path(path) for path in settings.config_paths if Path(path).is_absolute()]
+        # A file in Gym's layout shows where its root is.
+        trees = [next((up.parent for up in path.parents if up.name in KINDS), path.parent) for path in named]
+        extra = [Path(root).absolute() for root in os.environ.get("NEMO_GYM_EXTRA_ROOTS", "").split(os.pathsep) if root]
+        self.roots = list(dict.fromkeys([*settings.search_dirs, *extra, Path.cwd(), *trees]))
+        self.has_gym = settings.venv is not None
+        if settings.venv is not None:
+            if not (settings.venv / "bin" / "python").exists():
+                raise ConfigError(f"env.nemo_gym.venv: {settings.venv} has no bin/python")
+            self.roots += settings.venv.glob("lib/python*/site-packages")
+
+    async def install(self) -> None:
+        """Put the package in a venv of its own, for the configs, data and servers that come with it."""
+        needs = venvs.Needs(self._settings.python or _GYM_PYTHON, [self._settings.package])
+        cache = Path(str((self._settings.model_extra or {}).get("uv_venv_dir") or venvs.default_cache())).absolute()
+        python = await venvs.interpreter_for(needs, cache, Output("nemo_gym"))
+        self.roots += python.parents[1].glob("lib/python*/site-packages")
+        self.has_gym = True
+
+    def find(self, name: str) -> Path | None:
+        return next((path.resolve() for root in self.roots if (path := root / name).is_file()), None)
+
+    def folder_of(self, entry: GymEntry) -> Path | None:
+        folders = (root / entry.kind / entry.implementation for root in self.roots)
+        return next((folder for folder in folders if (folder / entry.fields["entrypoint"]).is_file()), None)
+
+    def python_for(self, folder: Path) -> Path | venvs.Needs:
+        if self._settings.venv is not None:
+            return self._settings.venv / "bin" / "python"
+        needs = venvs.needs_of(folder, self._settings.python)
+        if needs is None:
+            return Path(self._settings.python or sys.executable)
+        if not any("../.." in line for line in needs.requirements):
+            return needs
+        python = needs.python if needs.python != sys.executable else _GYM_PYTHON
+        if (folder.parents[1] / "nemo_gym").is_dir() and (folder.parents[1] / "pyproject.toml").is_file():
+            return replace(needs, python=python)
+        others = [line for line in needs.requirements if "../.." not in line]
+        return replace(needs, python=python, requirements=[self._settings.package, *others])
+
+    def entry(self, entry: GymEntry, config: GymConfig, known: dict[str, str]) -> Entry:
+        """`known` has the URLs of the entries that are not launched, `policy_model` among them."""
+        folder = self.folder_of(entry)
+        assert folder is not None
+
+        def command(python: Path, ports: Ports) -> Command:
+            addresses = {name: (LOOPBACK, port) for name, port in ports.items()}
+            addresses |= {name: (str(URL(url).host), URL(url).port or 80) for name, url in known.items()}
+            variables = {
+                "NEMO_GYM_CONFIG_PATH": entry.name,
+                "NEMO_GYM_CONFIG_DICT": _config_for(entry, config, addresses),
+                "NEMO_GYM_EXTRA_ROOTS": os.pathsep.join(
+                    str(root) for root in self.roots if root.name != "site-packages"
+                ),
+                "PYTHONPATH": os.pathsep.join([str(folder), *_importable(folder.parents[1])]),
+            }
+            return Command([python, entry.fields["entrypoint"]], variables, folder)
+
+        return Entry(entry.name, command, self.python_for(folder), entry.fields.get("port"))
+
+
+def _importable(root: Path) -> list[str]:
+    """A server's own venv has Gym's packages too, and must not be shown those of another."""
+    return [] if root.name == "site-packages" else [str(root)]
+
+
+def _config_for(entry: GymEntry, config: GymConfig, addresses: dict[str, tuple[str, int]]) -> str:
+    """A server is told its own fields, but only the address of every other entry."""
+    # The head server is validated, but never contacted.
+    head = {"host": addresses[POLICY][0], "port": addresses[POLICY][1]}
+    cache = venvs.default_cache().parent / "gym"
+    tree: dict[str, Any] = {"port_range_low": 20000, "port_range_high": 32767}
+    tree |= {"cache_dir": str(cache / "cache"), "results_dir": str(cache / "results")}
+    tree |= config.variables | {"dry_run": False, "head_server": head}
+    for name in config.entries.keys() & addresses.keys():
+        other = config.entries[name]
+        fields = other.fields if other is entry else {"entrypoint": other.fields["entrypoint"]}
+        tree |= other.as_tree(**fields | {"host": addresses[name][0], "port": addresses[name][1]})
+    # Escaped, because the server interpolates the text again.
+    text = yaml.safe_dump(map_leaves(tree, lambda leaf: leaf.replace("${", r"\${") if isinstance(leaf, str) else leaf))
+    if len(text.encode()) > _MAX_VARIABLE_BYTES:
+        raise ConfigError(f"env.nemo_gym.{entry.name}: its config is larger than the 128 kB that a variable can hold")
+    return text

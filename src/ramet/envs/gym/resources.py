@@ -1,0 +1,120 @@
+"""A Gym resources server as an environment. Ramet plays the part of Gym's `simple_agent`."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from urllib.parse import quote
+
+from ramet.chat import responses
+from ramet.chat.messages import tools_of
+from ramet.envs.base import Environment, Episode, ManagedEpisode, Reward, managed
+from ramet.envs.services import DEFAULT_CONCURRENCY
+from ramet.envs.settings import EnvironmentSettings
+from ramet.envs.tools import ServerToolError, ToolError
+from ramet.errors import NotScored
+from ramet.records import Row, Score
+from ramet.web.client import Answer, Client, Unreachable
+
+_PROTOCOL_ROUTES = {"verify", "seed_session", "close_session", "aggregate_metrics"}
+_OUTAGE_STATUSES = {401, 403, 408, 429, 502, 503, 504}
+_NOT_DETAILS = {"responses_create_params", "response", "reward", "reward_components", "mask_sample", "agent_ref"}
+
+
+class GymResources(Environment):
+    """`client` is set once the server's address is known. With a `fixed_reward`, nothing is verified."""
+
+    client: Client
+
+    def __init__(self, concurrency: int = DEFAULT_CONCURRENCY, fixed_reward: float | None = None) -> None:
+        self._slots = asyncio.Semaphore(concurrency)
+        self._fixed_reward = fixed_reward
+
+    def in_progress(self, episode: ManagedEpisode) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
+        async def run(episode: ManagedEpisode) -> Reward:
+            with self.in_progress(episode):
+                # The slot is given back before verifying: a verifier may wait until it has the whole group.
+                async with episode.queued(self._slots):
+                    await self.play(episode)
+                return await self.score(episode)
+
+        return await asyncio.gather(*(run(managed(episode)) for episode in episodes), return_exceptions=True)
+
+    async def start(self, episode: Episode) -> None:
+        row = episode.row | {
+            "responses_create_params": responses.request_of(episode.row, episode.messages, episode.tools)
+        }
+        episode.state |= {"row": row, "opening": len(episode.messages), "cookies": {}}
+        seeded = (await self._post(episode, "/seed_session", row)).json()
+        if not episode.tools and isinstance(seeded, dict):
+            # Only Ramet's own servers say which tools they have.
+            episode.tools = list(tools_of(seeded.get("ramet_tools")))
+
+    async def score(self, episode: Episode) -> Reward:
+        if self._fixed_reward is not None:
+            return self._fixed_reward
+        output = responses.items_of(episode.messages[episode.state["opening"] :])
+        response = responses.response(
+            output, managed(episode).replies, model="policy", tools=episode.tools, cut_short=episode.truncated
+        )
+        answer = await self._post(episode, "/verify", episode.state["row"] | {"response": response})
+        return score_of(answer.json(), episode.row)
+
+    @property
+    def _runs_tools(self) -> bool:
+        return True
+
+    async def _call_tool(self, episode: Episode, name: str, arguments: dict[str, Any]) -> str:
+        if name in _PROTOCOL_ROUTES or not name.strip("."):
+            raise ToolError(f"{name} cannot be called")
+        answer = await self._post(episode, f"/{quote(name, safe='')}", arguments)
+        if answer.status in _OUTAGE_STATUSES:
+            raise Unreachable(answer.complaint())
+        if answer.status >= 400:
+            raise ServerToolError(answer.text)
+        return answer.text
+
+    async def _post(self, episode: Episode, path: str, body: Any) -> Answer:
+        """Never retried, as each of these calls may change the session."""
+        answer = await self.client.post(path, body, cookies=episode.state["cookies"])
+        episode.state["cookies"] |= answer.cookies
+        return answer
+
+
+class AttachedResources(GymResources):
+    def __init__(self, name: str, settings: EnvironmentSettings) -> None:
+        super().__init__(concurrency := settings.max_concurrency or DEFAULT_CONCURRENCY)
+        url = str(settings.url)
+        self.client = Client(url, f"the server {name}", token=settings.api_key, connections=concurrency, timeout_s=None)
+
+    def entries(self, gateway_url: str) -> Sequence[Any]:
+        return ()
+
+    async def connect(self, services: object) -> None:
+        await self.client.require()
+
+    async def close(self) -> None:
+        await self.client.close()
+
+
+def score_of(reply: Any, row: Row) -> Score:
+    """From the reply of `/verify` or `/run`. Its numbers are metrics, unless they only echo the row."""
+    if not isinstance(reply, dict) or "reward" not in reply:
+        raise NotScored(f"the server's reply has no reward: {reply!r:.200}")
+    masked = reply.get("mask_sample") or (reply.get("instance_config") or {}).get("mask_sample")
+    if masked or reply.get("_ng_failure_class"):
+        keys = ("_ng_failure_class", "failure_kind", "_ng_failure_judge_error", "failure_reason")
+        reasons = dict.fromkeys(str(reply[key]) for key in keys if reply.get(key))
+        raise NotScored(f"the server marks this rollout as unusable: {': '.join(reasons) or 'mask_sample':.300}")
+    details = {
+        key: value
+        for key, value in reply.items()
+        if key not in _NOT_DETAILS
+        and not key.startswith(("_", "ng_", "failure_"))
+        and (key not in row or row[key] != value)
+    }
+    metrics = {key: value for key, value in details.items() if isinstance(value, int | float)}
+    return Score(reply["reward"], reply.get("reward_components") or {}, metrics, details)

@@ -1,0 +1,30 @@
+"""What a run starts on behalf of the environments that reach beyond its process."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from ramet.fleet.launcher import Entry
+from ramet.gateway.server import Gateway
+
+DEFAULT_CONCURRENCY = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    gateway: Gateway
+    gateway_url: str
+    """On loopback, without a token."""
+    urls: Mapping[str, str]
+    """Of the launched entries."""
+    ordered: bool
+    """Whether batches wait for every open episode."""
+
+
+@runtime_checkable
+class Hosted(Protocol):
+    def entries(self, gateway_url: str) -> Sequence[Entry]:
+        """The servers to launch."""
+
+    async def connect(self, services: Services) -> None:
+        """Called once they all answer, and before the first episode."""

@@ -1,0 +1,1 @@
+"""What `ramet eval` and `ramet rescore` add to validation."""

@@ -1,0 +1,55 @@
+"""An evaluation's rollouts as the files of Gym's collector."""
+
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ramet.encoding import dumps
+from ramet.envs.gym.entries import AGENTS
+from ramet.errors import ConfigError
+from ramet.loop.saved_rollouts import completion_of, read_lines
+from ramet.records import Task
+from ramet.rollout.gym_form import ROLLOUT_INDEX, TASK_INDEX, aggregate, gym_rollout
+
+
+def write_gym_files(rollouts: Path, output: Path, tasks: Iterable[Task], model: str) -> None:
+    known = {task.group_id: (index, task) for index, task in enumerate(tasks)}
+    scores: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
+    with ExitStack() as stack:
+        scored, failed, inputs = (stack.enter_context(path.open("wb")) for path in gym_paths(output)[:3])
+        for _, _, line in read_lines(rollouts):
+            index, task = known[line["group_id"]]
+            place = {TASK_INDEX: index, ROLLOUT_INDEX: line["index"], "agent_ref": {"type": AGENTS, "name": task.env}}
+            rollout = gym_rollout(completion_of(line), task, model) | place
+            (failed if line["error"] else scored).write(dumps(rollout) + b"\n")
+            inputs.write(
+                dumps(task.row | {"responses_create_params": rollout["responses_create_params"]} | place) + b"\n"
+            )
+            numbers = {
+                key: value
+                for key, value in rollout.items()
+                if key not in task.row and not isinstance(value, dict | list)
+            }
+            scores[task.env].append(numbers | place | {"response": {"usage": rollout["response"]["usage"]}})
+    metrics = [{"agent_ref": {"name": name}, **aggregate(lines)} for name, lines in scores.items()]
+    gym_paths(output)[3].write_text(json.dumps(metrics, indent=1), encoding="utf-8")
+
+
+def gym_paths(output: Path) -> list[Path]:
+    endings = ("_failures.jsonl", "_materialized_inputs.jsonl", "_aggregate_metrics.json")
+    return [output, *(output.with_name(output.stem + ending) for ending in endings)]
+
+
+def check_writable(output: Path, key: str, inputs: Iterable[Path | None]) -> None:
+    """Refuse now what would fail, or destroy an input, at the end."""
+    if output.is_dir() or output.resolve() in {path.resolve() for path in inputs if path}:
+        raise ConfigError(f"{key}: {output} is a folder or one of the inputs")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output.parent).close()
+    except OSError as error:
+        raise ConfigError(f"{key}: cannot write to {output}: {error.strerror}") from error

@@ -1,0 +1,1 @@
+"""Other processes: starting them, giving them ports and venvs, and making sure that they end."""

@@ -1,0 +1,74 @@
+"""Runs a command, and ends all its descendants once it exits or this process's standard input closes.
+
+The kernel closes that pipe however the launcher ends, so nothing outlives even a SIGKILL. The command gets the grace
+period to stop at SIGINT. This file is run as a script, without `site`, and imports only the standard library.
+"""
+
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+_SET_CHILD_SUBREAPER = 36
+
+
+def main(grace_s: float, command: list[str]) -> int:
+    launcher = os.getppid()
+    if sys.platform == "linux":
+        # A descendant that leaves the process group then falls to us, not to init.
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    wake, waker = os.pipe()
+    os.set_blocking(waker, False)
+    signal.set_wakeup_fd(waker)
+    stops = []
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: stops.append(True))
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
+    except OSError as error:
+        print(f"cannot run {command[0]}: {error.strerror}", flush=True)
+        return 127
+
+    # A fork of the launcher can hold the pipe open, hence the look at the parent too.
+    while child.poll() is None and not stops and os.getppid() == launcher:
+        readable, _, _ = select.select([0, wake], [], [], 1)
+        if 0 in readable:
+            break
+        if readable:
+            os.read(wake, 512)
+    if child.poll() is None:
+        _signal_group(child.pid, signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(grace_s)
+    _signal_group(child.pid, signal.SIGKILL)
+    code = child.wait()
+    _kill_adopted()
+    return code if code >= 0 else 128 - code
+
+
+def _signal_group(group: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)
+
+
+def _kill_adopted() -> None:
+    deadline = time.monotonic() + 5
+    with suppress(ChildProcessError):  # No child is left.
+        while time.monotonic() < deadline:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+            for stat in Path("/proc").glob("[0-9]*/stat"):
+                with suppress(OSError, IndexError):
+                    if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                        os.kill(int(stat.parent.name), signal.SIGKILL)
+            time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    sys.exit(main(float(sys.argv[1]), sys.argv[2:]))

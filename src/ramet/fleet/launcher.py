@@ -1,0 +1,140 @@
+"""Starts servers side by side, and stops them all, whichever way the block or the start-up ends."""
+
+import asyncio
+import logging
+import sys
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ramet.errors import ConfigError, RunError
+from ramet.fleet import venvs
+from ramet.fleet.ports import PortRange, check_free, reserved
+from ramet.fleet.process import Command, Output, running
+from ramet.web.client import Client, Unreachable
+from ramet.web.server import LOOPBACK
+
+logger = logging.getLogger(__name__)
+
+Ports: TypeAlias = Mapping[str, int]
+
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A server on loopback. `command` is given its interpreter and every entry's port."""
+
+    name: str
+    command: Callable[[Path, Ports], Command]
+    python: Path | venvs.Needs = Path(sys.executable)
+    port: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    name: str
+    url: str
+    pid: int
+    start_time: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True, slots=True)
+class Launcher:
+    log_dir: Path
+    ports: PortRange = field(default_factory=PortRange)
+    venv_dir: Path = field(default_factory=venvs.default_cache)
+    startup_timeout_s: float = 600
+    secrets: Collection[str] = ()
+
+    @asynccontextmanager
+    async def running(self, entries: Sequence[Entry]) -> AsyncIterator[dict[str, Server]]:
+        """Raises the first failure, which names its entry, once all that was started has ended."""
+        for attempt in range(1, _ATTEMPTS + 1):
+            async with AsyncExitStack() as stack:
+                try:
+                    servers = await self._start(entries, stack)
+                except _PortTaken:
+                    # Servers know each other's ports, so all start again.
+                    if attempt < _ATTEMPTS:
+                        continue
+                    raise
+                yield servers
+                return
+
+    async def _start(self, entries: Sequence[Entry], stack: AsyncExitStack) -> dict[str, Server]:
+        ports = self._reserve(entries, stack.enter_context(ExitStack()))
+        loop = asyncio.get_running_loop()
+        ready: list[asyncio.Future[Server]] = [loop.create_future() for _ in entries]
+        lives = [asyncio.create_task(self._live(*pair, ports)) for pair in zip(entries, ready, strict=True)]
+        stack.push_async_callback(_end, [*lives, *ready])
+        return {server.name: server for server in await asyncio.gather(*ready)}
+
+    def _reserve(self, entries: Sequence[Entry], stack: ExitStack) -> dict[str, int]:
+        ports: dict[str, int] = {}
+        for entry in entries:
+            if entry.port is not None:
+                if entry.port in ports.values() or entry.port in self.ports.disallowed:
+                    raise ConfigError(f"{entry.name}: its port {entry.port} is disallowed, or is another entry's too")
+                check_free(entry.name, LOOPBACK, entry.port)
+                ports[entry.name] = entry.port
+        candidates = (port for port in self.ports.candidates() if port not in ports.values())
+        for entry in entries:
+            if entry.port is None:
+                ports[entry.name] = stack.enter_context(reserved(entry.name, LOOPBACK, candidates))
+        return ports
+
+    async def _live(self, entry: Entry, ready: "asyncio.Future[Server]", ports: Ports) -> None:
+        """One server's whole life. It ends by being cancelled."""
+        output = Output(entry.name, self.log_dir / f"{entry.name.replace('/', '_')}.log", self.secrets)
+        url = f"http://{LOOPBACK}:{ports[entry.name]}"
+        try:
+            python = entry.python
+            if isinstance(python, venvs.Needs):
+                python = await venvs.interpreter_for(python, self.venv_dir, output)
+            async with running(entry.command(python, ports), output.write) as process:
+                await self._wait_until_ready(entry, url, process.exited, output)
+                ready.set_result(Server(entry.name, url, process.pid))
+                code = await asyncio.shield(process.exited)
+                logger.warning("The server %s has exited with code %d. %s", entry.name, code, output.tail())
+        except Exception as error:
+            if not ready.done():
+                ready.set_exception(error)
+
+    async def _wait_until_ready(self, entry: Entry, url: str, exited: "asyncio.Task[int]", output: Output) -> None:
+        deadline = time.monotonic() + self.startup_timeout_s
+        while not await answers(url):
+            await asyncio.wait([exited], timeout=0.05)
+            if exited.done():
+                taken = entry.port is None and "address already in use" in "".join(output.last_lines).lower()
+                message = f"the server {entry.name} exited with code {exited.result()} as it started. {output.tail()}"
+                raise (_PortTaken if taken else RunError)(message)
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"the server {entry.name} did not answer within {self.startup_timeout_s:g} s. {output.tail()}"
+                )
+
+
+class _PortTaken(RunError):
+    pass
+
+
+async def answers(url: str) -> bool:
+    """Whether anything answers `GET /` within two seconds, with whatever status."""
+    client = Client(url, url, timeout_s=2)
+    try:
+        await client.get("/")
+    except Unreachable:
+        return False
+    finally:
+        await client.close()
+    return True
+
+
+async def _end(jobs: Sequence["asyncio.Future[Any]"]) -> None:
+    for job in jobs:
+        job.cancel()
+    await asyncio.gather(*jobs, return_exceptions=True)

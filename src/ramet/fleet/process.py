@@ -1,0 +1,118 @@
+"""A child process under a keeper, whose output goes line by line to a log."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+_KEEPER = Path(__file__).with_name("keeper.py")
+_GRACE_S = 3
+_LONGEST_LINE = 1 << 16
+_QUIET_VARIABLES = {
+    "PYTHONUNBUFFERED": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    """Anyone on the machine can read `arguments`, so a secret belongs in `variables`."""
+
+    arguments: Sequence[str | Path]
+    variables: Mapping[str, str] = field(default_factory=dict)
+    folder: Path | None = None
+
+
+class Output:
+    """Takes the lines of a named process: to the logger with the prefix `(name)`, to its file, and to `last_lines`."""
+
+    def __init__(self, name: str, path: Path | None = None, secrets: Iterable[str] = ()) -> None:
+        self.name = name
+        self.last_lines: deque[str] = deque(maxlen=20)
+        self._path = path
+        self._secrets = sorted(secrets, key=len, reverse=True)
+
+    def write(self, lines: Iterable[str]) -> None:
+        masked = list(map(self._masked, lines))
+        self.last_lines += masked
+        for line in masked:
+            logger.info("(%s) %s", self.name, line)
+        if self._path is not None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a", encoding="utf-8") as file:
+                file.writelines(f"{line}\n" for line in masked)
+
+    def tail(self) -> str:
+        lines = "".join(f"\n  ({self.name}) {line:.500}" for line in self.last_lines)
+        return (
+            f"Its last lines{f' (all are in {self._path})' if self._path else ''}:{lines}"
+            if lines
+            else "It wrote nothing."
+        )
+
+    def _masked(self, line: str) -> str:
+        for secret in self._secrets:
+            line = line.replace(secret, "<secret>")
+        return line
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    pid: int
+    """The keeper's."""
+    exited: "asyncio.Task[int]"
+    """Gives the exit code, once every descendant has ended and all output has been read."""
+
+
+@asynccontextmanager
+async def running(command: Command, write: Callable[[list[str]], None]) -> AsyncIterator[Process]:
+    """The command runs in a process group of its own. It and all that it started end with the block."""
+    keeper = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-I", "-S", _KEEPER, str(_GRACE_S), *command.arguments),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        env=os.environ | _QUIET_VARIABLES | dict(command.variables),
+        cwd=command.folder,
+        start_new_session=True,
+    )
+    assert keeper.stdin is not None
+    exited = asyncio.create_task(_follow(keeper, write))
+    try:
+        yield Process(keeper.pid, exited)
+    finally:
+        keeper.stdin.close()
+        await asyncio.wait([exited], timeout=_GRACE_S + 10)
+        exited.cancel()
+
+
+async def run(command: Command, write: Callable[[list[str]], None]) -> int:
+    async with running(command, write) as process:
+        return await asyncio.shield(process.exited)
+
+
+async def _follow(keeper: asyncio.subprocess.Process, write: Callable[[list[str]], None]) -> int:
+    assert keeper.stdout is not None
+    unfinished = b""
+    while chunk := await keeper.stdout.read(_LONGEST_LINE):
+        *lines, unfinished = (unfinished + chunk).split(b"\n")
+        if len(unfinished) > _LONGEST_LINE:
+            lines, unfinished = [*lines, unfinished], b""
+        # A full disk must not stop the reading, or the process would block on its next line.
+        with suppress(OSError):
+            write([line.decode(errors="replace").rstrip() for line in lines])
+    if unfinished:
+        write([unfinished.decode(errors="replace")])
+    return await keeper.wait()

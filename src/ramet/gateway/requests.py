@@ -1,0 +1,81 @@
+"""From the body of a request to a prompt."""
+
+from dataclasses import replace
+from typing import Any
+
+from ramet.chat import responses
+from ramet.chat.messages import mapping_of, messages_of, text_of, token_limit, tools_of
+from ramet.errors import BadInput
+from ramet.records import Prompt, Sampling
+
+_MAX_STOPS, _MAX_STOP_LENGTH = 16, 256
+
+
+def chat_prompt(body: dict[str, Any]) -> Prompt:
+    if not isinstance(body.get("messages"), list):
+        raise BadInput("messages should be a list of messages")
+    prompt = Prompt(
+        messages_of(body["messages"], "messages"),
+        tools_of(body.get("tools")),
+        token_limit(body, "max_completion_tokens", "max_tokens"),
+        _stop_strings(body),
+        mapping_of(body.get("chat_template_kwargs"), "chat_template_kwargs"),
+    )
+    return _honourable(prompt, body)
+
+
+def completion_prompt(body: dict[str, Any]) -> Prompt:
+    raw = body.get("prompt")
+    if isinstance(raw, list) and len(raw) == 1 and isinstance(raw[0], str | list):
+        raw = raw[0]
+    if not raw or not isinstance(raw, str | list) or (isinstance(raw, list) and not isinstance(raw[0], int)):
+        raise BadInput("prompt should be one text, or one list of token ids")
+    raw = text_of(raw, "prompt") if isinstance(raw, str) else tuple(raw)
+    return _honourable(Prompt((), (), token_limit(body, "max_tokens"), _stop_strings(body), raw=raw), body)
+
+
+def response_prompt(body: dict[str, Any]) -> Prompt:
+    return _honourable(responses.prompt_of(body), body)
+
+
+def sampling_of(body: dict[str, Any], default: Sampling) -> Sampling:
+    """For a call that is no part of a rollout, and so may choose."""
+    temperature = default.temperature if body.get("temperature") is None else body["temperature"]
+    top_p = default.top_p if body.get("top_p") is None else body["top_p"]
+    if not (type(temperature) in (int, float) and (temperature == 0 or 1e-3 <= temperature <= 100)):
+        raise BadInput(f"temperature should be 0, or from 0.001 to 100, not {temperature!r:.60}")
+    if not (type(top_p) in (int, float) and 0 < top_p <= 1):
+        raise BadInput(f"top_p should be above 0 and at most 1, not {top_p!r:.60}")
+    return Sampling(temperature, top_p, default.top_k)
+
+
+def _stop_strings(body: dict[str, Any]) -> tuple[str, ...]:
+    stops = [stop] if isinstance(stop := body.get("stop") or [], str) else stop
+    fits = isinstance(stops, list) and len(stops) <= _MAX_STOPS
+    if not fits or not all(isinstance(stop, str) and 0 < len(stop) <= _MAX_STOP_LENGTH for stop in stops):
+        raise BadInput(f"stop should be up to {_MAX_STOPS} strings of up to {_MAX_STOP_LENGTH} characters")
+    return tuple(text_of(stop, "stop") for stop in stops)
+
+
+def _honourable(prompt: Prompt, body: dict[str, Any]) -> Prompt:
+    """Refuse what would have to change the distribution, or needs state that is not kept."""
+    output_format = body.get("response_format") or mapping_of(body.get("text"), "text").get("format")
+    refused = {
+        "n": body.get("n") not in (None, 1),
+        "tool_choice": body.get("tool_choice") not in (None, "auto", "none"),
+        "response_format": output_format not in (None, {"type": "text"}),
+        **{
+            name: bool(body.get(name))
+            for name in (
+                "logit_bias",
+                "presence_penalty",
+                "frequency_penalty",
+                "echo",
+                "suffix",
+                "previous_response_id",
+            )
+        },
+    }
+    if name := next((name for name, used in refused.items() if used), None):
+        raise BadInput(f"{name} is not supported: each call is one free sample of the model, from the whole prompt")
+    return replace(prompt, tools=()) if body.get("tool_choice") == "none" else prompt

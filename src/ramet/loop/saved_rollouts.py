@@ -1,0 +1,94 @@
+"""A rollout as a line of JSON, and back.
+
+A turn's `prompt_ids` leave out the `kept` ids that it shares with the turn before, so a line grows with the turns and
+not with their square.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ramet.encoding import loads
+from ramet.errors import BadInput, ConfigError
+from ramet.records import Completion, PromptGroupRecord, Reply, Score, Task, Turn
+
+
+def identity(task: Task) -> dict[str, Any]:
+    return {name: getattr(task, name) for name in ("group_id", "env", "source", "row_index", "epoch")}
+
+
+def rollout_line(record: PromptGroupRecord, index: int, **extras: Any) -> dict[str, Any]:
+    completion = record.completions[index]
+    return {
+        **identity(record.task),
+        "index": index,
+        "answer": completion.answer,
+        **score_fields(completion),
+        **extras,
+        "truncated": completion.truncated,
+        "end_reason": completion.end_reason,
+        "tool_errors": completion.tool_errors,
+        "row": record.task.row,
+        "messages": completion.messages,
+        "turns": list(_turn_fields(completion)),
+    }
+
+
+def score_fields(completion: Completion) -> dict[str, Any]:
+    score = completion.score
+    parts = {"components": score.components, "metrics": score.metrics, "details": score.details}
+    return {"reward": score.reward, "raw_reward": score.reward, **parts, "error": completion.error}
+
+
+def _turn_fields(completion: Completion) -> Iterator[dict[str, Any]]:
+    earlier = None
+    for reply in completion.replies:
+        turn = reply.turn
+        kept = turn.kept_from(earlier) if earlier else 0
+        fields: dict[str, Any] = {name: getattr(turn, name) for name in turn.__match_args__}
+        yield {"kept": kept, **fields, "prompt_ids": turn.prompt_ids[kept:], "message": reply.message}
+        earlier = turn
+
+
+def completion_of(line: dict[str, Any]) -> Completion:
+    replies: list[Reply] = []
+    before: tuple[int, ...] = ()
+    for saved in line["turns"]:
+        sampled = (tuple(saved[name]) for name in ("token_ids", "logprobs", "versions"))
+        token_ids, logprobs, versions = sampled
+        prompt_ids = before[: saved["kept"]] + tuple(saved["prompt_ids"])
+        turn = Turn(
+            prompt_ids, token_ids, logprobs, versions, saved["finish_reason"], saved["usage"] and tuple(saved["usage"])
+        )
+        replies.append(Reply(saved["message"], turn))
+        before = prompt_ids + token_ids
+    metrics = {name: value for name, value in line["metrics"].items() if value is not None}
+    score = Score(line["raw_reward"], line["components"], metrics, line["details"])
+    return Completion(
+        tuple(line["messages"]), tuple(replies), score, line["end_reason"], line["tool_errors"], line["error"]
+    )
+
+
+def read_lines(path: Path, *, torn_end: bool = False) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """(line number, offset, object) for each line that is not blank. A last line may be `torn` by a kill."""
+    try:
+        with path.open("rb") as file:
+            offset = 3 if file.read(3) == b"\xef\xbb\xbf" else 0
+            file.seek(offset)
+            for number, text in enumerate(file, 1):
+                if torn_end and not text.endswith(b"\n"):
+                    return
+                if text.strip():
+                    yield number, offset, _object(text, f"{path}, line {number}")
+                offset += len(text)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _object(text: bytes, where: str) -> dict[str, Any]:
+    try:
+        if not isinstance(line := loads(text), dict):
+            raise BadInput("a rollout should be an object")
+    except BadInput as error:
+        raise ConfigError(f"{where}: {error}") from error
+    return line

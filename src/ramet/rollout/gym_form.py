@@ -1,0 +1,93 @@
+"""Rollouts and their statistics as NeMo Gym writes them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean, median, stdev
+from typing import Any
+
+from ramet.chat import responses
+from ramet.records import Completion, Reply, Task
+from ramet.rollout.passes import majority_at, pass_at
+from ramet.rollout.replay import replies_in
+
+TASK_INDEX, ROLLOUT_INDEX = "_ng_task_index", "_ng_rollout_index"
+
+
+def gym_response(completion: Completion, task: Task, model: str) -> dict[str, Any]:
+    """The episode from the model's first reply on, with each call's token fields."""
+    said = [reply.message for reply in completion.replies[:1]]
+    start = min(len(task.prompt.messages), max(0, len(completion.messages) - 1))
+    start = next((n for n, message in enumerate(completion.messages) if n >= start and message in said), start)
+    output = responses.items_of(completion.messages[start:] if said else (), completion.replies)
+    tools = task.prompt.tools
+    response = responses.response(output, completion.replies, model=model, tools=tools, cut_short=completion.truncated)
+    return response | {"metadata": {"end_reason": completion.end_reason}}
+
+
+def gym_rollout(completion: Completion, task: Task, model: str) -> dict[str, Any]:
+    """What an agent's `/run` answers. Unlike Gym's, it keeps the whole row."""
+    request = responses.request_of(task.row, task.prompt.messages, task.prompt.tools)
+    line = task.row | {"responses_create_params": request, "response": gym_response(completion, task, model)}
+    return line | verdict(completion)
+
+
+def verdict(completion: Completion) -> dict[str, Any]:
+    """Gym has no rollout without a reward, but marks one that must not be learned from."""
+    if completion.error:
+        failure = {"failure_reason": completion.error, "_ng_failure_class": "not_scored"}
+        return {"reward": 0.0, "mask_sample": True, **failure}
+    score = completion.score
+    components = {"reward_components": score.components} if score.components else {}
+    return {**score.metrics, **score.details, **components, "reward": score.reward, "mask_sample": False}
+
+
+def gym_replies(line: dict[str, Any]) -> list[Reply]:
+    messages = responses.output_messages(line.get("response"))
+    return replies_in(messages, cut_short=bool(line["response"].get("incomplete_details")))
+
+
+def aggregate(rollouts: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """The reply of `/aggregate_metrics`. Masked rollouts are left out, and pass@k is in percent."""
+    tasks: defaultdict[Any, list[dict[str, Any]]] = defaultdict(list)
+    for rollout in rollouts:
+        if not rollout.get("mask_sample") and isinstance(rollout.get("reward"), int | float):
+            usage = (rollout.get("response") or {}).get("usage") or {}
+            numbers = {key: value for key, value in (usage | rollout).items() if isinstance(value, int | float)}
+            tasks[rollout.get(TASK_INDEX, 0)].append(numbers | {"_answer": rollout.get("extracted_answer")})
+    for group in tasks.values():
+        group.sort(key=lambda rollout: rollout.get(ROLLOUT_INDEX, 0))
+    overall = _statistics([rollout for group in tasks.values() for rollout in group]) | _passes(list(tasks.values()))
+    return {
+        "group_level_metrics": [
+            {TASK_INDEX: index, "num_rollouts": len(group), **_statistics(group)} for index, group in tasks.items()
+        ],
+        "agent_metrics": overall,
+        "key_metrics": {key: value for key, value in overall.items() if key.startswith("mean/")},
+    }
+
+
+def _statistics(rollouts: Sequence[dict[str, Any]]) -> dict[str, float]:
+    statistics: dict[str, float] = {}
+    for name in dict.fromkeys(key for rollout in rollouts for key in rollout):
+        if not name.startswith("_") and name not in ("id", "mask_sample"):
+            values = [float(rollout[name]) for rollout in rollouts if name in rollout]
+            found = fmean(values), max(values), min(values), median(values), stdev(values) if len(values) > 1 else 0.0
+            statistics |= zip(
+                (f"{kind}/{name}" for kind in ("mean", "max", "min", "median", "std")), found, strict=True
+            )
+    return statistics
+
+
+def _passes(groups: Sequence[Sequence[dict[str, Any]]]) -> dict[str, float]:
+    votes = [
+        [(None if (a := each["_answer"]) is None else str(a), each["reward"]) for each in group] for group in groups
+    ]
+    passes: dict[str, float] = {}
+    for k in range(1, max(map(len, groups), default=0) + 1):
+        rewards = [[reward for _, reward in group] for group in votes if len(group) >= k]
+        best = (pass_at(k, group) if set(group) <= {0, 1} else max(group[:k]) for group in rewards)
+        passes[f"pass@{k}/accuracy"] = 100 * fmean(best)
+        passes[f"pass@1[avg-of-{k}]/accuracy"] = 100 * fmean(fmean(group[:k]) for group in rewards)
+        if any(answer is not None for group in votes for answer, _ in group):
+            passes[f"majority@{k}/accuracy"] = 100 * fmean(majority_at(k, group) for group in votes if len(group) >= k)
+    return passes

@@ -1,0 +1,89 @@
+"""A `ChatModel` on an engine that takes and gives token ids."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ramet.chat.messages import TOKEN_FIELDS
+from ramet.engines.base import Dialogue, Request
+from ramet.engines.settings import GenerationSettings
+from ramet.errors import BadInput, OutOfContext, describe
+from ramet.records import Prompt, Reply, Sampling
+from ramet.rollout.chat import ChatFormat
+from ramet.rollout.gate import Gate
+from ramet.rollout.transcript import Transcript
+
+
+@dataclass(frozen=True, slots=True)
+class TokenModel:
+    """The model as one environment sees it."""
+
+    gate: Gate
+    chat: ChatFormat
+    generation: GenerationSettings
+    context_length: int
+    vocabulary: int
+
+    def open(self, *, ordered: bool = True) -> Dialogue:
+        return _TokenDialogue(self, self.gate.open() if ordered else None)
+
+
+class _TokenDialogue(Dialogue):
+    def __init__(self, model: TokenModel, ticket: int | None) -> None:
+        self._model = model
+        self._ticket = ticket
+        self._transcript = Transcript(model.chat)
+
+    async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
+        model, generation = self._model, self._model.generation
+        prompt_text, ids = self._write(prompt)
+        if len(ids) >= model.context_length:
+            raise OutOfContext(f"the prompt has {len(ids)} tokens, and the context holds {model.context_length}")
+        limits = (model.context_length - len(ids), generation.max_new_tokens, prompt.max_new_tokens)
+        request = Request(
+            ids,
+            max_new_tokens=min(limit for limit in limits if limit is not None),
+            sampling=sampling,
+            seed=seed,
+            stop_strings=(*(generation.stop_strings or ()), *prompt.stop_strings),
+            stop_token_ids=frozenset(generation.stop_token_ids or ()),
+        )
+        turn = await model.gate.generate(self._ticket, request)
+        text = model.chat.decode(turn, request.stop_strings)
+        # As in the OpenAI API, a caller does not get its own stop string back.
+        text = next((text.removesuffix(stop) for stop in prompt.stop_strings if text.endswith(stop)), text)
+        message = {"role": "assistant", "content": text}
+        if prompt.raw is None:
+            message = model.chat.message(text, prompt, prompt_text)
+        if turn.finish_reason != "stop_string" or not prompt.stop_strings:
+            self._transcript.add(prompt, message, turn)
+        return Reply(message, turn)
+
+    def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
+        return self._write(prompt)[1]
+
+    @contextmanager
+    def away(self) -> Iterator[None]:
+        self.close()
+        try:
+            yield
+        finally:
+            if self._ticket is not None:
+                self._model.gate.reopen(self._ticket)
+
+    def close(self) -> None:
+        if self._ticket is not None:
+            self._model.gate.close(self._ticket)
+
+    def _write(self, prompt: Prompt) -> tuple[str, tuple[int, ...]]:
+        try:
+            text, ids = self._transcript.prompt(prompt)
+        except Exception as error:
+            raise BadInput(f"the prompt cannot be written out: {describe(error)}") from error
+        if not ids:
+            raise BadInput("the prompt is empty")
+        # One wrong id from a caller would fail the whole batch that it ran in.
+        foreign = isinstance(prompt.raw, tuple) or any(TOKEN_FIELDS[0] in message for message in prompt.messages)
+        if foreign and not all(type(token) is int and 0 <= token < self._model.vocabulary for token in ids):
+            raise BadInput(f"token ids should be whole numbers from 0 to {self._model.vocabulary - 1}")
+        return text, ids

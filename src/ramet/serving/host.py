@@ -1,0 +1,94 @@
+"""The process behind `server: true`. It plays whole groups, whose model calls go back to the run's gateway."""
+
+import asyncio
+import json
+import logging
+import os
+import sys
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from aiohttp import web
+
+from ramet.engines.base import Dialogue
+from ramet.envs.loading import EnvironmentLoader
+from ramet.envs.remote import JOB_VARIABLE
+from ramet.envs.settings import EnvironmentSettings
+from ramet.errors import BadInput, EpisodeOver, OutOfContext, RametError, describe
+from ramet.loops import run_async
+from ramet.records import Completion, Prompt, Reply, Sampling, Task, Turn
+from ramet.rollout.episode import Route
+from ramet.rollout.manager import RolloutManager
+from ramet.rollout.replay import NoModel
+from ramet.web.client import Client
+from ramet.web.server import body_of, reply, serving
+
+
+class _Relay(Dialogue):
+    """The run decides the sampling, the seed and the limits, so none of them is sent."""
+
+    def __init__(self, gateway: Client, rollout: str, *, ordered: bool) -> None:
+        self.closing: asyncio.Task[Any] | None = None
+        self._gateway = gateway
+        self._path = f"/rollouts/{rollout}"
+        self._ordered = ordered
+
+    async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
+        answer = await self._gateway.post(f"{self._path}/call", {"messages": prompt.messages, "tools": prompt.tools})
+        if answer.status == 400:
+            error = json.loads(answer.body)["error"]
+            kinds = {"context_length_exceeded": OutOfContext, "max_turns_exceeded": EpisodeOver}
+            raise kinds.get(error["code"], BadInput)(error["message"])
+        body = answer.json()
+        return Reply(body["message"], Turn((), (), (), (), body["finish_reason"], tuple(body["usage"])))
+
+    def close(self) -> None:
+        """Tell the run, or its next batch would wait while this episode is scored."""
+        if self._ordered and self.closing is None:
+            self.closing = asyncio.create_task(self._gateway.post(f"{self._path}/close", {}))
+
+
+async def host(name: str, settings: EnvironmentSettings, port: int, gateway_url: str) -> None:
+    async with AsyncExitStack() as stack:
+        environment = EnvironmentLoader(stack).load(name, settings)
+        # The run has the deadline, and hangs up when it passes.
+        manager = RolloutManager({name: Route(environment, NoModel(), sys.maxsize, None)}, seed=0)
+        gateway = Client(gateway_url, "the gateway", connections=None, timeout_s=None)
+        stack.push_async_callback(gateway.close)
+
+        async def run_group(request: web.Request) -> web.Response:
+            body = await body_of(request)
+            relays = [_Relay(gateway, rollout, ordered=body["ordered"]) for rollout in body["rollouts"]]
+            try:
+                environment.check_row(body["row"])
+            except Exception as error:
+                return reply({"results": [{"error": f"the row is refused: {describe(error)}"}] * len(relays)})
+            task = Task("", name, Prompt(tuple(body["messages"]), tuple(body["tools"])), body["row"])
+            record = await manager.run_on(task, relays, Sampling())
+            await asyncio.gather(*(relay.closing for relay in relays if relay.closing), return_exceptions=True)
+            return reply(
+                {"results": list(map(_result, record.completions)) or [{"error": record.skipped}] * len(relays)}
+            )
+
+        await stack.enter_async_context(serving([web.post("/run_group", run_group)], port=port))
+        await asyncio.Event().wait()
+
+
+def _result(completion: Completion) -> dict[str, Any]:
+    return {name: getattr(completion, name) for name in ("messages", "tool_errors", "score", "error")}
+
+
+def main() -> None:
+    job = json.loads(os.environ.pop(JOB_VARIABLE))
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    own = {"server": False, "requirements": None, "max_concurrency": None}
+    settings = EnvironmentSettings.model_validate(job["settings"] | own)
+    try:
+        with suppress(KeyboardInterrupt):
+            run_async(host(job["name"], settings, job["port"], job["gateway_url"]))
+    except RametError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

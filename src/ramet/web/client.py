@@ -1,0 +1,148 @@
+"""A pool of connections to one server. Calls beyond its size wait their turn, and each has a deadline."""
+
+import asyncio
+import resource
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from ramet.encoding import dumps, loads
+from ramet.errors import BadInput, ConfigError, NotScored, describe
+
+MAX_REPLY_BYTES = 256 << 20
+
+_RETRIED_STATUSES = {408, 429, 500, 502, 503, 504}
+_BACKOFF_S = 0.25
+# Below the 5 s after which uvicorn closes an idle connection, as a request sent into that moment is lost.
+_KEEPALIVE_S = 4
+
+
+class Unreachable(NotScored):
+    """A call brought no usable reply."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    where: str
+    status: int
+    body: bytes
+    cookies: Mapping[str, str]
+
+    @property
+    def text(self) -> str:
+        return self.body.decode(errors="replace")
+
+    def complaint(self) -> str:
+        return f"{self.where} answered {self.status}: {' '.join(self.text.split()):.300}"
+
+    def json(self) -> Any:
+        if self.status >= 300:
+            raise Unreachable(self.complaint())
+        try:
+            return loads(self.body)
+        except BadInput as error:
+            raise Unreachable(f"{self.complaint()}, which is {error}") from error
+
+
+def within_file_limit(wanted: int, files_each: int = 1) -> int:
+    """So many connections or processes that several pools of them stay clear of the limit on open files."""
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return wanted if soft == resource.RLIM_INFINITY else max(1, min(wanted, soft // (4 * files_each)))
+
+
+class Client:
+    """`name` stands for the server in errors. Cookies are never kept: they belong to an episode, not to the pool.
+
+    Leave out `connections` or `timeout_s` only where the caller has a bound of its own.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        name: str,
+        *,
+        token: str | None = None,
+        connections: int | None = 256,
+        timeout_s: float | None = 600,
+    ) -> None:
+        self.url = url.rstrip("/")
+        self.name = name
+        self._token = token
+        self._timeout_s = timeout_s
+        self._slots = asyncio.Semaphore(within_file_limit(connections) if connections else sys.maxsize)
+        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
+        self._session: aiohttp.ClientSession | None = None
+
+    async def get(self, path: str) -> Answer:
+        return await self._send("GET", path, None, {})
+
+    async def post(
+        self, path: str, body: Any, *, cookies: Mapping[str, str] | None = None, attempts: int = 1
+    ) -> Answer:
+        """Only a call without effects should be given more than one attempt."""
+        data = dumps(body)
+        for attempt in range(1, attempts):
+            try:
+                if (answer := await self._send("POST", path, data, cookies or {})).status not in _RETRIED_STATUSES:
+                    return answer
+            except Unreachable as error:
+                if isinstance(error.__cause__, TimeoutError):
+                    raise
+            await asyncio.sleep(_BACKOFF_S * 4 ** (attempt - 1))
+        return await self._send("POST", path, data, cookies or {})
+
+    async def require(self) -> None:
+        """Raise unless something answers at the URL."""
+        try:
+            async with asyncio.timeout(10):
+                await self.get("/")
+        except (Unreachable, TimeoutError) as error:
+            raise ConfigError(f"nothing answers at {self.url} for {self.name}") from error
+
+    async def close(self) -> None:
+        if self._session is not None:
+            await self._session.close()
+
+    async def _send(self, method: str, path: str, data: bytes | None, cookies: Mapping[str, str]) -> Answer:
+        where = f"{self.name} ({method} {path})"
+        headers = {"Cookie": "; ".join(f"{key}={value}" for key, value in cookies.items())} if cookies else None
+        try:
+            async with (
+                self._slots,
+                asyncio.timeout(self._timeout_s),
+                self._open().request(
+                    method, URL(self.url + path), data=data, headers=headers, allow_redirects=False
+                ) as response,
+            ):
+                body = await _read(response, where)
+        except TimeoutError as error:
+            raise Unreachable(f"{where} did not answer within {self._timeout_s} s") from error
+        except (aiohttp.ClientError, OSError) as error:
+            raise Unreachable(f"{where} failed: {describe(error)}") from error
+        if self._token and response.status >= 300:
+            body = body.replace(self._token.encode(), b"<secret>")
+        pairs = (line.partition(";")[0].partition("=") for line in response.headers.getall("Set-Cookie", ()))
+        return Answer(where, response.status, body, {key.strip(): value for key, _, value in pairs})
+
+    def _open(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
+                headers=self._headers,
+                cookie_jar=aiohttp.DummyCookieJar(),
+                timeout=aiohttp.ClientTimeout(),
+            )
+        return self._session
+
+
+async def _read(response: aiohttp.ClientResponse, where: str) -> bytes:
+    chunks, size = [], 0
+    async for chunk in response.content.iter_any():
+        chunks.append(chunk)
+        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+            raise Unreachable(f"{where} answered with more than {MAX_REPLY_BYTES >> 20} MiB")
+    return b"".join(chunks)
