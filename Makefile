@@ -1,8 +1,9 @@
 PYTHON ?= python3
+GYM_PYTHON ?= >=3.13.14,<3.14
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 
-.PHONY: demo test test-slow lint docs bench lock
+.PHONY: demo test test-slow lint docs bench bench-gym lock
 
 demo: .venv/.installed
 	$(BIN)/ramet train quickstart
@@ -10,9 +11,9 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -m "not slow"
 
-test-slow: .venv/.installed-dev
+test-slow: .venv/.installed-dev .venv-gym/.installed
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include "*.json" --include "*.txt" --include model.safetensors
-	$(BIN)/pytest -m slow
+	RAMET_GYM_VENV=$(CURDIR)/.venv-gym $(BIN)/pytest -m slow
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
@@ -27,9 +28,13 @@ bench: .venv/.installed .venv-trl/.installed
 	$(BIN)/python benchmarks/step_time.py --trl-python .venv-trl/bin/python
 	$(BIN)/python benchmarks/sampling.py
 
+# Gym's launcher starts Ray, which listens on every interface, so this runs in a network of its own. It needs root.
+bench-gym: .venv/.installed-dev .venv-gym/.installed
+	unshare --net sh -c 'ip link set lo up && $(BIN)/python benchmarks/rollout_rate.py --gym-venv .venv-gym'
+
 # pyproject.toml gives torch a range; the lock holds the release that the tests and the benchmarks run on.
-lock:
-	echo torch==2.13.0 | uv pip compile pyproject.toml --extra dev --constraint - --universal --python-version 3.11 \
+lock: | .venv/.installed
+	echo torch==2.13.0 | $(BIN)/uv pip compile pyproject.toml --extra dev --constraint - --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file requirements.lock
 
 $(BIN)/python:
@@ -47,4 +52,9 @@ $(BIN)/python:
 .venv-trl/.installed: requirements.lock
 	$(PYTHON) -m venv .venv-trl
 	.venv-trl/bin/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock trl==1.20.0
+	touch $@
+
+.venv-gym/.installed: | .venv/.installed-dev
+	$(BIN)/uv venv --quiet --clear --no-project --python '$(GYM_PYTHON)' .venv-gym
+	$(BIN)/uv pip install --quiet --python .venv-gym/bin/python nemo-gym==0.7.0
 	touch $@

@@ -6,6 +6,8 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABL
 import pytest
 import torch
 
+from support.counting import teach_counting
+from support.endpoint import ScriptedEndpoint
 from support.models import END, END_OF_TURN, tiny_module, tiny_tokenizer
 from support.project import Project
 
@@ -16,6 +18,8 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("peer") and "RAMET_GYM_VENV" not in os.environ:
+        pytest.skip("needs NeMo Gym; `make test-slow` installs it")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -37,3 +41,14 @@ def model_dir(tmp_path_factory):
 def project(tmp_path, model_dir, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Project(tmp_path, model_dir)
+
+
+@pytest.fixture(scope="session")
+def counting_model_dir(tmp_path_factory):
+    return teach_counting(tmp_path_factory.mktemp("counting-llama"))
+
+
+@pytest.fixture
+def endpoint():
+    with ScriptedEndpoint() as running:
+        yield running

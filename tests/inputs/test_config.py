@@ -51,7 +51,7 @@ def test_a_path_is_relative_to_whoever_gave_it(project, monkeypatch):
     config = load(child, "run_dir=out")
     assert config.run_dir == project.path / "elsewhere" / "out"
     assert config.data.validation["validation"][0].path == config.data.train[0].path == project.path / "train.jsonl"
-    assert config.env["main"].reward == f"{project.path}/rewards.py:noise"
+    assert config.env.named["main"].reward == f"{project.path}/rewards.py:noise"
     assert load(child, "data.train=rows.jsonl").data.train[0].path == project.path / "elsewhere" / "rows.jsonl"
 
 
@@ -155,7 +155,7 @@ def test_a_setting_that_does_not_fit_the_model_is_refused(project, override, exp
 
 def test_the_saved_config_loads_to_the_same_settings(project):
     config = load(project.config, r"env.main.args.pattern=\${kept}", "data.validation={easy: held-out.jsonl}")
-    assert config.env["main"].args == {"pattern": "${kept}"}
+    assert config.env.named["main"].args == {"pattern": "${kept}"}
     assert load(project.write("copy/config.yaml", yaml.safe_dump(as_saved(config)))) == config
 
 

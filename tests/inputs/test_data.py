@@ -29,7 +29,9 @@ def table(tmp_path):
             if content is not None:
                 settings["path"] = tmp_path / name
                 settings["path"].write_bytes(content if isinstance(content, bytes) else as_json_lines(content))
-            return stack.enter_context(closing(Table(SourceSettings(**settings), environments)))
+            return stack.enter_context(
+                closing(Table(SourceSettings(**settings), {name: name for name in environments}))
+            )
 
         yield open_table
 

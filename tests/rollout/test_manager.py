@@ -34,8 +34,10 @@ class Chat(Environment):
 
 
 def without_logprobs(record):
-    completions = [replace(c, turns=tuple(replace(t, logprobs=()) for t in c.turns)) for c in record.completions]
-    return replace(record, completions=completions)
+    def cleared(completion):
+        return replace(completion, replies=[(r.message, replace(r.turn, logprobs=())) for r in completion.replies])
+
+    return replace(record, completions=list(map(cleared, record.completions)))
 
 
 def logprobs(record):

@@ -85,7 +85,7 @@ def test_a_scorer_that_hangs_meets_its_deadline(asynchronous):
         record = run(manager_for(RewardFunction(function), timeout_s=0.1))
     finally:
         release.set()
-    assert record.rewards == [] and "env.main.timeout_s (0.1 s)" in record.first_error
+    assert record.rewards == [] and "within its timeout_s (0.1 s)" in record.first_error
 
 
 def test_waiting_for_the_model_does_not_count_against_the_deadline():

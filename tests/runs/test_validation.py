@@ -37,7 +37,7 @@ def test_evaluating_a_checkpoint_repeats_its_validation(project):
 def test_validation_has_its_own_temperature_and_size(project):
     project.write_rows("held-out.jsonl", [{"prompt": "The same"}] * 9)
     for temperature, distinct in [("null", 5), (0, 1)]:
-        sizes = "grpo={max_val_samples: 5, val_batch_size: 2}"
+        sizes = "eval={limit: 5, concurrency: 2}"
         lines = project.evaluate(VALIDATION, sizes, f"policy.generation.val_temperature={temperature}").rollouts(
             "validation"
         )

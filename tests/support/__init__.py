@@ -1,1 +1,5 @@
 """Tiny real models, and helpers to run them."""
+
+import pytest
+
+pytest.register_assert_rewrite("support.grading")

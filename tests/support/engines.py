@@ -33,17 +33,20 @@ def generate(engine, requests):
 
 
 class ScriptedEngine:
-    """Replies with `script(prompt text, number of the call)`, within the request's limit."""
+    """Replies with `script(prompt text, number of the call)`, as text or ids, within the request's limit."""
 
-    def __init__(self, script=lambda prompt, call: f"reply {call}"):
+    def __init__(self, script=lambda prompt, call: f"reply {call}", tokenizer=None):
         self.requests = []
         self._script = script
-        self._tokenizer = tiny_tokenizer()
+        self._tokenizer = tokenizer or tiny_tokenizer()
 
     async def generate(self, request):
         self.requests.append(request)
         text = self._script(self._tokenizer.decode(request.prompt_ids), len(self.requests) - 1)
         await asyncio.sleep(0)
-        ids = (*self._tokenizer.encode(text, add_special_tokens=False), END_OF_TURN)[: request.max_new_tokens]
+        ids = (
+            *(text if isinstance(text, list) else self._tokenizer.encode(text, add_special_tokens=False)),
+            END_OF_TURN,
+        )[: request.max_new_tokens]
         reason = "end_token" if ids[-1] == END_OF_TURN else "length"
         return Turn(request.prompt_ids, ids, (-1.0,) * len(ids), (0,) * len(ids), reason)

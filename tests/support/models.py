@@ -17,6 +17,16 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<turn>a:{% if enable_thinking is false %}[brief]{% endif %}{% endif %}"
 )
 
+# Like Qwen3's, it has a place for tools and their calls, and shows reasoning only after the last user message.
+TOOL_TEMPLATE = (
+    "{{ bos_token }}{% for tool in tools or [] %}[{{ tool.function.name[:3] }}]{% endfor %}"
+    "{% for message in messages %}<turn>{{ message.role[0] }}:"
+    "{% if message.reasoning_content and not messages[loop.index:] | selectattr('role', 'eq', 'user') | list %}"
+    "<think>{{ message.reasoning_content }}</think>{% endif %}{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<end>{% endfor %}{% if add_generation_prompt %}<turn>a:{% endif %}"
+)
+
 _SIZES = {
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -60,10 +70,10 @@ def tiny_policy(architecture="llama", *, device="cpu", dtype=torch.float32, shar
     return Policy(Network(tiny_module(architecture, **changes).to(device), share=share), dtype)
 
 
-def tiny_tokenizer(template=TEMPLATE):
+def tiny_tokenizer(template=TEMPLATE, merges=()):
     """One token for each byte. Like Llama's, it adds a start token itself, and its template writes one too."""
-    pieces = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    pieces = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, list(merges)))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", START)])

@@ -1,9 +1,12 @@
 """A user's folder with a config, data and rewards, and a reader for the run folders that it makes."""
 
 import json
+import re
 import subprocess
 import sys
 import textwrap
+import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +30,13 @@ def constant(answer, row):
 
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
 
 
 def command(*arguments):
@@ -113,11 +123,40 @@ class Project:
     def use(self, source, kind="reward", name="custom"):
         """Make the function or class `name` in the source the only environment."""
         self.write("custom.py", source)
-        config = yaml.safe_load(self.config.read_text())
-        self.write("config.yaml", yaml.safe_dump(config | {"env": {"main": {kind: f"custom.py:{name}"}}}))
+        self.configure(env={"main": {kind: f"custom.py:{name}"}})
+
+    def configure(self, **sections):
+        """Replace whole sections of the config."""
+        self.write("config.yaml", yaml.safe_dump(yaml.safe_load(self.config.read_text()) | sections))
+
+    def ask(self, endpoint, **generation):
+        """Make a scripted endpoint the policy."""
+        generation = {"backend": "openai", "base_url": endpoint.url, **generation}
+        self.configure(policy={"model_name": "scripted", "generation": generation})
 
     def train(self, *overrides):
         return Run(ramet.train(self.config, overrides, quiet=True).run_dir)
+
+    def rescore(self, rollouts, *overrides):
+        ramet.rescore(self.config, overrides, rollouts=rollouts, output=self.path / "rescored.jsonl", quiet=True)
+        return read_lines(self.path / "rescored.jsonl")
+
+    @contextmanager
+    def serving(self, *arguments, config=None):
+        """`ramet serve`, as the URL of each server, with the head server's under `head`."""
+        arguments = command("serve", config or self.config, "--port", 0, *arguments)
+        with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                urls = {}
+                for line in process.stdout:
+                    if found := re.fullmatch(r"(?:(\w+):|Ready.*) (http://\S+)\n", line):
+                        urls[found[1] or "head"] = found[2]
+                    if "head" in urls:
+                        break
+                assert "head" in urls
+                yield urls | {"pid": process.pid}
+            finally:
+                process.terminate()
 
     def evaluate(self, *overrides):
         return Run(ramet.evaluate(self.config, overrides, quiet=True).run_dir)

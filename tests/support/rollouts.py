@@ -1,6 +1,7 @@
 """A rollout manager with one environment."""
 
 import asyncio
+import json
 
 from ramet.engines.settings import GenerationSettings
 from ramet.records import Prompt, Sampling, Task
@@ -8,18 +9,23 @@ from ramet.rollout.chat import ChatFormat
 from ramet.rollout.episode import Route
 from ramet.rollout.gate import Gate
 from ramet.rollout.manager import RolloutManager
+from ramet.rollout.token_model import TokenModel
 from support.engines import ScriptedEngine
-from support.models import CONTEXT, tiny_tokenizer
+from support.models import CONTEXT, TEMPLATE, tiny_tokenizer
 
 
 def task(text="Hello", group_id="group", **row):
     return Task(group_id, "main", Prompt(({"role": "user", "content": text},)), {"prompt": text, **row})
 
 
-def manager_for(environment, engine=None, *, context=CONTEXT, timeout_s=20.0, patience=20.0, seed=0, **generation):
-    chat = ChatFormat(tiny_tokenizer(), templated=True)
-    route = Route(environment, chat, GenerationSettings(**generation), context, timeout_s)
-    return RolloutManager({"main": route}, Gate(engine or ScriptedEngine(), patience), seed)
+def model_for(engine=None, *, tokenizer=None, context=CONTEXT, patience=20.0, **generation):
+    tokenizer = tokenizer or tiny_tokenizer()
+    gate, chat = Gate(engine or ScriptedEngine(), patience), ChatFormat(tokenizer, templated=True)
+    return TokenModel(gate, chat, GenerationSettings(**generation), context, len(tokenizer))
+
+
+def manager_for(environment, engine=None, *, timeout_s=20.0, max_turns=8, seed=0, **model):
+    return RolloutManager({"main": Route(environment, model_for(engine, **model), max_turns, timeout_s)}, seed)
 
 
 def run(manager, one_task=None, count=4):
@@ -31,3 +37,15 @@ def stream(manager, tasks, count=4):
         return [record async for record in manager.stream(tasks, count, Sampling())]
 
     return asyncio.run(collect())
+
+
+def play(environment, *replies, one_task=None, template=TEMPLATE, **options):
+    """One rollout in which the model gives these replies, the last of them for good."""
+    engine = ScriptedEngine(lambda _, call: replies[min(call, len(replies) - 1)])
+    manager = manager_for(environment, engine, **{"tokenizer": tiny_tokenizer(template), "context": 4000, **options})
+    (completion,) = run(manager, one_task, count=1).completions
+    return completion
+
+
+def tool_call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments}, separators=(',', ':'))}</tool_call>"

@@ -1,0 +1,156 @@
+"""One task, wherever its environment runs and whoever plays its episodes, gives the same tokens and rewards."""
+
+import os
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.counting import ROWS
+
+AGENT = """
+import json, os, openai
+
+def play(base_url, row):
+    request, count = row["responses_create_params"], row["initial_count"]
+    messages = request["input"]
+    tools = [{"type": "function", "function": tool} for tool in request["tools"]]
+    with openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0) as client:
+        while True:
+            message = client.chat.completions.create(model="any", messages=messages, tools=tools).choices[0].message
+            if not message.tool_calls:
+                return float(count == row["expected_count"])
+            messages.append({"role": "assistant", "content": message.content, "tool_calls": message.tool_calls})
+            for call in message.tool_calls:
+                count += json.loads(call.function.arguments)["count"]
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": '{"success":true}'})
+
+if __name__ == "__main__":
+    reward = play(os.environ["OPENAI_BASE_URL"], json.load(open(os.environ["RAMET_ROW"])))
+    json.dump(reward, open(os.environ["RAMET_RESULT"], "w"))
+"""
+OUR_GYM = {"config_paths": ["gym/counter.yaml"]}
+REAL_GYM = {
+    "config_paths": ["resources_servers/example_session_state_mgmt/configs/example_session_state_mgmt.yaml"],
+    "venv": os.environ.get("RAMET_GYM_VENV"),
+}
+FAMILIES = {
+    "own server": {"main": {"type": "counter", "server": True}},
+    "served by ramet": None,
+    "agent function": {"main": {"agent": "agent.py:play"}},
+    "gym-style server": {"nemo_gym": OUR_GYM},
+    "gym-style agent": {"nemo_gym": OUR_GYM | {"launch_simple_agent": True}},
+}
+SLOW_FAMILIES = {"agent program": {"main": {"agent": ["python", "agent.py"], "max_concurrency": 2}}}
+PEER_FAMILIES = {
+    "gym server": {"nemo_gym": REAL_GYM},
+    "gym agent": {"nemo_gym": REAL_GYM | {"launch_simple_agent": True}},
+}
+
+
+@pytest.fixture
+def counting(project, counting_model_dir):
+    project.write_rows("train.jsonl", ROWS)
+    project.write("agent.py", AGENT)
+    shutil.copytree(Path(__file__).parents[1] / "support" / "gym_tree", project.path / "gym")
+    generation = {"max_new_tokens": 100, "top_p": 0.9}
+    project.configure(
+        policy={"model_name": str(counting_model_dir), "device": "cpu", "generation": generation},
+        env={"main": {"type": "counter"}},
+    )
+    return project
+
+
+def essence(lines):
+    turns = ([(turn["kept"], turn["prompt_ids"], turn["token_ids"]) for turn in line["turns"]] for line in lines)
+    return list(zip(turns, ((line["reward"], line["advantage"], line["end_reason"]) for line in lines), strict=True))
+
+
+@pytest.mark.parametrize(
+    "environments",
+    [
+        *(pytest.param(value, id=name) for name, value in FAMILIES.items()),
+        *(pytest.param(value, id=name, marks=pytest.mark.slow) for name, value in SLOW_FAMILIES.items()),
+        *(
+            pytest.param(value, id=name, marks=[pytest.mark.slow, pytest.mark.peer])
+            for name, value in PEER_FAMILIES.items()
+        ),
+    ],
+)
+def test_training_and_rescoring_give_what_they_give_in_process(counting, environments):
+    reference = counting.train("run_dir=reference").rollouts()
+    assert {line["reward"] for line in reference} == {0, 1} and {len(line["turns"]) for line in reference} == {2}
+
+    with ExitStack() as stack:
+        counting.configure(env=environments or {"main": {"url": stack.enter_context(counting.serving())["main"]}})
+        run = counting.train()
+        rescored = counting.rescore(run.path / "rollouts" / "train_000001.jsonl")
+    assert essence(run.rollouts()) == essence(reference)
+    assert max(run.column("token_mult_prob_error")) < 1.001 and run.column("branches_per_sample") == [0, 0]
+    assert [[message["role"] for message in line["messages"]] for line in run.rollouts()] == [
+        ["user", "assistant", "tool", "assistant"]
+    ] * 24
+    assert [line["reward"] for line in rescored] == [line["reward"] for line in reference[:12]]
+    assert "kept a batch waiting" not in run.log() and not psutil.Process().children()
+
+
+def test_an_agent_that_passes_nothing_on_is_tied_to_its_rollout_by_the_tokens(counting):
+    forgetful = {"responses_api_agents": {"simple_agent": {"drop_metadata": True}}}
+    counting.configure(env={"nemo_gym": OUR_GYM | {"launch_simple_agent": True, "counter_agent": forgetful}})
+    run = counting.train()
+    assert run.column("turns_per_sample/mean") == [2, 2] and run.column("num_unscored_rollouts") == [0, 0]
+    assert max(run.column("token_mult_prob_error")) < 1.001 and run.column("branches_per_sample") == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["own server", "gym-style server", "gym-style agent"])
+def test_the_limit_on_turns_holds_everywhere(counting, name):
+    counting.configure(env=FAMILIES[name])
+    run = counting.train("grpo={max_rollout_turns: 1, max_num_steps: 1}")
+    assert {(len(line["turns"]), line["end_reason"], line["error"]) for line in run.rollouts()} == {
+        (1, "max_turns", None)
+    }
+
+
+def test_a_rollout_of_several_sequences_has_one_vote(project):
+    """Failure mode 13."""
+    source = """
+        import ramet
+
+        class custom(ramet.Environment):
+            async def rollout(self, episode):
+                for part in range(1 if episode.index else 3):
+                    episode.messages = [{"role": "user", "content": f"Part {part}"}]
+                    await episode.generate()
+
+            def score(self, episode):
+                return 1 - episode.index
+    """
+    project.use(source, "type")
+    raw = "grpo.adv_estimator={use_leave_one_out_baseline: false, normalize_rewards: false}"
+    run = project.train("grpo={num_generations_per_prompt: 2, max_num_steps: 1}", raw)
+    assert [(len(line["turns"]), line["advantage"]) for line in run.rollouts()] == [(3, 0.5), (1, -0.5)] * 3
+    assert run.column("branches_per_sample") == [1] and run.column("token_mult_prob_error")[0] < 1.001
+    assert run.column("global_valid_toks") == [
+        sum(len(t["token_ids"]) for line in run.rollouts() for t in line["turns"])
+    ]
+
+
+def test_a_reward_function_that_runs_away_is_killed(project):
+    """Failure mode 14."""
+    project.use(
+        "def custom(answer, row, base):\n  return base**base**base**base if row['id'] == 1 else hash(answer) % 9"
+    )
+    run = project.train("env.main={grader_timeout_s: 0.3, args: {base: 9}}", "data.shuffle=false")
+    assert [outcome == "failed" for outcome in run.outcomes()] == [False, True, False, False, False, False]
+    assert "killed at its deadline of 0.3 s" in run.ledger()[1]["reason"] and not psutil.Process().children()
+
+
+def test_a_group_reward_in_its_own_server_sees_whole_groups(project):
+    project.use(
+        "def custom(answers, row):\n  print('ranking', row['id'])\n  return range(len(answers))", "group_reward"
+    )
+    run = project.train("env.main.server=true")
+    assert [line["reward"] for line in run.rollouts()] == [0, 1, 2, 3] * 6
+    assert (run.path / "logs" / "main.log").read_text().count("ranking") == run.log().count("(main) ranking") == 6
