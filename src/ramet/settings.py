@@ -16,6 +16,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(
         extra="forbid",
+        defer_build=True,
         frozen=True,
         strict=True,
         allow_inf_nan=False,

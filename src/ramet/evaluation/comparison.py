@@ -6,8 +6,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from ramet.encoding import dumps
 from ramet.errors import ConfigError
 from ramet.loop.saved_rollouts import read_lines
@@ -24,7 +22,7 @@ def compare(rollouts: Path, baseline: Path) -> dict[str, dict[str, Any]]:
             pairs[label].append((ours[key], theirs[key]))
     if not pairs:
         raise ConfigError(f"eval.baseline: {baseline} has no scored prompt in common with this evaluation")
-    return {label: _paired(np.array(values)) for label, values in pairs.items()}
+    return {label: _paired(values) for label, values in pairs.items()}
 
 
 def _mean_rewards(path: Path) -> dict[tuple[str, str, int], float]:
@@ -35,8 +33,11 @@ def _mean_rewards(path: Path) -> dict[tuple[str, str, int], float]:
     return {key: fmean(values) for key, values in rewards.items()}
 
 
-def _paired(pairs: Any) -> dict[str, Any]:
+def _paired(rewards: list[tuple[float, float]]) -> dict[str, Any]:
     """The mean difference, with a 95% percentile interval from resampling the prompts."""
+    import numpy as np  # Here, as nothing else in an evaluation of an endpoint needs it.
+
+    pairs = np.array(rewards)
     differences = pairs[:, 0] - pairs[:, 1]
     random = np.random.default_rng(0)
     means = [random.choice(differences, len(differences)).mean() for _ in range(_RESAMPLES)]
