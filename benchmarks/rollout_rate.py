@@ -162,6 +162,13 @@ def main() -> None:
         def folder() -> Path:
             return Path(tempfile.mkdtemp(dir=scratch))
 
+        # Both sides start once unmeasured, so that their bytecode is cached.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        ramet(WORKLOADS["`mcqa`"], url, folder(), server=True, count=IN_FLIGHT)
+        if venv:
+            with _gym_servers(WORKLOADS["`mcqa`"], url, home := folder(), venv.absolute(), _gym_variables(home)):
+                pass
+
         print("| Workload | System | Rollouts/s | Beside Gym | Ready in | Memory |", "|---" * 6 + "|", sep="\n")
         for name, workload in WORKLOADS.items():
             results = {"Gym": gym(workload, url, folder(), venv.absolute())} if venv else {}

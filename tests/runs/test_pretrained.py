@@ -1,4 +1,4 @@
-"""The packaged recipe on its real model."""
+"""The packaged recipes on their real model."""
 
 import pytest
 
@@ -14,3 +14,15 @@ def test_the_quickstart_teaches_its_task(tmp_path):
     before, after = run.column("reward", "validation")
     assert before < 0.4 and after >= 0.9
     assert max(run.column("token_mult_prob_error")) < 1.001
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_tools_recipe_trains_on_its_tool_calls(tmp_path):
+    """Two steps only, as the whole recipe takes ten minutes."""
+    short = ["grpo={max_num_steps: 2, val_at_start: false, val_at_end: false}", "checkpointing.enabled=false"]
+    result = run_command("train", "tools", f"run_dir={tmp_path}", "policy.device=cpu", *short, timeout=1200)
+    assert result.returncode == 0, result.stderr
+    run = Run(tmp_path)
+    assert min(run.column("tool_calls_per_sample")) > 0.3 and min(run.column("grad_norm")) > 0
+    assert max(run.column("token_mult_prob_error")) < 1.001 and run.column("branches_per_sample") == [0, 0]

@@ -14,8 +14,9 @@ _URL_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^/@\s]+(?=@)")
 
 def as_saved(config: Config) -> dict[str, Any]:
     """Every setting, with absolute paths and masked secrets. It is itself a config that can be run."""
-    saved: dict[str, Any] = _masked(config.model_dump(mode="json"))
-    return saved
+    values = config.model_dump(mode="json")
+    # An environment's name is no secret's, whatever it ends in.
+    return {**_masked(values), "env": {name: _masked(section) for name, section in values["env"].items()}}
 
 
 def is_secret(key: object) -> bool:
