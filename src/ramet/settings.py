@@ -10,6 +10,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 Conflicts: TypeAlias = Iterator[tuple[str, str]]
 
+_SECRET_KEY = re.compile(r"((api|access|secret|private).?key|token|secret|password|credentials?|authorization)$", re.I)
+
 
 class Settings(BaseModel):
     """A frozen, strictly typed config section. A field's docstring is its entry in the config reference."""
@@ -60,7 +62,12 @@ def folder_of(value: object) -> Path:
 def _path(value: object) -> Path:
     if not isinstance(value, str | Path) or not value:
         raise ValueError(f"should be a path, not {value!r}")
-    return (folder_of(value) / Path(value).expanduser()).resolve()
+    try:
+        path = (folder_of(value) / Path(value).expanduser()).resolve()
+        path.exists()
+    except (OSError, RuntimeError) as error:
+        raise ValueError(f"is no usable path: {error}") from error
+    return path
 
 
 def _file(value: object) -> Path:
@@ -115,6 +122,28 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(value, list | tuple):
         return [map_leaves(item, function) for item in value]
     return function(value)
+
+
+def is_secret(key: object) -> bool:
+    return _SECRET_KEY.search(str(key)) is not None
+
+
+def secrets_in(values: Any) -> set[str]:
+    """The values under the keys that name a secret, for masking other text. A short one would match too much."""
+    leaves = flattened(values)
+    return {
+        value
+        for key, value in leaves
+        if isinstance(value, str) and len(value) > 6 and any(map(is_secret, key.split(".")))
+    }
+
+
+def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping | list) and value:
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from flattened(item, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value
 
 
 def unanchored(value: Any) -> Any:

@@ -33,7 +33,7 @@ def test_programs_are_graded_by_their_tests(sandbox):
         (case(double, numbers, ["2", "5", "6"]), [True, -2]),
         (case(double, [], [], packed=packed), [True]),
         (case("print('ok'); 1 / 0"), [-4]),
-        (case("print('ok'); sys.exit(0)"), [True]),
+        (case("print('ok'); exit()"), [True]),
         (case("while True: pass"), [-3]),
         (case("while True: print('x' * 9999)"), [-4]),
         (case("print(pow(2, 5, 7), gcd(4, 6), *Counter('a'))", outputs=["4 2 a"]), [True]),
@@ -64,6 +64,11 @@ def test_the_sandbox_holds(tmp_path, monkeypatch):
         assert not (tmp_path / "made").exists()
         assert results(escapes, sandbox="none", **limits) == [[True]] * 4 + [[-4]] * 2
     assert not [child for child in psutil.Process().children(recursive=True) if "_OPENED" in "".join(child.cmdline())]
+
+
+def test_waiting_for_a_free_slot_does_not_count_against_the_deadline():
+    slow = case("import time; time.sleep(0.3); print('ok')")
+    assert results([slow] * 5, sandbox="none", num_processes=1, timeout_s=0.5) == [[True]] * 5
 
 
 def test_without_a_sandbox_it_refuses_to_run(project, monkeypatch):

@@ -149,8 +149,20 @@ def test_a_reward_function_that_runs_away_is_killed(project):
 
 def test_a_group_reward_in_its_own_server_sees_whole_groups(project):
     project.use(
-        "def custom(answers, row):\n  print('ranking', row['id'])\n  return range(len(answers))", "group_reward"
+        "async def custom(answers, row):\n  print('ranking', row['id'])\n  return range(len(answers))", "group_reward"
     )
     run = project.train("env.main.server=true")
     assert [line["reward"] for line in run.rollouts()] == [0, 1, 2, 3] * 6
     assert (run.path / "logs" / "main.log").read_text().count("ranking") == run.log().count("(main) ranking") == 6
+
+
+@pytest.mark.slow
+def test_an_own_server_can_have_a_venv_without_torch(project, endpoint, monkeypatch):
+    monkeypatch.setenv("UV_CACHE_DIR", os.environ.get("UV_CACHE_DIR") or str(Path.home() / ".cache" / "uv"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(project.path / "cache"))
+    project.use("import six, importlib.util as u\ndef custom(answer, row):\n  return u.find_spec('torch') is None")
+    project.write("pyproject.toml", '[project]\nname = "task"\nversion = "1"\ndependencies = ["six"]')
+    project.ask(endpoint)
+    assert project.evaluate("env.main={server: true, requirements: pyproject.toml}").column("reward", "validation") == [
+        1
+    ]

@@ -34,6 +34,10 @@ def test_mcqa_pays_for_one_final_choice():
             (row("A"), "<think>\\boxed{B}</think>\\boxed{A}", 1),
             (row("A"), "\\boxed{A. or B}", 0),
             (row("A"), "\\boxed{A: Mars, B: Venus}", 0),
+            (row("A"), "\\boxed{A-B-C}", 0),
+            (row("A", grading_mode="lenient_boxed"), "\\boxed{A) Mars OR B}", 0),
+            (row("A", grading_mode="lenient_boxed"), "\\boxed{Marshes}", 0),
+            (row("A", **markdown), "Answer: A) Mars or B) Venus", 0),
             (row("C"), "\\boxed{C) Both A and B}", 1),
             (row("B", grading_mode="lenient_answer_colon"), "Answer: venus", 1),
             (row("B", **markdown), "Answer: \u0628", 1),
@@ -68,6 +72,7 @@ def test_string_match_forgives_spelling_and_nothing_else():
         + [
             ({"expected_answer": "7"}, "\\boxed{7} or \\boxed{8", 1),
             ({"expected_answer": "7"}, "7", 0),
+            ({"expected_answer": "7"}, "Answer: " + "7" * 200_000 + "." * 200_000 + "x", 0),
             ({"expected_answer": "b", "extraction_mode": "last_line"}, "a\nB\n\n", 1),
             ({"expected_answer": "b", "extraction_mode": "full_response", "case_sensitive": True}, "B", 0),
         ],
@@ -96,6 +101,10 @@ def test_maths_matches_equal_values_and_no_others():
     other += [(r"\frac13", "0.3333333333333333"), (r"\pi", "3.14159265358979323846"), ("1e-20", "2e-20"), ("1", "1, 2")]
     other += [("(0.00000001,1)", "(0.00000002,1)"), ("x=2^{-90}", "x=2^{-91}"), (r"\{e^{-90}\}", r"\{e^{-91}\}")]
     other += [("10^{20}+1", "100000000000000000000.0"), ("x", "x+10^{-30}"), ("(1,2)", "(2,1)"), ("1", r"\frac10")]
+    same += [("3ab", "3ba"), (r"10\,080", "10080"), ("5", "5."), ("5", r"5\text{ cm}^2"), ("east", r"\text{East}")]
+    same += [(r"5\text{ km}", "5"), ("90", r"90^\circ"), ("18", r"\$18")]
+    other += [("3ab", "3"), (r"\pi r^2 h", r"\pi r^2"), (r"10\,080", "90"), ("5", r"5\text{ (or 6)}"), ("east", "seat")]
+    other += [("5", r"5\text{ million}"), (r"5\text{ km}", r"5\text{ kg}"), ("101_2", "101_3"), ("4:30", "2:15")]
     pairs = [(*pair, 1) for pair in same] + [(*pair, 0) for pair in other]
     assert_rewards(
         {"type": "math"},

@@ -4,8 +4,10 @@ import sys
 import pytest
 
 from ramet import ConfigError, RunError
+from support.counting import ROWS
 from support.grading import said
 from support.project import read_lines
+from support.rollouts import tool_call
 
 
 def rollout(prompt, text, **fields):
@@ -81,3 +83,23 @@ def test_a_rescoring_that_scores_nothing_fails(project):
     project.use("def custom(answer, row):\n  return row['expected']")
     with pytest.raises(RunError, match="KeyError: 'expected'"):
         project.rescore(project.write_rows("in.jsonl", [rollout("a", "b")]))
+
+
+def test_a_rollout_that_an_outage_cut_off_stays_unscored(project, endpoint):
+    def script(request):
+        if len(request["messages"]) == 1:
+            return tool_call("increment_counter", count=1)
+        return "Done" if request["messages"][0]["content"] == "Add 1" else (400, "Gone")
+
+    endpoint.script = script
+    project.ask(endpoint)
+    project.configure(env={"main": {"type": "counter"}})
+    project.write_rows("train.jsonl", ROWS[:2])
+    found = project.rescore(project.evaluate().path / "rollouts" / "validation_000000.jsonl")
+    assert {line["row_index"]: line["reward"] for line in found} == {0: 1, 1: None}
+
+
+def test_lines_that_only_share_a_prompt_keep_their_own_rows(project):
+    project.use("def custom(answer, row):\n  return row['level']")
+    lines = [rollout("Not in the data", "x", level=level) for level in (1, 2)]
+    assert [line["reward"] for line in project.rescore(project.write_rows("in.jsonl", lines))] == [1, 2]

@@ -105,3 +105,25 @@ def test_its_shipped_configs_load():
             wanted = ("needs a value", "not found", "no entry of", "not in the Gym config", "is required", "not None")
             failures += [f"{path.name}: {each}" for each in error.problems if not any(text in each for text in wanted)]
     assert failures == [] and loaded > 200
+
+
+@pytest.mark.timeout(900)
+def test_venvs_are_built_from_a_servers_requirements_or_project(project, endpoint):
+    """Its `vllm_model`, which has a `pyproject.toml`, is the judge of a server that has a `requirements.txt`."""
+    endpoint.script = lambda request: "[[A=B]]" if request["model"] == "judge" else "Paris"
+    project.ask(endpoint)
+    project.write_rows("train.jsonl", [{"prompt": "The capital of France?", "expected_answer": "Paris"}])
+    judge = {"entrypoint": "app.py", "base_url": endpoint.url, "api_key": "unused", "model": "judge"}
+    judge |= {"return_token_id_information": False, "uses_reasoning_parser": False}
+    gym = {
+        "config_paths": ["resources_servers/equivalence_llm_judge/configs/equivalence_llm_judge.yaml"],
+        "python": str((VENV / "bin" / "python").resolve()),
+        "uv_venv_dir": str(project.path / "venvs"),
+        "judge": {"responses_api_models": {"vllm_model": judge}},
+        "equivalence_llm_judge": {
+            "resources_servers": {"equivalence_llm_judge": {"judge_model_server": {"name": "judge"}}}
+        },
+    }
+    project.configure(env={"nemo_gym": gym})
+    assert project.evaluate().column("reward", "validation") == [1]
+    assert [request["model"] for request in endpoint.requests] == ["scripted", "judge"]

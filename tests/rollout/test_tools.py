@@ -37,7 +37,7 @@ class Notebook(ramet.Environment):
     async def note(self, text: str, episode: ramet.Episode) -> list[str]:
         """Write a note."""
         if text == "offline":
-            raise ConnectionError("the notebook is away")
+            raise RuntimeError("the notebook is away") from ConnectionError()
         if text == "hang":
             await asyncio.sleep(60)
         episode.state["notes"].append(text)
@@ -105,6 +105,12 @@ def test_a_bad_call_is_an_error_that_the_model_can_read(reply, error, template):
     completion = play(Notebook(), reply, tool_call("note", text="x"), "Done", template=template)
     assert results(completion)[0].startswith("Error: ") and error in results(completion)[0]
     assert (completion.reward, completion.tool_errors, completion.branches) == (1, 1, 0)
+
+
+def test_two_calls_are_an_error_where_the_template_takes_one():
+    guard = "{% for m in messages if m.tool_calls | length > 1 %}{{ raise_exception('One call!') }}{% endfor %}"
+    completion = play(Notebook(), 2 * tool_call("note", text="x"), "Done", template=guard + TOOL_TEMPLATE)
+    assert (results(completion), completion.reward) == (["Error: make one tool call at a time"], 0)
 
 
 def test_only_the_tools_that_a_row_declares_can_be_called():

@@ -26,6 +26,12 @@ def test_named_sets_and_pass_at_k(project):
     assert [line["set"] for line in run.rollouts("validation")] == ["easy"] * 8 + ["hard"] * 4
 
 
+def test_with_graded_rewards_pass_at_k_is_the_expected_best(project):
+    project.use("def custom(answers, row):\n  return [0.01, 0.2, 0.5]", "group_reward")
+    (metrics,) = project.evaluate("eval.num_repeats=3").metrics("validation")
+    assert [metrics[f"pass@{k}"] for k in (1, 2, 3)] == pytest.approx([0.71 / 3, 0.4, 0.5])
+
+
 def test_evaluating_a_checkpoint_repeats_its_validation(project):
     trained = project.train(VALIDATION, "grpo.val_at_end=true")
     evaluated = project.evaluate(VALIDATION, "run_dir=evaluation", "policy.model_name=run/checkpoints/step_2/model")

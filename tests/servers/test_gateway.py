@@ -1,7 +1,7 @@
 """The official client on every route, within a rollout."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import openai
 import pytest
@@ -37,7 +37,8 @@ def within_a_rollout(agent, *replies, **options):
             gateway = Gateway()
             await environment.connect(Services(gateway, await stack.enter_async_context(gateway.serving()), {}, True))
             engine = ScriptedEngine(lambda _, call: replies[min(call, len(replies) - 1)])
-            manager = manager_for(environment, engine, tokenizer=tiny_tokenizer(TOOL_TEMPLATE), **options)
+            options.setdefault("tokenizer", tiny_tokenizer(TOOL_TEMPLATE))
+            manager = manager_for(environment, engine, **options)
             return await manager.run(task(), 1, Sampling())
 
     record = asyncio.run(main())
@@ -140,14 +141,13 @@ def test_limits_are_refused_as_clients_expect_and_the_rollout_is_scored():
         response = client.responses.create(model="any", input="Hello")
         assert (response.status, response.output_text) == ("incomplete", "")
 
-    completion = within_a_rollout(agent, "Hi", max_turns=2)
+    completion = within_a_rollout(agent, "Hi", max_turns=3)
     assert (completion.reward, completion.end_reason, len(completion.turns)) == (1, "max_turns", 2)
 
 
 def test_bad_requests_are_refused_and_harm_nothing():
     def agent(client):
         url = str(client.base_url)
-        carried = {"role": "assistant", "content": "", "prompt_token_ids": [10**9], "generation_token_ids": [1]}
         for path, body, status, message in [
             ("chat/completions", b"{", 400, "not valid JSON"),
             ("chat/completions", b"[]", 400, "should be a JSON object"),
@@ -156,7 +156,7 @@ def test_bad_requests_are_refused_and_harm_nothing():
             ("chat/completions", {"messages": [{"role": "robot"}]}, 400, "has the role 'robot'"),
             ("chat/completions", {"messages": HELLO, "n": 2}, 400, "n is not supported"),
             ("chat/completions", {"messages": HELLO, "max_tokens": 0}, 400, "max_tokens should be"),
-            ("chat/completions", {"messages": [*HELLO, carried, *HELLO]}, 400, "token ids should be"),
+            ("chat/completions", {"messages": HELLO, "guided_choice": ["a"]}, 400, "guided_choice is not supported"),
             ("completions", {"prompt": [5, -1]}, 400, "token ids should be"),
             ("responses", {"input": "Hi", "previous_response_id": "r"}, 400, "previous_response_id is not supported"),
             ("embeddings", {}, 404, "Not Found"),
@@ -169,3 +169,39 @@ def test_bad_requests_are_refused_and_harm_nothing():
         assert client.responses.create(model="any", input="Hello").output_text == "Hi"
 
     assert len(within_a_rollout(agent, "Hi").turns) == 1
+
+
+def test_an_agent_that_recovers_from_a_full_context_completes():
+    def agent(client):
+        assert client.responses.create(model="any", input="x" * 300).status == "incomplete"
+        client.responses.create(model="any", input="In short")
+
+    assert within_a_rollout(agent, "Hi").end_reason == "completed"
+
+
+def test_an_agent_that_never_gives_up_meets_the_deadline():
+    def agent(client):
+        client.responses.create(model="any", input="Hello")
+        with suppress(openai.OpenAIError):
+            for _ in range(100_000):
+                client.responses.create(model="any", input="x" * 300)
+
+    assert "timeout_s" in within_a_rollout(agent, "Hi", timeout_s=1.0).error
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_stop_string_and_raw_text_keep_the_ids_before_them():
+    def chat(client):
+        first = client.chat.completions.create(model="any", messages=HELLO, stop="Result:").choices[0].message
+        assert first.content == "hi "
+        client.chat.completions.create(model="any", messages=[*HELLO, first, *HELLO])
+
+    def raw(client):
+        text = client.completions.create(model="any", prompt="Q:").choices[0].text
+        client.completions.create(model="any", prompt=f"Q:{text}Q:")
+
+    tokenizer = tiny_tokenizer(TOOL_TEMPLATE, merges=[("h", "i")])
+    for agent, said, rest in [(chat, "hi Result:", " <end><turn>u:Hello<end><turn>a:"), (raw, "hi", "Q:")]:
+        first, second = within_a_rollout(agent, said, tokenizer=tokenizer).turns
+        new = tokenizer.encode(rest, add_special_tokens=False)
+        assert second.prompt_ids == (*first.prompt_ids, *first.token_ids[:2], *new)

@@ -14,6 +14,7 @@ from ramet.web.server import serving, token_for
 from support.counting import ROWS
 from support.endpoint import fetch
 from support.grading import said
+from support.models import tiny_tokenizer
 from support.project import eventually, run_command
 from support.rollouts import tool_call
 
@@ -98,6 +99,8 @@ def test_a_served_local_model_extends_the_ids_that_a_caller_brings(project):
         )
         known = first.prompt_token_ids + first.generation_token_ids
         assert ask([*opening, first, *opening], temperature=0).prompt_token_ids[: len(known)] == known
+        edited = [{"role": "user", "content": "Howdy"}, first, *opening]
+        assert "u:Howdy" in tiny_tokenizer().decode(ask(edited, max_tokens=1).prompt_token_ids)
 
 
 def test_a_bind_beyond_loopback_needs_a_token(project, monkeypatch):

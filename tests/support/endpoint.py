@@ -37,8 +37,20 @@ class _Handler(BaseHTTPRequestHandler):
         result = self.server.script(request)
         if not isinstance(result, tuple):
             message = {"role": "assistant", "content": result} if isinstance(result, str) else result
-            usage = {"prompt_tokens": 11, "completion_tokens": 3}
-            result = 200, json.dumps({"choices": [{"message": message, "finish_reason": "stop"}], "usage": usage})
+            usage = {"prompt_tokens": 11, "completion_tokens": 3, "total_tokens": 14}
+            result = (
+                200,
+                json.dumps(
+                    {
+                        "id": "c",
+                        "object": "chat.completion",
+                        "created": 0,
+                        "model": request["model"],
+                        "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
+                        "usage": usage,
+                    }
+                ),
+            )
         self.send_response(result[0])
         self.send_header("Content-Length", str(len(body := result[1].encode())))
         self.end_headers()

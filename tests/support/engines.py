@@ -49,4 +49,6 @@ class ScriptedEngine:
             END_OF_TURN,
         )[: request.max_new_tokens]
         reason = "end_token" if ids[-1] == END_OF_TURN else "length"
+        if request.stop_strings and text.endswith(request.stop_strings):
+            ids, reason = ids[:-1], "stop_string"
         return Turn(request.prompt_ids, ids, (-1.0,) * len(ids), (0,) * len(ids), reason)

@@ -58,11 +58,15 @@ def checked_call(call_id: str, written: Any, tools: Sequence[Tool]) -> dict[str,
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         text.encode()
     except _Malformed as error:
-        name, text = INVALID_CALL, json.dumps({"error": str(error)})
+        return invalid_call(call_id, str(error))
     except (ValueError, RecursionError) as error:
         reason = error.msg if isinstance(error, json.JSONDecodeError) else "it holds a value that JSON cannot"
-        name, text = INVALID_CALL, json.dumps({"error": f"the tool call is not valid JSON: {reason}"})
+        return invalid_call(call_id, f"the tool call is not valid JSON: {reason}")
     return tool_call(call_id, name, text)
+
+
+def invalid_call(call_id: str, reason: str) -> dict[str, Any]:
+    return tool_call(call_id, INVALID_CALL, json.dumps({"error": reason}))
 
 
 def _written_calls(text: str) -> tuple[str, list[Any]]:

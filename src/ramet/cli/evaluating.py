@@ -16,7 +16,7 @@ from ramet.cli.run import Run
 from ramet.config.saved import as_saved
 from ramet.errors import ConfigError, RunError
 from ramet.evaluation.comparison import compare
-from ramet.evaluation.gym_output import check_writable, write_gym_files
+from ramet.evaluation.gym_output import check_writable, gym_paths, write_gym_files
 from ramet.evaluation.rescoring import Rescorer
 from ramet.evaluation.resuming import FinishedGroups
 from ramet.loop.checkpoints import Checkpoints
@@ -24,6 +24,7 @@ from ramet.loop.run_folder import RunFolder
 from ramet.loop.validation import Plan, Validator
 from ramet.records import Metrics, RunResult
 from ramet.report.text import comparison_summary
+from ramet.settings import flattened
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,9 @@ async def evaluate(run: Run) -> RunResult:
     plan = _plan(run.inputs)
     if settings.gym_output:
         sources = (table.source.path for tables in plan.sets.values() for table in tables)
-        check_writable(settings.gym_output, "eval.gym_output", sources)
+        inputs = [*sources, *(source.path for source in config.data.train or ())]
+        for path in gym_paths(settings.gym_output):
+            check_writable(path, "eval.gym_output", inputs)
     await host(run.inputs, run.folder.path, run.stack, ordered=plan.ordered)
     baseline = await _baseline(run, plan, settings.baseline) if settings.baseline else None
     metrics = await _evaluate(run, plan, config.policy.model_name, run.folder)
@@ -60,7 +63,7 @@ def _plan(inputs: Inputs) -> Plan:
     settings, grpo = inputs.config.eval, inputs.config.grpo
     plan = validation_plan(inputs, ordered=is_ordered(inputs.config))
     count = settings.num_repeats or plan.count
-    limit = settings.limit or (plan.limit if "max_val_samples" in grpo.model_fields_set else None)
+    limit = settings.limit or (plan.limit if grpo.changed("max_val_samples") else None)
     return replace(plan, count=count, limit=limit, width=max(1, settings.concurrency // count))
 
 
@@ -73,6 +76,8 @@ async def _baseline(run: Run, plan: Plan, baseline: str) -> Path:
         if latest := max(earlier.path.glob("rollouts/validation_*.jsonl"), default=None):
             return latest
         raise ConfigError(f"eval.baseline: the run in {earlier.path} holds no validation")
+    if "/" in baseline and earlier.path.parent.is_dir() and not earlier.path.exists():
+        raise ConfigError(f"eval.baseline: there is no folder {baseline}")
     with RunFolder(run.folder.path / "baseline") as folder:
         # A baseline that has finished is kept for as long as the evaluation after it has not.
         await _evaluate(run, plan, baseline, folder, keep=not _finished(run.folder))
@@ -88,7 +93,8 @@ async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep
         run.display.working(f"loading {model}")
         manager = manager_for(run.inputs, open_models(run.inputs, model, stack, ordered=plan.ordered))
         before = folder.saved_config()
-        if before and _decisive(before) == _decisive(config) and (keep or not _finished(folder)):
+        same = before and _decisive(before) == _decisive(config) and not _code_changed(config, folder)
+        if same and (keep or not _finished(folder)):
             folder.resume(config, 0, {"metrics.jsonl": 0, "ledger.jsonl": 0})
         else:
             folder.start(config)
@@ -102,6 +108,16 @@ async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep
     if metrics["reward"] is None:
         raise RunError(f"no rollout could be scored. The first: {validator.first_error}")
     return metrics
+
+
+def _code_changed(config: dict[str, Any], folder: RunFolder) -> bool:
+    """Whether a file that an environment names is newer than the evaluation, whose rewards it then no longer gives."""
+    files = (
+        Path(str(value).partition(".py:")[0] + ".py") for _, value in flattened(config["env"]) if ".py:" in str(value)
+    )
+    return any(
+        file.is_file() and file.stat().st_mtime > (folder.path / "config.yaml").stat().st_mtime for file in files
+    )
 
 
 def _finished(folder: RunFolder) -> bool:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ramet.cli.inputs import Inputs
-from ramet.config.saved import secrets_in
 from ramet.encoding import dumps
 from ramet.envs.services import Hosted, Services
 from ramet.errors import ConfigError
@@ -16,6 +15,7 @@ from ramet.fleet.ports import PortRange
 from ramet.fleet.venvs import default_cache
 from ramet.gateway.server import Gateway
 from ramet.serving.head import instance
+from ramet.settings import secrets_in
 from ramet.web.server import LOOPBACK
 
 logger = logging.getLogger(__name__)

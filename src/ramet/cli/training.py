@@ -6,7 +6,7 @@ from ramet.cli.hosting import host
 from ramet.cli.local_model import is_deterministic, load_local_model
 from ramet.cli.routes import manager_for, validation_plan
 from ramet.cli.run import Run
-from ramet.config.saved import as_saved, flattened
+from ramet.config.saved import as_saved
 from ramet.config.schema import Config
 from ramet.data.stream import TaskStream
 from ramet.errors import ConfigError
@@ -17,6 +17,7 @@ from ramet.loop.trainer import Trainer, planned_steps
 from ramet.loop.validation import Validator
 from ramet.model.loading import load_policy
 from ramet.records import Outcome, RunResult
+from ramet.settings import flattened
 
 logger = logging.getLogger(__name__)
 

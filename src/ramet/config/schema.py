@@ -79,6 +79,8 @@ class Config(Settings):
         """What rules out this command, but not every one."""
         if self.data.train is None and (mode == "train" or (mode == "eval" and not self.data.validation)):
             yield "data.train", "is required"
+        for name in (name for name, settings in self.env.named.items() if settings.server and mode == "serve"):
+            yield f"env.{name}.server", "must be false here: `ramet serve` is that environment's server"
         if mode == "train":
             yield from self._training_conflicts()
 

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 from ramet.config.keys import fields, nearest, section_of
 from ramet.config.schema import Config, Mode
 from ramet.envs.builtin.settings import BUILT_IN
-from ramet.settings import Settings, map_leaves
+from ramet.settings import Settings, is_secret, map_leaves
 
 
 def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[str]]:
@@ -97,6 +97,8 @@ def _as_written(values: Any, parts: list[str]) -> str:
 
 
 def _reason(error: ErrorDetails, path: list[Any], values: Any) -> str:
+    if path and is_secret(path[-1]) and error["type"] != "extra_forbidden":
+        return "should be text"
     match error["type"]:
         case "extra_forbidden":
             parent = ".".join(map(str, path[:-1]))

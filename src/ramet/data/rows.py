@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ramet.chat import responses
-from ramet.chat.messages import messages_of, tools_of, unquoted
+from ramet.chat.messages import messages_of, tools_of, unquoted, without_token_fields
 from ramet.errors import BadInput
 from ramet.records import Prompt, Row
 
@@ -53,6 +53,8 @@ def prompt_of(row: Row, system_prompt: str | None = None) -> Prompt:
             f"no prompt, messages or responses_create_params; the row has {list(row)}. "
             "Name the column with the source's `columns: {prompt: ...}`"
         )
+    # Rows made from rollouts may hold the ids of another model.
+    prompt = replace(prompt, messages=tuple(map(without_token_fields, prompt.messages)))
     if system_prompt is None or prompt.messages[0]["role"] == "system":
         return prompt
     return replace(prompt, messages=({"role": "system", "content": system_prompt}, *prompt.messages))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from ramet.errors import NotScored
 from ramet.fleet.launcher import Entry
 from ramet.fleet.process import Command, Output, run
 from ramet.records import Row
+from ramet.settings import secrets_in
 
 Agent: TypeAlias = Callable[[str, Row], Awaitable[Any]]
 
@@ -77,7 +79,7 @@ def program_agent(name: str, arguments: Sequence[str]) -> Agent:
             row_file.write_bytes(dumps(row))
             variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": "unused"}
             variables |= {"RAMET_ROW": str(row_file), "RAMET_RESULT": str(result_file)}
-            output = Output(name)
+            output = Output(name, secrets=secrets_in(dict(os.environ)))
             if code := await run(Command(arguments, variables), output.write):
                 raise NotScored(f"the agent exited with code {code}. {output.tail()}")
             try:

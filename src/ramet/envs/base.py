@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
@@ -115,6 +115,9 @@ class Environment:
     tools: Sequence[Callable[..., Any]] = ()
     """Functions to offer to the model, besides the methods marked with `@ramet.tool`."""
 
+    _bounds_its_scoring = False
+    """If so, waiting for a free grader does not count against the group's deadline."""
+
     def check_row(self, row: Row) -> None:
         """Raise if the row cannot be played or scored. Every row comes here before the model loads."""
 
@@ -153,7 +156,8 @@ class Environment:
 
         async def run(episode: Episode) -> Any:
             await self.play(episode)
-            return await call(self.score, episode)
+            with managed(episode).away() if self._bounds_its_scoring else nullcontext():
+                return await call(self.score, episode)
 
         return await asyncio.gather(*map(run, episodes), return_exceptions=True)
 

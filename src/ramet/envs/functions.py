@@ -10,9 +10,12 @@ from ramet.envs.scores import one_each
 
 
 class RewardFunction(Environment):
-    def __init__(self, function: Callable[..., Any], tools: Sequence[Callable[..., Any]] = ()) -> None:
+    def __init__(
+        self, function: Callable[..., Any], tools: Sequence[Callable[..., Any]] = (), *, killable: bool = False
+    ) -> None:
         self.tools = tools
         self._function = function
+        self._bounds_its_scoring = killable
 
     async def score(self, episode: Episode) -> Reward:
         reward: Reward = await call(self._function, episode.answer, episode.row)

@@ -63,7 +63,9 @@ class EnvironmentLoader:
             return AgentEnvironment(agent, concurrency, reward, together=bool(settings.group_reward))
         assert reward is not None
         tools = [self._found(f"env.{name}.tools", reference) for reference in settings.tools]
-        return (RewardFunction if settings.reward else GroupRewardFunction)(reward, tools)
+        if settings.group_reward:
+            return GroupRewardFunction(reward, tools)
+        return RewardFunction(reward, tools, killable=settings.grader_timeout_s is not None)
 
     def _reward(self, settings: EnvironmentSettings) -> Callable[..., Any] | None:
         if not (reference := settings.reward or settings.group_reward):

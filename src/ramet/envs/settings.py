@@ -15,6 +15,7 @@ from ramet.settings import (
     near_config,
     unanchored,
 )
+from ramet.yaml_files import merge
 
 
 def _type(value: object) -> str:
@@ -78,8 +79,10 @@ class EnvironmentSettings(RouteSettings):
             return values | {"args": unanchored(given)}
         model = BUILT_IN[kind][1]
         own = {key: value for key, value in values.items() if key in cls.model_fields and key not in model.model_fields}
-        beside = {key: value for key, value in values.items() if key not in own and value is not None}
-        return own | {"args": model.model_validate(given | beside).model_dump(mode="json")}
+        beside = {key: value for key, value in values.items() if key not in own}
+        if beside.get("grader_timeout_s", 0) is None:  # As a saved config has it, beside the option in `args`.
+            del beside["grader_timeout_s"]
+        return own | {"args": model.model_validate(merge(given, beside)).model_dump(mode="json")}
 
     def conflicts(self) -> Conflicts:
         kinds = self.changed("reward", "group_reward", "type", "url")
@@ -91,7 +94,7 @@ class EnvironmentSettings(RouteSettings):
             yield from BUILT_IN[self.type][1].model_validate(self.args).conflicts()
         if self.agent:
             yield from self.without_effect("with an agent, which brings its own", "tools")
-            yield from ((name, "cannot be combined with agent") for name in self.changed("type", "url"))
+            yield from ((name, "cannot be combined with agent") for name in self.changed("type", "url", "server"))
         if self.url:
             yield from self.without_effect("with url", "server", "args")
         else:

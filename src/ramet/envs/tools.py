@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import socket
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, get_type_hints
@@ -35,7 +36,7 @@ class ServerToolError(ToolError):
 
 
 class Toolbox:
-    """An exception in a tool is taken for the model's fault, unless it is a `ConnectionError` or a `TimeoutError`."""
+    """An exception in a tool is taken for the model's fault, unless a lost connection or a timeout caused it."""
 
     def __init__(self, functions: Iterable[Callable[..., Any]]) -> None:
         self.schemas: list[Tool] = []
@@ -71,14 +72,22 @@ class Toolbox:
         try:
             result = await call(partial(function, **values, **({"episode": episode} if takes_episode else {})))
             text = result if isinstance(result, str) else to_json(result, fallback=str).decode()
-        except (ConnectionError, TimeoutError) as error:
-            raise NotScored(f"the tool {name} failed: {describe(error)}") from error
         except Exception as error:
+            if _is_outage(error):
+                raise NotScored(f"the tool {name} failed: {describe(error)}") from error
             if (name, type(error)) not in self._reported:
                 self._reported.add((name, type(error)))
                 logger.info("The tool %s raised %s, which the model is told.", name, describe(error), exc_info=error)
             raise ToolError(describe(error)[:_MAX_ERROR_LENGTH]) from error
         return text.encode(errors="replace").decode()
+
+
+def _is_outage(error: BaseException | None, depth: int = 8) -> bool:
+    """HTTP clients wrap these errors in their own. A tool that says `raise ... from None` has dealt with one."""
+    if error is None or not depth:
+        return False
+    cause = error.__cause__ if error.__suppress_context__ else error.__context__
+    return isinstance(error, ConnectionError | TimeoutError | socket.gaierror) or _is_outage(cause, depth - 1)
 
 
 class _WithoutTitles(GenerateJsonSchema):

@@ -4,8 +4,9 @@ A group's lines need not be neighbours, so the file is read three times: to find
 each line out in its place.
 """
 
+import asyncio
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,10 +14,11 @@ from typing import Any, BinaryIO
 from ramet.data.rows import prompt_of, route
 from ramet.data.table import Table
 from ramet.encoding import dumps
+from ramet.envs.base import Environment
 from ramet.errors import BadInput, ConfigError, describe
 from ramet.evaluation.resuming import line_at
 from ramet.loop.saved_rollouts import completion_of, read_lines, score_fields
-from ramet.records import Completion, Prompt, Reply, Row, Sampling, Score, Task
+from ramet.records import Completion, Prompt, Row, Sampling, Score, Task
 from ramet.rollout.gym_form import TASK_INDEX, gym_replies, verdict
 from ramet.rollout.manager import RolloutManager, as_finished
 from ramet.rollout.replay import Replay
@@ -47,8 +49,8 @@ class Rescorer:
         for number, offset, line in read_lines(source):
             try:
                 groups[_group_key(line)].append(offset)
-                _replies(line)
-            except (BadInput, LookupError, TypeError) as error:
+                _replay(line)
+            except (BadInput, LookupError, TypeError, AttributeError) as error:
                 reason = str(error) if isinstance(error, BadInput) else f"it is no whole rollout ({describe(error)})"
                 raise ConfigError(f"{source}, line {number}: {reason}") from error
         if not groups:
@@ -76,7 +78,12 @@ class Rescorer:
         except Exception as error:
             reason = str(error) if isinstance(error, BadInput) else describe(error)
             return dict.fromkeys(offsets, Completion((), (), Score(), error=reason))
-        record = await self._manager.run_on(task, [Replay(_replies(line)) for line in lines], Sampling())
+        environment = self._manager.routes[task.env].environment
+        if len(offsets) > 1 and type(environment).run_rollouts is Environment.run_rollouts:
+            # It scores rollouts one by one, so each can have its own row, should their prompts merely be the same.
+            alone = await asyncio.gather(*(self._grade(file, [offset]) for offset in offsets))
+            return {offset: completion for graded in alone for offset, completion in graded.items()}
+        record = await self._manager.run_on(task, list(map(_replay, lines)), Sampling())
         completions = record.completions or [Completion((), (), Score(), error=record.skipped)] * len(lines)
         return {
             offset: Completion((), (), c.score, error=c.error) for offset, c in zip(offsets, completions, strict=True)
@@ -132,8 +139,9 @@ def _group_key(line: dict[str, Any]) -> Hashable:
     return origin, str(line.get("agent_ref")), _prompt_key(prompt_of(line))
 
 
-def _replies(line: dict[str, Any]) -> Iterable[Reply]:
-    return completion_of(line).replies if "turns" in line else gym_replies(line)
+def _replay(line: dict[str, Any]) -> Replay:
+    replies = completion_of(line).replies if "turns" in line else gym_replies(line)
+    return Replay(replies, failed=bool(line.get("error" if "turns" in line else "mask_sample")))
 
 
 def _with_score(line: dict[str, Any], completion: Completion) -> dict[str, Any]:

@@ -14,14 +14,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-_SET_CHILD_SUBREAPER = 36
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
 
 def main(grace_s: float, command: list[str]) -> int:
     launcher = os.getppid()
-    if sys.platform == "linux":
-        # A descendant that leaves the process group then falls to us, not to init.
-        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # A descendant that leaves the process group then falls to us, not to init.
+    _prctl(_SET_CHILD_SUBREAPER, 1)
     wake, waker = os.pipe()
     os.set_blocking(waker, False)
     signal.set_wakeup_fd(waker)
@@ -30,7 +29,12 @@ def main(grace_s: float, command: list[str]) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stops.append(True))
     try:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
+        child = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            process_group=0,
+            preexec_fn=lambda: _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL),
+        )
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}", flush=True)
         return 127
@@ -50,6 +54,11 @@ def main(grace_s: float, command: list[str]) -> int:
     code = child.wait()
     _kill_adopted()
     return code if code >= 0 else 128 - code
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def _signal_group(group: int, number: int) -> None:

@@ -111,7 +111,8 @@ class Launcher:
             if exited.done():
                 taken = entry.port is None and "address already in use" in "".join(output.last_lines).lower()
                 message = f"the server {entry.name} exited with code {exited.result()} as it started. {output.tail()}"
-                raise (_PortTaken if taken else RunError)(message)
+                # Like Ramet itself, most programs exit with 2 when they were told something wrong.
+                raise (_PortTaken if taken else ConfigError if exited.result() == 2 else RunError)(message)
             if time.monotonic() > deadline:
                 raise RunError(
                     f"the server {entry.name} did not answer within {self.startup_timeout_s:g} s. {output.tail()}"

@@ -63,6 +63,7 @@ class Output:
         )
 
     def _masked(self, line: str) -> str:
+        line = line.removeprefix(f"({self.name}) ")  # Gym's servers write it themselves.
         for secret in self._secrets:
             line = line.replace(secret, "<secret>")
         return line

@@ -44,8 +44,11 @@ class Needs:
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
-def needs_of(folder: Path, python: str | None = None) -> Needs | None:
-    """What a folder's `pyproject.toml` or `requirements.txt` asks for, if it has one."""
+def needs_of(folder: Path, python: str | None = None, *, editable: bool = True) -> Needs | None:
+    """What a folder's `pyproject.toml` or `requirements.txt` asks for, if it has one.
+
+    A project is itself installed only if it is `editable` and says how it is built. Otherwise its dependencies are.
+    """
     project, listed, pinned = (folder / name for name in ("pyproject.toml", "requirements.txt", ".python-version"))
     if project.exists() and listed.exists():
         raise ConfigError(f"{folder} has both a pyproject.toml and a requirements.txt; keep one")
@@ -57,10 +60,13 @@ def needs_of(folder: Path, python: str | None = None) -> Needs | None:
         return None
     text = project.read_text(encoding="utf-8-sig")
     try:
-        required = tomllib.loads(text).get("project", {}).get("requires-python")
+        document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{project}: {error}") from error
-    return Needs(python or required or sys.executable, ["-e ."], folder, overrides, text)
+    declared = document.get("project", {})
+    wanted = ["-e ."] if editable and "build-system" in document else declared.get("dependencies", [])
+    overrides += document.get("tool", {}).get("uv", {}).get("override-dependencies", [])
+    return Needs(python or declared.get("requires-python") or sys.executable, wanted, folder, overrides, text)
 
 
 def default_cache() -> Path:

@@ -9,6 +9,10 @@ from ramet.errors import BadInput
 from ramet.records import Prompt, Sampling
 
 _MAX_STOPS, _MAX_STOP_LENGTH = 16, 256
+_UNSUPPORTED = {
+    *("logit_bias", "presence_penalty", "frequency_penalty", "min_tokens", "min_p", "ignore_eos", "bad_words"),
+    *("allowed_token_ids", "structured_outputs", "echo", "suffix", "continue_final_message", "previous_response_id"),
+}
 
 
 def chat_prompt(body: dict[str, Any]) -> Prompt:
@@ -64,17 +68,10 @@ def _honourable(prompt: Prompt, body: dict[str, Any]) -> Prompt:
         "n": body.get("n") not in (None, 1),
         "tool_choice": body.get("tool_choice") not in (None, "auto", "none"),
         "response_format": output_format not in (None, {"type": "text"}),
-        **{
-            name: bool(body.get(name))
-            for name in (
-                "logit_bias",
-                "presence_penalty",
-                "frequency_penalty",
-                "echo",
-                "suffix",
-                "previous_response_id",
-            )
-        },
+        "repetition_penalty": body.get("repetition_penalty") not in (None, 1),
+        "add_generation_prompt": body.get("add_generation_prompt") is False,
+        "add_special_tokens": prompt.raw is not None and body.get("add_special_tokens") is False,
+        **{name: bool(value) for name, value in body.items() if name in _UNSUPPORTED or name.startswith("guided_")},
     }
     if name := next((name for name, used in refused.items() if used), None):
         raise BadInput(f"{name} is not supported: each call is one free sample of the model, from the whole prompt")

@@ -82,7 +82,7 @@ def read_lines(path: Path, *, torn_end: bool = False) -> Iterator[tuple[int, int
                     yield number, offset, _object(text, f"{path}, line {number}")
                 offset += len(text)
     except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+        raise ConfigError(f"cannot read {path}: {error.strerror or error}") from error
 
 
 def _object(text: bytes, where: str) -> dict[str, Any]:

@@ -26,6 +26,8 @@ def pick_device(settings: ModelSettings) -> torch.device:
 
 
 def load_tokenizer(name: str) -> Any:
+    if (Path(name) / "checkpoints").is_dir() or (Path(name) / "state.json").exists():
+        raise ConfigError(f"{name} is a run or a checkpoint; its model is in checkpoints/step_N/model")
     with _reading(name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # For a folder without tokenizer files, transformers makes up an empty tokenizer of the model's type.

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from ramet.chat.messages import without_token_fields
-from ramet.chat.parsing import MARKERS, assistant_message, split_reasoning
+from ramet.chat.messages import tool_call, without_token_fields
+from ramet.chat.parsing import MARKERS, assistant_message, invalid_call, split_reasoning
 from ramet.records import Message, Prompt, Tool, Turn
 
 _PROBE = "probe-0f3a"
@@ -89,7 +89,21 @@ class ChatFormat:
         opened = prompt_text.rstrip().endswith("<think>")
         reasoning, text = split_reasoning(text, opened=opened) if self._parses_reasoning else (None, text)
         # Nine letters and digits, as Mistral's template demands.
-        return assistant_message(text, reasoning, prompt.tools, f"call{len(prompt.messages):04d}")
+        message = assistant_message(text, reasoning, prompt.tools, f"call{len(prompt.messages):04d}")
+        if len(calls := message.get("tool_calls", ())) > 1 and not self._takes_several_calls:
+            message["tool_calls"] = [invalid_call(calls[0]["id"], "make one tool call at a time")]
+        return message
+
+    @cached_property
+    def _takes_several_calls(self) -> bool:
+        """Llama's template raises on a message with two."""
+        calls = [tool_call(f"call0000{index}", "f", "{}") for index in range(2)]
+        exchange = ({"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": calls})
+        try:
+            self.text(Prompt(exchange), for_reply=False)
+        except Exception:
+            return False
+        return True
 
     @cached_property
     def _after_reply(self) -> tuple[str, str]:

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import pickle
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,6 +82,7 @@ class RecordedEpisode:
         self._group = group
         self._dialogue = dialogue
         self._calling = asyncio.Lock()
+        self._calls = 0
 
     @property
     def answer(self) -> str:
@@ -104,8 +105,11 @@ class RecordedEpisode:
         return self.answer
 
     async def call(self, prompt: Prompt) -> Reply:
-        limits = (prompt.max_new_tokens, self._group.task.prompt.max_new_tokens)
-        reply = await self._reply(replace(prompt, max_new_tokens=min(filter(None, limits), default=None)))
+        row = self._group.task.prompt
+        limit = min(filter(None, (prompt.max_new_tokens, row.max_new_tokens)), default=None)
+        reply = await self._reply(
+            replace(prompt, max_new_tokens=limit, variables={**row.variables, **prompt.variables})
+        )
         asked = prompt.messages if prompt.raw is None else ({"role": "user", "content": str(prompt.raw)},)
         self.messages = [*map(without_token_fields, asked), dict(reply.message)]
         return reply
@@ -120,8 +124,7 @@ class RecordedEpisode:
         for reply in replies:
             self.replies.append(reply)
             self.tool_errors += sum(c["function"]["name"] == INVALID_CALL for c in reply.message.get("tool_calls", ()))
-            if reply.turn.finish_reason == "length":
-                self.end_reason = "length"
+            self.end_reason = "length" if reply.turn.finish_reason == "length" else "completed"
 
     @asynccontextmanager
     async def queued(self, slots: asyncio.Semaphore) -> AsyncIterator[None]:
@@ -134,7 +137,7 @@ class RecordedEpisode:
 
     @contextmanager
     def away(self) -> Iterator[None]:
-        with self._group.waiting(), self._dialogue.away():
+        with self._group.waiting(), nullcontext() if self.closed else self._dialogue.away():
             yield
 
     def close(self) -> None:
@@ -145,8 +148,8 @@ class RecordedEpisode:
             self.adopt([self._dialogue.unplayed.popleft()])
             self.messages.append(dict(self.replies[-1].message))
 
-    def completion(self, score: Score, error: str | None, *, crashed: bool) -> Completion:
-        reason = "error" if crashed else self.end_reason
+    def completion(self, score: Score, error: str | None = None) -> Completion:
+        reason = "error" if error else self.end_reason
         return Completion(tuple(self.messages), tuple(self.replies), score, reason, self.tool_errors, error)
 
     async def _reply(self, prompt: Prompt) -> Reply:
@@ -154,9 +157,11 @@ class RecordedEpisode:
         async with self._calling:
             if self.closed:
                 raise BadInput("this episode is closed")
-            if len(self.replies) >= group.route.max_turns and not self.replayed:
+            # A refused call counts too, or an agent that never gives up would keep the deadline standing still.
+            if self._calls >= group.route.max_turns and not self.replayed:
                 self.end_reason = "max_turns"
                 raise EpisodeOver(f"the episode has had its {group.route.max_turns} model calls (max_rollout_turns)")
+            self._calls += 1
             seed = seed_of(group.seed, group.task.group_id, self.index, len(self.replies))
             try:
                 with group.waiting():

@@ -43,6 +43,8 @@ def verdict(completion: Completion) -> dict[str, Any]:
 
 def gym_replies(line: dict[str, Any]) -> list[Reply]:
     messages = responses.output_messages(line.get("response"))
+    if line.get("mask_sample") and not messages:
+        return []
     return replies_in(messages, cut_short=bool(line["response"].get("incomplete_details")))
 
 
@@ -85,7 +87,7 @@ def _passes(groups: Sequence[Sequence[dict[str, Any]]]) -> dict[str, float]:
     passes: dict[str, float] = {}
     for k in range(1, max(map(len, groups), default=0) + 1):
         rewards = [[reward for _, reward in group] for group in votes if len(group) >= k]
-        best = (pass_at(k, group) if set(group) <= {0, 1} else max(group[:k]) for group in rewards)
+        best = (pass_at(k, group if set(group) <= {0, 1} else group[:k]) for group in rewards)
         passes[f"pass@{k}/accuracy"] = 100 * fmean(best)
         passes[f"pass@1[avg-of-{k}]/accuracy"] = 100 * fmean(fmean(group[:k]) for group in rewards)
         if any(answer is not None for group in votes for answer, _ in group):

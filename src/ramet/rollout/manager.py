@@ -88,10 +88,9 @@ class RolloutManager:
                 raise NotScored(describe(result))
             if not episode.replies:
                 raise NotScored(episode.obstacle or "the episode made no model call")
-            return episode.completion(checked(result), None, crashed=False)
+            return episode.completion(checked(result))
         except NotScored as reason:
-            crashed = isinstance(result, BaseException) or episode.fault is not None
-            return episode.completion(Score(), str(reason), crashed=crashed)
+            return episode.completion(Score(), str(reason))
 
     def _report(self, task: Task, error: BaseException, consequence: str) -> None:
         if (task.env, type(error)) not in self._reported:

@@ -7,8 +7,11 @@ from statistics import fmean
 
 
 def pass_at(k: int, rewards: Sequence[float]) -> float:
-    """The chance that k of these rollouts, picked at random, include one with a reward above 0."""
-    return 1 - comb(sum(reward <= 0 for reward in rewards), k) / comb(len(rewards), k)
+    """The expected best reward of k of these rollouts. With rewards of 0 and 1, the chance that one passes."""
+    ways = comb(len(rewards), k)
+    if set(rewards) <= {0, 1}:
+        return 1 - comb(rewards.count(0), k) / ways
+    return sum(reward * (comb(below, k - 1) / ways) for below, reward in enumerate(sorted(rewards)))
 
 
 def majority_at(k: int, votes: Sequence[tuple[Hashable, float]]) -> float:

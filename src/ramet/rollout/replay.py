@@ -11,16 +11,18 @@ from ramet.records import Message, Prompt, Reply, Sampling, Tool, Turn
 
 
 class Replay(Dialogue):
-    """`unplayed` holds the replies that the environment has not asked for."""
+    """`unplayed` holds the replies that the environment has not asked for.
 
-    def __init__(self, replies: Iterable[Reply]) -> None:
+    If it asks for more than there are, the rollout had met a limit, unless it is known to have `failed`.
+    """
+
+    def __init__(self, replies: Iterable[Reply], *, failed: bool = False) -> None:
         self.unplayed = deque(replies)
-        self._played = False
+        self._failed = failed or not self.unplayed
 
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
         if not self.unplayed:
-            raise (EpisodeOver if self._played else NotScored)("the saved rollout has no further reply")
-        self._played = True
+            raise (NotScored if self._failed else EpisodeOver)("the saved rollout breaks off before its end")
         saved = self.unplayed.popleft()
         return Reply(_with_checked_calls(saved.message, prompt.tools), saved.turn)
 

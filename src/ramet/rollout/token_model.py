@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from ramet.chat.messages import TOKEN_FIELDS
 from ramet.engines.base import Dialogue, Request
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import BadInput, OutOfContext, describe
-from ramet.records import Prompt, Reply, Sampling
+from ramet.records import Prompt, Reply, Sampling, Turn
 from ramet.rollout.chat import ChatFormat
 from ramet.rollout.gate import Gate
-from ramet.rollout.transcript import Transcript
+from ramet.rollout.transcript import Issued, Transcript
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +22,7 @@ class TokenModel:
     generation: GenerationSettings
     context_length: int
     vocabulary: int
+    issued: Issued = field(default_factory=Issued)
 
     def open(self, *, ordered: bool = True) -> Dialogue:
         return _TokenDialogue(self, self.gate.open() if ordered else None)
@@ -32,7 +32,7 @@ class _TokenDialogue(Dialogue):
     def __init__(self, model: TokenModel, ticket: int | None) -> None:
         self._model = model
         self._ticket = ticket
-        self._transcript = Transcript(model.chat)
+        self._transcript = Transcript(model.chat, model.issued if ticket is None else None)
 
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
         model, generation = self._model, self._model.generation
@@ -55,8 +55,8 @@ class _TokenDialogue(Dialogue):
         message = {"role": "assistant", "content": text}
         if prompt.raw is None:
             message = model.chat.message(text, prompt, prompt_text)
-        if turn.finish_reason != "stop_string" or not prompt.stop_strings:
-            self._transcript.add(prompt, message, turn)
+        if shown := self._shown_part(turn, text) if prompt.stop_strings else turn:
+            self._transcript.add(prompt, message, shown)
         return Reply(message, turn)
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
@@ -75,6 +75,12 @@ class _TokenDialogue(Dialogue):
         if self._ticket is not None:
             self._model.gate.close(self._ticket)
 
+    def _shown_part(self, turn: Turn, text: str) -> Turn | None:
+        """The turn without the tokens of a stop string that was taken off, unless that starts within a token."""
+        while turn.finish_reason == "stop_string" and len(self._model.chat.decode(turn)) > len(text):
+            turn = replace(turn, token_ids=turn.token_ids[:-1])
+        return turn if self._model.chat.decode(turn) == text else None
+
     def _write(self, prompt: Prompt) -> tuple[str, tuple[int, ...]]:
         try:
             text, ids = self._transcript.prompt(prompt)
@@ -83,7 +89,8 @@ class _TokenDialogue(Dialogue):
         if not ids:
             raise BadInput("the prompt is empty")
         # One wrong id from a caller would fail the whole batch that it ran in.
-        foreign = isinstance(prompt.raw, tuple) or any(TOKEN_FIELDS[0] in message for message in prompt.messages)
-        if foreign and not all(type(token) is int and 0 <= token < self._model.vocabulary for token in ids):
+        if isinstance(prompt.raw, tuple) and not all(
+            type(token) is int and 0 <= token < self._model.vocabulary for token in ids
+        ):
             raise BadInput(f"token ids should be whole numbers from 0 to {self._model.vocabulary - 1}")
         return text, ids

@@ -6,12 +6,14 @@ prompt whose text starts with a mark's text gets that mark's ids, and only the r
 rewritten, an earlier mark or none matches, and the episode branches there.
 """
 
+from collections import OrderedDict
 from dataclasses import dataclass, replace
 
 from ramet.chat.messages import TOKEN_FIELDS
-from ramet.errors import BadInput
-from ramet.records import Message, Prompt, Turn
+from ramet.records import FinishReason, Message, Prompt, Turn
 from ramet.rollout.chat import ChatFormat
+
+_REMEMBERED_TURNS = 1 << 17
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,9 +25,42 @@ class _Mark:
     turn: Turn
 
 
+class Issued:
+    """Lets a caller without a transcript bring a turn's ids along, on that turn's message.
+
+    They are taken only if they were sampled here, for the very conversation that they now come with.
+    """
+
+    def __init__(self) -> None:
+        self._endings: OrderedDict[int, FinishReason] = OrderedDict()
+
+    def note(self, through_reply: Prompt, turn: Turn) -> None:
+        self._endings[_digest(through_reply, turn.prompt_ids, turn.token_ids)] = turn.finish_reason
+        if len(self._endings) > _REMEMBERED_TURNS:
+            self._endings.popitem(last=False)
+
+    def carried_by(self, prompt: Prompt) -> tuple[Prompt, Turn] | None:
+        for index, message in reversed(list(enumerate(prompt.messages))):
+            if TOKEN_FIELDS[0] in message:
+                through_reply = replace(prompt, messages=prompt.messages[: index + 1])
+                prompt_ids, token_ids = (tuple(message.get(name) or ()) for name in TOKEN_FIELDS[:2])
+                if ending := self._endings.get(_digest(through_reply, prompt_ids, token_ids)):
+                    return through_reply, Turn(prompt_ids, token_ids, (), (), ending)
+        return None
+
+
+def _digest(conversation: Prompt, prompt_ids: tuple[int, ...], token_ids: tuple[int, ...]) -> int:
+    said = [
+        (message["role"], message["content"].strip(), [call["function"] for call in message.get("tool_calls", ())])
+        for message in conversation.messages
+    ]
+    return hash((repr((said, conversation.tools)), repr(prompt_ids), repr(token_ids)))
+
+
 class Transcript:
-    def __init__(self, chat: ChatFormat) -> None:
+    def __init__(self, chat: ChatFormat, issued: Issued | None = None) -> None:
         self._chat = chat
+        self._issued = issued
         self._marks: list[_Mark] = []
         self._unmarked: tuple[Prompt, Turn] | None = None
 
@@ -33,20 +68,22 @@ class Transcript:
         """The prompt's text and ids."""
         if isinstance(prompt.raw, tuple):
             return "", prompt.raw
-        if unmarked := self._unmarked or (None if self._marks else _carried(prompt, self._chat.control_ids)):
+        if unmarked := self._unmarked or (self._issued and self._issued.carried_by(prompt)):
             self._unmarked = None
             self._mark(*unmarked)
         text = self._chat.text(prompt) if prompt.raw is None else prompt.raw
         for mark in reversed(self._marks):
             known, rest = text[: mark.length], text[mark.length :]
             if hash(known) == mark.digest and (prompt.raw is not None or self._chat.ends_reply(rest)):
-                return text, self._extend(mark.turn, rest)
+                return text, self._extend(mark.turn, rest, raw=prompt.raw is not None)
         return text, self._chat.encode_opening(text, raw=prompt.raw is not None)
 
     def add(self, prompt: Prompt, message: Message, turn: Turn) -> None:
         """Note a reply. Its mark is made only if another call comes, so a single turn costs nothing."""
         if prompt.raw is None:
             self._unmarked = replace(prompt, messages=tuple(map(dict, (*prompt.messages, message)))), turn
+            if self._issued is not None:
+                self._issued.note(*self._unmarked)
         elif isinstance(prompt.raw, str):
             self._unmarked = replace(prompt, raw=prompt.raw + message["content"]), turn
 
@@ -55,26 +92,11 @@ class Transcript:
         if text is not None:
             self._marks.append(_Mark(len(text), hash(text), turn))
 
-    def _extend(self, turn: Turn, text: str) -> tuple[int, ...]:
-        new = self._chat.encode(text)
-        # The model has closed its turn itself, though perhaps with another end token than the template's.
-        if (
-            turn.finish_reason == "end_token"
-            and new
-            and (new[0] == turn.token_ids[-1] or new[0] in self._chat.control_ids)
-        ):
-            new = new[1:]
-        return turn.prompt_ids + turn.token_ids + new
-
-
-def _carried(prompt: Prompt, control_ids: frozenset[int]) -> tuple[Prompt, Turn] | None:
-    """A caller with no transcript here brings the latest turn's ids along, on that turn's message."""
-    for index, message in reversed(list(enumerate(prompt.messages))):
-        if message["role"] == "assistant" and TOKEN_FIELDS[0] in message:
-            prompt_ids, token_ids = (message.get(name) for name in TOKEN_FIELDS[:2])
-            if not (isinstance(prompt_ids, list) and isinstance(token_ids, list) and token_ids):
-                raise BadInput(f"{TOKEN_FIELDS[0]} and {TOKEN_FIELDS[1]} should be lists, and come together")
-            ended = token_ids[-1] in control_ids
-            turn = Turn(tuple(prompt_ids), tuple(token_ids), (), (), "end_token" if ended else "length")
-            return replace(prompt, messages=prompt.messages[: index + 1]), turn
-    return None
+    def _extend(self, turn: Turn, text: str, *, raw: bool) -> tuple[int, ...]:
+        sampled, new = turn.token_ids, self._chat.encode(text)
+        if turn.finish_reason == "end_token":
+            if raw:
+                sampled = sampled[:-1]  # Raw text says itself whether an end token follows.
+            elif new and (new[0] == sampled[-1] or new[0] in self._chat.control_ids):
+                new = new[1:]  # The model has closed its turn, though perhaps with another token than the template's.
+        return turn.prompt_ids + sampled + new

@@ -14,7 +14,7 @@ from ramet.engines.base import Dialogue
 from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.remote import JOB_VARIABLE
 from ramet.envs.settings import EnvironmentSettings
-from ramet.errors import BadInput, EpisodeOver, OutOfContext, RametError, describe
+from ramet.errors import BadInput, ConfigError, EpisodeOver, OutOfContext, RametError, describe
 from ramet.loops import run_async
 from ramet.records import Completion, Prompt, Reply, Sampling, Task, Turn
 from ramet.rollout.episode import Route
@@ -87,7 +87,8 @@ def main() -> None:
         with suppress(KeyboardInterrupt):
             run_async(host(job["name"], settings, job["port"], job["gateway_url"]))
     except RametError as error:
-        sys.exit(f"error: {error}")
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
 
 
 if __name__ == "__main__":

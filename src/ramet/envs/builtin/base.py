@@ -22,6 +22,8 @@ class KillableGrader(Environment):
     packages: ClassVar[tuple[str, ...]] = ()
     """What it imports from the `graders` extra."""
 
+    _bounds_its_scoring = True
+
     def __init__(self, settings: GraderSettings) -> None:
         if missing := [name for name in self.packages if find_spec(name) is None]:
             raise ConfigError(f"needs Ramet's 'graders' extra, for {' and '.join(missing)}")

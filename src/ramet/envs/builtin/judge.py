@@ -28,6 +28,11 @@ def question_of(episode: Episode) -> str:
     return str(episode.row.get("question") or next(asked, ""))
 
 
+def _defused(label: re.Match[str]) -> str:
+    """No longer the label, but still readable, since an answer may rightly be "YES"."""
+    return label[0].swapcase() if label[0].swapcase() != label[0] else f"{label[0][0]}\u200b{label[0][1:]}"
+
+
 class Judge:
     def __init__(
         self, settings: JudgeSettings, template: str | None = None, labels: tuple[str, str] = ("[[A=B]]", "[[A!=B]]")
@@ -54,7 +59,7 @@ class Judge:
     async def _ask(self, **texts: str) -> bool:
         # A judge that quotes an answer must not thereby pass a verdict.
         values = {
-            name: json.dumps(self._labels.sub("(verdict)", text), ensure_ascii=False) for name, text in texts.items()
+            name: json.dumps(self._labels.sub(_defused, text), ensure_ascii=False) for name, text in texts.items()
         }
         values |= {"equal": self._equal, "not_equal": self._not_equal}
         text = re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), self._template)

@@ -7,6 +7,7 @@ standing for the fraction that it spells.
 import logging
 import re
 import sys
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -17,6 +18,13 @@ from ramet.records import Score
 
 _DIGITS = 10_000
 _UNORDERED = (sympy.FiniteSet, sympy.Union, sympy.And, sympy.Or)
+# The parser would read a word as a product, a time as a ratio, and a number in another base without its base.
+_LITERAL = re.compile(r"[A-Za-z]{4,}|\d{1,2}:\d\d|\d\w*_\{?\d+\}?")
+_MORE_THAN_A_UNIT = re.compile(r"(?<!\^)\d|^\(?or|illion|thousand|hundred|dozen")
+# Left to itself, it takes trailing variables for units, and reads 3ab as 3.
+_EXTRACTION = LatexExtractionConfig(
+    boxed_match_priority=0, normalization_config=replace(LatexExtractionConfig().normalization_config, units=False)
+)
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 sys.set_int_max_str_digits(0)
@@ -26,10 +34,15 @@ def grade(answer: str, expected: str) -> Score:
     """`details["undecided"]` is set for a wrong answer that is not plainly another number."""
     expected = re.sub(r"^\\\((.*)\\\)$", r"\1", expected, flags=re.DOTALL).strip()
     expected = re.sub(r"^\$+(.*?)\$+$", r"\1", expected, flags=re.DOTALL)
+    (answer, our_unit), (expected, their_unit) = _with_unit_apart(answer), _with_unit_apart(expected)
     ours, theirs = _parsed(answer), _parsed(expected)
-    numbers = all(_is_number(value) for value in (ours, theirs))
-    if answer.split() == expected.split():
-        right = True
+    literal = _LITERAL.fullmatch(expected) is not None
+    units_differ = bool(our_unit and their_unit and our_unit != their_unit) or any(
+        _MORE_THAN_A_UNIT.search(unit) for unit in {our_unit} ^ {their_unit}
+    )
+    numbers = all(_is_number(value) for value in (ours, theirs)) and not units_differ and not literal
+    if units_differ or literal or answer.split() == expected.split():
+        right = not units_differ and _bare(answer) == _bare(expected)
     elif ours is None or theirs is None:
         right = False
     elif numbers and "%" not in answer + expected:
@@ -42,12 +55,21 @@ def grade(answer: str, expected: str) -> Score:
     return Score(float(right), details=details)
 
 
+def _with_unit_apart(latex: str) -> tuple[str, str]:
+    latex = re.sub(r"(?<=\d)(?:\\[,;! ]|[~ ])(?=\d{3}(?!\d))", "", latex.strip().removesuffix("."))
+    value, *unit = re.split(r"(?=\\(?:text|mathrm|mbox)\{[^{}]*\}(?:\^\{?\d\}?)?$)", latex)
+    value = re.sub(r"(?:\\[,;! ]|[~\s]){1,8}$", "", value)
+    return (value, _bare(unit[0]).replace(".", "")) if unit and re.search(r"[\d}]$", value) else (latex, "")
+
+
+def _bare(latex: str) -> str:
+    return re.sub(r"\\(?:text|mathrm|mbox)|[\s{}]", "", latex).lower()
+
+
 def _parsed(latex: str) -> Any:
     # The parser reads 1e-9 with Euler's number.
     latex = re.sub(r"^([-+]?[\d.]+)[eE]([-+]?\d+)$", r"\1 \\times 10^{\2}", latex.strip())
-    found = parse(
-        f"\\boxed{{{latex}}}", [LatexExtractionConfig(boxed_match_priority=0)], "no_fallback", "first_match", None
-    )
+    found = parse(f"\\boxed{{{latex}}}", [_EXTRACTION], "no_fallback", "first_match", None)
     return found[0] if found else None
 
 

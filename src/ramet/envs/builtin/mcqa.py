@@ -18,9 +18,9 @@ Options = dict[str, str]
 _FOREIGN_LETTERS = str.maketrans(
     dict(zip("\u0623\u0628\u062c\u062f\u0985\u09ac\u09a1\u09a2", [" A", " B", " C", " D"] * 2, strict=True))
 )
-_LABEL = re.compile(r"(?<![\w.])([A-Z])\s*[:).-](?!\w)")
-_ALTERNATIVE = re.compile(r"(?:\b(?:or|and)\b|[/|&,;])[\s(]*([A-Z])(?![\w'-])")
-_LISTED = re.compile(r"(?<!\w)([A-Za-z])(?:[\s)(*_.]*(?:[/|&,;]|\bor\b|\band\b)[\s(*_]*|\s+)(?=([A-Za-z])(?!\w))", re.I)
+_CAPITAL = re.compile(r"(?<![\w\\])[A-Z](?![\w'])")
+_LISTED = re.compile(r"(?<!\w)([a-z])(?:[\s)(*_.$]*(?:[/|&,;]|\bor\b|\band\b)[\s(*_$]*|\s+)(?=([a-z])(?!\w))", re.I)
+_ALTERNATIVE = re.compile(r"\b(?i:or)\b[\s(*_$]*([A-Z])(?![\w'])")
 
 
 class Mcqa(KillableGrader):
@@ -31,7 +31,9 @@ class Mcqa(KillableGrader):
         self._mode = settings.grading_mode
 
     def check_row(self, row: Row) -> None:
-        required_text(row, "expected_answer")
+        expected = required_text(row, "expected_answer")
+        if len(expected) != 1 or not expected.isalpha():
+            raise BadInput(f"expected_answer should be the letter of an option, not {expected!r:.60}")
         if not _options(row) and not _patterns(row):
             raise BadInput("options should be a list of objects from a letter to its text")
         if row.get("grading_mode") not in (None, "", *get_args(GradingMode)):
@@ -96,16 +98,22 @@ def _strict(text: str, options: Options) -> Iterator[str | None]:
         yield letters[0]
     elif labelled := re.match(r"([A-Z])\s*[:).-](.*)", box, re.DOTALL):
         letter, label = labelled.groups()
-        others = {*_LABEL.findall(label), *_ALTERNATIVE.findall(label)} & options.keys() - {letter}
-        # An option's own text may name letters, as "Both A and B" does.
-        if not others or folded(unwrapped(label)).rstrip(".") == options.get(letter, "").rstrip("."):
+        if not _hedges(label, letter, options):
             yield letter
+
+
+def _hedges(text: str, letter: str, options: Options) -> bool:
+    """Whether the text names another letter, and not as the option's own text does, such as "Both A and B"."""
+    own = {word.upper() for word in re.findall(r"\b[a-z]\b", options.get(letter, ""))}
+    return bool(set(_CAPITAL.findall(text)) & options.keys() - own - {letter})
 
 
 def _lenient_boxed(text: str, options: Options) -> Iterator[str | None]:
     yield from _strict(text, options)
-    box = folded(unwrapped(last_box(text) or ""))
-    if len(named := [letter for letter, option in options.items() if option and option in box]) == 1:
+    box = unwrapped(last_box(text) or "")
+    whole = {letter: rf"(?<![\w.-]){re.escape(option)}(?!\w|\.\d)" for letter, option in options.items() if option}
+    named = [letter for letter, pattern in whole.items() if re.search(pattern, folded(box))]
+    if len(named) == 1 and not _hedges(box, named[0], options):
         yield named[0]
 
 
@@ -118,7 +126,8 @@ def _after_markdown_colon(text: str, options: Options) -> Iterator[str | None]:
     for rest in reversed(re.findall(r"answer[*_]{0,2}\s*:[*_]{0,2}\s*(.*)", text, re.IGNORECASE)):
         line = " ".join(_in_latin(rest).split()).strip(" `*_.,;:")
         pairs = ({first.upper(), second.upper()} for first, second in _LISTED.findall(line))
-        if any(len(pair) == 2 and pair <= options.keys() for pair in pairs):
+        offered = set(_CAPITAL.findall(line)) & options.keys() if _ALTERNATIVE.search(line) else set()
+        if len(offered) > 1 or any(len(pair) == 2 and pair <= options.keys() for pair in pairs):
             return  # A final hedge is not made good by an earlier guess.
         first = re.match(r"([A-Za-z])(?![^\W_])", line)
         yield first[1].upper() if first else next(reversed(re.findall(r"(?<!\w)[A-Z](?!\w)", line)), None)

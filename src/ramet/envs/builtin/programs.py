@@ -9,7 +9,7 @@ import zlib
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from ramet.chat.messages import mapping_of
+from ramet.chat.messages import mapping_of, unquoted
 from ramet.envs.base import Environment, Episode
 from ramet.envs.builtin.sandbox import Sandbox
 from ramet.envs.builtin.settings import CodeSettings
@@ -21,12 +21,16 @@ _WRONG, _TOO_SLOW, _CRASHED = -2, -3, -4
 
 
 class Code(Environment):
+    _bounds_its_scoring = True
+
     def __init__(self, settings: CodeSettings) -> None:
         self._sandbox = Sandbox(settings)
         self._slots = asyncio.Semaphore(settings.num_processes or os.cpu_count() or 1)
 
     def check_row(self, row: Row) -> None:
-        _tests(row)
+        tests, function = _tests(row)
+        for _, expected in tests if function else ():
+            unquoted(expected, "an output of a test with fn_name")
 
     async def score(self, episode: Episode) -> Score:
         tests, function = _tests(episode.row)

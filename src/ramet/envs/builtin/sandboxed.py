@@ -8,6 +8,7 @@ import builtins
 import json
 import os
 import resource
+import site
 import sys
 from typing import Any
 
@@ -44,6 +45,7 @@ def main() -> None:
         os.setgroups([])
         os.setgid(job["user"])
         os.setuid(job["user"])
+    site.setquit()
     sys.setrecursionlimit(100_000)
     sys.set_int_max_str_digits(0)
     os.write(1, b"+")

@@ -17,11 +17,11 @@ _SPELLINGS = (
     (r"\\([$%])", r"\1"),
     (r"\^\{?\\circ\}?|\s?\bdegrees?\b", "°"),
     (r"\\pi\b", "π"),
-    (r"\\sqrt\{(\w+)\}", r"√\1"),
+    (r"\\sqrt\{(\w|\d+)\}", r"√\1"),
     ("\u2212", "-"),
 )
 _QUANTITY = re.compile(
-    r"([$£€])? ?([-+]?(?:\d{1,3}(?:,\d{3})+|\d+)?\.?\d*(?<=\d)(?:e[-+]?\d{1,4})?) ?(%|°|cm|mm|km|m|kg)?"
+    r"([$£€])? ?([-+]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:e[-+]?\d{1,4})?) ?(%|°|cm|mm|km|m|kg)?"
 )
 _STATE_NAMES = (
     "al alabama,ak alaska,az arizona,ar arkansas,ca california,co colorado,ct connecticut,de delaware,"
@@ -88,15 +88,16 @@ def _plain(text: str) -> str:
     for pattern, replacement in _SPELLINGS:
         text = re.sub(pattern, replacement, text)
     text = " ".join(text.split())
-    # After a digit, the mark is a factorial.
-    return re.sub(r"(?<=.)[.?]+$|(?<=[^\d!])[.!?]+$", "", text)
+    bare = text.rstrip(".!?")
+    factorial = bare[-1:].isdigit() and text[len(bare) :].startswith("!")
+    return f"{bare}!" if factorial else bare or text
 
 
 def _same(found: str, expected: str, tolerance: Decimal) -> bool:
     ours, theirs = _QUANTITY.fullmatch(found), _QUANTITY.fullmatch(expected)
     if not (ours and theirs):
         return found == expected or (bool(_listed(found)) and _listed(found) == _listed(expected))
-    if len({unit for match in (ours, theirs) if (unit := match[1] or match[3])}) > 1:
+    if len({unit for match in (ours, theirs) for unit in (match[1], match[3]) if unit}) > 1:
         return False
     value, target = (Decimal(match[2].replace(",", "")) for match in (ours, theirs))
     return value == target or (tolerance > 0 and abs(value - target) <= tolerance * abs(target))

@@ -13,7 +13,7 @@ from jsonschema import Draft202012Validator
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012
 
-from ramet.chat.messages import mapping_of
+from ramet.chat.messages import mapping_of, unquoted
 from ramet.chat.parsing import INVALID_CALL
 from ramet.records import Row, Score
 
@@ -32,13 +32,18 @@ def grade(text: str, calls: list[dict[str, str]], row: Row, require_all: bool) -
         # An empty registry, or a reference to a URL would be fetched.
         if error := next(Draft202012Validator(schema, registry=Registry()).iter_errors(value), None):
             raise _Wrong("validation_error", error.message)
-        if (value == {} and schema.get("properties")) or (value == [] and row.get("schema_type") == "csv"):
+        if (value in ({}, [{}]) and "properties" in str(schema)) or (value == [] and row.get("schema_type") == "csv"):
             raise _Wrong("empty_response", "it holds none of what the schema describes")
-        if row.get("expected_value") is not None and value != row["expected_value"]:
+        if (expected := row.get("expected_value")) is not None and value != _as_value(expected, value):
             raise _Wrong("wrong_value", "it fits the schema, but is not the row's expected_value")
     except _Wrong as wrong:
         return Score(0.0, details={"error_type": wrong.args[0], "error_message": wrong.args[1][:200]})
     return Score(1.0, details={"error_type": None, "error_message": None})
+
+
+def _as_value(expected: Any, found: Any) -> Any:
+    """A table's cell holds it as JSON text."""
+    return expected if isinstance(found, str) else unquoted(expected, "expected_value")
 
 
 def _closed(schema: Any, require_all: bool) -> Any:
@@ -48,10 +53,12 @@ def _closed(schema: Any, require_all: bool) -> Any:
     schema = schema | {
         key: _closed(schema[key], require_all) for key in schema.keys() & {"items", "additionalProperties"}
     }
-    for key in ("properties", "$defs", "definitions"):
+    # A definition that `allOf` extends must stay open.
+    for key in ("properties",) if "allOf" in str(schema) else ("properties", "$defs", "definitions"):
         if isinstance(schema.get(key), dict):
             schema[key] = {name: _closed(part, require_all) for name, part in schema[key].items()}
     if isinstance(schema.get("properties"), dict):
+        schema.setdefault("type", "object")
         if not schema.keys() & _COMPOSED:
             schema["additionalProperties"] = False
         if require_all:

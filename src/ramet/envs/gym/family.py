@@ -136,7 +136,8 @@ class GymFamily:
             environment.strangers = self.strangers
         else:
             environment, server = GymAgent(self.strangers, self._agent_slots), entry.name
-        own["max_rollout_turns"] = (simple and entry.fields.get("max_steps")) or own["max_rollout_turns"]
+        limits = (simple and entry.fields.get("max_steps"), own["max_rollout_turns"])
+        own["max_rollout_turns"] = min(filter(None, limits), default=None)
         self.environments[entry.name], self.routes[entry.name] = environment, RouteSettings(**own)
         self._servers[entry.name] = server
 
@@ -171,7 +172,7 @@ class GymFamily:
             if (folder := self._installation.folder_of(entry)) is None:
                 file = f"{entry.kind}/{entry.implementation}/{entry.fields['entrypoint']}"
                 raise MissingFile(f"{entry.name} needs {file}, which is under no search root")
-            self._installation.python_for(folder)
+            self._installation.python_for(entry, folder)
         if problems:
             raise ConfigError(*problems)
 

@@ -1,6 +1,7 @@
 """Where Gym's files are, and how one of its entries becomes a process."""
 
 import os
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -53,19 +54,24 @@ class Installation:
         folders = (root / entry.kind / entry.implementation for root in self.roots)
         return next((folder for folder in folders if (folder / entry.fields["entrypoint"]).is_file()), None)
 
-    def python_for(self, folder: Path) -> Path | venvs.Needs:
-        if self._settings.venv is not None:
-            return self._settings.venv / "bin" / "python"
-        needs = venvs.needs_of(folder, self._settings.python)
+    def python_for(self, entry: GymEntry, folder: Path) -> Path | venvs.Needs:
+        settings = self._settings
+        if settings.venv is not None:
+            return settings.venv / "bin" / "python"
+        needs = venvs.needs_of(folder, settings.python)
         if needs is None:
-            return Path(self._settings.python or sys.executable)
-        if not any("../.." in line for line in needs.requirements):
+            if b"nemo_gym" in (folder / entry.fields["entrypoint"]).read_bytes():
+                return venvs.Needs(settings.python or _GYM_PYTHON, [settings.package])
+            return venvs.Needs(settings.python, []) if settings.python else Path(sys.executable)
+        if "../.." not in "".join([*needs.requirements, needs.fingerprint]):
             return needs
         python = needs.python if needs.python != sys.executable else _GYM_PYTHON
         if (folder.parents[1] / "nemo_gym").is_dir() and (folder.parents[1] / "pyproject.toml").is_file():
             return replace(needs, python=python)
-        others = [line for line in needs.requirements if "../.." not in line]
-        return replace(needs, python=python, requirements=[self._settings.package, *others])
+        # The package takes the place of the checkout that the server refers to.
+        listed = (venvs.needs_of(folder, editable=False) or needs).requirements
+        others = [line for line in listed if not re.search(r"\.\./\.\.|^nemo[-_]gym\b", line)]
+        return replace(needs, python=python, requirements=[settings.package, *others])
 
     def entry(self, entry: GymEntry, config: GymConfig, known: dict[str, str]) -> Entry:
         """`known` has the URLs of the entries that are not launched, `policy_model` among them."""
@@ -85,7 +91,7 @@ class Installation:
             }
             return Command([python, entry.fields["entrypoint"]], variables, folder)
 
-        return Entry(entry.name, command, self.python_for(folder), entry.fields.get("port"))
+        return Entry(entry.name, command, self.python_for(entry, folder), entry.fields.get("port"))
 
 
 def _importable(root: Path) -> list[str]:
