@@ -45,8 +45,10 @@ WORKLOADS = {
 class Measurement:
     rate: float
     ready_s: float
+    """Until its servers answer."""
     memory_mb: list[float]
     """Of all its processes: Gym's when it is ready, and Ramet's throughout the run."""
+    first_call_s: float | None = None
 
 
 def memory_mb(root: psutil.Process) -> float:
@@ -92,7 +94,9 @@ def ramet(workload: Workload, model_url: str, folder: Path, *, server: bool, cou
             if rollouts.exists() and rollouts.stat().st_mtime > max(started, time.time() - 0.1):
                 memory.append(memory_mb(process))
     rate, first_call = rate_of(rollouts, count, model_url)
-    return Measurement(rate, first_call - started, list(filter(None, memory)))
+    # A run writes its config once its servers answer, just before its first rollout.
+    ready = (folder / "run" / "config.yaml").stat().st_mtime
+    return Measurement(rate, ready - started, list(filter(None, memory)), first_call - started)
 
 
 def gym(workload: Workload, model_url: str, folder: Path, venv: Path) -> Measurement:
@@ -169,14 +173,19 @@ def main() -> None:
             with _gym_servers(WORKLOADS["`mcqa`"], url, home := folder(), venv.absolute(), _gym_variables(home)):
                 pass
 
-        print("| Workload | System | Rollouts/s | Beside Gym | Ready in | Memory |", "|---" * 6 + "|", sep="\n")
+        print(
+            "| Workload | System | Rollouts/s | Beside Gym | Ready in | First call | Memory |",
+            "|---" * 7 + "|",
+            sep="\n",
+        )
         for name, workload in WORKLOADS.items():
             results = {"Gym": gym(workload, url, folder(), venv.absolute())} if venv else {}
             results["Ramet, in process"] = ramet(workload, url, folder(), server=False)
             results["Ramet, own server"] = ramet(workload, url, folder(), server=True)
             for system, each in results.items():
                 ratio = f"{each.rate / results['Gym'].rate:.1f} times" if venv else ""
-                start = f"{each.ready_s:.1f} s | {max(each.memory_mb):.0f} MB"
+                first_call = f"{each.first_call_s:.1f} s" if each.first_call_s else ""
+                start = f"{each.ready_s:.1f} s | {first_call} | {max(each.memory_mb):.0f} MB"
                 print(f"| {name} | {system} | {each.rate:.0f} | {ratio} | {start} |", flush=True)
         memory = ramet(WORKLOADS["`mcqa`"], url, folder(), server=True, count=MANY_ROLLOUTS).memory_mb
         quarters = (f"{memory[len(memory) * part // 20]:.0f}" for part in (2, 5, 10, 15, 19))
