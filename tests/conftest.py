@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Before any Hugging Face library is imported. The slow tests' model is downloaded by `make test-slow`.
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -13,6 +14,8 @@ from support.project import Project
 
 # Tiny models gain nothing from more threads, and on a busy machine they lose much.
 torch.set_num_threads(1)
+# A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

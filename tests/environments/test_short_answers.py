@@ -120,7 +120,7 @@ def test_a_tower_of_powers_is_killed_and_the_other_answers_are_scored():
     """Failure mode 14."""
     started, row = time.monotonic(), {"expected_answer": "4"}
     answers = [(row, "\\boxed{9^{9^{9^{9}}}}", 0), (row, "\\boxed{2+2}", 1), (row, "\\boxed{5}", 0)] * 2
-    found = assert_rewards({"type": "math", "grader_timeout_s": 2}, answers)
+    found = assert_rewards({"type": "math", "grader_timeout_s": 3}, answers)
     assert [line["grader_timeouts"] for line in found] == [1, 0, 0] * 2 and time.monotonic() - started < 60
 
 

@@ -44,7 +44,7 @@ def test_concurrency_is_bounded_and_a_straggler_holds_up_nothing(quiz, endpoint)
     def script(request):
         running.add(threading.get_ident())
         seen.append(len(running))
-        eventually(lambda: len(seen) == 40) if last_text(request) == "0" else time.sleep(0.02)
+        eventually(lambda: len(seen) == 40) if last_text(request) == "0" else time.sleep(0.05)
         running.remove(threading.get_ident())
         return "\\boxed{A}"
 

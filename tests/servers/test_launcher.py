@@ -71,13 +71,13 @@ def test_entries_start_together_in_groups_of_their_own_and_are_logged(tmp_path, 
     ("prelude", "expected"),
     [
         ("print('no licence'); sys.exit(3)", r"(?s)server c exited with code 3.*\(c\) no licence"),
-        ("print('loading'); import time; time.sleep(60)", r"(?s)server c did not answer within 2 s.*\(c\) loading"),
+        ("print('loading'); import time; time.sleep(60)", r"(?s)server c did not answer within 4 s.*\(c\) loading"),
     ],
 )
 def test_a_failed_start_names_the_entry_and_ends_the_others(tmp_path, prelude, expected):
     """Failure mode 30."""
     with pytest.raises(RunError, match=expected):
-        launch(Launcher(tmp_path, startup_timeout_s=2), [entry("a"), entry("b"), entry("c", prelude), entry("d")])
+        launch(Launcher(tmp_path, startup_timeout_s=4), [entry("a"), entry("b"), entry("c", prelude), entry("d")])
     assert not psutil.Process().children()
 
 

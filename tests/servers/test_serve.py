@@ -30,7 +30,7 @@ class custom(Counter):
 
 def test_a_resources_server_keeps_sessions_apart_and_releases_them(project):
     project.use(TRACKED, "type")
-    with project.serving("env.main.timeout_s=1") as urls:
+    with project.serving("env.main.timeout_s=3") as urls:
         url = urls["main"]
 
         def seed(count):
