@@ -124,7 +124,7 @@ def test_a_json_array_reads_the_same_through_any_window(table, monkeypatch, seed
         ("a.jsonl", b'{"prompt": "a", "task_source": "other"}', "there is no environment 'other'"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "\xe9"}\n', "line 2 is not UTF-8"),
         ("a.jsonl", b"\n", "there are no rows"),
-        ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 9)[:-9], "EOFError"),
+        ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 9, mtime=0)[:-9], "EOFError"),
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt": 1}]', "a.json, line 3: prompt should be"),
         ("a.csv", b'prompt,id\n"two\nlines",1\nb,2,3\n', "a.csv, line 4: 3 cells"),
         ("a.csv", b'prompt\nfine\n"never closed\n', "line 3 is not valid CSV"),
