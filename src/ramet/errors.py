@@ -41,3 +41,8 @@ class NotScored(Exception):
 def describe(error: BaseException) -> str:
     """The error's type and message."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def complaint(error: Exception) -> str:
+    """What is wrong with an input. `BadInput` says so in words, and any other error needs its type."""
+    return str(error) if isinstance(error, BadInput) else describe(error)

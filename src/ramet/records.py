@@ -1,6 +1,6 @@
 """The nouns of a run, in the order in which a row meets them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import pairwise
@@ -16,6 +16,8 @@ Metrics: TypeAlias = dict[str, float | None]
 FinishReason: TypeAlias = Literal["end_token", "stop_string", "length"]
 EndReason: TypeAlias = Literal["completed", "length", "context", "max_turns", "error"]
 Tool: TypeAlias = dict[str, Any]
+
+TRUNCATING: tuple[EndReason, ...] = ("length", "context")
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +97,10 @@ class Reply:
     turn: Turn
 
 
+def final_text(replies: Sequence[Reply]) -> str:
+    return str(replies[-1].message["content"]) if replies else ""
+
+
 @dataclass(frozen=True, slots=True)
 class Score:
     """An environment's verdict on one rollout.
@@ -127,11 +133,11 @@ class Completion:
 
     @property
     def answer(self) -> str:
-        return str(self.replies[-1].message["content"]) if self.replies else ""
+        return final_text(self.replies)
 
     @property
     def truncated(self) -> bool:
-        return self.end_reason in ("length", "context")
+        return self.end_reason in TRUNCATING
 
     @property
     def branches(self) -> int:

@@ -10,6 +10,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 Conflicts: TypeAlias = Iterator[tuple[str, str]]
 
+MASK = "<secret>"
+
 _SECRET_KEY = re.compile(r"((api|access|secret|private).?key|token|secret|password|credentials?|authorization)$", re.I)
 
 

@@ -47,11 +47,11 @@ def assistant_message(text: str, reasoning: str | None, tools: Sequence[Tool], c
     if reasoning:
         message["reasoning_content"] = reasoning
     if written:
-        message["tool_calls"] = [checked_call(f"{call_prefix}{n}", call, tools) for n, call in enumerate(written)]
+        message["tool_calls"] = [_checked_call(f"{call_prefix}{n}", call, tools) for n, call in enumerate(written)]
     return message
 
 
-def checked_call(call_id: str, written: Any, tools: Sequence[Tool]) -> dict[str, Any]:
+def _checked_call(call_id: str, written: Any, tools: Sequence[Tool]) -> dict[str, Any]:
     """A call in OpenAI form, from its text or from an object with a name and arguments."""
     try:
         name, arguments = _name_and_arguments(written, {tool["function"]["name"]: tool for tool in tools})
@@ -63,6 +63,13 @@ def checked_call(call_id: str, written: Any, tools: Sequence[Tool]) -> dict[str,
         reason = error.msg if isinstance(error, json.JSONDecodeError) else "it holds a value that JSON cannot"
         return invalid_call(call_id, f"the tool call is not valid JSON: {reason}")
     return tool_call(call_id, name, text)
+
+
+def rechecked(call_id: str, function: dict[str, str], tools: Sequence[Tool]) -> dict[str, Any]:
+    """A call that another program has parsed. One that a Ramet has found invalid keeps its reason."""
+    if function["name"] == INVALID_CALL:
+        return tool_call(call_id, INVALID_CALL, function["arguments"])
+    return _checked_call(call_id, function, tools)
 
 
 def invalid_call(call_id: str, reason: str) -> dict[str, Any]:

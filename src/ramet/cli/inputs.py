@@ -12,7 +12,7 @@ from ramet.envs.base import Environment
 from ramet.envs.gym.family import GymFamily
 from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.settings import RouteSettings
-from ramet.errors import BadInput, ConfigError, describe
+from ramet.errors import BadInput, ConfigError, complaint
 from ramet.records import Row
 
 
@@ -35,7 +35,7 @@ class Inputs:
             if name in self.environments:
                 self.environments[name].check_row(row)
         except Exception as error:
-            raise BadInput(f"for {name}, {error if isinstance(error, BadInput) else describe(error)}") from error
+            raise BadInput(f"for {name}, {complaint(error)}") from error
 
 
 class _Problems(list[str]):

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ramet.config.layers import merged
-from ramet.config.saved import MASK
 from ramet.config.schema import Config, Mode
 from ramet.config.validate import validate
 from ramet.errors import ConfigError
-from ramet.settings import flattened
+from ramet.settings import MASK, flattened
 
 ConfigSource: TypeAlias = str | PathLike[str] | Mapping[str, Any]
 

@@ -4,9 +4,7 @@ import re
 from typing import Any
 
 from ramet.config.schema import Config
-from ramet.settings import is_secret
-
-MASK = "<secret>"
+from ramet.settings import MASK, is_secret
 
 _URL_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^/@\s]+(?=@)")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ramet.chat.messages import TOKEN_FIELDS, messages_of, without_token_fields
-from ramet.chat.parsing import INVALID_CALL, assistant_message, checked_call, split_reasoning
+from ramet.chat.parsing import assistant_message, rechecked, split_reasoning
 from ramet.engines.base import Dialogue
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import BadInput, EpisodeOver, OutOfContext, RunError, describe
@@ -71,9 +71,7 @@ class Endpoint(Dialogue):
         message = assistant_message(text, reasoning, () if "tool_calls" in given else prompt.tools, prefix)
         if calls := given.get("tool_calls"):
             message["tool_calls"] = [
-                call
-                if call["function"]["name"] == INVALID_CALL
-                else checked_call(call["id"] or f"{prefix}{index}", call["function"], prompt.tools)
+                rechecked(call["id"] or f"{prefix}{index}", call["function"], prompt.tools)
                 for index, call in enumerate(calls)
             ]
         return message

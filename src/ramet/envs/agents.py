@@ -73,13 +73,15 @@ def function_agent(function: Callable[..., Any], concurrency: int) -> Agent:
 
 
 def program_agent(name: str, arguments: Sequence[str]) -> Agent:
+    secrets = secrets_in(dict(os.environ))
+
     async def play(base_url: str, row: Row) -> Any:
         with tempfile.TemporaryDirectory(prefix="ramet-agent-") as scratch:
             row_file, result_file = Path(scratch, "row.json"), Path(scratch, "result.json")
             row_file.write_bytes(dumps(row))
             variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": "unused"}
             variables |= {"RAMET_ROW": str(row_file), "RAMET_RESULT": str(result_file)}
-            output = Output(name, secrets=secrets_in(dict(os.environ)))
+            output = Output(name, secrets=secrets)
             if code := await run(Command(arguments, variables), output.write):
                 raise NotScored(f"the agent exited with code {code}. {output.tail()}")
             try:

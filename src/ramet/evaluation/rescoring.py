@@ -15,7 +15,7 @@ from ramet.data.rows import prompt_of, route
 from ramet.data.table import Table
 from ramet.encoding import dumps
 from ramet.envs.base import Environment
-from ramet.errors import BadInput, ConfigError, describe
+from ramet.errors import BadInput, ConfigError, complaint, describe
 from ramet.evaluation.resuming import line_at
 from ramet.loop.saved_rollouts import completion_of, read_lines, score_fields
 from ramet.records import Completion, Prompt, Row, Sampling, Score, Task
@@ -74,11 +74,10 @@ class Rescorer:
         lines = [line_at(file, offset) for offset in offsets]
         try:
             task = self._task(lines[0])
-            self._manager.routes[task.env].environment.check_row(task.row)
+            environment = self._manager.routes[task.env].environment
+            environment.check_row(task.row)
         except Exception as error:
-            reason = str(error) if isinstance(error, BadInput) else describe(error)
-            return dict.fromkeys(offsets, Completion((), (), Score(), error=reason))
-        environment = self._manager.routes[task.env].environment
+            return dict.fromkeys(offsets, Completion((), (), Score(), error=complaint(error)))
         if len(offsets) > 1 and type(environment).run_rollouts is Environment.run_rollouts:
             # It scores rollouts one by one, so each can have its own row, should their prompts merely be the same.
             alone = await asyncio.gather(*(self._grade(file, [offset]) for offset in offsets))

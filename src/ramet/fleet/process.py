@@ -10,6 +10,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ramet.settings import MASK
+
 logger = logging.getLogger(__name__)
 
 _KEEPER = Path(__file__).with_name("keeper.py")
@@ -65,7 +67,7 @@ class Output:
     def _masked(self, line: str) -> str:
         line = line.removeprefix(f"({self.name}) ")  # Gym's servers write it themselves.
         for secret in self._secrets:
-            line = line.replace(secret, "<secret>")
+            line = line.replace(secret, MASK)
         return line
 
 

@@ -13,7 +13,7 @@ from ramet.chat.parsing import INVALID_CALL
 from ramet.engines.base import ChatModel, Dialogue
 from ramet.envs.base import Environment
 from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, RunError
-from ramet.records import Completion, EndReason, Prompt, Reply, Sampling, Score, Task
+from ramet.records import TRUNCATING, Completion, EndReason, Prompt, Reply, Sampling, Score, Task, final_text
 from ramet.rollout.replay import Replay
 
 
@@ -86,11 +86,11 @@ class RecordedEpisode:
 
     @property
     def answer(self) -> str:
-        return str(self.replies[-1].message["content"]) if self.replies else ""
+        return final_text(self.replies)
 
     @property
     def truncated(self) -> bool:
-        return self.end_reason in ("length", "context")
+        return self.end_reason in TRUNCATING
 
     @property
     def prompt(self) -> Prompt:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from ramet.chat.messages import without_token_fields
-from ramet.chat.parsing import INVALID_CALL, checked_call, split_reasoning
+from ramet.chat.parsing import rechecked, split_reasoning
 from ramet.engines.base import Dialogue
 from ramet.errors import EpisodeOver, NotScored
 from ramet.records import Message, Prompt, Reply, Sampling, Tool, Turn
@@ -58,8 +58,5 @@ def _with_checked_calls(message: Message, tools: tuple[Tool, ...]) -> Message:
     """Another program's rollout may hold calls that were never checked."""
     if not message.get("tool_calls") or not tools:
         return message
-    calls = [
-        call if call["function"]["name"] == INVALID_CALL else checked_call(call["id"], call["function"], tools)
-        for call in message["tool_calls"]
-    ]
+    calls = [rechecked(call["id"], call["function"], tools) for call in message["tool_calls"]]
     return message | {"tool_calls": calls}

@@ -18,7 +18,7 @@ from ramet.chat import responses
 from ramet.chat.messages import without_token_fields
 from ramet.data.rows import prompt_of
 from ramet.envs.tools import ToolError
-from ramet.errors import BadInput, describe
+from ramet.errors import BadInput, complaint
 from ramet.records import PromptGroupRecord, Sampling, Task
 from ramet.rollout.episode import Group, RecordedEpisode
 from ramet.rollout.gym_form import aggregate, gym_replies, verdict
@@ -41,7 +41,7 @@ def task_of(manager: RolloutManager, name: str, row: dict[str, Any], group_id: s
     try:
         manager.routes[name].environment.check_row(row)
     except Exception as error:
-        raise Refusal(422, str(error) if isinstance(error, BadInput) else describe(error)) from error
+        raise Refusal(422, complaint(error)) from error
     return Task(group_id, name, prompt, row)
 
 

@@ -12,6 +12,7 @@ from yarl import URL
 
 from ramet.encoding import dumps, loads
 from ramet.errors import BadInput, ConfigError, NotScored, describe
+from ramet.settings import MASK
 
 MAX_REPLY_BYTES = 256 << 20
 
@@ -124,7 +125,7 @@ class Client:
         except (aiohttp.ClientError, OSError) as error:
             raise Unreachable(f"{where} failed: {describe(error)}") from error
         if self._token and response.status >= 300:
-            body = body.replace(self._token.encode(), b"<secret>")
+            body = body.replace(self._token.encode(), MASK.encode())
         pairs = (line.partition(";")[0].partition("=") for line in response.headers.getall("Set-Cookie", ()))
         return Answer(where, response.status, body, {key.strip(): value for key, _, value in pairs})
 
