@@ -71,6 +71,8 @@ def test_a_killed_evaluation_resumes_without_asking_twice(quiz, endpoint):
     path = quiz.run.path / "rollouts" / "validation_000000.jsonl"
     with subprocess.Popen(command("eval", quiz.config, "eval.num_repeats=2"), stdout=subprocess.DEVNULL) as process:
         assert eventually(lambda: path.exists() and path.read_bytes().count(b"\n") == 60, 60)
+        # A request that is still on its way would later be counted as the resumed run's.
+        assert eventually(lambda: len(endpoint.requests) == 80)
         process.kill()
     release.set()
     path.write_bytes(path.read_bytes()[:-20])  # As if the kill had come in the middle of a line.
