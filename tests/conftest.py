@@ -9,6 +9,7 @@ import torch
 
 from support.counting import teach_counting
 from support.endpoint import ScriptedEndpoint
+from support.families import set_up_counting
 from support.models import END, END_OF_TURN, tiny_module, tiny_tokenizer
 from support.project import Project
 
@@ -49,6 +50,11 @@ def project(tmp_path, model_dir, monkeypatch):
 @pytest.fixture(scope="session")
 def counting_model_dir(tmp_path_factory):
     return teach_counting(tmp_path_factory.mktemp("counting-llama"))
+
+
+@pytest.fixture
+def counting(project, counting_model_dir):
+    return set_up_counting(project, counting_model_dir)
 
 
 @pytest.fixture

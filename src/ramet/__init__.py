@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING
 
 from ramet.envs.base import Environment, Episode, tool
 from ramet.errors import ConfigError, RametError, RunError
+from ramet.judges.base import ComparisonStrategy, Response
 from ramet.records import RunResult, Score
 
 if TYPE_CHECKING:
     from ramet.cli.api import evaluate, export, rescore, train
 
 __all__ = [
+    "ComparisonStrategy",
     "ConfigError",
     "Environment",
     "Episode",
     "RametError",
+    "Response",
     "RunError",
     "RunResult",
     "Score",

@@ -38,6 +38,32 @@ class NotScored(Exception):
     """A fault that is not the model's leaves a rollout without a reward. The message says all, without a traceback."""
 
 
+class Outage(NotScored):
+    """A fault of the infrastructure, which may pass. Any other is taken for a fault of the data."""
+
+
+class Declined(NotScored):
+    """The environment has decided not to score the rollout, so it is not asked again."""
+
+
+def is_outage(error: BaseException) -> bool:
+    """Judged by the first error in the chain of causes that tells. Many HTTP clients' errors have a status."""
+    cause: BaseException | None = error
+    for _ in range(8):
+        if isinstance(cause, NotScored | BadInput | EpisodeOver | ConnectionError | TimeoutError):
+            return isinstance(cause, Outage | ConnectionError | TimeoutError)
+        for owner in (cause, getattr(cause, "response", None)):
+            if type(status := getattr(owner, "status_code", None) or getattr(owner, "status", None)) is int:
+                return is_passing(status)
+        cause = cause and (cause.__cause__ or cause.__context__)
+    return False
+
+
+def is_passing(status: int) -> bool:
+    """Whether the same HTTP request may succeed later."""
+    return status >= 500 or status in (408, 429)
+
+
 def describe(error: BaseException) -> str:
     """The error's type and message."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -1,8 +1,9 @@
-"""Running a coroutine from code that is not async."""
+"""Running coroutines: from code that is not async, and side by side."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -33,3 +34,39 @@ def _run_in_thread(run: Coroutine[Any, Any, T]) -> T:
         except KeyboardInterrupt:
             loop.call_soon_threadsafe(task.cancel)
             raise
+
+
+async def all_of(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """The jobs' results in order. Unlike with `gather`, the first to raise cancels the others."""
+    running = list(map(asyncio.ensure_future, jobs))
+    try:
+        return await asyncio.gather(*running)
+    except BaseException:
+        await cancel(running)
+        raise
+
+
+async def as_finished(jobs: Iterable[Awaitable[T]], limit: int) -> AsyncGenerator[T, None]:
+    """The jobs' results as they finish. At most `limit` run at once, and the next is made only when it can start."""
+    waiting = iter(jobs)
+    running: set[asyncio.Future[T]] = set()
+    finished: asyncio.Queue[asyncio.Future[T]] = asyncio.Queue()
+    try:
+        while True:
+            for started in map(asyncio.ensure_future, islice(waiting, limit - len(running))):
+                running.add(started)
+                started.add_done_callback(finished.put_nowait)
+            if not running:
+                return
+            running.remove(job := await finished.get())
+            yield job.result()
+    finally:
+        await cancel(running)
+
+
+async def cancel(jobs: Iterable["asyncio.Future[Any]"]) -> None:
+    """Cancel the jobs, and wait until they have ended."""
+    jobs = list(jobs)
+    for job in jobs:
+        job.cancel()
+    await asyncio.gather(*jobs, return_exceptions=True)

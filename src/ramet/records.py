@@ -1,7 +1,7 @@
 """The nouns of a run, in the order in which a row meets them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import pairwise
 from pathlib import Path
@@ -15,6 +15,7 @@ Message: TypeAlias = dict[str, Any]
 Metrics: TypeAlias = dict[str, float | None]
 FinishReason: TypeAlias = Literal["end_token", "stop_string", "length"]
 EndReason: TypeAlias = Literal["completed", "length", "context", "max_turns", "error"]
+Fault: TypeAlias = Literal["infrastructure", "data"]
 Tool: TypeAlias = dict[str, Any]
 
 TRUNCATING: tuple[EndReason, ...] = ("length", "context")
@@ -45,6 +46,9 @@ class Task:
     source: str = ""
     row_index: int = 0
     epoch: int = 0
+    validating: bool = False
+    opponent: str | None = None
+    """In validation, the fixed answer that a judge compares each rollout with."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,8 +121,20 @@ class Score:
 
 
 @dataclass(frozen=True, slots=True)
+class Shaped:
+    """A score after shaping. The raw reward and the `changes`, by stage, add up to the reward."""
+
+    reward: float
+    components: Mapping[str, float]
+    changes: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    advantages: tuple[float | None, ...] = ()
+    """For each turn, what replaces its advantage. Empty if nothing does."""
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
-    """One finished rollout. It has either a reward or an `error` that says why it has none."""
+    """One finished rollout. It has either a raw reward in `score`, or an `error` that says why it has none."""
 
     messages: tuple[Message, ...]
     replies: tuple[Reply, ...]
@@ -126,6 +142,13 @@ class Completion:
     end_reason: EndReason = "completed"
     tool_errors: int = 0
     error: str | None = None
+    fault: Fault | None = None
+    """The class of the error, if another attempt could mend it."""
+    shaped: Shaped | None = None
+    """What is trained on. Every scored rollout of a record has it."""
+
+    def unscored(self, error: str) -> "Completion":
+        return replace(self, score=replace(self.score, reward=None, components={}), error=error, shaped=None)
 
     @property
     def turns(self) -> tuple[Turn, ...]:
@@ -159,13 +182,19 @@ class PromptGroupRecord:
 
     task: Task
     completions: tuple[Completion, ...]
-    metrics: Metrics
+    metrics: Metrics = field(default_factory=dict)
     skipped: str | None = None
+    figures: Mapping[str, float] = field(default_factory=dict)
+    """Those of the metrics that no rollout holds: the judges', and the counts of retries."""
 
     @property
     def rewards(self) -> list[float]:
-        """The rewards of the rollouts that have one."""
+        """The raw rewards of the rollouts that have one."""
         return [completion.reward for completion in self.completions if completion.reward is not None]
+
+    @property
+    def shaped(self) -> list[Shaped]:
+        return [completion.shaped for completion in self.completions if completion.shaped is not None]
 
     @property
     def first_error(self) -> str | None:
@@ -181,6 +210,8 @@ class Sample:
     advantage: float | tuple[float, ...] = 0.0
     prev_logprobs: tuple[float, ...] | None = None
     reference_kl: tuple[float, ...] | None = None
+    turn_advantages: tuple[float | None, ...] = ()
+    """As in `Shaped.advantages`."""
 
     @property
     def logprobs(self) -> list[float]:

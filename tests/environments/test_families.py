@@ -1,66 +1,12 @@
 """One task, wherever its environment runs and whoever plays its episodes, gives the same tokens and rewards."""
 
 import os
-import shutil
-from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
 import pytest
 
-from support.counting import ROWS
-
-AGENT = """
-import json, os, openai
-
-def play(base_url, row):
-    request, count = row["responses_create_params"], row["initial_count"]
-    messages = request["input"]
-    tools = [{"type": "function", "function": tool} for tool in request["tools"]]
-    with openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0) as client:
-        while True:
-            message = client.chat.completions.create(model="any", messages=messages, tools=tools).choices[0].message
-            if not message.tool_calls:
-                return float(count == row["expected_count"])
-            messages.append({"role": "assistant", "content": message.content, "tool_calls": message.tool_calls})
-            for call in message.tool_calls:
-                count += json.loads(call.function.arguments)["count"]
-                messages.append({"role": "tool", "tool_call_id": call.id, "content": '{"success":true}'})
-
-if __name__ == "__main__":
-    reward = play(os.environ["OPENAI_BASE_URL"], json.load(open(os.environ["RAMET_ROW"])))
-    json.dump(reward, open(os.environ["RAMET_RESULT"], "w"))
-"""
-OUR_GYM = {"config_paths": ["gym/counter.yaml"]}
-REAL_GYM = {
-    "config_paths": ["resources_servers/example_session_state_mgmt/configs/example_session_state_mgmt.yaml"],
-    "venv": os.environ.get("RAMET_GYM_VENV"),
-}
-FAMILIES = {
-    "own server": {"main": {"type": "counter", "server": True}},
-    "served by ramet": None,
-    "agent function": {"main": {"agent": "agent.py:play"}},
-    "gym-style server": {"nemo_gym": OUR_GYM},
-    "gym-style agent": {"nemo_gym": OUR_GYM | {"launch_simple_agent": True}},
-}
-SLOW_FAMILIES = {"agent program": {"main": {"agent": ["python", "agent.py"], "max_concurrency": 2}}}
-PEER_FAMILIES = {
-    "gym server": {"nemo_gym": REAL_GYM},
-    "gym agent": {"nemo_gym": REAL_GYM | {"launch_simple_agent": True}},
-}
-
-
-@pytest.fixture
-def counting(project, counting_model_dir):
-    project.write_rows("train.jsonl", ROWS)
-    project.write("agent.py", AGENT)
-    shutil.copytree(Path(__file__).parents[1] / "support" / "gym_tree", project.path / "gym")
-    generation = {"max_new_tokens": 100, "top_p": 0.9}
-    project.configure(
-        policy={"model_name": str(counting_model_dir), "device": "cpu", "generation": generation},
-        env={"main": {"type": "counter"}},
-    )
-    return project
+from support.families import FAMILIES, OUR_GYM, every_family, under
 
 
 def essence(lines):
@@ -68,23 +14,12 @@ def essence(lines):
     return list(zip(turns, ((line["reward"], line["advantage"], line["end_reason"]) for line in lines), strict=True))
 
 
-@pytest.mark.parametrize(
-    "environments",
-    [
-        *(pytest.param(value, id=name) for name, value in FAMILIES.items()),
-        *(pytest.param(value, id=name, marks=pytest.mark.slow) for name, value in SLOW_FAMILIES.items()),
-        *(
-            pytest.param(value, id=name, marks=[pytest.mark.slow, pytest.mark.peer])
-            for name, value in PEER_FAMILIES.items()
-        ),
-    ],
-)
+@every_family
 def test_training_and_rescoring_give_what_they_give_in_process(counting, environments):
     reference = counting.train("run_dir=reference").rollouts()
     assert {line["reward"] for line in reference} == {0, 1} and {len(line["turns"]) for line in reference} == {2}
 
-    with ExitStack() as stack:
-        counting.configure(env=environments or {"main": {"url": stack.enter_context(counting.serving())["main"]}})
+    with under(counting, environments):
         run = counting.train()
         rescored = counting.rescore(run.path / "rollouts" / "train_000001.jsonl")
     assert essence(run.rollouts()) == essence(reference)

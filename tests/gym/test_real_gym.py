@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 from pathlib import Path
 
@@ -10,10 +11,12 @@ import pytest
 from yarl import URL
 
 from ramet import ConfigError
+from ramet.chat import responses
 from ramet.envs.gym.compose import compose
 from ramet.envs.gym.entries import resolved
 from support.counting import ROWS
 from support.endpoint import fetch
+from support.engines import script_replies
 from support.models import tiny_module, tiny_tokenizer
 from support.project import read_lines
 from support.rollouts import tool_call
@@ -127,3 +130,45 @@ def test_venvs_are_built_from_a_servers_requirements_or_project(project, endpoin
     project.configure(env={"nemo_gym": gym})
     assert project.evaluate().column("reward", "validation") == [1]
     assert [request["model"] for request in endpoint.requests] == ["scripted", "judge"]
+
+
+@pytest.mark.parametrize("way", ["verify", "agent", "compare"])
+def test_its_genrm_compare_scores_our_groups(project, endpoint, monkeypatch, way):
+    """Its judge is a scripted stand-in for its `genrm_model`, which needs vLLM."""
+
+    def judge(request):
+        scores = {f"score_{n}": len(request["metadata"][f"response_{n}"]) for n in (1, 2)}
+        output = responses.items_of([{"role": "assistant", "content": json.dumps(scores | {"ranking": 3})}])
+        return 200, json.dumps(responses.response(output, (), model="judge", tools=(), cut_short=False))
+
+    endpoint.script = judge
+    script_replies(monkeypatch, ["a", "bb", "ccc", "dddd"])
+    server = {
+        "entrypoint": "app.py",
+        "domain": "rlhf",
+        "genrm_model_server": {"type": "responses_api_models", "name": "judge"},
+        "genrm_responses_create_params": {"input": []},
+        "num_rollouts_per_prompt": 1 if way == "compare" else 4,
+    }
+    if way == "compare":
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            server["port"] = free.getsockname()[1]
+        project.configure(
+            judges={"gym": {"type": "remote", "base_url": f"http://127.0.0.1:{server['port']}", "alone": True}}
+        )
+    references = {
+        "resources_server": {"type": "resources_servers", "name": "genrm"},
+        "model_server": {"type": "responses_api_models", "name": "policy_model"},
+    }
+    gym = {
+        "genrm": {"resources_servers": {"genrm_compare": server}},
+        "agent": {"responses_api_agents": {"simple_agent": {"entrypoint": "app.py", **references}}},
+        "judge": {"responses_api_models": {"genrm_model": {"entrypoint": "app.py"}}},
+    }
+    options = {
+        "venv": str(VENV),
+        "attach": {"judge": endpoint.url.removesuffix("/v1")},
+        "launch_simple_agent": way == "agent",
+    }
+    project.configure(env={"nemo_gym": gym | options})
+    assert [line["reward"] for line in project.train().rollouts()] == [1, 2, 3, 4] * 6

@@ -1,6 +1,7 @@
 """Sampled ids are kept, and each is trained once, in the context that it was sampled in."""
 
 import json
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -116,7 +117,7 @@ def test_any_editing_gives_the_templates_text_and_saves_without_loss(seed):
     record = run(manager, count=1)
     (completion,) = record.completions
     assert [tokenizer.decode(turn.prompt_ids) for turn in completion.turns[1:]] == expected[:-1]
-    assert completion_of(json.loads(json.dumps(rollout_line(record, 0)))) == completion
+    assert completion_of(json.loads(json.dumps(rollout_line(record, 0)))) == replace(completion, shaped=None)
 
 
 def test_cost_grows_linearly_with_turns(monkeypatch):

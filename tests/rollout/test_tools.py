@@ -140,7 +140,7 @@ def test_every_ending_is_recorded_and_releases_the_state(reply, options, reason,
     environment = Notebook()
     completion = play(environment, reply, **options)
     assert (completion.end_reason, completion.reward) == (reason, reward)
-    assert environment.released == [{}]
+    assert environment.released == [{}] * (4 if reason == "error" else 1)  # One for each attempt.
 
 
 def test_episodes_do_not_share_state():

@@ -52,3 +52,22 @@ class ScriptedEngine:
         if request.stop_strings and text.endswith(request.stop_strings):
             ids, reason = ids[:-1], "stop_string"
         return Turn(request.prompt_ids, ids, (-1.0,) * len(ids), (0,) * len(ids), reason)
+
+
+def script_replies(monkeypatch, openings, then=None):
+    """Make the local engine give each prompt's rollouts these first replies in turn, in every command.
+
+    As with a real model, the same seed gives the same reply. `then` is every later reply, or makes it from the prompt.
+    """
+    tokenizer, seeds = tiny_tokenizer(), {}
+
+    async def generate(self, request):
+        def script(prompt, _):
+            if prompt.count("<turn>a:") > 1:
+                return then(prompt) if callable(then) else then
+            known = seeds.setdefault(prompt, {})
+            return openings[known.setdefault(request.seed, len(known)) % len(openings)]
+
+        return await ScriptedEngine(script, tokenizer).generate(request)
+
+    monkeypatch.setattr(LocalEngine, "generate", generate)

@@ -4,11 +4,14 @@ import asyncio
 import json
 
 from ramet.engines.settings import GenerationSettings
+from ramet.loops import as_finished
 from ramet.records import Prompt, Sampling, Task
 from ramet.rollout.chat import ChatFormat
 from ramet.rollout.episode import Route
 from ramet.rollout.gate import Gate
 from ramet.rollout.manager import RolloutManager
+from ramet.rollout.retries import Retries
+from ramet.rollout.settings import FailureSettings
 from ramet.rollout.token_model import TokenModel
 from support.engines import ScriptedEngine
 from support.models import CONTEXT, TEMPLATE, tiny_tokenizer
@@ -25,7 +28,11 @@ def model_for(engine=None, *, tokenizer=None, context=CONTEXT, patience=20.0, **
 
 
 def manager_for(environment, engine=None, *, timeout_s=20.0, max_turns=8, seed=0, **model):
-    return RolloutManager({"main": Route(environment, model_for(engine, **model), max_turns, timeout_s)}, seed)
+    return RolloutManager(
+        {"main": Route(environment, model_for(engine, **model), max_turns, timeout_s)},
+        seed,
+        retries=Retries(FailureSettings(backoff_base_s=0)),
+    )
 
 
 def run(manager, one_task=None, count=4):
@@ -34,7 +41,9 @@ def run(manager, one_task=None, count=4):
 
 def stream(manager, tasks, count=4):
     async def collect():
-        return [record async for record in manager.stream(tasks, count, Sampling())]
+        return [
+            record async for record in as_finished((manager.run(each, count, Sampling()) for each in tasks), len(tasks))
+        ]
 
     return asyncio.run(collect())
 

@@ -23,7 +23,7 @@ from ramet.loop.checkpoints import Checkpoints
 from ramet.loop.run_folder import RunFolder
 from ramet.loop.validation import Plan, Validator
 from ramet.records import Metrics, RunResult
-from ramet.report.text import comparison_summary
+from ramet.report.text import comparison_summary, shaping_summary
 from ramet.settings import flattened
 
 logger = logging.getLogger(__name__)
@@ -48,8 +48,7 @@ async def evaluate(run: Run) -> RunResult:
 
     rollouts = run.folder.rollouts_path("validation", 0)
     if settings.gym_output:
-        tasks = (task for name in plan.sets for task in plan.tasks(name))
-        write_gym_files(rollouts, settings.gym_output, tasks, config.policy.model_name)
+        write_gym_files(rollouts, settings.gym_output, plan.all_tasks(), config.policy.model_name)
         logger.info("The rollouts are also in %s, in Gym's form.", settings.gym_output)
     if baseline:
         comparison = compare(rollouts, baseline)
@@ -91,7 +90,8 @@ async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep
     async with AsyncExitStack() as stack:
         stack.callback(gc.collect)
         run.display.working(f"loading {model}")
-        manager = manager_for(run.inputs, open_models(run.inputs, model, stack, ordered=plan.ordered))
+        models = open_models(run.inputs, model, stack, ordered=plan.ordered)
+        manager = manager_for(run.inputs, stack, models, ordered=plan.ordered)
         before = folder.saved_config()
         same = before and _decisive(before) == _decisive(config) and not _code_changed(config, folder)
         if same and (keep or not _finished(folder)):
@@ -102,7 +102,16 @@ async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep
         earlier = stack.enter_context(closing(FinishedGroups(folder.rollouts_path("validation", 0), plan.count)))
         if len(earlier):
             logger.info("Resuming: %d of %d prompts are done.", len(earlier), plan.size)
-        validator = Validator(plan, manager, folder, run.display, strict=True, finished=earlier.record)
+        sources = _reference_folders(run, model)
+        validator = Validator(
+            plan, manager, folder, run.display, strict=True, finished=earlier.record, reference_folders=sources
+        )
+        if (asked := await validator.prepare()) and folder is run.folder:
+            logger.warning(
+                "%d prompts have no reference answer, so the model is judged against itself and wins about half the "
+                "time. Give the rows a reference_answer, or name the model to beat as eval.baseline.",
+                asked,
+            )
         metrics = await validator.run(step=0)
         earlier.path.unlink()
     if metrics["reward"] is None:
@@ -110,10 +119,19 @@ async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep
     return metrics
 
 
+def _reference_folders(run: Run, model: str) -> list[Path]:
+    """Where a starting model's answers may lie: with the baseline, or in the run that a checkpoint comes from."""
+    if baseline := run.inputs.config.eval.baseline:
+        return [Path(baseline), run.folder.path / "baseline"]
+    return [folder.parent for folder in Path(model).parents[1:2] if folder.name == "checkpoints"]
+
+
 def _code_changed(config: dict[str, Any], folder: RunFolder) -> bool:
     """Whether a file that an environment names is newer than the evaluation, whose rewards it then no longer gives."""
     files = (
-        Path(str(value).partition(".py:")[0] + ".py") for _, value in flattened(config["env"]) if ".py:" in str(value)
+        Path(str(value).partition(".py:")[0] + ".py")
+        for _, value in flattened([config["env"], config["judges"]])
+        if ".py:" in str(value)
     )
     return any(
         file.is_file() and file.stat().st_mtime > (folder.path / "config.yaml").stat().st_mtime for file in files
@@ -127,15 +145,21 @@ def _finished(folder: RunFolder) -> bool:
 def _decisive(config: dict[str, Any]) -> object:
     """The settings that decide a rollout and its reward. Rows are compared one by one."""
     generation = config["policy"]["generation"] | dict.fromkeys(("base_url", "max_connections", "request_timeout_s"))
-    return config["seed"], config["policy"] | {"generation": generation}, config["env"], config["grpo"], config["data"]
+    return (
+        config["seed"],
+        config["policy"] | {"generation": generation},
+        [config[key] for key in ("env", "judges", "grpo", "data")],
+    )
 
 
 async def rescore(inputs: Inputs, source: Path, output: Path, stack: AsyncExitStack) -> int:
     tables = [*inputs.train, *(table for tables in inputs.validation.values() for table in tables)]
     check_writable(output, "the output", [source, *(table.source.path for table in tables)])
     await host(inputs, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack, ordered=False)
-    result = await Rescorer(manager_for(inputs), inputs.names, tables).run(source, output)
+    result = await Rescorer(manager_for(inputs, stack, None), inputs.names, tables).run(source, output)
     logger.info("Wrote %d rollouts to %s; the reward of %d has changed.", result.lines, output, result.changed)
+    if result.unscored < result.lines:
+        logger.info("%s", shaping_summary(result.metrics))
     if result.unscored == result.lines:
         raise RunError(f"no rollout could be scored. The first: {result.first_error}")
     if result.unscored:

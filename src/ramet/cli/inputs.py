@@ -1,8 +1,10 @@
 """Everything about a run that can be checked without a model: config, environments and data."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ramet.config.load import ConfigSource, read_config
 from ramet.config.schema import Config, Mode
@@ -10,22 +12,32 @@ from ramet.data.settings import SourceSettings
 from ramet.data.table import Table
 from ramet.envs.base import Environment
 from ramet.envs.gym.family import GymFamily
-from ramet.envs.loading import EnvironmentLoader
+from ramet.envs.loading import EnvironmentLoader, blaming
 from ramet.envs.settings import RouteSettings
 from ramet.errors import BadInput, ConfigError, complaint
+from ramet.judges.base import ComparisonStrategy
+from ramet.judges.settings import KINDS
 from ramet.records import Row
+from ramet.rewards.shaping.lengths import LengthPenalty
 
 
-@dataclass(slots=True)
+@dataclass
 class Inputs:
     config: Config
     environments: dict[str, Environment] = field(default_factory=dict)
     settings: dict[str, RouteSettings] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)
     """From every name that a row may use to its environment."""
+    strategies: dict[str, ComparisonStrategy] = field(default_factory=dict)
+    """The judges that are the user's own classes."""
     gym: GymFamily | None = None
     train: list[Table] = field(default_factory=list)
     validation: dict[str, list[Table]] = field(default_factory=dict)
+
+    @cached_property
+    def _lengths(self) -> LengthPenalty | None:
+        settings = self.config.shaping.length_penalty
+        return LengthPenalty(settings, effort=None, tokenizer=None) if settings else None
 
     def key_of(self, name: str) -> str:
         return f"env.{name}" if name in self.config.env.named else "env.nemo_gym"
@@ -34,6 +46,8 @@ class Inputs:
         try:
             if name in self.environments:
                 self.environments[name].check_row(row)
+            if self._lengths is not None:
+                self._lengths.profile(name, row)
         except Exception as error:
             raise BadInput(f"for {name}, {complaint(error)}") from error
 
@@ -60,7 +74,11 @@ async def open_inputs(source: ConfigSource, overrides: Iterable[str], mode: Mode
     if config is None:
         raise ConfigError(*found)
     inputs, problems = Inputs(config), _Problems(found)
-    await _open_environments(inputs, problems, stack)
+    loader = EnvironmentLoader(stack)
+    await _open_environments(inputs, problems, loader, stack)
+    _open_strategies(inputs, problems, loader, stack)
+    if problems.sound("env.nemo_gym"):
+        problems += _unknown_names(inputs)
 
     def tables(key: str, sources: Sequence[SourceSettings]) -> list[Table]:
         opened = []
@@ -80,8 +98,10 @@ async def open_inputs(source: ConfigSource, overrides: Iterable[str], mode: Mode
     return inputs
 
 
-async def _open_environments(inputs: Inputs, problems: _Problems, stack: AsyncExitStack) -> None:
-    named, loader = inputs.config.env.named, EnvironmentLoader(stack)
+async def _open_environments(
+    inputs: Inputs, problems: _Problems, loader: EnvironmentLoader, stack: AsyncExitStack
+) -> None:
+    named = inputs.config.env.named
     for name, settings in named.items():
         if problems.sound(f"env.{name}"):
             with problems.collected():
@@ -102,6 +122,28 @@ async def _open_environments(inputs: Inputs, problems: _Problems, stack: AsyncEx
             aliases |= gym.aliases
     inputs.names = {name: name for name in inputs.settings}
     inputs.names |= {alias: name for alias, name in aliases.items() if alias not in inputs.names}
+
+
+def _open_strategies(inputs: Inputs, problems: _Problems, loader: EnvironmentLoader, stack: AsyncExitStack) -> None:
+    for name, settings in inputs.config.judges.items():
+        if settings.type not in KINDS and problems.sound(f"judges.{name}"):
+            with problems.collected(), blaming(f"judges.{name}.type", settings.type):
+                strategy = inputs.strategies[name] = loader.find(settings.type)(**settings.args)
+                if not inspect.iscoroutinefunction(getattr(strategy, "compare", None)):
+                    raise ConfigError("should define `async def compare`")
+                inspect.signature(strategy.compare).bind("conversation", "responses", "principle", "reference")
+                if inspect.iscoroutinefunction(close := getattr(strategy, "close", None)):
+                    stack.push_async_callback(close)
+
+
+def _unknown_names(inputs: Inputs) -> Iterator[str]:
+    config, known = inputs.config, list(inputs.settings)
+    for judge, settings in config.judges.items():
+        for name in (name for name in settings.agent_names or () if name not in inputs.names):
+            yield f"judges.{judge}.agent_names: there is no environment or agent {name!r}; there are {known}"
+    for name in config.shaping.length_penalty.agent_overrides if config.shaping.length_penalty else ():
+        if name not in known:
+            yield f"shaping.length_penalty.agent_overrides.{name}: is none of the environments {known}"
 
 
 def _expanded(source: SourceSettings, inputs: Inputs) -> Iterator[tuple[SourceSettings, int]]:

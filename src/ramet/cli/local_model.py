@@ -11,15 +11,19 @@ from ramet.cli.inputs import Inputs
 from ramet.config.schema import Config
 from ramet.engines.base import ChatModel
 from ramet.engines.local.engine import LocalEngine
+from ramet.engines.settings import GenerationSettings
 from ramet.errors import ConfigError
 from ramet.model.loading import declared_end_ids, load_context_length, load_policy, load_tokenizer, pick_device
 from ramet.model.policy import Policy
+from ramet.model.settings import ModelSettings
 from ramet.rollout.chat import ChatFormat
 from ramet.rollout.gate import Gate
 from ramet.rollout.settings import TokenizerSettings
 from ramet.rollout.token_model import TokenModel
 
 logger = logging.getLogger(__name__)
+
+_ASSUMED_CONTEXT = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +66,18 @@ def load_local_model(
         for name, (chat, length) in formats.items()
     }
     return LocalModel(policy, tokenizer, engine, models)
+
+
+def load_judge(name: str, device: str, stack: AsyncExitStack) -> ChatModel:
+    tokenizer, length = load_tokenizer(name), load_context_length(name) or _ASSUMED_CONTEXT
+    policy = load_policy(ModelSettings(model_name=name, device=device), name, trainable=False)
+    stack.callback(policy.close)
+    module, generation = policy.network.module, GenerationSettings()
+    end_ids = declared_end_ids(module, tokenizer)
+    engine = LocalEngine(policy, generation, context_length=length, end_ids=end_ids, decode=tokenizer.decode)
+    logger.info("Loaded the judge %s on %s.", name, policy.network.device)
+    chat = ChatFormat(tokenizer, templated=bool(tokenizer.chat_template))
+    return TokenModel(Gate(engine, None), chat, generation, length, len(tokenizer))
 
 
 def _open_tokenizer(settings: TokenizerSettings, model_name: str) -> Any:

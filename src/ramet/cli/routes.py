@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
 from ramet.cli.inputs import Inputs
+from ramet.cli.scoring import open_judges, open_shaper
 from ramet.config.schema import Config
 from ramet.engines.base import ChatModel
 from ramet.engines.endpoint import Endpoint
@@ -12,6 +13,7 @@ from ramet.loop.validation import Plan
 from ramet.rollout.episode import Route
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.replay import NoModel
+from ramet.rollout.retries import Retries
 from ramet.web.client import Client
 
 
@@ -50,18 +52,29 @@ def open_models(inputs: Inputs, name: str, stack: AsyncExitStack, *, ordered: bo
     }
 
 
-def manager_for(inputs: Inputs, models: Mapping[str, ChatModel] | None = None) -> RolloutManager:
-    """Without models, it can only play saved replies back."""
+def manager_for(
+    inputs: Inputs, stack: AsyncExitStack, models: Mapping[str, ChatModel] | None, *, ordered: bool = False
+) -> RolloutManager:
+    """Every command's manager is made here, so none can lack a judge or a stage of shaping.
+
+    Without models, it can only play saved replies back.
+    """
+    config, shaper = inputs.config, open_shaper(inputs)
+    if models is None and any(judge.is_policy for judge in config.judges.values()):
+        models = open_models(inputs, config.policy.model_name, stack, ordered=False)
+    judges = open_judges(inputs, stack, models)
     routes = {
         name: Route(
             inputs.environments[name],
             models[name] if models else NoModel(),
-            settings.max_rollout_turns or inputs.config.grpo.max_rollout_turns,
+            settings.max_rollout_turns or config.grpo.max_rollout_turns,
             settings.timeout_s,
+            settings.group_timeout_s,
+            judges[name],
         )
         for name, settings in inputs.settings.items()
     }
-    return RolloutManager(routes, inputs.config.seed)
+    return RolloutManager(routes, config.seed, shaper, Retries(config.rollout_failure, ordered=ordered))
 
 
 def validation_plan(inputs: Inputs, *, ordered: bool) -> Plan:

@@ -7,6 +7,7 @@ import signal
 import tempfile
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from itertools import count, repeat
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,16 @@ from ramet.cli.routes import manager_for, open_models
 from ramet.config.schema import NO_MODEL
 from ramet.encoding import loads
 from ramet.envs.gym.entries import AGENTS, MODELS, POLICY, RESOURCES
-from ramet.errors import BadInput, ConfigError
+from ramet.envs.settings import EnvironmentSettings
+from ramet.errors import BadInput, ConfigError, NotScored
 from ramet.fleet.launcher import answers
 from ramet.gateway.server import Caller, Gateway, Stranger
+from ramet.rewards.shaping.settings import ShapingSettings
 from ramet.rollout.manager import RolloutManager
 from ramet.serving.agent import AgentServer
 from ramet.serving.head import head_server, instance
 from ramet.serving.resources import ResourcesServer
-from ramet.web.client import Client, Unreachable
+from ramet.web.client import Client
 from ramet.web.server import TOKEN_VARIABLE, token_for
 
 logger = logging.getLogger(__name__)
@@ -33,19 +36,23 @@ logger = logging.getLogger(__name__)
 class _LazyPolicy:
     """Loads the model when it is first needed, so that a resources server alone never imports torch."""
 
-    def __init__(self, inputs: Inputs, stack: AsyncExitStack) -> None:
+    def __init__(self, inputs: Inputs, stack: AsyncExitStack, grader: RolloutManager) -> None:
         self._inputs = inputs
         self._stack = stack
-        self._manager: RolloutManager | None = None
+        self._grader = grader
+        self._loaded = any(judge.is_policy for judge in inputs.config.judges.values())
         self._loading = asyncio.Lock()
 
     async def manager(self) -> RolloutManager:
         async with self._loading:
-            if self._manager is None:
+            if not self._loaded:
                 name = self._inputs.config.policy.model_name
                 models = await asyncio.to_thread(open_models, self._inputs, name, self._stack, ordered=False)
-                self._manager = manager_for(self._inputs, models)
-        return self._manager
+                self._grader.routes = {
+                    key: replace(route, model=models[key]) for key, route in self._grader.routes.items()
+                }
+                self._loaded = True
+        return self._grader
 
     async def caller(self, body: dict[str, Any]) -> Caller:
         route = next(iter((await self.manager()).routes.values()))
@@ -59,7 +66,12 @@ async def serve(inputs: Inputs, address: str, port: int, stack: AsyncExitStack) 
     folder.mkdir(parents=True, exist_ok=True)
     await host(inputs, folder, stack, ordered=False)
     ports = count(port + 1) if port else repeat(0)
-    model, policy, grader = inputs.config.policy.model_name, _LazyPolicy(inputs, stack), manager_for(inputs)
+    config = inputs.config
+    if config.changed("shaping"):
+        logger.info("Served rewards are raw: shaping is applied by the run that trains on them.")
+    inputs.config = config.model_copy(update={"shaping": ShapingSettings()})
+    grader = manager_for(inputs, stack, None)
+    model, policy = config.policy.model_name, _LazyPolicy(inputs, stack, grader)
     instances = []
 
     async def start(name: str, kind: str, server: Any, **fields: Mapping[str, str]) -> None:
@@ -67,9 +79,18 @@ async def serve(inputs: Inputs, address: str, port: int, stack: AsyncExitStack) 
         instances.append(instance(name, kind, url, os.getpid(), **fields))
 
     for name in inputs.environments:
-        await start(name, RESOURCES, ResourcesServer(name, grader))
+        timeout_s = config.env.named.get(name, EnvironmentSettings()).cohort_collection_timeout_s
+        size = config.grpo.num_generations_per_prompt
+        await start(name, RESOURCES, ResourcesServer(name, grader, group_size=size, cohort_timeout_s=timeout_s))
         if model != NO_MODEL:
-            agent = AgentServer(name, policy.manager, model, inputs.config.policy.generation.training)
+            agent = AgentServer(
+                name,
+                policy.manager,
+                model,
+                config.policy.generation.training,
+                group_size=size,
+                cohort_timeout_s=timeout_s,
+            )
             references = {
                 "resources_server": {"type": RESOURCES, "name": name},
                 "model_server": {"type": MODELS, "name": POLICY},
@@ -93,7 +114,7 @@ async def status(where: str) -> list[dict[str, Any]]:
         alive = await asyncio.gather(*(answers(each["url"]) for each in instances))
     except FileNotFoundError as error:
         raise ConfigError(f"{where} lists no servers: no run is in progress there, or it needs none") from error
-    except (Unreachable, OSError, BadInput, LookupError, TypeError) as error:
+    except (NotScored, OSError, BadInput, LookupError, TypeError) as error:
         raise ConfigError(f"cannot list the servers of {where}: {error}") from error
     return [
         each | {"status": "success" if up else "connection_error"} for each, up in zip(instances, alive, strict=True)

@@ -38,7 +38,7 @@ async def train(run: Run) -> RunResult:
     await host(run.inputs, run.folder.path, run.stack, ordered=ordered)
     run.display.working(f"loading {weights}")
     model = load_local_model(run.inputs, weights, run.stack, trainable=True, ordered=ordered)
-    manager = manager_for(run.inputs, model.by_environment)
+    manager = manager_for(run.inputs, run.stack, model.by_environment, ordered=ordered)
     learner = LocalLearner(model.policy, model.tokenizer, config.policy, _objective(config), steps)
     plan = validation_plan(run.inputs, ordered=ordered)
     trainer = Trainer(

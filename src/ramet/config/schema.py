@@ -1,17 +1,20 @@
 """The whole config, put together from each component's settings."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from ramet.data.settings import DataSettings
-from ramet.envs.settings import Environments
+from ramet.envs.settings import ONE_SOURCE, Environments
 from ramet.evaluation.settings import EvalSettings
+from ramet.judges.settings import GroupJudgeSettings
 from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.loop.settings import CheckpointSettings, GrpoSettings
 from ramet.model.settings import ModelSettings
 from ramet.records import FORMAT_VERSION
-from ramet.rollout.settings import RolloutSettings
+from ramet.rewards.shaping.settings import ShapingSettings
+from ramet.rollout.settings import FailureSettings, RolloutSettings
 from ramet.settings import AnyPath, Conflicts, Settings
 
 Mode = Literal["train", "eval", "rescore", "serve"]
@@ -44,6 +47,9 @@ class Config(Settings):
     policy: PolicySettings = PolicySettings(model_name=NO_MODEL)
     data: DataSettings = DataSettings()
     env: Environments
+    judges: dict[str, GroupJudgeSettings] = Field(default_factory=dict)
+    shaping: ShapingSettings = ShapingSettings()
+    rollout_failure: FailureSettings = FailureSettings()
     grpo: GrpoSettings = GrpoSettings()
     loss_fn: LossSettings = LossSettings()
     checkpointing: CheckpointSettings = CheckpointSettings()
@@ -55,6 +61,7 @@ class Config(Settings):
             for key, sets in (("train", [self.data.train or []]), ("validation", self.data.validation.values())):
                 if any(source.gym for sources in sets for source in sources):
                     yield f"data.{key}", "names a Gym dataset, but there is no env.nemo_gym"
+        yield from self._scoring_conflicts()
         if self.loss_fn.use_kl_in_reward and self.grpo.adv_estimator.name != "reinforce_plus_plus":
             yield "loss_fn.use_kl_in_reward", "needs grpo.adv_estimator.name: reinforce_plus_plus"
         if self.deterministic is False and self.policy.changed("batch_wait_s"):
@@ -70,10 +77,23 @@ class Config(Settings):
         if generation.backend == "openai":
             local = ("device", "precision", "share_prefixes", "max_total_sequence_length", "batch_wait_s")
             yield from ((f"policy.{key}", why) for key, why in self.policy.without_effect("on an endpoint", *local))
-            for key, why in self.policy.tokenizer.without_effect(
-                "on an endpoint", "name", "chat_template", "use_chat_template"
-            ):
+            unused = ["chat_template", "use_chat_template", *([] if self.shaping.needs_tokenizer else ["name"])]
+            for key, why in self.policy.tokenizer.without_effect("on an endpoint", *unused):
                 yield f"policy.tokenizer.{key}", why
+
+    def _scoring_conflicts(self) -> Conflicts:
+        for name, settings in self.env.named.items():
+            names = {name: name, f"{name}_simple_agent": name}
+            if not settings.gives_reward and not any(judge.judges(name, names) for judge in self.judges.values()):
+                yield f"env.{name}", ONE_SOURCE
+        gym_keys = self.env.nemo_gym.model_extra or {} if self.env.nemo_gym else {}
+        for key in gym_keys.keys() & ShapingSettings.model_fields.keys():
+            yield f"env.nemo_gym.{key}", f"belongs under shaping.{key}, where it holds for every environment"
+        if self.policy.model_name == NO_MODEL:
+            for name in (name for name, judge in self.judges.items() if judge.is_policy):
+                yield f"judges.{name}.model", "is policy, but there is no policy.model_name"
+            if self.shaping.needs_tokenizer and self.policy.tokenizer.name is None:
+                yield "shaping", "needs a tokenizer for its rules on tags or lengths, so set policy.model_name"
 
     def conflicts_for(self, mode: Mode) -> Conflicts:
         """What rules out this command, but not every one."""
@@ -81,8 +101,23 @@ class Config(Settings):
             yield "data.train", "is required"
         for name in (name for name, settings in self.env.named.items() if settings.server and mode == "serve"):
             yield f"env.{name}.server", "must be false here: `ramet serve` is that environment's server"
+        for name, judge in self.judges.items():
+            for key, count in self._group_sizes(mode, judge):
+                if judge.comparison_strategy == "neighbours" and count % 2:
+                    yield key, f"is odd, but the judge {name} pairs neighbours"
+                elif count < 2:
+                    yield key, f"is 1, but the judge {name} compares a prompt's rollouts with each other"
         if mode == "train":
             yield from self._training_conflicts()
+
+    def _group_sizes(self, mode: Mode, judge: GroupJudgeSettings) -> Iterator[tuple[str, int]]:
+        """The sizes of the groups that the judge will be given, with their keys."""
+        if mode in ("train", "serve"):
+            yield "grpo.num_generations_per_prompt", self.grpo.num_generations_per_prompt
+        if judge.validation == "group" and mode == "eval" and self.eval.num_repeats:
+            yield "eval.num_repeats", self.eval.num_repeats
+        elif judge.validation == "group" and (mode == "eval" or (mode == "train" and self.data.validation)):
+            yield "grpo.val_num_generations_per_prompt", self.grpo.val_num_generations_per_prompt
 
     def _training_conflicts(self) -> Conflicts:
         policy, grpo = self.policy, self.grpo

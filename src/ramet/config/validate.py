@@ -23,6 +23,9 @@ def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[st
             and (name != "policy" or mode in ("train", "eval"))
         ):
             values[name] = {}
+    if not values["env"] and isinstance(values["judges"], dict) and len(values["judges"]) == 1:
+        # A judge alone needs no more than an environment of its name, which plays one turn.
+        values["env"] = {name: {} for name in values["judges"]}
     problems: dict[str, str] = {}
     config = _without_wrong_keys(values, problems)
 

@@ -1,5 +1,6 @@
 """What the rest of Ramet knows about a model that samples: by tokens as an `Engine`, by messages as a `ChatModel`."""
 
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
@@ -20,12 +21,23 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()
 
 
+@dataclass(frozen=True, slots=True)
+class Weighed:
+    """How likely each of some labels is to start the reply to a prompt."""
+
+    chances: tuple[float, ...]
+    num_prompt: int
+
+
 class Engine(Protocol):
     async def generate(self, request: Request) -> Turn:
         """Sample one turn. Calls made in one pass of the event loop are admitted together, in their order.
 
         Raises `RunError` if the engine cannot go on.
         """
+
+    async def chances(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]:
+        """For each prompt, how likely each of the tokens is to come next. Other work changes no bit of it."""
 
     def updating(self, version: int) -> AbstractAsyncContextManager[None]:
         """Hold sampling while the weights change, then go on as `version` with nothing cached from before."""
@@ -52,5 +64,13 @@ class Dialogue(Protocol):
 
 
 class ChatModel(Protocol):
+    @property
+    def control_texts(self) -> Sequence[str]:
+        """What its tokenizer is known to read as control tokens."""
+        return ()
+
+    async def weigh(self, prompts: Sequence[Prompt], labels: Sequence[str]) -> list[Weighed | Exception]:
+        """For each prompt, the result or what `Dialogue.reply` would raise for it alone."""
+
     def open(self, *, ordered: bool = True) -> Dialogue:
         """A new dialogue. Deterministic batches wait for the `ordered` ones, and take them in the order of opening."""

@@ -1,36 +1,39 @@
 """A `ChatModel` behind any OpenAI-style endpoint. Its weights are not ours to change, so it cannot be trained."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ramet.chat.messages import TOKEN_FIELDS, messages_of, without_token_fields
 from ramet.chat.parsing import assistant_message, rechecked, split_reasoning
-from ramet.engines.base import Dialogue
+from ramet.engines.base import ChatModel, Dialogue, Weighed
 from ramet.engines.settings import GenerationSettings
-from ramet.errors import BadInput, EpisodeOver, OutOfContext, RunError, describe
+from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, RunError, describe
+from ramet.loops import all_of
 from ramet.records import FinishReason, Message, Prompt, Reply, Sampling, Turn
 from ramet.web.client import Answer, Client, Unreachable
 
-_ATTEMPTS = 3
+_LIKELIEST = 20
 _CONTEXT_PHRASES = ("context_length_exceeded", "context length", "context window", "maximum model length")
 
 
 @dataclass(frozen=True, slots=True)
-class Endpoint(Dialogue):
+class Endpoint(Dialogue, ChatModel):
     """Holds no state of an episode, so it is its own dialogue. `variables` go to the server's chat template."""
 
     client: Client
     model: str
     generation: GenerationSettings
     variables: Mapping[str, Any] = field(default_factory=dict)
+    attempts: int = 3
 
     def open(self, *, ordered: bool = True) -> Dialogue:
         return self
 
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
         path = "/chat/completions" if prompt.raw is None else "/completions"
-        answer = await self.client.post(path, self._request(prompt, sampling, seed), attempts=_ATTEMPTS)
+        answer = await self.client.post(path, self._request(prompt, sampling, seed), attempts=self.attempts)
         _check_status(answer)
         body = answer.json()
         try:
@@ -39,6 +42,29 @@ class Endpoint(Dialogue):
             return Reply(self._message(said, prompt), _turn(body, choice, said))
         except (LookupError, TypeError, AttributeError, BadInput) as error:
             raise Unreachable(f"{answer.complaint()}, which is no completion ({describe(error)})") from error
+
+    async def weigh(self, prompts: Sequence[Prompt], labels: Sequence[str]) -> list[Weighed | Exception]:
+        return await all_of(self._weigh(prompt, labels) for prompt in prompts)
+
+    async def _weigh(self, prompt: Prompt, labels: Sequence[str]) -> Weighed | Exception:
+        """A label that is not among the likeliest tokens gets 0."""
+        request = self._request(replace(prompt, max_new_tokens=1), Sampling(), 0)
+        try:
+            answer = await self.client.post(
+                "/chat/completions", {"logprobs": True, "top_logprobs": _LIKELIEST} | request, attempts=self.attempts
+            )
+            _check_status(answer)
+            body = answer.json()
+        except (NotScored, EpisodeOver) as error:
+            return error
+        try:
+            likeliest = body["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+            chances = [
+                sum(math.exp(t["logprob"]) for t in likeliest if t["token"].strip() == label) for label in labels
+            ]
+            return Weighed(tuple(chances), int((body.get("usage") or {}).get("prompt_tokens") or 0))
+        except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
+            return Unreachable(f"{answer.complaint()}, which has no top_logprobs")
 
     def _request(self, prompt: Prompt, sampling: Sampling, seed: int) -> dict[str, Any]:
         generation = self.generation

@@ -31,7 +31,11 @@ class AgentEnvironment(Environment):
         self._agent = agent
         self._slots = asyncio.Semaphore(concurrency)
         self._reward = reward
-        self._together = together
+        self._together = together and reward is not None
+
+    @property
+    def _scores_together(self) -> bool:
+        return self._together
 
     def entries(self, gateway_url: str) -> Sequence[Entry]:
         return ()

@@ -65,6 +65,7 @@ class ManagedEpisode(Episode, Protocol):
     end_reason: EndReason
     tool_errors: int
     started: bool
+    played: bool
     closed: bool
 
     @property
@@ -74,6 +75,13 @@ class ManagedEpisode(Episode, Protocol):
     @property
     def replayed(self) -> bool:
         """Whether the replies come from a saved rollout."""
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """The fields by which a server that scores whole groups tells the episode's group, and its place there."""
+
+    def deadline(self) -> AbstractAsyncContextManager[None]:
+        """The block fails once it has taken `timeout_s` since the last model call."""
 
     async def call(self, prompt: Prompt) -> Reply:
         """Make a model call for an agent that keeps the conversation itself."""
@@ -117,6 +125,12 @@ class Environment:
 
     _bounds_its_scoring = False
     """If so, waiting for a free grader does not count against the group's deadline."""
+    _gives_reward = True
+    """If not, its judges do."""
+    _scores_again = True
+    """Whether an episode whose scoring has failed can be scored once more, without being played anew."""
+    _waits_for_siblings = False
+    """Whether playing an episode may include waiting for the others."""
 
     def check_row(self, row: Row) -> None:
         """Raise if the row cannot be played or scored. Every row comes here before the model loads."""
@@ -156,8 +170,7 @@ class Environment:
 
         async def run(episode: Episode) -> Any:
             await self.play(episode)
-            with managed(episode).away() if self._bounds_its_scoring else nullcontext():
-                return await call(self.score, episode)
+            return await self._score(episode)
 
         return await asyncio.gather(*map(run, episodes), return_exceptions=True)
 
@@ -169,13 +182,15 @@ class Environment:
         if managed(episode).closed:
             return
         try:
-            await self._begin(episode)
-            await self.rollout(episode)
+            async with managed(episode).deadline():
+                await self._begin(episode)
+                await self.rollout(episode)
         except EpisodeOver:
             if not managed(episode).replies:
                 raise
         finally:
             episode.close()
+        managed(episode).played = True
 
     async def run_tools(self, episode: Episode) -> None:
         """Run the latest reply's tool calls in order, and append their results. A bad call's result is an error."""
@@ -200,6 +215,16 @@ class Environment:
     def _runs_tools(self) -> bool:
         """If not, a reply with tool calls is a final answer."""
         return bool(self._toolbox.schemas)
+
+    @property
+    def _scores_together(self) -> bool:
+        """Whether one episode's reward may depend on the others, so that it is always given the whole group."""
+        return type(self).run_rollouts is not Environment.run_rollouts
+
+    async def _score(self, episode: Episode) -> Any:
+        with managed(episode).away() if self._bounds_its_scoring else nullcontext():
+            async with managed(episode).deadline():
+                return await call(self.score, episode)
 
     async def _begin(self, episode: Episode) -> None:
         managed(episode).started = True

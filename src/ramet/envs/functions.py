@@ -22,6 +22,18 @@ class RewardFunction(Environment):
         return reward
 
 
+class Unscored(Environment):
+    """Only plays its episodes, for judges to score."""
+
+    _gives_reward = False
+
+    def __init__(self, tools: Sequence[Callable[..., Any]] = ()) -> None:
+        self.tools = tools
+
+    async def score(self, episode: Episode) -> Reward:
+        return None
+
+
 class GroupRewardFunction(Environment):
     """The function is shown the answers of the episodes that could be played, and no others."""
 

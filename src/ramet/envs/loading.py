@@ -16,7 +16,7 @@ from typing import Any
 from ramet.envs.agents import Agent, AgentEnvironment, function_agent, program_agent
 from ramet.envs.base import Environment
 from ramet.envs.builtin.settings import BUILT_IN
-from ramet.envs.functions import GroupRewardFunction, RewardFunction
+from ramet.envs.functions import GroupRewardFunction, RewardFunction, Unscored
 from ramet.envs.gym.resources import AttachedResources
 from ramet.envs.remote import RemoteEnvironment
 from ramet.envs.services import DEFAULT_CONCURRENCY
@@ -38,7 +38,7 @@ class EnvironmentLoader:
 
     def load(self, name: str, settings: EnvironmentSettings) -> Environment:
         (kind,) = settings.changed("reward", "group_reward", "type", "url") or ["agent"]
-        with _blaming(f"env.{name}.{kind}", str(getattr(settings, kind))):
+        with blaming(f"env.{name}.{kind}", str(getattr(settings, kind))):
             environment = self._build(name, settings)
             self._stack.push_async_callback(environment.close)
             _ = environment._toolbox  # Built now, so that a wrong tool is reported with the config's other problems.
@@ -51,18 +51,19 @@ class EnvironmentLoader:
             return AttachedResources(name, settings)
         if settings.type in BUILT_IN:
             reference, options = BUILT_IN[settings.type]
-            built_in: Callable[..., Environment] = self._find(f"ramet.envs.builtin.{reference}")
+            built_in: Callable[..., Environment] = self.find(f"ramet.envs.builtin.{reference}")
             return built_in(options.model_validate(settings.args)) if options.model_fields else built_in()
         if settings.type:
-            return _instance(self._find(settings.type), settings.args)
+            return _instance(self.find(settings.type), settings.args)
         reward = self._reward(settings)
         if settings.agent:
             default = DEFAULT_CONCURRENCY if isinstance(settings.agent, str) else _PROGRAMS_AT_ONCE
             concurrency = within_file_limit(settings.max_concurrency or default, files_each=4)
             agent = self._agent(name, settings.agent, concurrency)
             return AgentEnvironment(agent, concurrency, reward, together=bool(settings.group_reward))
-        assert reward is not None
         tools = [self._found(f"env.{name}.tools", reference) for reference in settings.tools]
+        if reward is None:
+            return Unscored(tools)
         if settings.group_reward:
             return GroupRewardFunction(reward, tools)
         return RewardFunction(reward, tools, killable=settings.grader_timeout_s is not None)
@@ -70,9 +71,7 @@ class EnvironmentLoader:
     def _reward(self, settings: EnvironmentSettings) -> Callable[..., Any] | None:
         if not (reference := settings.reward or settings.group_reward):
             return None
-        function = _bound(
-            self._find(reference), "(answer, row)" if settings.reward else "(answers, row)", settings.args
-        )
+        function = _bound(self.find(reference), "(answer, row)" if settings.reward else "(answers, row)", settings.args)
         if settings.grader_timeout_s is None:
             return function
         workers = Workers(reference, settings.grader_timeout_s)
@@ -80,19 +79,19 @@ class EnvironmentLoader:
         return partial(workers.__call__, **settings.args)
 
     def _agent(self, name: str, agent: str | list[str], concurrency: int) -> Agent:
-        with _blaming(f"env.{name}.agent", agent if isinstance(agent, str) else agent[0]):
+        with blaming(f"env.{name}.agent", agent if isinstance(agent, str) else agent[0]):
             if isinstance(agent, str):
-                return function_agent(_bound(self._find(agent), "(base_url, row)", {}), concurrency)
+                return function_agent(_bound(self.find(agent), "(base_url, row)", {}), concurrency)
             program = sys.executable if agent[0] == "python" else shutil.which(agent[0])
             if program is None:
                 raise ConfigError("is not a program that can be run")
             return program_agent(name, [program, *agent[1:]])
 
     def _found(self, key: str, reference: str) -> Any:
-        with _blaming(key, reference):
-            return self._find(reference)
+        with blaming(key, reference):
+            return self.find(reference)
 
-    def _find(self, reference: str) -> Any:
+    def find(self, reference: str) -> Any:
         source, _, name = reference.rpartition(":")
         if source.endswith(".py") and source not in self._files:
             self._files[source] = _run_file(Path(source))
@@ -104,11 +103,11 @@ class EnvironmentLoader:
 
 
 @contextmanager
-def _blaming(key: str, reference: str) -> Iterator[None]:
+def blaming(key: str, reference: str) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        if str(error).startswith("env."):
+        if str(error).startswith(("env.", "judges.")):
             raise
         raise ConfigError(f"{key}: {reference} {error}") from error
     except (Exception, SystemExit) as error:

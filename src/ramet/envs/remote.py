@@ -19,7 +19,7 @@ from typing import Any
 from ramet.envs.base import Environment, Episode, ManagedEpisode, Reward, managed
 from ramet.envs.services import DEFAULT_CONCURRENCY, Services
 from ramet.envs.settings import EnvironmentSettings
-from ramet.errors import ConfigError, NotScored
+from ramet.errors import ConfigError, Declined, NotScored, Outage
 from ramet.fleet.launcher import Entry, Ports
 from ramet.fleet.process import Command
 from ramet.fleet.venvs import Needs, needs_of
@@ -39,6 +39,11 @@ class RemoteEnvironment(Environment):
         self._concurrency = within_file_limit(settings.max_concurrency or DEFAULT_CONCURRENCY, files_each=2)
         self._slots: dict[int, asyncio.Semaphore] = {}
         self._stack = AsyncExitStack()
+        self._together = True
+
+    @property
+    def _scores_together(self) -> bool:
+        return self._together
 
     def entries(self, gateway_url: str) -> Sequence[Entry]:
         search_path = sys.path
@@ -75,9 +80,11 @@ class RemoteEnvironment(Environment):
                 "messages": prompt.messages,
                 "tools": prompt.tools,
                 "rollouts": [stack.enter_context(self._services.gateway.admitting(episode)) for episode in played],
+                "indices": [episode.index for episode in played],
                 "ordered": self._services.ordered,
             }
-            results = (await self._client.post("/run_group", request)).json()["results"]
+            body = (await self._client.post("/run_group", request)).json()
+        results, self._together = body["results"], body["together"]
         return [_taken_over(episode, result) for episode, result in zip(played, results, strict=True)]
 
     async def close(self) -> None:
@@ -88,7 +95,9 @@ def _taken_over(episode: ManagedEpisode, result: dict[str, Any]) -> Score | NotS
     episode.close()
     if "messages" in result:
         episode.messages, episode.tool_errors = result["messages"], result["tool_errors"]
-    return NotScored(result["error"]) if result["error"] else Score(**result["score"])
+    if result["error"]:
+        return {"infrastructure": Outage, "data": NotScored}.get(result.get("fault", ""), Declined)(result["error"])
+    return Score(**result["score"])
 
 
 def _needs(requirements: Path) -> Needs:

@@ -17,6 +17,8 @@ from ramet.settings import (
 )
 from ramet.yaml_files import merge
 
+ONE_SOURCE = "needs exactly one of reward, group_reward, type and url, unless an agent or a judge gives the reward"
+
 
 def _type(value: object) -> str:
     if isinstance(value, str) and ":" not in value and not value.endswith(".py"):
@@ -40,7 +42,9 @@ class RouteSettings(Settings):
     use_chat_template: bool | None = None
     """Replaces `policy.tokenizer.use_chat_template` in this environment."""
     timeout_s: PositiveFloat = 600.0
-    """A group fails once the environment has held it this long with no model call in progress."""
+    """A rollout fails once the environment has held it this long since its last model call, playing or scoring."""
+    group_timeout_s: PositiveFloat | None = None
+    """The same for a whole group, with its group reward. Null is twice `timeout_s`."""
     max_concurrency: PositiveInt | None = None
     """The most episodes that an agent or a server is given at once. Null is 256, or 16 for an agent program. A low
     limit on open files lowers it."""
@@ -69,6 +73,12 @@ class EnvironmentSettings(RouteSettings):
     """Run the environment in a process of its own."""
     requirements: FilePath | None = None
     """A `requirements.txt` or `pyproject.toml`, from which that process gets a venv of its own."""
+    cohort_collection_timeout_s: PositiveFloat = 300.0
+    """Under `ramet serve`, how long a group that is scored together waits for its last rollout."""
+
+    @property
+    def gives_reward(self) -> bool:
+        return bool(self.changed("reward", "group_reward", "type", "url", "agent"))
 
     @model_validator(mode="before")
     @classmethod
@@ -85,9 +95,10 @@ class EnvironmentSettings(RouteSettings):
         return own | {"args": model.model_validate(merge(given, beside)).model_dump(mode="json")}
 
     def conflicts(self) -> Conflicts:
-        kinds = self.changed("reward", "group_reward", "type", "url")
-        if len(kinds) > 1 or not (kinds or self.agent):
-            yield "", "needs exactly one of reward, group_reward, type and url, unless an agent gives the reward"
+        if len(self.changed("reward", "group_reward", "type", "url")) > 1:
+            yield "", ONE_SOURCE
+        elif not self.gives_reward:
+            yield from self.without_effect("without a reward of its own", "args", "grader_timeout_s", "server")
         elif not (self.reward or self.group_reward):
             yield from self.without_effect("without a reward function", "tools", "grader_timeout_s")
         if self.type in BUILT_IN:

@@ -8,12 +8,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from ramet.chat.groups import ROLLOUT_INDEX, TASK_INDEX
 from ramet.encoding import dumps
 from ramet.envs.gym.entries import AGENTS
 from ramet.errors import ConfigError
 from ramet.loop.saved_rollouts import completion_of, read_lines
 from ramet.records import Task
-from ramet.rollout.gym_form import ROLLOUT_INDEX, TASK_INDEX, aggregate, gym_rollout
+from ramet.rollout.gym_form import aggregate, gym_rollout
 
 
 def write_gym_files(rollouts: Path, output: Path, tasks: Iterable[Task], model: str) -> None:

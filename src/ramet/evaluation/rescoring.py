@@ -4,27 +4,37 @@ A group's lines need not be neighbours, so the file is read three times: to find
 each line out in its place.
 """
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ramet.chat.groups import GROUP_ID, TASK_INDEX, group_key
 from ramet.data.rows import prompt_of, route
 from ramet.data.table import Table
 from ramet.encoding import dumps
-from ramet.envs.base import Environment
 from ramet.errors import BadInput, ConfigError, complaint, describe
 from ramet.evaluation.resuming import line_at
 from ramet.loop.saved_rollouts import completion_of, read_lines, score_fields
-from ramet.records import Completion, Prompt, Row, Sampling, Score, Task
-from ramet.rollout.gym_form import TASK_INDEX, gym_replies, verdict
-from ramet.rollout.manager import RolloutManager, as_finished
+from ramet.loops import as_finished
+from ramet.records import Completion, Metrics, Prompt, Row, Sampling, Score, Task
+from ramet.rollout.gym_form import gym_replies, verdict
+from ramet.rollout.manager import RolloutManager
+from ramet.rollout.metrics import Summary
 from ramet.rollout.replay import Replay
 
 _GROUPS_AT_ONCE = 64
-_VERDICT_KEYS = ("reward", "reward_components", "mask_sample", "failure_kind", "failure_reason")
+_VERDICT_KEYS = (
+    "reward",
+    "reward_components",
+    "mask_sample",
+    "failure_kind",
+    "failure_reason",
+    "raw_reward",
+    "shaping",
+    "previous_reward",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +43,7 @@ class Rescored:
     changed: int
     unscored: int
     first_error: str | None
+    metrics: Metrics
 
 
 class Rescorer:
@@ -42,6 +53,7 @@ class Rescorer:
         self._manager = manager
         self._names = names
         self._tables = tables
+        self._summary = Summary()
         self._rows: defaultdict[int, list[tuple[Table, int]]] | None = None
 
     async def run(self, source: Path, output: Path) -> Rescored:
@@ -64,29 +76,36 @@ class Rescorer:
         changed, draft = 0, output.with_name(f".{output.name}.tmp")
         with draft.open("wb") as written:
             for _, offset, line in read_lines(source):
-                changed += line.get("reward") != graded[offset].reward
+                changed += line.get("reward") != score_fields(graded[offset])["reward"]
                 written.write(dumps(_with_score(line, graded[offset])) + b"\n")
         draft.replace(output)
         errors = [graded[offset].error for offset in sorted(graded) if graded[offset].error]
-        return Rescored(len(graded), changed, len(errors), next(iter(errors), None))
+        return Rescored(len(graded), changed, len(errors), next(iter(errors), None), self._summary.metrics())
 
     async def _grade(self, file: BinaryIO, offsets: list[int]) -> dict[int, Completion]:
-        lines = [line_at(file, offset) for offset in offsets]
-        try:
-            task = self._task(lines[0])
-            environment = self._manager.routes[task.env].environment
-            environment.check_row(task.row)
-        except Exception as error:
-            return dict.fromkeys(offsets, Completion((), (), Score(), error=complaint(error)))
-        if len(offsets) > 1 and type(environment).run_rollouts is Environment.run_rollouts:
-            # It scores rollouts one by one, so each can have its own row, should their prompts merely be the same.
-            alone = await asyncio.gather(*(self._grade(file, [offset]) for offset in offsets))
-            return {offset: completion for graded in alone for offset, completion in graded.items()}
-        record = await self._manager.run_on(task, list(map(_replay, lines)), Sampling())
-        completions = record.completions or [Completion((), (), Score(), error=record.skipped)] * len(lines)
-        return {
-            offset: Completion((), (), c.score, error=c.error) for offset, c in zip(offsets, completions, strict=True)
-        }
+        graded: dict[int, Completion] = {}
+        members: dict[int, tuple[Task, Replay]] = {}
+        for offset in offsets:
+            line = line_at(file, offset)
+            try:
+                task = self._task(line)
+                self._manager.routes[task.env].environment.check_row(task.row)
+                members[offset] = task, _replay(line)
+            except Exception as error:
+                graded[offset] = Completion((), (), Score(), error=complaint(error))
+        if members:
+            tasks, replays = zip(*members.values(), strict=True)
+            group, episodes = self._manager.begin(tasks[0], replays, Sampling())
+            for episode, task in zip(episodes, tasks, strict=True):
+                # Lines that share a prompt may still come from different rows.
+                episode.row, episode.messages = task.row, list(task.prompt.messages)
+            record = await self._manager.score(await self._manager.conclude(group, episodes))
+            self._summary.add(record)
+            completions = record.completions or [Completion((), (), Score(), error=record.skipped)] * len(members)
+            graded |= {
+                at: replace(each, messages=(), replies=()) for at, each in zip(members, completions, strict=True)
+            }
+        return graded
 
     def _task(self, line: dict[str, Any]) -> Task:
         if "turns" in line:
@@ -100,7 +119,9 @@ class Rescorer:
             if (task := self._row_of(prompt := prompt_of(row), row)) is not None:
                 return task
         only = set(self._names.values())
-        return Task("", only.pop() if len(only) == 1 else route(named, self._names), prompt, row)
+        task = Task("", only.pop() if len(only) == 1 else route(named, self._names), prompt, row)
+        opponent = line.get("opponent") if "turns" in line else None
+        return replace(task, validating=opponent is not None, opponent=opponent)
 
     def _row_of(self, prompt: Prompt, kept: Row) -> Task | None:
         if self._rows is None:
@@ -133,9 +154,10 @@ def _group_key(line: dict[str, Any]) -> Hashable:
         return line["split"], line["step"], line["group_id"], hash(dumps(line["row"]))
     if "response" not in line:
         raise BadInput("it has neither Ramet's `turns` nor Gym's `response`")
-    # Without an index, only lines that also agree on their expected answer can be taken for siblings.
-    origin = line.get(TASK_INDEX, str(line.get("expected_answer")))
-    return origin, str(line.get("agent_ref")), _prompt_key(prompt_of(line))
+    # Without an id or an index, only lines that also agree on their expected answer can be taken for siblings.
+    named = any(line.get(key) is not None for key in (GROUP_ID, TASK_INDEX, "prompt_id"))
+    routed = str(line.get("agent_ref")), str(line.get("task_source"))
+    return group_key(line), routed, named or str(line.get("expected_answer"))
 
 
 def _replay(line: dict[str, Any]) -> Replay:
@@ -149,4 +171,7 @@ def _with_score(line: dict[str, Any], completion: Completion) -> dict[str, Any]:
         # An advantage belongs to the old rewards.
         return line | score_fields(completion) | previous | ({"advantage": None} if "advantage" in line else {})
     kept = {key: value for key, value in line.items() if key not in _VERDICT_KEYS and not key.startswith("_ng_failure")}
-    return kept | verdict(completion) | {"reward": completion.reward} | previous
+    fields = score_fields(completion)
+    shaped = {key: fields[key] for key in ("reward", "raw_reward", "shaping")}
+    components = {"reward_components": fields["components"]} if fields["components"] else {}
+    return kept | verdict(completion) | shaped | components | previous

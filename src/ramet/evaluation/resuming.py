@@ -8,7 +8,6 @@ from typing import Any, BinaryIO
 from ramet.encoding import dumps, loads
 from ramet.loop.saved_rollouts import completion_of, read_lines
 from ramet.records import PromptGroupRecord, Task
-from ramet.rollout.metrics import summarize
 
 
 class FinishedGroups:
@@ -37,10 +36,10 @@ class FinishedGroups:
 
     def record(self, task: Task) -> PromptGroupRecord | None:
         lines = [line_at(self._file, offset) for offset in self._offsets.get(task.group_id, ())]
-        if not lines or lines[0]["row"] != loads(dumps(task.row)):
+        if not lines or [lines[0]["row"], lines[0]["opponent"]] != loads(dumps([task.row, task.opponent])):
             return None
-        completions = tuple(map(completion_of, lines))
-        return PromptGroupRecord(task, completions, summarize(completions))
+        figures = {name: value for name, value in lines[0]["group_metrics"].items() if value is not None}
+        return PromptGroupRecord(task, tuple(map(completion_of, lines)), figures=figures)
 
     def close(self) -> None:
         self._file.close()

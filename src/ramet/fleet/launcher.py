@@ -8,12 +8,13 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from ramet.errors import ConfigError, RunError
 from ramet.fleet import venvs
 from ramet.fleet.ports import PortRange, check_free, reserved
 from ramet.fleet.process import Command, Output, running
+from ramet.loops import cancel
 from ramet.web.client import Client, Unreachable
 from ramet.web.server import LOOPBACK
 
@@ -70,7 +71,7 @@ class Launcher:
         loop = asyncio.get_running_loop()
         ready: list[asyncio.Future[Server]] = [loop.create_future() for _ in entries]
         lives = [asyncio.create_task(self._live(*pair, ports)) for pair in zip(entries, ready, strict=True)]
-        stack.push_async_callback(_end, [*lives, *ready])
+        stack.push_async_callback(cancel, [*lives, *ready])
         return {server.name: server for server in await asyncio.gather(*ready)}
 
     def _reserve(self, entries: Sequence[Entry], stack: ExitStack) -> dict[str, int]:
@@ -133,9 +134,3 @@ async def answers(url: str) -> bool:
     finally:
         await client.close()
     return True
-
-
-async def _end(jobs: Sequence["asyncio.Future[Any]"]) -> None:
-    for job in jobs:
-        job.cancel()
-    await asyncio.gather(*jobs, return_exceptions=True)

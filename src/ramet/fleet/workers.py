@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ramet.errors import NotScored
+from ramet.errors import NotScored, Outage
 
 _HEADER = struct.Struct("!Q")
 _LOADING_TIMEOUT_S = 120
@@ -45,7 +45,7 @@ class Workers:
                 code = await _end(worker, wait_s=1)
                 if code == -signal.SIGALRM or isinstance(error, TimeoutError):
                     raise TimedOut(f"{self._function} was killed at its deadline of {self._timeout_s:g} s") from error
-                raise NotScored(f"the process that ran {self._function} died with code {code}") from error
+                raise Outage(f"the process that ran {self._function} died with code {code}") from error
             except BaseException:
                 await _end(worker)
                 raise

@@ -13,6 +13,7 @@ from ramet.learner.settings import LossSettings
 from ramet.loop.settings import GrpoSettings
 from ramet.records import Metrics, Outcome, PromptGroupRecord, Sample
 from ramet.rewards.advantages import finish, rollout_advantages, varies
+from ramet.rewards.shaping.pipeline import OVERLONG
 from ramet.rollout.metrics import labelled, mean, summarize
 
 
@@ -37,7 +38,7 @@ def admit(record: PromptGroupRecord, settings: GrpoSettings) -> Entry:
         entry.end(Outcome.SKIPPED, record.skipped)
     elif (scored := len(record.rewards)) < settings.adv_estimator.min_group_size:
         entry.end(Outcome.FAILED, f"{scored} of {len(record.completions)} rollouts were scored: {record.first_error}")
-    elif settings.use_dynamic_sampling and not varies(record.rewards):
+    elif settings.use_dynamic_sampling and not varies([s.reward - s.changes.get(OVERLONG, 0) for s in record.shaped]):
         entry.end(Outcome.NO_SIGNAL, "all rewards are equal, so dynamic sampling replaced it")
     return entry
 
@@ -69,18 +70,16 @@ class Batch:
         return self._metrics() | update.metrics
 
     def _estimate(self) -> None:
-        scored = [
-            {index: completion for index, completion in enumerate(entry.record.completions) if not completion.error}
-            for entry in self._members
-        ]
-        scores = [[completion.score for completion in group.values()] for group in scored]
-        advantages = rollout_advantages(self._settings.adv_estimator, scores)
-        for entry, group, values in zip(self._members, scored, advantages, strict=True):
-            for (index, completion), reward, value in zip(group.items(), entry.record.rewards, values, strict=True):
+        advantages = rollout_advantages(self._settings.adv_estimator, [entry.record.shaped for entry in self._members])
+        for entry, values in zip(self._members, advantages, strict=True):
+            scored = [(index, each, each.shaped) for index, each in enumerate(entry.record.completions) if each.shaped]
+            for (index, completion, shaped), value in zip(scored, values, strict=True):
                 if self._settings.overlong_filtering and completion.truncated:
                     entry.masked[index] = "overlong"
                 else:
-                    entry.samples[index] = Sample(completion.turns, reward, float(value))
+                    entry.samples[index] = Sample(
+                        completion.turns, shaped.reward, float(value), turn_advantages=shaped.advantages
+                    )
 
     def _mask_mismatched(self) -> None:
         threshold = self._settings.seq_logprob_error_threshold or math.inf
@@ -106,7 +105,7 @@ class Batch:
         masks = Counter(reason for entry in self.entries for reason in entry.masked.values())
         advantages = [fmean(np.atleast_1d(sample.advantage)) for sample in self._samples()]
         scored = [entry for entry in self.entries if entry.outcome not in (Outcome.FAILED, Outcome.SKIPPED)]
-        metrics = summarize(each for record in records for each in record.completions) | {
+        metrics = summarize(records) | {
             **{f"prompts/{outcome}": outcomes[outcome] for outcome in Outcome if outcome is not Outcome.UNUSED},
             "no_signal_rate": mean(entry.outcome is Outcome.NO_SIGNAL for entry in scored),
             "num_masked_seqs_overlong": masks["overlong"],
@@ -119,15 +118,15 @@ class Batch:
         if self._settings.use_dynamic_sampling:
             metrics["filtered_reward"] = mean(reward for entry in self._members for reward in entry.record.rewards)
         by_environment = {
-            name: summarize(each for record in records if record.task.env == name for each in record.completions)
+            name: summarize(record for record in records if record.task.env == name)
             for name in {record.task.env for record in records}
         }
         return metrics | labelled("env", by_environment)
 
 
 def _why_no_signal(entry: Entry) -> str:
-    if not varies(entry.record.rewards):
-        return f"all rewards are {entry.record.rewards[0]:g}"
+    if not varies(rewards := [shaped.reward for shaped in entry.record.shaped]):
+        return f"all rewards are {rewards[0]:g}" + (" after shaping" if rewards != entry.record.rewards else "")
     if entry.masked:
         return f"the rollouts with an advantage were masked ({', '.join(sorted(set(entry.masked.values())))})"
     return "all advantages are 0"

@@ -9,6 +9,7 @@ from ramet.errors import RunError
 from ramet.loop.batch import Entry, admit
 from ramet.loop.observer import Observer
 from ramet.loop.settings import GrpoSettings
+from ramet.loops import as_finished
 from ramet.records import Outcome, PromptGroupRecord, Sampling, Task
 from ramet.rollout.manager import RolloutManager
 
@@ -69,7 +70,8 @@ class Collector:
         """The records in the order of the tasks, whichever finished first."""
         records = {}
         self._observer.progressed("sampling", 0, len(tasks))
-        async for record in self._manager.stream(tasks, self._settings.num_generations_per_prompt, self._sampling):
+        jobs = (self._manager.run(task, self._settings.num_generations_per_prompt, self._sampling) for task in tasks)
+        async for record in as_finished(jobs, len(tasks)):
             records[record.task.group_id] = record
             self._observer.progressed("sampling", len(records), len(tasks))
         return [records[task.group_id] for task in tasks]

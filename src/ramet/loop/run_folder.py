@@ -18,8 +18,10 @@ from ramet.records import FORMAT_VERSION, Metrics, Outcome, Task
 
 logger = logging.getLogger(__name__)
 
+REFERENCES = "references.jsonl"
+
 _LOGS = ("metrics.jsonl", "ledger.jsonl")
-_CONTENTS = ("config.yaml", *_LOGS, "rollouts", "comparison.json")
+_CONTENTS = ("config.yaml", *_LOGS, "rollouts", "comparison.json", REFERENCES)
 
 
 class RunFolder:
@@ -58,7 +60,7 @@ class RunFolder:
 
     def start(self, config: Mapping[str, Any]) -> None:
         """Begin empty records. Those of an earlier run that left no checkpoint are moved aside."""
-        written = [*(self.path / name for name in _LOGS), *self.path.glob("rollouts/*")]
+        written = [*(self.path / name for name in _LOGS), *self.path.glob("rollouts/*"), self.path / REFERENCES]
         if any(path.stat().st_size for path in written if path.exists()):
             aside = next(path for n in count(1) if not (path := self.path / "previous" / str(n)).exists())
             aside.mkdir(parents=True)
@@ -107,10 +109,8 @@ class RunFolder:
             yield write
 
     def _write_config(self, config: Mapping[str, Any]) -> None:
-        draft = self.path / "config.yaml.tmp"
-        draft.write_text(yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True), encoding="utf-8")
-        fsync(draft)
-        draft.replace(self.path / "config.yaml")
+        text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+        replace_file(self.path / "config.yaml", text.encode())
 
     def _append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         with (self.path / name).open("ab") as file:
@@ -120,6 +120,14 @@ class RunFolder:
 def check_format(version: object, path: Path) -> None:
     if version != FORMAT_VERSION:
         raise ConfigError(f"{path} has format version {version}, and this release of Ramet reads {FORMAT_VERSION}")
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """The file holds either what it held, or all of the content."""
+    draft = path.with_name(f"{path.name}.tmp")
+    draft.write_bytes(content)
+    fsync(draft)
+    draft.replace(path)
 
 
 def fsync(path: Path) -> None:

@@ -28,6 +28,8 @@ def rollout_line(record: PromptGroupRecord, index: int, **extras: Any) -> dict[s
         "truncated": completion.truncated,
         "end_reason": completion.end_reason,
         "tool_errors": completion.tool_errors,
+        "group_metrics": record.figures,
+        "opponent": record.task.opponent,
         "row": record.task.row,
         "messages": completion.messages,
         "turns": list(_turn_fields(completion)),
@@ -35,9 +37,19 @@ def rollout_line(record: PromptGroupRecord, index: int, **extras: Any) -> dict[s
 
 
 def score_fields(completion: Completion) -> dict[str, Any]:
-    score = completion.score
-    parts = {"components": score.components, "metrics": score.metrics, "details": score.details}
-    return {"reward": score.reward, "raw_reward": score.reward, **parts, "error": completion.error}
+    score, shaped = completion.score, completion.shaped
+    return {
+        "reward": shaped and shaped.reward,
+        "raw_reward": score.reward,
+        "shaping": shaped.changes if shaped else {},
+        "components": shaped.components if shaped else {},
+        "raw_components": score.components,
+        "turn_advantages": shaped.advantages if shaped else (),
+        "metrics": score.metrics,
+        "details": score.details,
+        "error": completion.error,
+        "fault": completion.fault,
+    }
 
 
 def _turn_fields(completion: Completion) -> Iterator[dict[str, Any]]:
@@ -51,6 +63,7 @@ def _turn_fields(completion: Completion) -> Iterator[dict[str, Any]]:
 
 
 def completion_of(line: dict[str, Any]) -> Completion:
+    """With its raw score, as it was before shaping."""
     replies: list[Reply] = []
     before: tuple[int, ...] = ()
     for saved in line["turns"]:
@@ -63,9 +76,15 @@ def completion_of(line: dict[str, Any]) -> Completion:
         replies.append(Reply(saved["message"], turn))
         before = prompt_ids + token_ids
     metrics = {name: value for name, value in line["metrics"].items() if value is not None}
-    score = Score(line["raw_reward"], line["components"], metrics, line["details"])
+    score = Score(line["raw_reward"], line["raw_components"], metrics, line["details"])
     return Completion(
-        tuple(line["messages"]), tuple(replies), score, line["end_reason"], line["tool_errors"], line["error"]
+        tuple(line["messages"]),
+        tuple(replies),
+        score,
+        line["end_reason"],
+        line["tool_errors"],
+        line["error"],
+        line["fault"],
     )
 
 
@@ -88,7 +107,7 @@ def read_lines(path: Path, *, torn_end: bool = False) -> Iterator[tuple[int, int
 def _object(text: bytes, where: str) -> dict[str, Any]:
     try:
         if not isinstance(line := loads(text), dict):
-            raise BadInput("a rollout should be an object")
+            raise BadInput("it should be an object")
     except BadInput as error:
         raise ConfigError(f"{where}: {error}") from error
     return line

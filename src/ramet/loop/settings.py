@@ -27,7 +27,7 @@ class GrpoSettings(AdvantageSettings):
     seq_logprob_error_threshold: Annotated[float, Field(gt=1)] | None = None
     """Keep a rollout out of the loss if its own `token_mult_prob_error` is above this. Costs a forward pass."""
     use_dynamic_sampling: bool = False
-    """Replace the groups whose raw rewards are all equal, by drawing more prompts."""
+    """Replace the groups whose rewards are all equal before `shaping.reward_shaping`, by drawing more prompts."""
     dynamic_sampling_max_gen_batches: PositiveInt = 10
     """The most rounds of drawing in one step. The step then trains on what it has; with nothing, the run fails."""
     batch_multiplier: Annotated[float, Field(ge=1)] = 1.0

@@ -66,6 +66,12 @@ class Trainer:
     async def run(self) -> None:
         self.observer.started(self.step, planned_steps(self.settings, self.collector.stream.limit))
         await self._reset_engine()
+        if self.validator is not None and (asked := await self.validator.prepare()):
+            await self._reset_engine()
+            if self.step:
+                logger.warning(
+                    "%d validation prompts have no reference answer yet, and get those of step %d.", asked, self.step
+                )
         if self.step == 0 and self.settings.val_at_start:
             await self._validate()
         try:

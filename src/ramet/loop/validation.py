@@ -10,14 +10,17 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequenc
 from contextlib import aclosing
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 from ramet.data.table import Table
 from ramet.errors import RunError
 from ramet.loop.observer import Observer
+from ramet.loop.references import References
 from ramet.loop.run_folder import RunFolder
 from ramet.loop.saved_rollouts import rollout_line
+from ramet.loops import as_finished
 from ramet.records import Completion, Metrics, PromptGroupRecord, Sampling, Task
-from ramet.rollout.manager import RolloutManager, as_finished
+from ramet.rollout.manager import RolloutManager
 from ramet.rollout.metrics import Summary, labelled
 from ramet.rollout.passes import majority_at, pass_at
 
@@ -46,6 +49,9 @@ class Plan:
     def size(self) -> int:
         return sum(min(rows := sum(map(len, tables)), self.limit or rows) for tables in self.sets.values())
 
+    def all_tasks(self) -> Iterator[Task]:
+        return (task for name in self.sets for task in self.tasks(name))
+
     def tasks(self, name: str) -> Iterator[Task]:
         """The tables' rows in turn, so that a limit on their number leaves none of the tables out."""
         tables = self.sets[name]
@@ -61,11 +67,10 @@ class _Tally(Summary):
         self._ks = sorted({count, *(2**power for power in range(count.bit_length()))})
         self._prompts = self._skipped = 0
 
-    def add_group(self, record: PromptGroupRecord) -> None:
+    def add(self, record: PromptGroupRecord) -> None:
+        super().add(record)
         self._prompts += 1
         self._skipped += record.skipped is not None
-        for completion in record.completions:
-            self.add(completion)
         votes = [(_vote(each), each.reward) for each in record.completions if each.reward is not None]
         for k in self._ks:
             if k <= len(votes):
@@ -95,6 +100,7 @@ class Validator:
         *,
         strict: bool = False,
         finished: Callable[[Task], PromptGroupRecord | None] = lambda _: None,
+        reference_folders: Sequence[Path] = (),
     ) -> None:
         self.first_error: str | None = None
         self._plan = plan
@@ -103,9 +109,18 @@ class Validator:
         self._observer = observer
         self._strict = strict
         self._finished = finished
+        self._reference_folders = (folder.path, *reference_folders)
         for name, tables in plan.sets.items():
             if (rows := sum(map(len, tables))) > (plan.limit or rows):
                 logger.info("The set %r has %d rows, of which the first %d are used.", name, rows, plan.limit)
+
+    async def prepare(self) -> int:
+        """Fix the answers that judges compare with, and return how many of them the present model had to give."""
+        self._references = References(self._manager, *self._reference_folders)
+        if not any(route.judges for route in self._manager.routes.values()):
+            return 0
+        self._observer.working("sampling reference answers")
+        return await self._references.fill(self._plan.all_tasks(), self._plan.sampling, self._plan.width)
 
     async def run(self, step: int) -> Metrics:
         started, count = time.perf_counter(), self._plan.count
@@ -118,10 +133,10 @@ class Validator:
                 async with aclosing(self._records(name)) as records:
                     async for record in records:
                         write(rollout_line(record, index, set=name) for index in range(len(record.completions)))
-                        whole.add_group(record)
+                        whole.add(record)
                         for kind, label in (("set", name), ("env", record.task.env)):
                             if several[kind]:
-                                tallies[kind, label].add_group(record)
+                                tallies[kind, label].add(record)
                             else:
                                 tallies[kind, label] = whole
                         if len(examples) < _EXAMPLES:
@@ -141,10 +156,11 @@ class Validator:
         return metrics
 
     async def _records(self, name: str) -> AsyncGenerator[PromptGroupRecord, None]:
-        plan, tasks = self._plan, self._plan.tasks(name)
+        plan, tasks = self._plan, map(self._references.for_validation, self._plan.tasks(name))
 
         async def run(task: Task) -> PromptGroupRecord:
-            return self._finished(task) or await self._manager.run(task, plan.count, plan.sampling)
+            earlier = self._finished(task)
+            return self._manager.shape(earlier) if earlier else await self._manager.run(task, plan.count, plan.sampling)
 
         if not plan.ordered:
             async with aclosing(as_finished(map(run, tasks), plan.width)) as records:

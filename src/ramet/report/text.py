@@ -37,11 +37,26 @@ def sparkline(values: Sequence[float], width: int) -> str:
     return "".join(_BARS[round((point - low) / (high - low) * 7) if high > low else 3] for point in points)
 
 
+def _rewards(metrics: Metrics) -> list[str]:
+    shaped = [f"shaped {number(metrics['shaped_reward'])}"] if _stages(metrics) else []
+    return [f"reward {number(metrics['reward'])}", *shaped]
+
+
+def _stages(metrics: Metrics) -> list[str]:
+    return [name for name in metrics if name.startswith("shaping/")]
+
+
+def shaping_summary(metrics: Metrics) -> str:
+    changes = ", ".join(f"{name.removeprefix('shaping/')} {number(metrics[name], '+.3f')}" for name in _stages(metrics))
+    shaped = f", and {number(metrics['shaped_reward'])} after shaping ({changes})" if changes else ""
+    return f"The mean reward is {number(metrics['reward'])}{shaped}."
+
+
 def step_summary(metrics: Metrics) -> str:
     counts = ((name.removeprefix("prompts/"), value) for name, value in metrics.items() if name.startswith("prompts/"))
     return "  ".join(
         [
-            f"reward {number(metrics['reward'])}",
+            *_rewards(metrics),
             f"length {number(metrics['gen_tokens_per_sample/mean'], '.1f')}",
             f"grad {number(metrics['grad_norm'], '.2f')}",
             f"prob error {number(metrics['token_mult_prob_error'], '.5f')}",
@@ -52,7 +67,9 @@ def step_summary(metrics: Metrics) -> str:
 
 
 def validation_summary(metrics: Metrics) -> str:
-    parts = [f"reward {number(metrics['reward'])}"]
+    parts = _rewards(metrics)
+    wins = (name for name in metrics if name.startswith("judge/") and name.endswith("/win_rate"))
+    parts += [f"{name.split('/')[1]} win rate {number(metrics[name])}" for name in wins]
     passes = [name for name in metrics if name.startswith("pass@")]
     if len(passes) > 1:
         parts += [f"{name} {number(metrics[name])}" for name in (*passes, passes[-1].replace("pass", "majority"))]

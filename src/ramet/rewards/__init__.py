@@ -1,1 +1,1 @@
-"""From rewards to advantages, as pure functions."""
+"""From raw rewards to shaped ones, and from those to advantages, as pure functions."""

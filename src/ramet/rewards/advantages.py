@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ramet.errors import ConfigError
-from ramet.records import Sample, Score
+from ramet.records import Sample, Score, Shaped
 from ramet.rewards.settings import AdvantageSettings, EstimatorSettings
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -37,7 +37,7 @@ def deviations(rewards: Floats, *, leave_one_out: bool) -> Floats:
     return np.full_like(rewards, deviation(rewards))
 
 
-def rollout_advantages(settings: EstimatorSettings, groups: Sequence[Sequence[Score]]) -> list[Floats]:
+def rollout_advantages(settings: EstimatorSettings, groups: Sequence[Sequence[Score | Shaped]]) -> list[Floats]:
     """One value for each rollout. Those of `reinforce_plus_plus` are not yet normalised; `finish` does that."""
     if settings.name == "gdpo":
         return _gdpo(settings, groups)
@@ -48,7 +48,7 @@ def rollout_advantages(settings: EstimatorSettings, groups: Sequence[Sequence[Sc
 
 
 def finish(settings: AdvantageSettings, samples: Sequence[Sample], kl_penalty: float = 0.0) -> list[Sample]:
-    """The steps that follow masking: `reinforce_plus_plus` over the batch's tokens, and then clipping."""
+    """The steps that follow masking: `reinforce_plus_plus` over the batch's tokens, the turns' own values, clipping."""
     values = [np.asarray(sample.advantage, dtype=np.float64) for sample in samples]
     if settings.adv_estimator.name == "reinforce_plus_plus" and samples:
         values = [
@@ -59,12 +59,20 @@ def finish(settings: AdvantageSettings, samples: Sequence[Sample], kl_penalty: f
         scale = 1 / np.sqrt(max(tokens.var(), 1e-8)) if varies(tokens) else 0.0
         mean = tokens.mean()
         values = [_snapped((value - mean) * scale) for value in values]
+    values = [_overridden(value, sample) for value, sample in zip(values, samples, strict=True)]
     low = -np.inf if settings.advantage_clip_low is None else settings.advantage_clip_low
     high = np.inf if settings.advantage_clip_high is None else settings.advantage_clip_high
     return [
         replace(sample, advantage=tuple(value.tolist()) if value.ndim else float(value))
         for sample, value in zip(samples, (np.clip(value, low, high) for value in values), strict=True)
     ]
+
+
+def _overridden(advantage: Floats, sample: Sample) -> Floats:
+    if not sample.turn_advantages:
+        return advantage
+    own = np.repeat(np.array(sample.turn_advantages, dtype=np.float64), [len(turn.token_ids) for turn in sample.turns])
+    return np.where(np.isnan(own), advantage, own)
 
 
 def _snapped(normalised: Floats) -> Floats:
@@ -84,12 +92,12 @@ def _relative(settings: EstimatorSettings, rewards: Floats) -> Floats:
     return np.where(spread > 0, advantages / (spread + 1e-6), advantages)
 
 
-def _gdpo(settings: EstimatorSettings, groups: Sequence[Sequence[Score]]) -> list[Floats]:
+def _gdpo(settings: EstimatorSettings, groups: Sequence[Sequence[Score | Shaped]]) -> list[Floats]:
     if not groups:
         return []
     weights = _component_weights(settings, sorted({name for g in groups for score in g for name in score.components}))
 
-    def weighted(group: Sequence[Score], name: str) -> Floats:
+    def weighted(group: Sequence[Score | Shaped], name: str) -> Floats:
         return weights[name] * _relative(settings, np.array([score.components.get(name, 0.0) for score in group]))
 
     for group in groups:

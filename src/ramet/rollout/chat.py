@@ -35,6 +35,7 @@ class ChatFormat:
         self._start = (start,) if start is not None and tokenizer.encode("a")[0] == start else ()
         added = tokenizer.added_tokens_decoder.items()
         self.control_ids = frozenset(id_ for id_, token in added if token.special and token.content not in MARKERS)
+        self.control_texts = [token.content for id_, token in added if id_ in self.control_ids]
         self._last: tuple[str, tuple[int, ...]] = ("", ())
 
     def unread_variables(self) -> list[str]:

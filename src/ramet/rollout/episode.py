@@ -1,66 +1,71 @@
 """The episodes that the manager hands to an environment, which record every model call as it was sampled."""
 
 import asyncio
-import hashlib
 import pickle
+import secrets
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+from ramet.chat.groups import GROUP_ATTEMPT, GROUP_ID, GROUP_SIZE, ROLLOUT_INDEX
 from ramet.chat.messages import without_token_fields
 from ramet.chat.parsing import INVALID_CALL
 from ramet.engines.base import ChatModel, Dialogue
 from ramet.envs.base import Environment
 from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, RunError
+from ramet.judges.attached import Judge
 from ramet.records import TRUNCATING, Completion, EndReason, Prompt, Reply, Sampling, Score, Task, final_text
+from ramet.rollout.clock import Clock
 from ramet.rollout.replay import Replay
+from ramet.seeds import seed_of
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """An environment, with the model and the limits that hold wherever its rows are run."""
+    """An environment, with the model, the judges and the limits that hold wherever its rows are run."""
 
     environment: Environment
     model: ChatModel
     max_turns: int
     timeout_s: float | None
+    group_timeout_s: float | None = None
+    judges: Sequence[Judge] = ()
 
+    @property
+    def scores_groups(self) -> bool:
+        return bool(self.judges) or self.environment._scores_together
 
-def seed_of(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()) >> 1
+    @property
+    def needs_reward(self) -> bool:
+        """Whether a rollout is lost if the environment gives it none."""
+        return self.environment._gives_reward and not any(judge.settings.alone for judge in self.judges)
 
 
 class Group:
-    """What the episodes of one task share. `deadline` stands still while one waits for the model or in a queue."""
+    """What the episodes of one task share. `clock` stands still while any of them waits for the model or in a queue."""
 
-    def __init__(self, task: Task, route: Route, sampling: Sampling, seed: int) -> None:
+    def __init__(self, task: Task, route: Route, sampling: Sampling, seed: int, size: int) -> None:
         self.task = task
         self.route = route
         self.sampling = sampling
         self.seed = seed
-        self.deadline: asyncio.Timeout | None = None
+        self.size = size
+        self.attempt = 0
+        self.clock = Clock()
         self.engine_failure: RunError | None = None
         # Each episode unpickles a copy of its own, which is several times as fast as `deepcopy`.
         self.pickled = pickle.dumps((task.row, list(task.prompt.messages)))
-        self._waits = 0
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        self._count_waits(+1)
-        try:
-            yield
-        except RunError as failure:
-            # Kept here, because the environment may swallow it.
-            self.engine_failure = failure
-            raise
-        finally:
-            self._count_waits(-1)
+    @cached_property
+    def nonce(self) -> str:
+        """Names the group to a server, where the task's id could come again: in a later validation, or another run."""
+        return secrets.token_hex(8)
 
-    def _count_waits(self, change: int) -> None:
-        self._waits += change
-        if self.deadline is not None and self.route.timeout_s and not self.deadline.expired():
-            self.deadline.reschedule(None if self._waits else asyncio.get_running_loop().time() + self.route.timeout_s)
+    def deadline(self) -> AbstractAsyncContextManager[None]:
+        seconds = self.route.group_timeout_s or (self.route.timeout_s and 2 * self.route.timeout_s)
+        return self.clock.limit(seconds, f"the environment {self.task.env!r} gave no result within its group_timeout_s")
 
 
 class RecordedEpisode:
@@ -76,11 +81,13 @@ class RecordedEpisode:
         self.end_reason: EndReason = "completed"
         self.tool_errors = 0
         self.started = False
+        self.played = False
         self.closed = False
         self.obstacle: str | None = None
-        self.fault: str | None = None
+        self.fault: NotScored | None = None
         self._group = group
         self._dialogue = dialogue
+        self._clock = Clock()
         self._calling = asyncio.Lock()
         self._calls = 0
 
@@ -99,6 +106,22 @@ class RecordedEpisode:
     @property
     def replayed(self) -> bool:
         return isinstance(self._dialogue, Replay)
+
+    @property
+    def can_be_scored_again(self) -> bool:
+        return self.played and self.fault is None and self._group.route.environment._scores_again
+
+    @property
+    def place(self) -> dict[str, Any]:
+        group = self._group
+        return {GROUP_ID: group.nonce, GROUP_ATTEMPT: group.attempt, ROLLOUT_INDEX: self.index, GROUP_SIZE: group.size}
+
+    def deadline(self) -> AbstractAsyncContextManager[None]:
+        group = self._group
+        complaint = f"the environment {group.task.env!r} gave no result within its timeout_s"
+        # A verifier may wait for siblings that are still being sampled.
+        joint = self.closed or group.route.environment._waits_for_siblings
+        return (group.clock if joint else self._clock).limit(group.route.timeout_s, complaint)
 
     async def generate(self) -> str:
         self.messages.append(dict((await self._reply(self.prompt)).message))
@@ -137,7 +160,7 @@ class RecordedEpisode:
 
     @contextmanager
     def away(self) -> Iterator[None]:
-        with self._group.waiting(), nullcontext() if self.closed else self._dialogue.away():
+        with self._group.clock.paused(), self._clock.paused(), nullcontext() if self.closed else self._dialogue.away():
             yield
 
     def close(self) -> None:
@@ -164,7 +187,7 @@ class RecordedEpisode:
             self._calls += 1
             seed = seed_of(group.seed, group.task.group_id, self.index, len(self.replies))
             try:
-                with group.waiting():
+                with group.clock.paused(), self._clock.paused():
                     reply = await self._dialogue.reply(prompt, group.sampling, seed)
             except (OutOfContext, BadInput) as error:
                 self.obstacle = str(error)
@@ -174,8 +197,11 @@ class RecordedEpisode:
             except EpisodeOver:
                 self.end_reason = "max_turns"
                 raise
+            except RunError as failure:
+                group.engine_failure = failure  # Kept here, because the environment may swallow it.
+                raise
             except NotScored as error:
-                self.fault = str(error)
+                self.fault = error
                 raise
             self.adopt([reply])
             return reply

@@ -23,7 +23,7 @@ class Gate:
     """
 
     def __init__(self, engine: Engine, patience: float | None) -> None:
-        self._engine = engine
+        self.engine = engine
         self._patience = patience
         self._tickets = count()
         self._open: set[int] = set()
@@ -55,7 +55,7 @@ class Gate:
                 self._waiting.pop(ticket, None)
         self._sampling += 1
         try:
-            return await self._engine.generate(request)
+            return await self.engine.generate(request)
         finally:
             self._sampling -= 1
             self._changed()

@@ -6,11 +6,11 @@ from statistics import fmean, median, stdev
 from typing import Any
 
 from ramet.chat import responses
+from ramet.chat.groups import ROLLOUT_INDEX, TASK_INDEX
+from ramet.chat.messages import mapping_of
 from ramet.records import Completion, Reply, Task
 from ramet.rollout.passes import majority_at, pass_at
 from ramet.rollout.replay import replies_in
-
-TASK_INDEX, ROLLOUT_INDEX = "_ng_task_index", "_ng_rollout_index"
 
 
 def gym_response(completion: Completion, task: Task, model: str) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def gym_rollout(completion: Completion, task: Task, model: str) -> dict[str, Any
 def verdict(completion: Completion) -> dict[str, Any]:
     """Gym has no rollout without a reward, but marks one that must not be learned from."""
     if completion.error:
-        failure = {"failure_reason": completion.error, "_ng_failure_class": "not_scored"}
+        failure = {"failure_reason": completion.error, "_ng_failure_class": completion.fault or "not_scored"}
         return {"reward": 0.0, "mask_sample": True, **failure}
     score = completion.score
     components = {"reward_components": score.components} if score.components else {}
@@ -45,7 +45,9 @@ def gym_replies(line: dict[str, Any]) -> list[Reply]:
     messages = responses.output_messages(line.get("response"))
     if line.get("mask_sample") and not messages:
         return []
-    return replies_in(messages, cut_short=bool(line["response"].get("incomplete_details")))
+    count = mapping_of(line["response"].get("usage"), "usage").get("output_tokens")
+    cut_short = bool(line["response"].get("incomplete_details"))
+    return replies_in(messages, cut_short=cut_short, num_tokens=count if type(count) is int else 0)
 
 
 def aggregate(rollouts: Iterable[dict[str, Any]]) -> dict[str, Any]:

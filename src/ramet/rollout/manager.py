@@ -2,95 +2,140 @@
 
 Every task yields exactly one record, whatever its environment does: a rollout that raises, hangs or returns nonsense
 becomes a completion with an error and no reward. Only a failure of the engine is raised. Every episode that was
-started is released.
+started is released. Judges and shaping see a group once, after its last attempt, and `score` is their only caller.
 """
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterable, Mapping, Sequence
-from itertools import islice
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from ramet.engines.base import Dialogue
 from ramet.envs.base import Environment
 from ramet.envs.scores import checked, one_each
-from ramet.errors import BadInput, NotScored, describe
+from ramet.errors import BadInput, Declined, NotScored, describe, is_outage
+from ramet.judges.panel import judged
 from ramet.records import Completion, PromptGroupRecord, Sampling, Score, Task
+from ramet.rewards.shaping.pipeline import Shaper
 from ramet.rollout.episode import Group, RecordedEpisode, Route
 from ramet.rollout.metrics import summarize
+from ramet.rollout.retries import Retries
+from ramet.rollout.settings import FailureSettings
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _RELEASE_TIMEOUT_S = 30
 
 
 class RolloutManager:
-    def __init__(self, routes: Mapping[str, Route], seed: int) -> None:
+    def __init__(
+        self, routes: Mapping[str, Route], seed: int, shaper: Shaper | None = None, retries: Retries | None = None
+    ) -> None:
         self.routes = routes
         self._seed = seed
+        self._shaper = shaper or Shaper()
+        self._retries = retries or Retries(FailureSettings())
         self._reported: set[tuple[str, type]] = set()
 
     async def run(self, task: Task, count: int, sampling: Sampling) -> PromptGroupRecord:
         """Run `count` rollouts of one task. The seed, the group's id and a rollout's index decide what it draws."""
-        return await self.run_on(task, [self.routes[task.env].model.open() for _ in range(count)], sampling)
+        return await self.score(await self.play(task, count, sampling))
 
-    async def run_on(self, task: Task, dialogues: Sequence[Dialogue], sampling: Sampling) -> PromptGroupRecord:
-        """Run one rollout on each dialogue, in place of the route's model."""
-        return await self.conclude(*self.begin(task, dialogues, sampling))
+    async def play(self, task: Task, count: int, sampling: Sampling) -> PromptGroupRecord:
+        """The group with its environment's rewards alone.
+
+        A rollout that is played again keeps its seed, so retries do not favour the answers that can be graded.
+        """
+        route = self.routes[task.env]
+        group, episodes = self.begin(task, [route.model.open() for _ in range(count)], sampling)
+        try:
+            with self._retries.budget() as budget:
+                latest = best = await self._attempt(group, episodes)
+                while not _obstacle(episodes) and budget.allows_another(latest):
+                    together = route.environment._scores_together
+                    again = [index for index, each in enumerate(latest) if together or each.fault]
+                    spoilt = [episodes[index] for index in again if not episodes[index].can_be_scored_again]
+                    await self.release(group, spoilt)
+                    await budget.wait()
+                    group.attempt += 1
+                    for episode in spoilt:
+                        episodes[episode.index] = RecordedEpisode(group, episode.index, route.model.open())
+                    found = await self._attempt(group, [episodes[index] for index in again])
+                    latest = list((dict(enumerate(latest)) | dict(zip(again, found, strict=True))).values())
+                    best = min(latest, best, key=lambda attempt: sum(each.error is not None for each in attempt))
+        finally:
+            await self.release(group, episodes)
+        retried = {f"num_{kind}_retries": float(number) for kind, number in budget.spent.items()}
+        return _record(task, episodes, best, retried)
 
     def begin(
         self, task: Task, dialogues: Sequence[Dialogue], sampling: Sampling
     ) -> tuple[Group, list[RecordedEpisode]]:
-        group = Group(task, self.routes[task.env], sampling, self._seed)
+        group = Group(task, self.routes[task.env], sampling, self._seed, len(dialogues))
         return group, [RecordedEpisode(group, index, dialogue) for index, dialogue in enumerate(dialogues)]
+
+    async def play_on(self, task: Task, dialogues: Sequence[Dialogue]) -> PromptGroupRecord:
+        """As `play`, but in one attempt, and on the dialogues in place of the route's model."""
+        return await self.conclude(*self.begin(task, dialogues, Sampling()))
 
     async def conclude(self, group: Group, episodes: list[RecordedEpisode]) -> PromptGroupRecord:
         """Have the environment play those of the episodes that are not closed, score them all, and release them."""
         try:
-            results = await _results(group, episodes)
+            return _record(group.task, episodes, await self._attempt(group, episodes), {})
         finally:
-            group.deadline = None
             await self.release(group, episodes)
-        if group.engine_failure is not None:
-            raise group.engine_failure
-        obstacle = next((episode.obstacle for episode in episodes if episode.obstacle), None)
-        if obstacle and not any(episode.replies for episode in episodes):
-            return PromptGroupRecord(group.task, (), summarize(()), skipped=obstacle)
-        completions = tuple(self._completion(group.task, *pair) for pair in zip(episodes, results, strict=True))
-        return PromptGroupRecord(group.task, completions, summarize(completions))
+
+    async def score(self, played: PromptGroupRecord) -> PromptGroupRecord:
+        """A whole group as it was played, with its judges' rewards and shaped."""
+        completions, figures = await judged(self.routes[played.task.env].judges, played.task, played.completions)
+        return self.shape(replace(played, completions=tuple(completions), figures={**played.figures, **figures}))
+
+    def shape(self, record: PromptGroupRecord) -> PromptGroupRecord:
+        record = replace(record, completions=self._shaper.shape(record.task, record.completions))
+        return replace(record, metrics=summarize([record]))
 
     async def release(self, group: Group, episodes: Sequence[RecordedEpisode]) -> None:
         environment = group.route.environment
+        started = [episode for episode in episodes if episode.started]
         for episode in episodes:
             episode.close()
+            episode.started = False
         if type(environment).release is not Environment.release:
-            releases = (asyncio.wait_for(environment.release(e), _RELEASE_TIMEOUT_S) for e in episodes if e.started)
+            releases = (asyncio.wait_for(environment.release(episode), _RELEASE_TIMEOUT_S) for episode in started)
             for result in await asyncio.gather(*releases, return_exceptions=True):
                 if isinstance(result, Exception):
                     self._report(group.task, result, "The score stands")
         for episode in episodes:
             episode.state.clear()
 
-    def stream(self, tasks: Sequence[Task], count: int, sampling: Sampling) -> AsyncIterator[PromptGroupRecord]:
-        """Run all the tasks at once, and yield their records as they finish."""
-        return as_finished((self.run(task, count, sampling) for task in tasks), len(tasks))
-
-    def _completion(self, task: Task, episode: RecordedEpisode, result: Any) -> Completion:
+    async def _attempt(self, group: Group, episodes: Sequence[RecordedEpisode]) -> list[Completion]:
+        results: list[Any]
         try:
-            if episode.fault:
-                raise NotScored(episode.fault)
-            if isinstance(result, NotScored | BadInput):
-                raise NotScored(str(result))
-            if isinstance(result, BaseException):
-                self._report(task, result, "Such rollouts are not scored")
-                raise NotScored(describe(result))
+            async with group.deadline():
+                results = one_each(await group.route.environment.run_rollouts(tuple(episodes)), len(episodes))
+        except Exception as error:
+            results = [error] * len(episodes)
+        for episode in episodes:
+            episode.close()
+        if group.engine_failure is not None:
+            raise group.engine_failure
+        return [self._completion(group, *pair) for pair in zip(episodes, results, strict=True)]
+
+    def _completion(self, group: Group, episode: RecordedEpisode, result: Any) -> Completion:
+        if not isinstance(error := episode.fault or result, BaseException):
             if not episode.replies:
-                raise NotScored(episode.obstacle or "the episode made no model call")
-            return episode.completion(checked(result))
-        except NotScored as reason:
-            return episode.completion(Score(), str(reason))
+                return episode.completion(Score(), episode.obstacle or "the episode made no model call")
+            try:
+                return episode.completion(checked(result))
+            except NotScored as reason:
+                return episode.completion(Score(), str(reason) if group.route.needs_reward else None)
+        if not isinstance(error, NotScored | BadInput):
+            self._report(group.task, error, "Such rollouts are not scored")
+        failed = episode.completion(Score(), str(error) if isinstance(error, NotScored | BadInput) else describe(error))
+        if isinstance(error, Declined) or (episode.obstacle and not episode.replies):
+            return failed
+        return replace(failed, fault="infrastructure" if is_outage(error) else "data")
 
     def _report(self, task: Task, error: BaseException, consequence: str) -> None:
         if (task.env, type(error)) not in self._reported:
@@ -99,31 +144,15 @@ class RolloutManager:
             logger.warning(message, task.env, describe(error), consequence, exc_info=error)
 
 
-async def as_finished(jobs: Iterable[Awaitable[T]], limit: int) -> AsyncGenerator[T, None]:
-    """The jobs' results as they finish. At most `limit` run at once, and the next is made only when it can start."""
-    waiting = iter(jobs)
-    running: set[asyncio.Future[T]] = set()
-    finished: asyncio.Queue[asyncio.Future[T]] = asyncio.Queue()
-    try:
-        while True:
-            for started in map(asyncio.ensure_future, islice(waiting, limit - len(running))):
-                running.add(started)
-                started.add_done_callback(finished.put_nowait)
-            if not running:
-                return
-            running.remove(job := await finished.get())
-            yield job.result()
-    finally:
-        for job in running:
-            job.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
+def _obstacle(episodes: Sequence[RecordedEpisode]) -> str | None:
+    """Why the prompt cannot be run at all, if so."""
+    if any(episode.replies for episode in episodes):
+        return None
+    return next((episode.obstacle for episode in episodes if episode.obstacle), None)
 
 
-async def _results(group: Group, episodes: list[RecordedEpisode]) -> list[Any]:
-    deadline = group.deadline = asyncio.timeout(group.route.timeout_s)
-    try:
-        async with deadline:
-            return one_each(await group.route.environment.run_rollouts(tuple(episodes)), len(episodes))
-    except Exception as error:
-        late = f"the environment {group.task.env!r} gave no result within its timeout_s ({group.route.timeout_s} s)"
-        return [NotScored(late) if deadline.expired() else error] * len(episodes)
+def _record(
+    task: Task, episodes: Sequence[RecordedEpisode], completions: Sequence[Completion], figures: Mapping[str, float]
+) -> PromptGroupRecord:
+    skipped = _obstacle(episodes)
+    return PromptGroupRecord(task, () if skipped else tuple(completions), skipped=skipped, figures=figures)

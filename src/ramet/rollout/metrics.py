@@ -2,14 +2,23 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import get_args
 
-from ramet.records import Completion, EndReason, Metrics
+from ramet.records import Completion, EndReason, Metrics, PromptGroupRecord
 
 _FAMILIES = ("total_reward", "gen_tokens_per_sample", "total_tokens_per_sample", "turns_per_sample")
 _SPREADS = ("min", "max", "median", "stddev")
+_RATES = {
+    "num_invalid_tool_calls": ("invalid_tool_call_rate", "num_assistant_messages"),
+    "num_malformed_thinking": ("malformed_thinking_rate", "num_assistant_messages"),
+    "num_malformed": ("malformed_rate", "num_calls"),
+    "num_failed": ("failure_rate", "num_comparisons"),
+    "num_net_first": ("position_bias", "num_verdicts"),
+    "num_wins": ("win_rate", "num_duels"),
+}
+"""For a count: the name of its rate, and the count that it is a share of."""
 _END_REASONS = get_args(EndReason)
 
 
@@ -19,9 +28,16 @@ class Summary:
     def __init__(self) -> None:
         self._counts: dict[str, defaultdict[float, int]] = {name: defaultdict(int) for name in _FAMILIES}
         self._sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+        self._totals: defaultdict[str, float] = defaultdict(int)
+        self._medians: defaultdict[str, Counter[float]] = defaultdict(Counter)
         self._endings: Counter[str] = Counter()
 
-    def add(self, completion: Completion) -> None:
+    def add(self, record: PromptGroupRecord) -> None:
+        for completion in record.completions:
+            self._add(completion)
+        self._note(record.figures)
+
+    def _add(self, completion: Completion) -> None:
         self._endings[completion.end_reason] += 1
         if completion.reward is not None:
             self._counts["total_reward"][completion.reward] += 1
@@ -37,6 +53,22 @@ class Summary:
         for prefix, values in (("reward", completion.score.components), ("metric", completion.score.metrics)):
             for name, value in values.items():
                 self.observe(f"{prefix}/{name}", value)
+        if shaped := completion.shaped:
+            self.observe("shaped_reward", shaped.reward)
+            self._note(shaped.metrics)
+            for stage, change in shaped.changes.items():
+                self.observe(f"shaping/{stage}", change)
+
+    def _note(self, figures: Mapping[str, float]) -> None:
+        """A figure's name says how it is pooled: `num_` by its sum, `median_` by its median, and else by its mean."""
+        for name, value in figures.items():
+            kind = name.rpartition("/")[2]
+            if kind.startswith("num_"):
+                self._totals[name] += value
+            elif kind.startswith("median_"):
+                self._medians[name][value] += 1
+            else:
+                self.observe(name, value)
 
     def observe(self, name: str, value: float) -> None:
         """Add a value to a metric that is a mean."""
@@ -50,6 +82,7 @@ class Summary:
         families = {key: value for name in _FAMILIES for key, value in _family(name, self._counts[name]).items()}
         return {
             "reward": families["total_reward/mean"],
+            "shaped_reward": None,
             "num_rollouts": rollouts,
             "num_unscored_rollouts": rollouts - sum(self._counts["total_reward"].values()),
             "truncation_rate": None,
@@ -57,14 +90,25 @@ class Summary:
             **families,
             **{f"end_reason/{name}": self._endings[name] / rollouts if rollouts else None for name in _END_REASONS},
             **{name: total / count for name, (total, count) in sorted(self._sums.items())},
+            **{name: _median(counts) for name, counts in sorted(self._medians.items())},
+            **dict(sorted(self._totals.items())),
+            **dict(sorted(_rates(self._totals))),
         }
 
 
-def summarize(completions: Iterable[Completion]) -> Metrics:
+def summarize(records: Iterable[PromptGroupRecord]) -> Metrics:
     summary = Summary()
-    for completion in completions:
-        summary.add(completion)
+    for record in records:
+        summary.add(record)
     return summary.metrics()
+
+
+def _rates(totals: Mapping[str, float]) -> Iterator[tuple[str, float | None]]:
+    for name, total in totals.items():
+        prefix, slash, kind = name.rpartition("/")
+        if kind in _RATES:
+            rate, among = (prefix + slash + each for each in _RATES[kind])
+            yield rate, total / totals[among] if totals.get(among) else None
 
 
 def labelled(prefix: str, parts: Mapping[str, Metrics]) -> Metrics:
@@ -89,15 +133,19 @@ def _family(name: str, counts: Mapping[float, int]) -> Metrics:
         ordered = sorted(counts.items())
         average = math.fsum(value * count for value, count in ordered) / total
         squares = math.fsum(count * (value - average) * (value - average) for value, count in ordered)
-        middle = (_ranked(ordered, (total - 1) // 2) + _ranked(ordered, total // 2)) / 2
         statistics = (
             average,
             ordered[0][0],
             ordered[-1][0],
-            middle,
+            _median(counts),
             (squares / (total - 1)) ** 0.5 if total > 1 else None,
         )
     return {f"{name}/{statistic}": value for statistic, value in zip(("mean", *_SPREADS), statistics, strict=True)}
+
+
+def _median(counts: Mapping[float, int]) -> float:
+    ordered, total = sorted(counts.items()), sum(counts.values())
+    return (_ranked(ordered, (total - 1) // 2) + _ranked(ordered, total // 2)) / 2
 
 
 def _ranked(ordered: Sequence[tuple[float, int]], rank: int) -> float:

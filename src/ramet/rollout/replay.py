@@ -1,12 +1,12 @@
 """Saved replies in place of a model, so that a rollout is graded again by the path that first graded it."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from ramet.chat.messages import without_token_fields
+from ramet.chat.messages import TOKEN_FIELDS, without_token_fields
 from ramet.chat.parsing import rechecked, split_reasoning
-from ramet.engines.base import Dialogue
-from ramet.errors import EpisodeOver, NotScored
+from ramet.engines.base import ChatModel, Dialogue, Weighed
+from ramet.errors import BadInput, EpisodeOver, NotScored
 from ramet.records import Message, Prompt, Reply, Sampling, Tool, Turn
 
 
@@ -27,26 +27,36 @@ class Replay(Dialogue):
         return Reply(_with_checked_calls(saved.message, prompt.tools), saved.turn)
 
 
-class NoModel(Dialogue):
+class NoModel(Dialogue, ChatModel):
     """The model of a route whose episodes all bring their own dialogues."""
 
     def open(self, *, ordered: bool = True) -> Dialogue:
         return self
 
+    async def weigh(self, prompts: Sequence[Prompt], labels: Sequence[str]) -> list[Weighed | Exception]:
+        return [NotScored("no model is loaded")] * len(prompts)
+
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
         raise NotScored("a model call was made that is no part of the rollout, and no model is loaded")
 
 
-def replies_in(messages: Iterable[Message], *, cut_short: bool) -> list[Reply]:
-    """The assistant's messages, as replies without tokens. No message at all counts as an empty one."""
-    said = [
-        _with_reasoning_apart(without_token_fields(message)) for message in messages if message["role"] == "assistant"
-    ]
-    said = said or [{"role": "assistant", "content": ""}]
-    return [
-        Reply(message, Turn((), (), (), (), "length" if cut_short and message is said[-1] else "end_token"))
-        for message in said
-    ]
+def replies_in(messages: Iterable[Message], *, cut_short: bool, num_tokens: int = 0) -> list[Reply]:
+    """The assistant's messages as replies. No message at all counts as an empty one.
+
+    If they do not all carry their token ids, the last is given the `num_tokens` that they have together.
+    """
+    said = [message for message in messages if message["role"] == "assistant"] or [{"role": "assistant", "content": ""}]
+    replies = []
+    for message in said:
+        last = message is said[-1]
+        turn = Turn((), (), (), (), "length" if cut_short and last else "end_token", (0, num_tokens * last))
+        if all(each.get(TOKEN_FIELDS[1]) for each in said):
+            prompt_ids, token_ids, logprobs = (tuple(message.get(name) or ()) for name in TOKEN_FIELDS)
+            if not all(type(token) is int and token >= 0 for token in prompt_ids + token_ids):
+                raise BadInput("token ids should be whole numbers")
+            turn = Turn(prompt_ids, token_ids, logprobs, (), turn.finish_reason)
+        replies.append(Reply(_with_reasoning_apart(without_token_fields(message)), turn))
+    return replies
 
 
 def _with_reasoning_apart(message: Message) -> Message:

@@ -1,7 +1,7 @@
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from ramet.engines.settings import GenerationSettings
-from ramet.settings import FilePath, FolderOrHubName, Keywords, Settings
+from ramet.settings import Conflicts, FilePath, FolderOrHubName, Keywords, Settings
 
 
 class TokenizerSettings(Settings):
@@ -23,3 +23,19 @@ class RolloutSettings(Settings):
     """With `deterministic`, how long an idle engine waits for the last episodes to make their next model call."""
     tokenizer: TokenizerSettings = TokenizerSettings()
     generation: GenerationSettings = GenerationSettings()
+
+
+class FailureSettings(Settings):
+    max_infra_attempts_per_prompt: PositiveInt = 4
+    """The attempts of a group that meets an outage: a deadline, a lost connection, a dead process, a reply that cannot
+    be read, or the HTTP status 408, 429 or 5xx."""
+    max_data_attempts_per_prompt: PositiveInt = 2
+    """The attempts of a group that meets any other error. There is no wait between them."""
+    backoff_base_s: NonNegativeFloat = 0.5
+    """The wait after a group's first outage. It doubles with each further one."""
+    max_backoff_s: NonNegativeFloat = 30.0
+    """The longest such wait."""
+
+    def conflicts(self) -> Conflicts:
+        if self.max_backoff_s < self.backoff_base_s:
+            yield "max_backoff_s", "is below backoff_base_s"

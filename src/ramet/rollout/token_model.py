@@ -1,10 +1,10 @@
 """A `ChatModel` on an engine that takes and gives token ids."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from ramet.engines.base import Dialogue, Request
+from ramet.engines.base import Dialogue, Request, Weighed
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import BadInput, OutOfContext, describe
 from ramet.records import Prompt, Reply, Sampling, Turn
@@ -24,8 +24,28 @@ class TokenModel:
     vocabulary: int
     issued: Issued = field(default_factory=Issued)
 
+    @property
+    def control_texts(self) -> Sequence[str]:
+        return self.chat.control_texts
+
     def open(self, *, ordered: bool = True) -> Dialogue:
         return _TokenDialogue(self, self.gate.open() if ordered else None)
+
+    async def weigh(self, prompts: Sequence[Prompt], labels: Sequence[str]) -> list[Weighed | Exception]:
+        written: list[tuple[int, ...] | Exception] = []
+        for prompt in prompts:
+            try:
+                written.append(self.fitting(_TokenDialogue(self, None).tokenize(prompt)))
+            except (BadInput, OutOfContext) as error:
+                written.append(error)
+        first_tokens = [self.chat.encode(label)[0] for label in labels]
+        found = iter(await self.gate.engine.chances([ids for ids in written if isinstance(ids, tuple)], first_tokens))
+        return [Weighed(tuple(next(found)), len(ids)) if isinstance(ids, tuple) else ids for ids in written]
+
+    def fitting(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        if len(ids) >= self.context_length:
+            raise OutOfContext(f"the prompt has {len(ids)} tokens, and the context holds {self.context_length}")
+        return ids
 
 
 class _TokenDialogue(Dialogue):
@@ -37,11 +57,9 @@ class _TokenDialogue(Dialogue):
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
         model, generation = self._model, self._model.generation
         prompt_text, ids = self._write(prompt)
-        if len(ids) >= model.context_length:
-            raise OutOfContext(f"the prompt has {len(ids)} tokens, and the context holds {model.context_length}")
         limits = (model.context_length - len(ids), generation.max_new_tokens, prompt.max_new_tokens)
         request = Request(
-            ids,
+            model.fitting(ids),
             max_new_tokens=min(limit for limit in limits if limit is not None),
             sampling=sampling,
             seed=seed,

@@ -14,9 +14,9 @@ from ramet.engines.base import Dialogue
 from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.remote import JOB_VARIABLE
 from ramet.envs.settings import EnvironmentSettings
-from ramet.errors import BadInput, ConfigError, EpisodeOver, OutOfContext, RametError, describe
+from ramet.errors import BadInput, ConfigError, EpisodeOver, OutOfContext, RametError, complaint
 from ramet.loops import run_async
-from ramet.records import Completion, Prompt, Reply, Sampling, Task, Turn
+from ramet.records import Prompt, Reply, Sampling, Task, Turn
 from ramet.rollout.episode import Route
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.replay import NoModel
@@ -51,31 +51,39 @@ class _Relay(Dialogue):
 async def host(name: str, settings: EnvironmentSettings, port: int, gateway_url: str) -> None:
     async with AsyncExitStack() as stack:
         environment = EnvironmentLoader(stack).load(name, settings)
-        # The run has the deadline, and hangs up when it passes.
-        manager = RolloutManager({name: Route(environment, NoModel(), sys.maxsize, None)}, seed=0)
+        route = Route(environment, NoModel(), sys.maxsize, settings.timeout_s, settings.group_timeout_s)
+        manager = RolloutManager({name: route}, seed=0)
         gateway = Client(gateway_url, "the gateway", connections=None, timeout_s=None)
         stack.push_async_callback(gateway.close)
 
         async def run_group(request: web.Request) -> web.Response:
             body = await body_of(request)
             relays = [_Relay(gateway, rollout, ordered=body["ordered"]) for rollout in body["rollouts"]]
-            try:
-                environment.check_row(body["row"])
-            except Exception as error:
-                return reply({"results": [{"error": f"the row is refused: {describe(error)}"}] * len(relays)})
             task = Task("", name, Prompt(tuple(body["messages"]), tuple(body["tools"])), body["row"])
-            record = await manager.run_on(task, relays, Sampling())
-            await asyncio.gather(*(relay.closing for relay in relays if relay.closing), return_exceptions=True)
             return reply(
-                {"results": list(map(_result, record.completions)) or [{"error": record.skipped}] * len(relays)}
+                {
+                    "results": await _play(manager, task, relays, body["indices"]),
+                    "together": environment._scores_together,
+                }
             )
 
         await stack.enter_async_context(serving([web.post("/run_group", run_group)], port=port))
         await asyncio.Event().wait()
 
 
-def _result(completion: Completion) -> dict[str, Any]:
-    return {name: getattr(completion, name) for name in ("messages", "tool_errors", "score", "error")}
+async def _play(manager: RolloutManager, task: Task, relays: list[_Relay], indices: list[int]) -> list[dict[str, Any]]:
+    try:
+        manager.routes[task.env].environment.check_row(task.row)
+    except Exception as error:
+        return [{"error": f"the row is refused: {complaint(error)}"}] * len(relays)
+    group, episodes = manager.begin(task, relays, Sampling())
+    for episode, index in zip(episodes, indices, strict=True):
+        episode.index = index
+    record = await manager.conclude(group, episodes)
+    await asyncio.gather(*(relay.closing for relay in relays if relay.closing), return_exceptions=True)
+    names = ("messages", "tool_errors", "score", "error", "fault")
+    results = [{name: getattr(completion, name) for name in names} for completion in record.completions]
+    return results or [{"error": record.skipped}] * len(relays)
 
 
 def main() -> None:

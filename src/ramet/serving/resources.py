@@ -2,14 +2,15 @@
 
 Only an environment with tools keeps a session, which is a started episode. It is released when it is verified or
 closed, or has been idle for the environment's `timeout_s`. A rollout without a session is graded by playing its replies
-back.
+back. Where a group is scored together, `/verify` holds each rollout until it has the others.
 """
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -17,13 +18,17 @@ from aiohttp import web
 from ramet.chat import responses
 from ramet.chat.messages import without_token_fields
 from ramet.data.rows import prompt_of
+from ramet.encoding import dumps
 from ramet.envs.tools import ToolError
-from ramet.errors import BadInput, complaint
-from ramet.records import PromptGroupRecord, Sampling, Task
+from ramet.errors import BadInput, Outage, complaint
+from ramet.records import Completion, Sampling, Score, Task
 from ramet.rollout.episode import Group, RecordedEpisode
 from ramet.rollout.gym_form import aggregate, gym_replies, verdict
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.replay import Replay
+from ramet.seeds import seed_of
+from ramet.serving.cohorts import Cohorts
+from ramet.serving.comparing import compare
 from ramet.web.server import Refusal, body_of, reply, serving
 
 MAX_SESSIONS = 65_536
@@ -53,7 +58,10 @@ async def aggregate_metrics(request: web.Request) -> web.Response:
 
 
 class ResourcesServer:
-    def __init__(self, name: str, manager: RolloutManager) -> None:
+    """Its rewards are raw, judges' included. Shaping belongs to whoever trains, or it could be applied twice."""
+
+    def __init__(self, name: str, manager: RolloutManager, *, group_size: int, cohort_timeout_s: float) -> None:
+        self._cohorts = Cohorts(self._score, size=group_size, timeout_s=cohort_timeout_s, discard=self._release)
         self._name = name
         self._manager = manager
         self._route = manager.routes[name]
@@ -70,6 +78,7 @@ class ResourcesServer:
             web.post("/close_session", self._close),
             web.post("/aggregate_metrics", aggregate_metrics),
             web.get("/reverify_mode", self._reverify_mode),
+            *(web.post("/compare", partial(compare, judge)) for judge in self._route.judges[:1]),
             web.post("/{tool}", self._tool),
         ]
         try:
@@ -78,6 +87,7 @@ class ResourcesServer:
             ) as url:
                 yield url
         finally:
+            await self._cohorts.close()
             for key in list(self._sessions):
                 self._drop(key)
             await asyncio.gather(*self._releases)
@@ -92,7 +102,7 @@ class ResourcesServer:
     async def _seed(self, request: web.Request) -> web.Response:
         task = task_of(self._manager, self._name, await body_of(request))
         if not self._environment._runs_tools:
-            return reply({})
+            return reply({"ramet_groups": self._route.scores_groups})
         if len(self._sessions) >= MAX_SESSIONS:
             raise Refusal(503, f"{MAX_SESSIONS} sessions are open already")
         # Always a new id: a client with one cookie jar for many episodes must not make them share their state.
@@ -105,7 +115,7 @@ class ResourcesServer:
         except BaseException:
             self._drop(key)
             raise
-        return reply({"ramet_tools": episode.tools})
+        return reply({"ramet_tools": episode.tools, "ramet_groups": self._route.scores_groups})
 
     async def _tool(self, request: web.Request) -> web.Response:
         name, key = request.match_info["tool"], self._id(request)
@@ -129,19 +139,29 @@ class ResourcesServer:
         replies = gym_replies(body)
         if (session := self._take(self._id(request))) is None:
             row = {key: value for key, value in body.items() if key != "response"}
-            record = await self._manager.run_on(task_of(self._manager, self._name, row), [Replay(replies)], Sampling())
+            group, (episode,) = self._manager.begin(
+                task_of(self._manager, self._name, row), [Replay(replies)], Sampling()
+            )
+            session = _Session(group, episode)
         else:
-            record = await self._score(session, body)
+            session.episode.adopt(replies)
+            session.episode.messages += map(without_token_fields, responses.output_messages(body["response"]))
+            session.episode.close()
+        if not self._route.scores_groups:
+            return reply(body | (await self._score([session]))[0])
+        try:
+            return reply(body | await self._cohorts.join(body, f"{seed_of(dumps(body['response'])):x}", session))
+        except Outage as error:
+            return reply(body | verdict(Completion((), (), Score(), error=str(error), fault="infrastructure")))
+
+    async def _score(self, sessions: Sequence[_Session]) -> list[dict[str, Any]]:
+        episodes = [session.episode for session in sessions]
+        for index, episode in enumerate(episodes):
+            episode.index = index
+        record = await self._manager.score(await self._manager.conclude(sessions[0].group, episodes))
         if record.skipped:
             raise BadInput(record.skipped)
-        return reply(body | verdict(record.completions[0]))
-
-    async def _score(self, session: _Session, body: dict[str, Any]) -> PromptGroupRecord:
-        episode = session.episode
-        episode.adopt(gym_replies(body))
-        episode.messages += map(without_token_fields, responses.output_messages(body["response"]))
-        episode.close()
-        return await self._manager.conclude(session.group, [episode])
+        return list(map(verdict, record.completions))
 
     async def _close(self, request: web.Request) -> web.Response:
         self._drop(self._id(request))
@@ -163,6 +183,9 @@ class ResourcesServer:
 
     def _drop(self, key: str) -> None:
         if (session := self._take(key)) is not None:
-            release = asyncio.create_task(self._manager.release(session.group, [session.episode]))
-            self._releases.add(release)
-            release.add_done_callback(self._releases.discard)
+            self._release(session)
+
+    def _release(self, session: _Session) -> None:
+        release = asyncio.create_task(self._manager.release(session.group, [session.episode]))
+        self._releases.add(release)
+        release.add_done_callback(self._releases.discard)

@@ -11,18 +11,17 @@ import aiohttp
 from yarl import URL
 
 from ramet.encoding import dumps, loads
-from ramet.errors import BadInput, ConfigError, NotScored, describe
+from ramet.errors import BadInput, ConfigError, NotScored, Outage, describe, is_passing
 from ramet.settings import MASK
 
 MAX_REPLY_BYTES = 256 << 20
 
-_RETRIED_STATUSES = {408, 429, 500, 502, 503, 504}
 _BACKOFF_S = 0.25
 # Below the 5 s after which uvicorn closes an idle connection, as a request sent into that moment is lost.
 _KEEPALIVE_S = 4
 
 
-class Unreachable(NotScored):
+class Unreachable(Outage):
     """A call brought no usable reply."""
 
 
@@ -42,7 +41,7 @@ class Answer:
 
     def json(self) -> Any:
         if self.status >= 300:
-            raise Unreachable(self.complaint())
+            raise (Unreachable if is_passing(self.status) else NotScored)(self.complaint())
         try:
             return loads(self.body)
         except BadInput as error:
@@ -88,7 +87,7 @@ class Client:
         data = dumps(body)
         for attempt in range(1, attempts):
             try:
-                if (answer := await self._send("POST", path, data, cookies or {})).status not in _RETRIED_STATUSES:
+                if not is_passing((answer := await self._send("POST", path, data, cookies or {})).status):
                     return answer
             except Unreachable as error:
                 if isinstance(error.__cause__, TimeoutError):

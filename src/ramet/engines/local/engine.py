@@ -7,9 +7,10 @@ touches the decoder otherwise, so the model's thread needs no locks.
 
 import asyncio
 import math
-from collections import defaultdict
+from collections import abc, defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from itertools import islice
 
 import torch
@@ -41,11 +42,12 @@ class LocalEngine:
     ) -> None:
         network = policy.network
         capacity = _cache_capacity(settings, bytes_per_token(network), context_length)
-        self._decoder: Decoder = (
-            TreeDecoder(network, capacity, settings.max_batch_tokens)
+        self._new_decoder: Callable[[], Decoder] = (
+            partial(TreeDecoder, network, capacity, settings.max_batch_tokens)
             if network.shares
-            else PlainDecoder(network, capacity)
+            else partial(PlainDecoder, network, capacity)
         )
+        self._decoder = self._new_decoder()
         self._policy = policy
         self._max_sequences = settings.max_batch_sequences
         self._context_length = context_length
@@ -72,6 +74,18 @@ class LocalEngine:
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         return await self._pending[sequence]
+
+    async def chances(self, prompts: abc.Sequence[tuple[int, ...]], token_ids: abc.Sequence[int]) -> list[list[float]]:
+        sequences = [Sequence(Request(prompt, 1, Sampling(), seed=0)) for prompt in prompts]
+        # A cache of its own, since what others have left in the shared one would change the rounding.
+        decoder, found = self._new_decoder(), dict[Sequence, list[float]]()
+        try:
+            async with self._weights:
+                while waiting := [sequence for sequence in sequences if sequence not in found]:
+                    found |= await self._policy.compute(self._weigh, decoder, waiting, list(token_ids))
+        except Exception as error:
+            raise RunError(f"reading probabilities failed: {describe(error)}") from error
+        return [found[sequence] for sequence in sequences]
 
     @asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
@@ -111,6 +125,16 @@ class LocalEngine:
             del self._pending[sequence]
             self._decoder.release(sequence)
         return list(islice(self._pending, self._max_sequences))
+
+    @torch.inference_mode()
+    def _weigh(self, decoder: Decoder, batch: list[Sequence], token_ids: list[int]) -> dict[Sequence, list[float]]:
+        hidden, ready = decoder.advance(batch)
+        for sequence in ready:
+            decoder.release(sequence)
+        if not ready:
+            return {}
+        logits = self._policy.network.logits(hidden[list(ready.values())])
+        return dict(zip(ready, logits.double().softmax(-1)[:, token_ids].tolist(), strict=True))
 
     @torch.inference_mode()
     def _sample(self, batch: list[Sequence]) -> list[tuple[Sequence, int, float]]:

@@ -72,9 +72,16 @@ class GymAgent(Environment):
     client: Client
     gateway: Gateway
 
-    def __init__(self, strangers: Strangers, slots: asyncio.Semaphore) -> None:
+    _scores_again = False
+
+    def __init__(self, strangers: Strangers, slots: asyncio.Semaphore, *, verifies_groups: bool) -> None:
         self._strangers = strangers
         self._slots = slots
+        self._waits_for_siblings = verifies_groups
+
+    @property
+    def _scores_together(self) -> bool:
+        return self._waits_for_siblings
 
     async def rollout(self, episode: Episode) -> None:
         played = managed(episode)
@@ -84,7 +91,9 @@ class GymAgent(Environment):
         async with played.queued(self._slots):
             with self._strangers.serving_for(played), self.gateway.admitting(played) as rollout:
                 request["metadata"] = (request.get("metadata") or {}) | {ROLLOUT_KEY: rollout}
-                result = (await self.client.post("/run", episode.row | {"responses_create_params": request})).json()
+                result = (
+                    await self.client.post("/run", episode.row | played.place | {"responses_create_params": request})
+                ).json()
                 episode.state["score"] = score_of(result, episode.row)
                 self._take_over(played, opening, result.get("response"))
 

@@ -17,10 +17,10 @@ from ramet.envs.gym.launching import Installation
 from ramet.envs.gym.resources import GymResources
 from ramet.envs.services import DEFAULT_CONCURRENCY, Services
 from ramet.envs.settings import GymSettings, RouteSettings
-from ramet.errors import ConfigError
+from ramet.errors import ConfigError, NotScored
 from ramet.fleet.launcher import Entry
 from ramet.settings import unanchored
-from ramet.web.client import Client, Unreachable, within_file_limit
+from ramet.web.client import Client, within_file_limit
 from ramet.web.server import LOOPBACK
 from ramet.yaml_files import merge
 
@@ -129,13 +129,15 @@ class GymFamily:
         server = entry.name if entry.kind == RESOURCES else entry.refers_to("resources_server")
         simple = entry.implementation == "simple_agent" and entry.refers_to("model_server") == POLICY
         played_here = simple and not self._settings.launch_simple_agent and entry.name not in self._settings.attach
+        verifier = self.config.entries[server].fields if server in self.config.entries else {}
+        in_groups = verifier.get("num_rollouts_per_prompt") not in (None, 0, 1)
         environment: Environment
         if server and (entry.kind == RESOURCES or played_here):
             reward = float(fields.get("skip_verification_reward") or 0) if fields.get("skip_verification") else None
             environment = _Resources(self._concurrency, reward)
-            environment.strangers = self.strangers
+            environment.strangers, environment.verifies_groups = self.strangers, in_groups
         else:
-            environment, server = GymAgent(self.strangers, self._agent_slots), entry.name
+            environment, server = GymAgent(self.strangers, self._agent_slots, verifies_groups=in_groups), entry.name
         limits = (simple and entry.fields.get("max_steps"), own["max_rollout_turns"])
         own["max_rollout_turns"] = min(filter(None, limits), default=None)
         self.environments[entry.name], self.routes[entry.name] = environment, RouteSettings(**own)
@@ -185,7 +187,7 @@ async def _tree(settings: GymSettings, installation: Installation) -> Tree:
     try:
         published = yaml.safe_load((await head.get("/global_config_dict_yaml")).json())
         return compose([], merge(dict(published), overrides), lambda _: None)
-    except (Unreachable, yaml.YAMLError, TypeError, ValueError, AttributeError) as error:
+    except (NotScored, yaml.YAMLError, TypeError, ValueError, AttributeError) as error:
         raise ConfigError(f"env.nemo_gym.head_url: it gave no Gym config: {error}") from error
     finally:
         await head.close()

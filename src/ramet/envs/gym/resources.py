@@ -12,12 +12,13 @@ from ramet.envs.base import Environment, Episode, ManagedEpisode, Reward, manage
 from ramet.envs.services import DEFAULT_CONCURRENCY
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.tools import ServerToolError, ToolError
-from ramet.errors import NotScored
+from ramet.errors import Declined, NotScored, Outage
 from ramet.records import Row, Score
 from ramet.web.client import Answer, Client, Unreachable
 
 _PROTOCOL_ROUTES = {"verify", "seed_session", "close_session", "aggregate_metrics"}
 _OUTAGE_STATUSES = {401, 403, 408, 429, 502, 503, 504}
+_FAULTS = {"infrastructure": Outage, "judge_failed": Outage, "data": NotScored}
 _NOT_DETAILS = {"responses_create_params", "response", "reward", "reward_components", "mask_sample", "agent_ref"}
 
 
@@ -25,6 +26,10 @@ class GymResources(Environment):
     """`client` is set once the server's address is known. With a `fixed_reward`, nothing is verified."""
 
     client: Client
+    verifies_groups = False
+    """Whether `/verify` holds a rollout until it has the whole group."""
+
+    _scores_again = False
 
     def __init__(self, concurrency: int = DEFAULT_CONCURRENCY, fixed_reward: float | None = None) -> None:
         self._slots = asyncio.Semaphore(concurrency)
@@ -34,12 +39,12 @@ class GymResources(Environment):
         return nullcontext()
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
-        async def run(episode: ManagedEpisode) -> Reward:
+        async def run(episode: ManagedEpisode) -> Any:
             with self.in_progress(episode):
                 # The slot is given back before verifying: a verifier may wait until it has the whole group.
                 async with episode.queued(self._slots):
                     await self.play(episode)
-                return await self.score(episode)
+                return await self._score(episode)
 
         return await asyncio.gather(*(run(managed(episode)) for episode in episodes), return_exceptions=True)
 
@@ -49,9 +54,10 @@ class GymResources(Environment):
         }
         episode.state |= {"row": row, "opening": len(episode.messages), "cookies": {}}
         seeded = (await self._post(episode, "/seed_session", row)).json()
-        if not episode.tools and isinstance(seeded, dict):
-            # Only Ramet's own servers say which tools they have.
-            episode.tools = list(tools_of(seeded.get("ramet_tools")))
+        if isinstance(seeded, dict):
+            # Only Ramet's own servers say these things.
+            episode.tools = episode.tools or list(tools_of(seeded.get("ramet_tools")))
+            self.verifies_groups |= bool(seeded.get("ramet_groups"))
 
     async def score(self, episode: Episode) -> Reward:
         if self._fixed_reward is not None:
@@ -60,12 +66,18 @@ class GymResources(Environment):
         response = responses.response(
             output, managed(episode).replies, model="policy", tools=episode.tools, cut_short=episode.truncated
         )
-        answer = await self._post(episode, "/verify", episode.state["row"] | {"response": response})
+        answer = await self._post(
+            episode, "/verify", episode.state["row"] | managed(episode).place | {"response": response}
+        )
         return score_of(answer.json(), episode.row)
 
     @property
     def _runs_tools(self) -> bool:
         return True
+
+    @property
+    def _scores_together(self) -> bool:
+        return self.verifies_groups
 
     async def _call_tool(self, episode: Episode, name: str, arguments: dict[str, Any]) -> str:
         if name in _PROTOCOL_ROUTES or not name.strip("."):
@@ -103,12 +115,13 @@ class AttachedResources(GymResources):
 def score_of(reply: Any, row: Row) -> Score:
     """From the reply of `/verify` or `/run`. Its numbers are metrics, unless they only echo the row."""
     if not isinstance(reply, dict) or "reward" not in reply:
-        raise NotScored(f"the server's reply has no reward: {reply!r:.200}")
+        raise Outage(f"the server's reply has no reward: {reply!r:.200}")
     masked = reply.get("mask_sample") or (reply.get("instance_config") or {}).get("mask_sample")
     if masked or reply.get("_ng_failure_class"):
         keys = ("_ng_failure_class", "failure_kind", "_ng_failure_judge_error", "failure_reason")
         reasons = dict.fromkeys(str(reply[key]) for key in keys if reply.get(key))
-        raise NotScored(f"the server marks this rollout as unusable: {': '.join(reasons) or 'mask_sample':.300}")
+        kind = _FAULTS.get(str(reply.get("_ng_failure_class")), Declined)
+        raise kind(f"the server marks this rollout as unusable: {': '.join(reasons) or 'mask_sample':.300}")
     details = {
         key: value
         for key, value in reply.items()

@@ -1,0 +1,121 @@
+"""A strategy as a run uses it: under a deadline, with its results checked, and watched for a bias."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ramet.envs.scores import checked, one_each
+from ramet.errors import NotScored, RunError, describe
+from ramet.judges.base import Comparison, Response, Strategy
+from ramet.judges.settings import GroupJudgeSettings
+from ramet.loops import all_of
+from ramet.records import Message, Row, Score, Task
+
+logger = logging.getLogger(__name__)
+
+_REFERENCE_FIELDS = ("reference_answer", "expected_answer")
+_BIAS_LIMIT = 0.5
+_BIAS_EVIDENCE = 12
+
+
+@dataclass(slots=True)
+class Judge:
+    name: str
+    settings: GroupJudgeSettings
+    strategy: Strategy
+    _seen: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def needs_opponent(self) -> bool:
+        return self.settings.validation == "win_rate"
+
+    async def judge(self, task: Task, responses: Sequence[Response]) -> Comparison:
+        """In validation, a reward is 1, 0.5 or 0 for a win, a tie or a loss against the task's opponent."""
+        conversation, principle = task.prompt.messages, task.row.get("principle")
+        if not (task.validating and self.needs_opponent):
+            return await self.compare(conversation, responses, principle, _reference(task.row))
+        if task.opponent is None:
+            return Comparison([None] * len(responses), {}, error="there is no reference answer to compare with")
+        # By their answers alone, as the opponent has no reasoning or token count for a length term to look at.
+        answers = list(dict.fromkeys(response.answer for response in responses))
+        pairs = ([Response(answer), Response(task.opponent)] for answer in answers)
+        duels = await all_of(self.compare(conversation, pair, principle, None) for pair in pairs)
+        results = dict(zip(answers, (_win(*duel.rewards) for duel in duels), strict=True))
+        counts: Counter[str] = Counter()
+        for duel in duels:
+            counts.update({name: value for name, value in duel.metrics.items() if name.startswith("num_")})
+        wins = [results[response.answer] for response in responses]
+        counts.update({"num_duels": len(decided := [win for win in wins if win is not None]), "num_wins": sum(decided)})
+        return Comparison(wins, dict(counts), error=next((duel.error for duel in duels if duel.error), None))
+
+    async def compare(
+        self, conversation: Sequence[Message], responses: Sequence[Response], principle: object, reference: str | None
+    ) -> Comparison:
+        """Never raises, but for a fault that every comparison would meet."""
+        settings, deadline = self.settings, asyncio.timeout(self.settings.timeout_s)
+        principle = str(principle) if principle and settings.use_principle else settings.default_principle
+        try:
+            async with deadline:
+                result = _checked(
+                    await self.strategy.compare(conversation, responses, principle, reference), len(responses)
+                )
+        except RunError as error:
+            raise RunError(f"judges.{self.name}: {error}") from error
+        except Exception as error:
+            reason = str(error) if isinstance(error, NotScored) else describe(error)
+            if deadline.expired():
+                reason = f"it did not finish within its timeout_s ({settings.timeout_s:g} s)"
+            elif not isinstance(error, NotScored) and self._first_time(type(error).__name__):
+                logger.warning("The judge %r raised %s; the log has the traceback.", self.name, reason, exc_info=error)
+            return Comparison([None] * len(responses), {"num_comparisons": 1, "num_failed": 1}, error=reason)
+        self._watch(result)
+        return result
+
+    def _watch(self, result: Comparison) -> None:
+        if result.error and self._first_time("error"):
+            logger.warning("A comparison by the judge %r failed, and is left out: %s.", self.name, result.error)
+        self._seen.update({name: result.metrics.get(name, 0) for name in ("num_verdicts", "num_net_first")})
+        verdicts, lead = self._seen["num_verdicts"], self._seen["num_net_first"]
+        if verdicts >= _BIAS_EVIDENCE and abs(lead) > _BIAS_LIMIT * verdicts and self._first_time("bias"):
+            logger.warning(
+                "The judge %r has a position bias: it prefers whichever answer is shown %s (%+.2f over %d verdicts, "
+                "where 0 is fair). %s",
+                self.name,
+                "first" if lead > 0 else "second",
+                lead / verdicts,
+                verdicts,
+                "Both orders cancel that, but such verdicts give no signal. A stronger judge may help."
+                if self.settings.both_orders and self.settings.calls_a_model
+                else "Unless each pair is shown in both orders, that can become reward.",
+            )
+
+    def _first_time(self, topic: str) -> bool:
+        self._seen[topic] += 1
+        return self._seen[topic] == 1
+
+
+def _reference(row: Row) -> str | None:
+    return next((str(row[name]) for name in _REFERENCE_FIELDS if row.get(name) not in (None, "")), None)
+
+
+def _win(ours: float | None, theirs: float | None) -> float | None:
+    if ours is None or theirs is None:
+        return None
+    return 0.5 if abs(ours - theirs) < 1e-9 else float(ours > theirs)
+
+
+def _checked(result: object, count: int) -> Comparison:
+    if not isinstance(result, tuple) or len(result) not in (2, len(Comparison._fields)):
+        raise NotScored(f"compare should return (rewards, metrics), not {result!r:.60}")
+    comparison = Comparison(*result)
+    rewards = list(map(_reward, one_each(comparison.rewards, count)))
+    return comparison._replace(rewards=rewards, metrics=checked(Score(0, metrics=comparison.metrics or {})).metrics)
+
+
+def _reward(value: object) -> float | None:
+    try:
+        return checked(value).reward
+    except NotScored:
+        return None

@@ -1,0 +1,66 @@
+"""The API that group judges are written against."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
+
+from ramet.records import Message, Reply
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    """One rollout, as a judge sees it."""
+
+    answer: str
+    """The final text of its last reply."""
+    reasoning: str = ""
+    """The reasoning of all its replies."""
+    num_tokens: int = 0
+    """How many tokens it has sampled, or 0 if that is not known."""
+    messages: Sequence[Message] = ()
+    """Its whole conversation, with the prompt and any tool calls."""
+
+    @classmethod
+    def _of(cls, replies: Sequence[Reply], messages: Sequence[Message] = ()) -> Self:
+        reasoning = "".join(reply.message.get("reasoning_content", "") for reply in replies)
+        return cls(replies[-1].message["content"], reasoning, sum(r.turn.num_sampled for r in replies), messages)
+
+
+class ComparisonStrategy(Protocol):
+    """Scores the rollouts of one prompt by comparing them. One instance serves the whole run."""
+
+    async def compare(
+        self,
+        conversation: Sequence[Message],
+        responses: Sequence[Response],
+        principle: str | None,
+        reference: str | None,
+    ) -> tuple[Sequence[float | None], Mapping[str, float]]:
+        """A reward for each response, in order, or None for one that could not be judged; and the group's metrics.
+
+        `responses` is one whole group. `principle` and the `reference` answer are the row's, if it has them. Metrics
+        whose names start with `num_` are added up over groups, and the others are averaged.
+        """
+
+
+class Comparison(NamedTuple):
+    """What Ramet's own strategies return: the two values of the protocol, and what they were derived from."""
+
+    rewards: Sequence[float | None]
+    metrics: Mapping[str, float]
+    verdicts: Sequence[Mapping[str, Any]] = ()
+    """Each with `response_i`, which was shown first, `response_j` and `judge_idx`."""
+    error: str | None = None
+    """Why the first comparison that failed did so."""
+
+
+class Strategy(Protocol):
+    """A `ComparisonStrategy`, or one of Ramet's own, which return a whole `Comparison`."""
+
+    async def compare(
+        self,
+        conversation: Sequence[Message],
+        responses: Sequence[Response],
+        principle: str | None,
+        reference: str | None,
+    ) -> tuple[Any, ...]: ...

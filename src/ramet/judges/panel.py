@@ -1,0 +1,60 @@
+"""Adds the rewards of an environment's judges to its own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ramet.judges.attached import Judge
+from ramet.judges.base import Comparison, Response
+from ramet.loops import all_of
+from ramet.records import Completion, Score, Task
+
+OWN = "own_reward"
+
+
+async def judged(
+    judges: Sequence[Judge], task: Task, completions: Sequence[Completion]
+) -> tuple[list[Completion], dict[str, float]]:
+    """The group with its judges' rewards, and their metrics. They see only the rollouts without an error."""
+    members = [index for index, completion in enumerate(completions) if not completion.error]
+    results, metrics = list(completions), dict[str, float]()
+    if judges and members:
+        responses = [Response._of(completions[index].replies, completions[index].messages) for index in members]
+        found = list(zip(judges, await all_of(judge.judge(task, responses) for judge in judges), strict=True))
+        metrics = {f"judge/{judge.name}/{key}": value for judge, each in found for key, value in each.metrics.items()}
+        for place, index in enumerate(members):
+            results[index] = _with_verdicts(completions[index], place, members, found)
+    return results, metrics
+
+
+def _with_verdicts(
+    completion: Completion, place: int, members: Sequence[int], found: Sequence[tuple[Judge, Comparison]]
+) -> Completion:
+    own = completion.score
+    counts = own.reward is not None and not any(judge.settings.alone for judge, _ in found)
+    parts = dict(own.components or {OWN: own.reward or 0.0}) if counts else {}
+    total = (own.reward or 0.0) * counts
+    for judge, comparison in found:
+        if (reward := comparison.rewards[place]) is None:
+            return completion.unscored(
+                f"the judge {judge.name} did not score it: {comparison.error or 'it has no verdict'}"
+            )
+        total += judge.settings.weight * reward
+        parts[judge.name] = parts.get(judge.name, 0.0) + judge.settings.weight * reward
+    verdicts = {judge.name: _concerning(place, members, each) for judge, each in found if each.verdicts}
+    score = Score(
+        total,
+        parts if len(parts) > 1 else {},
+        {**own.metrics, **({} if own.reward is None else {OWN: own.reward})},
+        {**own.details, **({"verdicts": verdicts} if verdicts else {})},
+    )
+    return replace(completion, score=score)
+
+
+def _concerning(place: int, members: Sequence[int], comparison: Comparison) -> list[Mapping[str, object]]:
+    """The verdicts on one rollout, which name the rollouts by their index in the whole group."""
+    sides = ("response_i", "response_j")
+    return [
+        {**verdict, **{side: members[verdict[side]] for side in sides}}
+        for verdict in comparison.verdicts
+        if place in map(verdict.get, sides)
+    ]

@@ -1,0 +1,86 @@
+"""The counting task under every kind of environment."""
+
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from support.counting import ROWS
+
+AGENT = """
+import json, os, openai
+
+def play(base_url, row):
+    request, count = row["responses_create_params"], row["initial_count"]
+    messages = request["input"]
+    tools = [{"type": "function", "function": tool} for tool in request["tools"]]
+    with openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0) as client:
+        while True:
+            message = client.chat.completions.create(model="any", messages=messages, tools=tools).choices[0].message
+            if not message.tool_calls:
+                return float(count == row["expected_count"])
+            messages.append({"role": "assistant", "content": message.content, "tool_calls": message.tool_calls})
+            for call in message.tool_calls:
+                count += json.loads(call.function.arguments)["count"]
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": '{"success":true}'})
+
+if __name__ == "__main__":
+    reward = play(os.environ["OPENAI_BASE_URL"], json.load(open(os.environ["RAMET_ROW"])))
+    json.dump(reward, open(os.environ["RAMET_RESULT"], "w"))
+"""
+OUR_GYM = {"config_paths": ["gym/counter.yaml"]}
+REAL_GYM = {
+    "config_paths": ["resources_servers/example_session_state_mgmt/configs/example_session_state_mgmt.yaml"],
+    "venv": os.environ.get("RAMET_GYM_VENV"),
+}
+FAMILIES = {
+    "own server": {"main": {"type": "counter", "server": True}},
+    "served by ramet": None,
+    "agent function": {"main": {"agent": "agent.py:play"}},
+    "gym-style server": {"nemo_gym": OUR_GYM},
+    "gym-style agent": {"nemo_gym": OUR_GYM | {"launch_simple_agent": True}},
+}
+SLOW_FAMILIES = {"agent program": {"main": {"agent": ["python", "agent.py"], "max_concurrency": 2}}}
+PEER_FAMILIES = {
+    "gym server": {"nemo_gym": REAL_GYM},
+    "gym agent": {"nemo_gym": REAL_GYM | {"launch_simple_agent": True}},
+}
+
+
+every_family = pytest.mark.parametrize(
+    "environments",
+    [
+        *(pytest.param(value, id=name) for name, value in FAMILIES.items()),
+        *(pytest.param(value, id=name, marks=pytest.mark.slow) for name, value in SLOW_FAMILIES.items()),
+        *(
+            pytest.param(value, id=name, marks=[pytest.mark.slow, pytest.mark.peer])
+            for name, value in PEER_FAMILIES.items()
+        ),
+    ],
+)
+
+
+def set_up_counting(project, model_dir):
+    project.write_rows("train.jsonl", ROWS)
+    project.write("agent.py", AGENT)
+    shutil.copytree(Path(__file__).with_name("gym_tree"), project.path / "gym")
+    generation = {"max_new_tokens": 100, "top_p": 0.9}
+    project.configure(
+        policy={"model_name": str(model_dir), "device": "cpu", "generation": generation},
+        env={"main": {"type": "counter"}},
+    )
+    return project
+
+
+@contextmanager
+def under(project, environments):
+    """The project with that family's environments, or with None those of `ramet serve`."""
+    if environments is not None:
+        project.configure(env=environments)
+        yield
+        return
+    with project.serving(config=project.write("served.yaml", "env: {main: {type: counter}}")) as urls:
+        project.configure(env={"main": {"url": urls["main"]}})
+        yield

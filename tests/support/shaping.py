@@ -1,0 +1,12 @@
+"""Scored rollouts of a given size."""
+
+from ramet.records import Completion, Reply, Score, Turn
+
+
+def rollout(score, *lengths, answer="Answer", reasoning=None, truncated=False, ids=None):
+    """With one turn for each of the lengths, or with one turn of these prompt and sampled `ids`."""
+    message = {"role": "assistant", "content": answer} | ({"reasoning_content": reasoning} if reasoning else {})
+    turns = [ids] if ids else [([5], [7] * length) for length in lengths]
+    replies = tuple(Reply(message, Turn(*map(tuple, turn), (), (), "end_token")) for turn in turns)
+    score = score if isinstance(score, Score) else Score(score)
+    return Completion((message,), replies, score, "length" if truncated else "completed")
