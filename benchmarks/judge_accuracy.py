@@ -8,7 +8,6 @@ import argparse
 import asyncio
 import json
 import math
-import re
 import tempfile
 from collections import defaultdict
 from contextlib import AsyncExitStack
@@ -25,8 +24,8 @@ from ramet.recipes.judge.measures import leaning
 PRINCIPLES = {
     "is more positive": leaning,
     "is more negative": lambda answer, row: -leaning(answer, row),
-    "is written in the first person": lambda answer, _: bool(re.search(r"\b(I|[Mm]y|[Ww]e|[Oo]ur)\b", answer)),
-    "is a finished sentence": lambda answer, _: answer.rstrip('" ').endswith((".", "!")),
+    "is shorter": lambda answer, _: -len(answer),
+    "repeats a word of the question": lambda answer, row: answer.strip().lower() in row["messages"][-1]["content"],
 }
 
 
@@ -36,10 +35,10 @@ def sampled_answers() -> list[list[dict]]:
         recipe = Path(ramet.__file__).parent / "recipes" / "judge"
         config = {
             "run_dir": folder,
-            "policy": {"model_name": "HuggingFaceTB/SmolLM2-135M-Instruct", "generation": {"max_new_tokens": 8}},
+            "policy": {"model_name": "HuggingFaceTB/SmolLM2-135M-Instruct", "generation": {"max_new_tokens": 2}},
             "data": {"train": str(recipe / "train.jsonl")},
             "env": {"review": {"reward": f"{recipe}/measures.py:leaning"}},
-            "eval": {"num_repeats": 8, "limit": 80},
+            "eval": {"num_repeats": 8, "limit": 120},
         }
         ramet.evaluate(config, quiet=True)
         for line in map(json.loads, Path(folder, "rollouts", "validation_000000.jsonl").read_text().splitlines()):
@@ -53,7 +52,7 @@ def contrasts(groups, merit):
         row = group[0]["row"]
         worst, *_, best = sorted((line["answer"] for line in group), key=lambda answer: merit(answer, row))
         if merit(best, row) > merit(worst, row):
-            yield row["prompt"], best, worst
+            yield row["messages"], best, worst
 
 
 async def measure(name: str, answers: list[list[dict]], limit: int) -> None:
@@ -64,9 +63,8 @@ async def measure(name: str, answers: list[list[dict]], limit: int) -> None:
             pairs = list(islice(contrasts(answers, merit), limit))
             right, bias = 0, 0.0
             for prompt, *pair in pairs:
-                asked = [{"role": "user", "content": prompt}]
                 found = await judge.compare(
-                    asked, list(map(ramet.Response, pair)), f"The better answer {principle}.", None
+                    prompt, list(map(ramet.Response, pair)), f"The better answer {principle}.", None
                 )
                 right += found.rewards[0] > found.rewards[1]
                 bias += found.metrics["num_net_first"] / 2 / len(pairs)

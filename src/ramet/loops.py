@@ -1,12 +1,19 @@
 """Running coroutines: from code that is not async, and side by side."""
 
 import asyncio
+import signal
+import threading
 from collections.abc import AsyncGenerator, Awaitable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+class Terminated(SystemExit):
+    def __init__(self) -> None:
+        super().__init__(128 + signal.SIGTERM)
 
 
 def run_async(run: Coroutine[Any, Any, T]) -> T:
@@ -18,6 +25,27 @@ def run_async(run: Coroutine[Any, Any, T]) -> T:
     else:
         return _run_in_thread(run)
     return asyncio.run(run)
+
+
+async def until_terminated(run: Coroutine[Any, Any, T]) -> T:
+    """SIGTERM cancels the coroutine, as Ctrl-C does. Once it has wound up, the program exits as the signal asks."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        return await run
+    loop, task, terminated = asyncio.get_running_loop(), asyncio.current_task(), list[bool]()
+
+    def terminate() -> None:
+        if task is not None and not terminated:
+            terminated.append(task.cancel())
+
+    loop.add_signal_handler(signal.SIGTERM, terminate)
+    try:
+        return await run
+    except asyncio.CancelledError:
+        if terminated:
+            raise Terminated from None
+        raise
+    finally:
+        loop.remove_signal_handler(signal.SIGTERM)
 
 
 def _run_in_thread(run: Coroutine[Any, Any, T]) -> T:
@@ -70,3 +98,17 @@ async def cancel(jobs: Iterable["asyncio.Future[Any]"]) -> None:
     for job in jobs:
         job.cancel()
     await asyncio.gather(*jobs, return_exceptions=True)
+
+
+async def uninterrupted(job: Coroutine[Any, Any, T]) -> T:
+    """If the caller is cancelled, the job is still finished before that takes effect."""
+    task, cancelled = asyncio.ensure_future(job), None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    result = task.result()
+    if cancelled is not None:
+        raise cancelled
+    return result

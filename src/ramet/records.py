@@ -50,6 +50,10 @@ class Task:
     opponent: str | None = None
     """In validation, the fixed answer that a judge compares each rollout with."""
 
+    @property
+    def place(self) -> str:
+        return f"Row {self.row_index} of {self.source}"
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -247,3 +251,5 @@ class RunResult:
     """The latest validation's metrics."""
     model_dir: Path | None
     """The latest checkpoint's model folder."""
+    finished: bool = True
+    """False if the wall-clock budget has stopped the run, so that running it again would go on."""

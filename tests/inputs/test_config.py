@@ -145,7 +145,7 @@ def test_an_environment_of_the_wrong_shape_is_refused(project, source, kind, exp
         ("policy.max_total_sequence_length=999", "the model's context holds 256 tokens"),
         ("env.main.chat_template_kwargs.enable_thinkng=false", "enable_thinkng: has no effect"),
         ("policy.generation.stop_token_ids=[999]", "are not among the model's 260 tokens"),
-        ("policy.device=cuda:99", "there is no cuda:99"),
+        ("policy.device=cuda:99", "there is no device cuda:99"),
     ],
 )
 def test_a_setting_that_does_not_fit_the_model_is_refused(project, override, expected):

@@ -187,10 +187,13 @@ def test_the_mix_follows_the_weights_and_resumes_anywhere(table, seed):
     tables = [table(numbered(random.randint(1, 9)), f"{n}.jsonl", weight=weight) for n, weight in enumerate(weights)]
     first, second = (TaskStream(tables, seed=seed, shuffle=True, max_epochs=None) for _ in range(2))
     count = random.randint(1, 100)
-    drawn = Counter(task.source for task in first.draw(count))
+    tasks = first.draw(count)
+    drawn = Counter(task.source for task in tasks)
+    first.settle(settled := random.sample(tasks, random.randint(0, count)))
     for number, weight in enumerate(weights):
         assert abs(drawn[f"{number}.jsonl"] - count * weight / sum(weights)) <= 1
     second.restore(json.loads(json.dumps(first.state())))
+    assert second.draw(count - len(settled)) == [task for task in tasks if task not in settled]
     assert second.draw(30) == first.draw(30)
 
 

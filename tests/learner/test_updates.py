@@ -8,6 +8,7 @@ from random import Random
 import pytest
 import torch
 
+from ramet import RunError
 from support.models import flat, gradient, plain_logprobs, relative_error, tiny_module, tiny_policy
 from support.samples import as_sampled_by, learner_for, random_samples, sample, train
 
@@ -158,3 +159,31 @@ def test_the_schedule_sets_the_size_of_the_update(scheduler, shares):
         update, _ = train(learner, [sample([5], [6])], step)
         largest_move = float((flat(policy.masters.values()) - before).abs().max())
         assert [update.metrics["lr"], largest_move] == pytest.approx([0.1 * share] * 2, rel=1e-3)
+
+
+def short_of_memory(policy, tokens):
+    """The backward pass of a tree above this size asks for more than there is, after the head has got its gradient."""
+
+    def exhaust(gradient):
+        if gradient.shape[1] > tokens:
+            torch.empty(1 << 60, dtype=torch.uint8, device=gradient.device)
+
+    def watch(_, inputs, output):
+        if output.requires_grad:
+            output.register_hook(exhaust)
+
+    policy.network.module.get_input_embeddings().register_forward_hook(watch)
+    return policy
+
+
+def test_running_out_of_memory_splits_the_micro_batch_and_keeps_the_gradient(device):
+    samples = [sample([5, index], range(index, index + 9), advantage=index - 3.5) for index in range(8)]
+    plain, (expected,) = train(learner_for(tiny_policy(device=device)), samples)
+    learner = learner_for(short_of_memory(tiny_policy(device=device), 25))
+    update, (found,) = train(learner, samples)
+    assert relative_error(found, expected) < 1e-5 and update.metrics["loss"] == pytest.approx(
+        plain.metrics["loss"], abs=1e-6
+    )
+    assert (update.metrics["num_out_of_memory"], train(learner, samples)[0].metrics["num_out_of_memory"]) == (2, 0)
+    with pytest.raises(RunError, match="out of memory on a single rollout"):
+        train(learner_for(short_of_memory(tiny_policy(device=device), 5)), samples)

@@ -1,7 +1,6 @@
 """Saving, resuming and exporting."""
 
 import json
-import signal
 
 import pytest
 import torch
@@ -10,20 +9,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ramet
 from ramet import ConfigError
 from ramet.loop.run_folder import RunFolder
-from support.models import TEMPLATE
-from support.project import run_command, weights_in
+from support.models import TEMPLATE, tiny_module, tiny_tokenizer
+from support.project import REWARDS, weights_in
 
 FOUR_STEPS = ["grpo.max_num_steps=4", "data.validation=held-out.jsonl", "grpo={val_period: 1, val_at_start: true}"]
-
-SIGNALLING = """
-import os
-from rewards import noise
-
-def custom(answer, row):
-    if row["prompt"] == "Row 9" and "SIGNAL" in os.environ:
-        os.kill(os.getpid(), int(os.environ.pop("SIGNAL")))
-    return noise(answer, row)
-"""
 
 
 @pytest.mark.parametrize(
@@ -38,25 +27,6 @@ def test_a_resumed_run_continues_as_if_unbroken(project, overrides):
     assert "grpo.max_num_steps has changed from 2 to 4" in resumed.log()
     assert resumed.without_timing() == whole.without_timing()
     assert torch.equal(resumed.weights(4), whole.weights(4))
-
-
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["killed", "interrupted"])
-def test_a_run_that_was_stopped_in_a_step_resumes_without_gap_or_repeat(project, monkeypatch, number):
-    project.use(SIGNALLING)
-    overrides = [*FOUR_STEPS, "data.shuffle=false", "checkpointing.save_period=2"]
-    with monkeypatch.context() as patch:
-        patch.setenv("SIGNAL", str(int(number)))
-        stopped = run_command("train", project.config, *overrides)
-    assert project.run.column("step") == [1, 2, 3] and project.run.checkpoints() == ["step_2"]
-    if number == signal.SIGINT:
-        assert stopped.returncode == 130 and "Traceback" not in stopped.stderr
-        assert project.run.outcomes()[9:] == ["unused"] * 3
-
-    (project.run.path / "checkpoints/tmp_step_3/model").mkdir(parents=True)  # As a kill during a save leaves it.
-    resumed, whole = project.train(*overrides), project.train(*overrides, "run_dir=whole")
-    assert resumed.checkpoints() == ["step_2", "step_4"] and resumed.ledger() == whole.ledger()
-    assert [line["answer"] for line in resumed.rollouts()] == [line["answer"] for line in whole.rollouts()]
-    assert resumed.column("grad_norm") == pytest.approx(whole.column("grad_norm"), rel=1e-3)
 
 
 def test_a_finished_run_is_left_as_it_is(project):
@@ -82,6 +52,42 @@ def test_a_change_that_would_corrupt_a_run_is_refused(project, override, expecte
     with pytest.raises(ConfigError, match=expected):
         project.train("grpo.max_num_steps=3", override)
     assert project.run.without_timing() == before
+
+
+def test_changes_behind_the_same_paths_are_noticed(project):
+    tiny_module().save_pretrained("model")
+    tiny_tokenizer().save_pretrained("model")
+    settings = ["policy.model_name=model", "data.validation=held-out.jsonl"]
+    project.train(*settings)
+    tiny_module(scale=0.3).save_pretrained("model")
+    project.write("rewards.py", REWARDS + "# Edited")
+    project.write_rows("held-out.jsonl", [{"prompt": "Another"}])
+    with pytest.raises(ConfigError, match="its weights have changed since the run began, so the KL term"):
+        project.train(*settings, "loss_fn.reference_policy_kl_penalty=0.1")
+    log = project.train(*settings, "grpo.max_num_steps=3", "shaping.reward_scaling.target_max=2").log()
+    for name in ("the starting model", "rewards.py", "the validation set 'validation'", "reward_scaling.target_max"):
+        assert f"{name} has changed" in log
+
+
+class Planted:
+    def __reduce__(self):
+        return open, ("ran", "w")
+
+
+def test_loading_a_checkpoint_runs_no_code_from_it(project):
+    model = project.train().path / "checkpoints/step_2/model"
+    assert {path.suffix for path in model.parent.rglob("*.*")} == {".json", ".safetensors", ".jinja"}
+    (model / "planted.py").write_text("open('ran', 'w')")
+    names = {"AutoConfig": "planted.Config", "AutoModelForCausalLM": "planted.Model"}
+    (model / "config.json").write_text(
+        json.dumps(json.loads((model / "config.json").read_text()) | {"auto_map": names})
+    )
+    model = project.train("grpo.max_num_steps=3").path / "checkpoints/step_3/model"
+    (model / "model.safetensors").unlink()
+    torch.save({"weight": Planted()}, model / "pytorch_model.bin")
+    with pytest.raises(ConfigError, match="cannot load the model"):
+        project.train("grpo.max_num_steps=4")
+    assert not (project.path / "ran").exists()
 
 
 def test_a_checkpoint_of_a_later_format_is_refused(project):

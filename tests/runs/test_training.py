@@ -31,6 +31,8 @@ MODES = {
         "grpo.seq_logprob_error_threshold=1.5",
     ],
     "free-running": ["deterministic=false"],
+    "lag": ["grpo.max_trajectory_age_steps=2"],
+    "lag, dapo": ["grpo={max_trajectory_age_steps: 1, use_dynamic_sampling: true}"],
     "bfloat16": ["policy.precision=bfloat16"],
 }
 
@@ -45,11 +47,11 @@ def test_the_model_learns_and_every_prompt_is_accounted_for(project, mode, devic
     )
     rewards = run.column("reward")
     assert run.column("step") == list(range(1, 13))
-    assert fmean(rewards[-2:]) > rewards[0] + 0.25
-    assert max(run.column("token_mult_prob_error")) < (1.05 if mode == "bfloat16" else 1.001)
+    assert fmean(rewards[-2:]) > rewards[0] + (0.1 if mode.startswith("lag") else 0.25)
+    fresh = [line["token_mult_prob_error"] for line in run.metrics() if not line["max_trajectory_age"]]
+    assert max(fresh) < (1.05 if mode == "bfloat16" else 1.001) and (len(fresh) == 12) != mode.startswith("lag")
 
-    ledger = run.ledger()
-    assert [line["group_id"] for line in ledger] == [f"train-{index}" for index in range(len(ledger))]
+    ledger = run.accounted()
     assert sorted(line["row_index"] for line in ledger if line["epoch"] == 1) == list(range(12))
     assert len(run.rollouts()) == 8 * len(ledger) == sum(run.column("num_rollouts"))
 

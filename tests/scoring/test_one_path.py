@@ -78,8 +78,12 @@ def found(lines):
     return {(line["row"]["id"], line["answer"]): (line["raw_reward"], line["reward"]) for line in lines}
 
 
-def test_training_validation_eval_and_rescore(shaped):
-    run = shaped.train("data.validation=train.jsonl", "grpo.val_at_end=true")
+every_lag = pytest.mark.parametrize("lag", [f"grpo.max_trajectory_age_steps={lag}" for lag in (0, 2)])
+
+
+@every_lag
+def test_training_validation_eval_and_rescore(shaped, lag):
+    run = shaped.train(lag, "data.validation=train.jsonl", "grpo.val_at_end=true")
     assert found(run.rollouts()) == found(run.rollouts("validation")) == expected()
     assert found(shaped.evaluate("run_dir=evaluated").rollouts("validation")) == expected()
     assert found(shaped.rescore(run.path / "rollouts" / "train_000001.jsonl")) == expected()
@@ -88,11 +92,12 @@ def test_training_validation_eval_and_rescore(shaped):
         assert run.column("reward", split) + run.column("shaped_reward", split) == pytest.approx([raw, reward])
 
 
-def test_a_retried_attempt(shaped, endpoint):
+@every_lag
+def test_a_retried_attempt(shaped, endpoint, lag):
     shaped.use(FLAKY, "type")
-    run = shaped.train()
+    run = shaped.train(lag, "grpo={num_prompts_per_step: 1, straggler_factor: null}")
     assert found(run.rollouts()) == expected()
-    assert run.column("num_infrastructure_retries") == [3] and len(endpoint.requests) == 3 * 12
+    assert run.column("num_infrastructure_retries") == [1] * 3 and len(endpoint.requests) == 3 * 12
 
 
 @every_family

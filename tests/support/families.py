@@ -84,3 +84,9 @@ def under(project, environments):
     with project.serving(config=project.write("served.yaml", "env: {main: {type: counter}}")) as urls:
         project.configure(env={"main": {"url": urls["main"]}})
         yield
+
+
+def unsteady_gym(project, **options):
+    """`env.nemo_gym` with a counter that lists its process ids in the file `lives`."""
+    server = {"entrypoint": "app.py", "domain": "other", "folder": str(project.path), **options}
+    return {"search_dirs": ["gym"], "unsteady": {"resources_servers": {"unsteady": server}}}

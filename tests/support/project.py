@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +60,15 @@ class Run:
 
     def ledger(self):
         return read_lines(self.path / "ledger.jsonl")
+
+    def accounted(self):
+        """The ledger, which has each prompt that was drawn exactly once, as the run's last word on it says."""
+        ledger = self.ledger()
+        assert sorted(int(line["group_id"].removeprefix("train-")) for line in ledger) == list(range(len(ledger)))
+        drawn, terms = re.findall(r"the ledger adds up: (\d+) prompts drawn = (.*)\.", self.log())[-1]
+        said = {outcome: int(count) for count, outcome in map(str.split, terms.split(" + "))}
+        assert (int(drawn), said) == (len(ledger), Counter(self.outcomes()))
+        return ledger
 
     def outcomes(self):
         return [line["outcome"] for line in self.ledger()]

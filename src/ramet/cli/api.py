@@ -7,7 +7,7 @@ from pathlib import Path
 from ramet.cli import evaluating, exporting
 from ramet.cli.run import opened, running, switch_off_telemetry
 from ramet.config.load import ConfigSource
-from ramet.loops import run_async
+from ramet.loops import run_async, until_terminated
 from ramet.records import RunResult
 
 
@@ -16,6 +16,7 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool = 
 
     `config` is a YAML file, the name of a packaged recipe, or a mapping. `overrides` look like `"dotted.key=value"`.
     Raises `ConfigError` if the config or a file that it names is wrong, and `RunError` if the run fails.
+    Ctrl-C and SIGTERM save a checkpoint, and then raise `KeyboardInterrupt` and `SystemExit`.
     """
 
     async def main() -> RunResult:
@@ -25,7 +26,7 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool = 
 
             return await training.train(run)
 
-    return run_async(main())
+    return run_async(until_terminated(main()))
 
 
 def evaluate(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool = False) -> RunResult:

@@ -12,7 +12,7 @@ import typer
 
 import ramet
 from ramet.cli.allocator import keep_freed_memory
-from ramet.loops import run_async
+from ramet.loops import Terminated, run_async
 from ramet.report.text import printable, server_table
 
 _HEAD_PORT = 11000
@@ -113,9 +113,9 @@ def _exit_codes() -> Iterator[None]:
     except ramet.RametError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, ramet.ConfigError) else 1) from error
-    except KeyboardInterrupt as interrupt:
+    except (KeyboardInterrupt, Terminated) as interrupt:
         print("Interrupted. The same command with the same run_dir resumes from what was saved.", file=sys.stderr)
-        raise typer.Exit(130) from interrupt
+        raise typer.Exit(143 if isinstance(interrupt, Terminated) else 130) from interrupt
 
 
 def main() -> None:

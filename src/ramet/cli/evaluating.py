@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ramet.cli.fingerprints import code_files
 from ramet.cli.hosting import host
 from ramet.cli.inputs import Inputs
 from ramet.cli.routes import is_ordered, manager_for, open_models, validation_plan
@@ -22,9 +23,9 @@ from ramet.evaluation.resuming import FinishedGroups
 from ramet.loop.checkpoints import Checkpoints
 from ramet.loop.run_folder import RunFolder
 from ramet.loop.validation import Plan, Validator
+from ramet.loop.watchdog import Watchdog
 from ramet.records import Metrics, RunResult
 from ramet.report.text import comparison_summary, shaping_summary
-from ramet.settings import flattened
 
 logger = logging.getLogger(__name__)
 
@@ -103,8 +104,10 @@ async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep
         if len(earlier):
             logger.info("Resuming: %d of %d prompts are done.", len(earlier), plan.size)
         sources = _reference_folders(run, model)
+        watchdog = Watchdog(run.display, run.inputs.config.stall_watchdog, manager.awaited)
+        await stack.enter_async_context(watchdog.watching())
         validator = Validator(
-            plan, manager, folder, run.display, strict=True, finished=earlier.record, reference_folders=sources
+            plan, manager, folder, watchdog, strict=True, finished=earlier.record, reference_folders=sources
         )
         if (asked := await validator.prepare()) and folder is run.folder:
             logger.warning(
@@ -128,14 +131,7 @@ def _reference_folders(run: Run, model: str) -> list[Path]:
 
 def _code_changed(config: dict[str, Any], folder: RunFolder) -> bool:
     """Whether a file that an environment names is newer than the evaluation, whose rewards it then no longer gives."""
-    files = (
-        Path(str(value).partition(".py:")[0] + ".py")
-        for _, value in flattened([config["env"], config["judges"]])
-        if ".py:" in str(value)
-    )
-    return any(
-        file.is_file() and file.stat().st_mtime > (folder.path / "config.yaml").stat().st_mtime for file in files
-    )
+    return any(file.stat().st_mtime > (folder.path / "config.yaml").stat().st_mtime for file in code_files(config))
 
 
 def _finished(folder: RunFolder) -> bool:

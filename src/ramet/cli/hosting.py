@@ -2,18 +2,18 @@
 
 import logging
 import os
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 from ramet.cli.inputs import Inputs
 from ramet.encoding import dumps
 from ramet.envs.services import Hosted, Services
 from ramet.errors import ConfigError
-from ramet.fleet.launcher import Launcher
+from ramet.fleet.launcher import Launcher, Server
 from ramet.fleet.ports import PortRange
 from ramet.fleet.venvs import default_cache
 from ramet.gateway.server import Gateway
+from ramet.loop.run_folder import replace_file
 from ramet.serving.head import instance
 from ramet.settings import secrets_in
 from ramet.web.server import LOOPBACK
@@ -23,11 +23,11 @@ logger = logging.getLogger(__name__)
 SERVERS_FILE = "servers.json"
 
 
-async def host(inputs: Inputs, folder: Path, stack: AsyncExitStack, *, ordered: bool) -> list[dict[str, Any]]:
-    """Returns the launched servers, which `folder` also lists for as long as they run."""
+async def host(inputs: Inputs, folder: Path, stack: AsyncExitStack, *, ordered: bool) -> None:
+    """`folder` lists the servers for as long as they run."""
     hosted = [each for each in (*inputs.environments.values(), inputs.gym) if isinstance(each, Hosted)]
     if not hosted:
-        return []
+        return
     gateway = Gateway(stranger=inputs.gym.strangers.caller if inputs.gym else None)
     settings = inputs.config.gateway
     local = settings.host == LOOPBACK
@@ -40,15 +40,21 @@ async def host(inputs: Inputs, folder: Path, stack: AsyncExitStack, *, ordered: 
     if entries:
         logger.info("Starting %s.", ", ".join(entry.name for entry in entries))
     servers = await stack.enter_async_context(_launcher(inputs, folder / "logs").running(entries))
-    services = Services(gateway, url, {name: server.url for name, server in servers.items()}, ordered)
+    services = Services(gateway, url, {name: server.url for name, server in servers.items()}, ordered, inputs.fleet)
     for each in hosted:
         await each.connect(services)
 
     kinds = {name: entry.kind for name, entry in inputs.gym.config.entries.items()} if inputs.gym else {}
-    launched = [instance(name, kinds.get(name, "environment"), each.url, each.pid) for name, each in servers.items()]
-    (folder / SERVERS_FILE).write_bytes(dumps([instance("gateway", "gateway", url, os.getpid()), *launched]))
+    listed = {"": instance("gateway", "gateway", url, os.getpid())}
+
+    def list_server(*started: Server) -> None:
+        listed.update({s.name: instance(s.name, kinds.get(s.name, "environment"), s.url, s.pid) for s in started})
+        with suppress(OSError):
+            replace_file(folder / SERVERS_FILE, dumps(list(listed.values())))
+
+    list_server(*servers.values())
+    inputs.fleet.on_restart = list_server
     stack.callback((folder / SERVERS_FILE).unlink, missing_ok=True)
-    return launched
 
 
 def _launcher(inputs: Inputs, log_dir: Path) -> Launcher:
@@ -62,4 +68,6 @@ def _launcher(inputs: Inputs, log_dir: Path) -> Launcher:
     except (TypeError, ValueError) as error:
         raise ConfigError(f"env.nemo_gym: its ports and its start-up timeout should be numbers ({error})") from error
     venv_dir = Path(gym.get("uv_venv_dir") or default_cache()).absolute()
-    return Launcher(log_dir, ports, venv_dir, timeout_s, secrets_in([gym, entries, inputs.config.model_dump()]))
+    return Launcher(
+        log_dir, ports, venv_dir, timeout_s, secrets_in([gym, entries, inputs.config.model_dump()]), inputs.fleet
+    )

@@ -15,6 +15,7 @@ from ramet.envs.gym.family import GymFamily
 from ramet.envs.loading import EnvironmentLoader, blaming
 from ramet.envs.settings import RouteSettings
 from ramet.errors import BadInput, ConfigError, complaint
+from ramet.fleet.launcher import Fleet
 from ramet.judges.base import ComparisonStrategy
 from ramet.judges.settings import KINDS
 from ramet.records import Row
@@ -31,6 +32,7 @@ class Inputs:
     strategies: dict[str, ComparisonStrategy] = field(default_factory=dict)
     """The judges that are the user's own classes."""
     gym: GymFamily | None = None
+    fleet: Fleet = field(default_factory=Fleet)
     train: list[Table] = field(default_factory=list)
     validation: dict[str, list[Table]] = field(default_factory=dict)
 

@@ -1,19 +1,22 @@
 """The policy in this process: its weights, its engine, and each environment's prompt format and context length."""
 
 import logging
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from jinja2 import TemplateSyntaxError
 
 from ramet.cli.inputs import Inputs
-from ramet.config.schema import Config
-from ramet.engines.base import ChatModel
+from ramet.config.schema import PolicySettings
+from ramet.engines.base import ChatModel, Engine
+from ramet.engines.local.copy import OwnCopy, Receiver
 from ramet.engines.local.engine import LocalEngine
+from ramet.engines.local.process import EngineProcess
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import ConfigError
-from ramet.model.loading import declared_end_ids, load_context_length, load_policy, load_tokenizer, pick_device
+from ramet.model.loading import declared_end_ids, load_context_length, load_policy, load_tokenizer
 from ramet.model.policy import Policy
 from ramet.model.settings import ModelSettings
 from ramet.rollout.chat import ChatFormat
@@ -23,6 +26,9 @@ from ramet.rollout.token_model import TokenModel
 
 logger = logging.getLogger(__name__)
 
+Formats: TypeAlias = dict[str, tuple[ChatFormat, int]]
+"""Each environment's way to write a prompt, and its context length."""
+
 _ASSUMED_CONTEXT = 8192
 
 
@@ -30,17 +36,52 @@ _ASSUMED_CONTEXT = 8192
 class LocalModel:
     policy: Policy
     tokenizer: Any
-    engine: LocalEngine
+    engine: Engine
     by_environment: dict[str, ChatModel]
 
 
-def is_deterministic(config: Config) -> bool:
-    return pick_device(config.policy).type == "cpu" if config.deterministic is None else config.deterministic
+async def load_trainable_model(inputs: Inputs, weights: str, stack: AsyncExitStack, *, ordered: bool) -> LocalModel:
+    """The engine shares the learner's weights, unless it has to run beside the learner or somewhere else."""
+    settings = inputs.config.policy
+    tokenizer, formats, policy = _load(inputs, weights, stack, trainable=True)
+    length, generation = max(length for _, length in formats.values()), settings.generation
+    engine: Engine
+    if inputs.config.grpo.max_trajectory_age_steps or generation.device or generation.own_process:
+        precision = str(policy.network.module.dtype).removeprefix("torch.")
+        own = settings.model_copy(update={"device": generation.device or settings.device, "precision": precision})
+        build = partial(_engine_with_copy, own, weights, tokenizer, length)
+        receiver: Receiver
+        if generation.own_process:
+            receiver = await stack.enter_async_context(EngineProcess.running(build))
+        else:
+            receiver = stack.enter_context(closing(build()))
+        engine = OwnCopy(receiver, policy)
+    else:
+        engine = _engine(policy, generation, tokenizer, length)
+    return LocalModel(policy, tokenizer, engine, _models(inputs, engine, policy, formats, ordered=ordered))
 
 
-def load_local_model(
-    inputs: Inputs, weights: str, stack: AsyncExitStack, *, trainable: bool, ordered: bool
-) -> LocalModel:
+def load_frozen_model(inputs: Inputs, weights: str, stack: AsyncExitStack, *, ordered: bool) -> dict[str, ChatModel]:
+    tokenizer, formats, policy = _load(inputs, weights, stack, trainable=False)
+    engine = _engine(policy, inputs.config.policy.generation, tokenizer, max(length for _, length in formats.values()))
+    return _models(inputs, engine, policy, formats, ordered=ordered)
+
+
+def load_judge(name: str, device: str, stack: AsyncExitStack) -> ChatModel:
+    tokenizer, length = load_tokenizer(name), load_context_length(name) or _ASSUMED_CONTEXT
+    policy, generation = (
+        load_policy(ModelSettings(model_name=name, device=device), name, trainable=False),
+        GenerationSettings(),
+    )
+    stack.callback(policy.close)
+    logger.info("Loaded the judge %s on %s.", name, policy.network.device)
+    chat = ChatFormat(tokenizer, templated=bool(tokenizer.chat_template))
+    return TokenModel(
+        Gate(_engine(policy, generation, tokenizer, length), None), chat, generation, length, len(tokenizer)
+    )
+
+
+def _load(inputs: Inputs, weights: str, stack: AsyncExitStack, *, trainable: bool) -> tuple[Any, Formats, Policy]:
     """All that can be checked without the weights is checked before they load."""
     settings = inputs.config.policy
     tokenizer = _open_tokenizer(settings.tokenizer, weights)
@@ -48,36 +89,29 @@ def load_local_model(
     policy = load_policy(settings, weights, trainable=trainable)
     stack.callback(policy.close)
     module = policy.network.module
-    vocabulary = module.get_input_embeddings().weight.shape[0]
-    if unknown := [token for token in settings.generation.stop_token_ids or () if token >= vocabulary]:
-        raise ConfigError(f"policy.generation.stop_token_ids: {unknown} are not among the model's {vocabulary} tokens")
-    engine = LocalEngine(
-        policy,
-        settings.generation,
-        context_length=max(length for _, length in formats.values()),
-        end_ids=declared_end_ids(module, tokenizer),
-        decode=tokenizer.decode,
-    )
-    gate = Gate(engine, settings.batch_wait_s if ordered else None)
     precision, millions = str(module.dtype).removeprefix("torch."), module.num_parameters() / 1e6
     logger.info("Loaded %s: %.1fM parameters, %s on %s.", weights, millions, precision, policy.network.device)
-    models: dict[str, ChatModel] = {
+    return tokenizer, formats, policy
+
+
+def _engine(policy: Policy, generation: GenerationSettings, tokenizer: Any, length: int) -> LocalEngine:
+    end_ids = declared_end_ids(policy.network.module, tokenizer)
+    return LocalEngine(policy, generation, context_length=length, end_ids=end_ids, decode=tokenizer.decode)
+
+
+def _engine_with_copy(settings: PolicySettings, weights: str, tokenizer: Any, length: int) -> LocalEngine:
+    return _engine(load_policy(settings, weights, trainable=False), settings.generation, tokenizer, length)
+
+
+def _models(inputs: Inputs, engine: Engine, policy: Policy, formats: Formats, *, ordered: bool) -> dict[str, ChatModel]:
+    settings, vocabulary = inputs.config.policy, policy.network.module.get_input_embeddings().weight.shape[0]
+    if unknown := [token for token in settings.generation.stop_token_ids or () if token >= vocabulary]:
+        raise ConfigError(f"policy.generation.stop_token_ids: {unknown} are not among the model's {vocabulary} tokens")
+    gate = Gate(engine, settings.batch_wait_s if ordered else None)
+    return {
         name: TokenModel(gate, chat, settings.generation, length, vocabulary)
         for name, (chat, length) in formats.items()
     }
-    return LocalModel(policy, tokenizer, engine, models)
-
-
-def load_judge(name: str, device: str, stack: AsyncExitStack) -> ChatModel:
-    tokenizer, length = load_tokenizer(name), load_context_length(name) or _ASSUMED_CONTEXT
-    policy = load_policy(ModelSettings(model_name=name, device=device), name, trainable=False)
-    stack.callback(policy.close)
-    module, generation = policy.network.module, GenerationSettings()
-    end_ids = declared_end_ids(module, tokenizer)
-    engine = LocalEngine(policy, generation, context_length=length, end_ids=end_ids, decode=tokenizer.decode)
-    logger.info("Loaded the judge %s on %s.", name, policy.network.device)
-    chat = ChatFormat(tokenizer, templated=bool(tokenizer.chat_template))
-    return TokenModel(Gate(engine, None), chat, generation, length, len(tokenizer))
 
 
 def _open_tokenizer(settings: TokenizerSettings, model_name: str) -> Any:
@@ -95,7 +129,7 @@ def _open_tokenizer(settings: TokenizerSettings, model_name: str) -> Any:
     return tokenizer
 
 
-def _formats(inputs: Inputs, tokenizer: Any, model_length: int | None) -> dict[str, tuple[ChatFormat, int]]:
+def _formats(inputs: Inputs, tokenizer: Any, model_length: int | None) -> Formats:
     policy = inputs.config.policy
     formats, problems = {}, []
     for name, settings in inputs.settings.items():

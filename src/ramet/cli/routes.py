@@ -19,11 +19,11 @@ from ramet.web.client import Client
 
 def is_ordered(config: Config) -> bool:
     """Whether batches form in an order that does not depend on timing."""
-    if config.policy.generation.backend != "local":
+    if config.policy.generation.backend != "local" or config.deterministic is not None:
         return bool(config.deterministic)
-    from ramet.cli.local_model import is_deterministic
+    from ramet.model.loading import pick_device
 
-    return is_deterministic(config)
+    return pick_device(config.policy).type == "cpu"
 
 
 def open_models(inputs: Inputs, name: str, stack: AsyncExitStack, *, ordered: bool) -> Mapping[str, ChatModel]:
@@ -31,9 +31,9 @@ def open_models(inputs: Inputs, name: str, stack: AsyncExitStack, *, ordered: bo
     policy = inputs.config.policy
     generation = policy.generation
     if generation.backend == "local":
-        from ramet.cli.local_model import load_local_model
+        from ramet.cli.local_model import load_frozen_model
 
-        return load_local_model(inputs, name, stack, trainable=False, ordered=ordered).by_environment
+        return load_frozen_model(inputs, name, stack, ordered=ordered)
     for environment, settings in inputs.settings.items():
         for key, reason in settings.without_effect("on an endpoint", "max_total_sequence_length", "use_chat_template"):
             raise ConfigError(f"{inputs.key_of(environment)}.{key}: {reason}")
@@ -74,7 +74,9 @@ def manager_for(
         )
         for name, settings in inputs.settings.items()
     }
-    return RolloutManager(routes, config.seed, shaper, Retries(config.rollout_failure, ordered=ordered))
+    return RolloutManager(
+        routes, config.seed, shaper, Retries(config.rollout_failure, ordered=ordered, recovered=inputs.fleet.recovered)
+    )
 
 
 def validation_plan(inputs: Inputs, *, ordered: bool) -> Plan:

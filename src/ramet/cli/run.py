@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -29,6 +29,8 @@ class Run:
     folder: RunFolder
     display: Display
     stack: AsyncExitStack
+    started: float
+    """By `time.monotonic`."""
 
 
 def switch_off_telemetry() -> None:
@@ -55,12 +57,15 @@ async def opened(
 
 @asynccontextmanager
 async def running(source: ConfigSource, overrides: Iterable[str], mode: Mode, *, quiet: bool) -> AsyncIterator[Run]:
+    started = time.monotonic()
     async with opened(source, overrides, mode, quiet=quiet) as (inputs, display, stack):
-        folder = stack.enter_context(RunFolder(inputs.config.run_dir or _new_run_dir(name_of(source))))
+        limit = inputs.config.max_saved_rollouts_gib
+        path = inputs.config.run_dir or _new_run_dir(name_of(source))
+        folder = stack.enter_context(RunFolder(path, int(limit * 2**30) if limit else None))
         stack.enter_context(_logging_to(folder.path / "logs" / "ramet.log"))
         logger.info("Run folder: %s", folder.path)
         inputs.config = inputs.config.model_copy(update={"run_dir": folder.path})
-        yield Run(inputs, folder, display, stack)
+        yield Run(inputs, folder, display, stack, started)
 
 
 def _new_run_dir(name: str) -> Path:
@@ -68,11 +73,16 @@ def _new_run_dir(name: str) -> Path:
     return next(path for n in count(1) if not (path := Path(f"{stem}-{n}") if n > 1 else stem).exists())
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the run, and not with a traceback for each line of the log."""
+
+
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
     """Keep the log in a file. An unforeseen error leaves its traceback there, and goes on as a `RunError`."""
     path.parent.mkdir(exist_ok=True)
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logger.addHandler(handler)
     try:
@@ -84,4 +94,5 @@ def _logging_to(path: Path) -> Iterator[None]:
         raise RunError(f"{describe(error)} (the traceback is in {path})") from error
     finally:
         logger.removeHandler(handler)
-        handler.close()
+        with suppress(OSError):
+            handler.close()

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from ramet.data.settings import DataSettings
 from ramet.envs.settings import ONE_SOURCE, Environments
 from ramet.evaluation.settings import EvalSettings
 from ramet.judges.settings import GroupJudgeSettings
 from ramet.learner.settings import LearnerSettings, LossSettings
-from ramet.loop.settings import CheckpointSettings, GrpoSettings
+from ramet.loop.settings import CheckpointSettings, GrpoSettings, WatchdogSettings
 from ramet.model.settings import ModelSettings
 from ramet.records import FORMAT_VERSION
 from ramet.rewards.shaping.settings import ShapingSettings
@@ -43,18 +43,30 @@ class Config(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
     """Decides the order of the data and every rollout's random stream."""
     deterministic: bool | None = None
-    """Form the engine's batches in an order that does not depend on timing. Null is true on a CPU."""
+    """Form the engine's batches in an order that does not depend on timing. Null is true on a CPU, without a lag."""
+    max_saved_rollouts_gib: PositiveFloat | None = 20.0
+    """Once a training run's `rollouts/` is larger, its oldest files are deleted. Null keeps all."""
     policy: PolicySettings = PolicySettings(model_name=NO_MODEL)
     data: DataSettings = DataSettings()
     env: Environments
     judges: dict[str, GroupJudgeSettings] = Field(default_factory=dict)
     shaping: ShapingSettings = ShapingSettings()
     rollout_failure: FailureSettings = FailureSettings()
+    stall_watchdog: WatchdogSettings = WatchdogSettings()
     grpo: GrpoSettings = GrpoSettings()
     loss_fn: LossSettings = LossSettings()
     checkpointing: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
     gateway: GatewaySettings = GatewaySettings()
+
+    @property
+    def loss(self) -> LossSettings:
+        """`loss_fn`, with the correction that a lag needs."""
+        if self.loss_fn.use_importance_sampling_correction is not None:
+            return self.loss_fn
+        return self.loss_fn.model_copy(
+            update={"use_importance_sampling_correction": self.grpo.max_trajectory_age_steps > 0}
+        )
 
     def conflicts(self) -> Conflicts:
         if self.env.nemo_gym is None:
@@ -62,6 +74,8 @@ class Config(Settings):
                 if any(source.gym for sources in sets for source in sources):
                     yield f"data.{key}", "names a Gym dataset, but there is no env.nemo_gym"
         yield from self._scoring_conflicts()
+        if self.loss_fn.truncated_importance_sampling_type and not self.loss.use_importance_sampling_correction:
+            yield "loss_fn.truncated_importance_sampling_type", "needs use_importance_sampling_correction: true"
         if self.loss_fn.use_kl_in_reward and self.grpo.adv_estimator.name != "reinforce_plus_plus":
             yield "loss_fn.use_kl_in_reward", "needs grpo.adv_estimator.name: reinforce_plus_plus"
         if self.deterministic is False and self.policy.changed("batch_wait_s"):
@@ -125,6 +139,10 @@ class Config(Settings):
             yield "policy.generation.backend", "is openai, but an endpoint's weights cannot be trained"
         if policy.generation.temperature == 0:
             yield "policy.generation.temperature", "is 0, so all rollouts of a prompt would be the same"
+        if grpo.max_trajectory_age_steps and self.deterministic:
+            yield "deterministic", "cannot be true with a lag, where timing decides which weights sample a token"
+        if grpo.max_trajectory_age_steps and not self.loss.use_importance_sampling_correction:
+            yield "loss_fn.use_importance_sampling_correction", "cannot be false with a lag"
         rollouts = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
         per_update = policy.train_global_batch_size or rollouts
         if per_update > rollouts:

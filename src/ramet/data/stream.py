@@ -1,6 +1,7 @@
 """The order in which training rows are drawn."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,13 +25,16 @@ class TaskStream:
     """Mixes tables by weight. Each is gone through in whole epochs of its own.
 
     The run's epoch is as many prompts as there are rows in all. The number of rows drawn from each table decides all
-    that follows, so that is the whole state.
+    that follows. A task is open until it is settled, and a restored stream gives the open ones again first.
     """
 
     def __init__(self, tables: Sequence[Table], *, seed: int, shuffle: bool, max_epochs: int | None) -> None:
         weighted = any(table.source.weight is not None for table in tables)
         self._cursors = [_Cursor(table, (table.source.weight or 1) if weighted else len(table)) for table in tables]
         self._seed = seed if shuffle else None
+        self._open: dict[str, tuple[int, int, int]] = {}
+        """The table, the row and the epoch of each."""
+        self._again: deque[str] = deque()
         self.limit = None if max_epochs is None else max_epochs * sum(map(len, tables))
 
     @property
@@ -39,14 +43,26 @@ class TaskStream:
 
     @property
     def exhausted(self) -> bool:
-        return self.limit is not None and self.drawn >= self.limit
+        return not self._again and self.limit is not None and self.drawn >= self.limit
 
     def draw(self, count: int) -> list[Task]:
         """The next `count` tasks, or as many as are left."""
-        return [self._next() for _ in range(count) if not self.exhausted]
+        return [
+            self._task(self._again.popleft() if self._again else self._next())
+            for _ in range(count)
+            if not self.exhausted
+        ]
+
+    def settle(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            del self._open[task.group_id]
+
+    def unsettled(self) -> list[Task]:
+        return list(map(self._task, self._open))
 
     def state(self) -> dict[str, Any]:
-        return {"drawn": [cursor.drawn for cursor in self._cursors], "identity": self._identity()}
+        drawn = [cursor.drawn for cursor in self._cursors]
+        return {"drawn": drawn, "open": dict(self._open), "identity": self._identity()}
 
     def restore(self, state: dict[str, Any]) -> None:
         for name, now in self._identity().items():
@@ -57,6 +73,7 @@ class TaskStream:
                 )
         for cursor, drawn in zip(self._cursors, state["drawn"], strict=True):
             cursor.drawn = drawn
+        self._open, self._again = dict(state["open"]), deque(state["open"])
 
     def _identity(self) -> dict[str, Any]:
         return {
@@ -66,7 +83,11 @@ class TaskStream:
             "shuffling seed": self._seed,
         }
 
-    def _next(self) -> Task:
+    def _task(self, group_id: str) -> Task:
+        number, index, epoch = self._open[group_id]
+        return self._cursors[number].table.task(index, group_id, epoch)
+
+    def _next(self) -> str:
         # The table that is furthest behind its share: every stretch of the stream then follows the weights.
         number, cursor = min(enumerate(self._cursors), key=lambda item: (item[1].drawn + 0.5) / item[1].weight)
         epoch, index = divmod(cursor.drawn, len(cursor.table))
@@ -76,6 +97,6 @@ class TaskStream:
                 random = np.random.RandomState(np.random.PCG64([self._seed, number, epoch]))
                 cursor.orders = {epoch: random.permutation(len(cursor.table))}
             index = int(cursor.orders[epoch][index])
-        task = cursor.table.task(index, f"train-{self.drawn}", epoch)
+        self._open[group_id := f"train-{self.drawn}"] = number, index, epoch
         cursor.drawn += 1
-        return task
+        return group_id

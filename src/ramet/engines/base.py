@@ -30,6 +30,10 @@ class Weighed:
 
 
 class Engine(Protocol):
+    @property
+    def busy_seconds(self) -> float:
+        """How long it has computed for, in all."""
+
     async def generate(self, request: Request) -> Turn:
         """Sample one turn. Calls made in one pass of the event loop are admitted together, in their order.
 
@@ -40,7 +44,10 @@ class Engine(Protocol):
         """For each prompt, how likely each of the tokens is to come next. Other work changes no bit of it."""
 
     def updating(self, version: int) -> AbstractAsyncContextManager[None]:
-        """Hold sampling while the weights change, then go on as `version` with nothing cached from before."""
+        """The learner changes the weights within the block. After it, they are sampled as `version`, from a cold cache.
+
+        An engine that shares the learner's weights holds sampling for that long.
+        """
 
 
 class Dialogue(Protocol):

@@ -2,6 +2,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from ramet.model.settings import Device
 from ramet.records import Sampling
 from ramet.settings import Conflicts, Keywords, Settings, Url
 
@@ -10,8 +11,12 @@ Share: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 
 class GenerationSettings(Settings):
     backend: Literal["local", "openai"] = "local"
-    """The engine. `local` runs in this process, on the learner's weights. `openai` asks an endpoint for the model
-    called `policy.model_name`, and cannot be trained."""
+    """The engine. `local` is Ramet's own. `openai` asks an endpoint for the model called `policy.model_name`, and
+    cannot be trained."""
+    device: Device | None = None
+    """In training, give the local engine a copy of the weights on this device. Null takes `policy.device`."""
+    own_process: bool = False
+    """In training, give the local engine a process of its own. Weights reach it through a temporary file."""
     base_url: Url | None = None
     """The endpoint, up to and including `/v1`."""
     api_key: str | None = None
@@ -63,6 +68,7 @@ class GenerationSettings(Settings):
             remote = ("base_url", "api_key", "max_connections", "request_timeout_s", "extra_body")
             yield from self.without_effect("unless backend is openai", *remote)
         else:
-            yield from self.without_effect("on an endpoint", "max_batch_sequences", "max_batch_tokens", "kv_cache_gib")
+            local = ("device", "own_process", "max_batch_sequences", "max_batch_tokens", "kv_cache_gib")
+            yield from self.without_effect("on an endpoint", *local)
             if self.base_url is None:
                 yield "base_url", "is required by the backend openai"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from ramet.fleet.launcher import Entry
+from ramet.fleet.launcher import Entry, Fleet
 from ramet.gateway.server import Gateway
 
 DEFAULT_CONCURRENCY = 256
@@ -19,6 +19,7 @@ class Services:
     """Of the launched entries."""
     ordered: bool
     """Whether batches wait for every open episode."""
+    fleet: Fleet
 
 
 @runtime_checkable

@@ -1,19 +1,20 @@
-"""Starts servers side by side, and stops them all, whichever way the block or the start-up ends."""
+"""Starts servers side by side, starts again any that dies, and stops them all, however the block ends."""
 
 import asyncio
 import logging
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from ramet.errors import ConfigError, RunError
+from ramet.errors import ConfigError, RametError, RunError
 from ramet.fleet import venvs
 from ramet.fleet.ports import PortRange, check_free, reserved
-from ramet.fleet.process import Command, Output, running
+from ramet.fleet.process import Command, Output, Process, running
 from ramet.loops import cancel
 from ramet.web.client import Client, Unreachable
 from ramet.web.server import LOOPBACK
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 Ports: TypeAlias = Mapping[str, int]
 
 _ATTEMPTS = 3
+_RESTART_PAUSE_S = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,36 @@ class Server:
     start_time: float = field(default_factory=time.time)
 
 
+class Fleet:
+    """How the launched servers are. `deaths` rises before a server comes back without the sessions that it held."""
+
+    def __init__(self) -> None:
+        self.deaths = 0
+        self.on_restart: Callable[[Server], None] = lambda _: None
+        self._down: dict[str, asyncio.Event] = {}
+        self._failure: RunError | None = None
+
+    async def recovered(self) -> None:
+        """Wait until no server is being restarted. Raises if one cannot be."""
+        while self._down:
+            await next(iter(self._down.values())).wait()
+        if self._failure is not None:
+            raise self._failure
+
+    @contextmanager
+    def restarting(self, name: str) -> Iterator[None]:
+        self.deaths += 1
+        back = self._down[name] = asyncio.Event()
+        try:
+            yield
+        except RunError as failure:
+            self._failure = self._failure or failure
+            raise
+        finally:
+            del self._down[name]
+            back.set()
+
+
 @dataclass(frozen=True, slots=True)
 class Launcher:
     log_dir: Path
@@ -50,6 +82,7 @@ class Launcher:
     venv_dir: Path = field(default_factory=venvs.default_cache)
     startup_timeout_s: float = 600
     secrets: Collection[str] = ()
+    fleet: Fleet = field(default_factory=Fleet)
 
     @asynccontextmanager
     async def running(self, entries: Sequence[Entry]) -> AsyncIterator[dict[str, Server]]:
@@ -96,14 +129,28 @@ class Launcher:
             python = entry.python
             if isinstance(python, venvs.Needs):
                 python = await venvs.interpreter_for(python, self.venv_dir, output)
-            async with running(entry.command(python, ports), output.write) as process:
-                await self._wait_until_ready(entry, url, process.exited, output)
+            start = partial(self._started, entry, entry.command(python, ports), url, output)
+            async with AsyncExitStack() as life:
+                process = await start(life)
                 ready.set_result(Server(entry.name, url, process.pid))
-                code = await asyncio.shield(process.exited)
-                logger.warning("The server %s has exited with code %d. %s", entry.name, code, output.tail())
+                while True:
+                    death = f"exited with code {await asyncio.shield(process.exited)}. {output.tail()}"
+                    logger.warning("The server %s is being restarted: it %s", entry.name, death)
+                    with self.fleet.restarting(entry.name):
+                        process = await _restarted(
+                            start, life, f"the server {entry.name} cannot be restarted. It had {death}"
+                        )
+                    self.fleet.on_restart(Server(entry.name, url, process.pid))
         except Exception as error:
             if not ready.done():
                 ready.set_exception(error)
+
+    async def _started(self, entry: Entry, command: Command, url: str, output: Output, life: AsyncExitStack) -> Process:
+        """On the same port each time, which stays reserved, so that nobody has to learn a new address."""
+        await life.aclose()
+        process = await life.enter_async_context(running(command, output.write))
+        await self._wait_until_ready(entry, url, process.exited, output)
+        return process
 
     async def _wait_until_ready(self, entry: Entry, url: str, exited: "asyncio.Task[int]", output: Output) -> None:
         deadline = time.monotonic() + self.startup_timeout_s
@@ -118,6 +165,16 @@ class Launcher:
                 raise RunError(
                     f"the server {entry.name} did not answer within {self.startup_timeout_s:g} s. {output.tail()}"
                 )
+
+
+async def _restarted(
+    start: Callable[[AsyncExitStack], Awaitable[Process]], life: AsyncExitStack, complaint: str
+) -> Process:
+    for attempt in range(_ATTEMPTS):
+        await asyncio.sleep(attempt * _RESTART_PAUSE_S)
+        with suppress(RametError, OSError):
+            return await start(life)
+    raise RunError(complaint)
 
 
 class _PortTaken(RunError):

@@ -5,6 +5,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 
 from ramet.engines.settings import Share
 from ramet.judges.pairing import Pairing
+from ramet.model.settings import Device
 from ramet.settings import Conflicts, FilePath, FolderOrHubName, Keywords, Settings, Url, code_reference
 
 POLICY = "policy"
@@ -50,7 +51,7 @@ class GenrmSettings(Settings):
 class ModelJudgeSettings(Settings):
     model: FolderOrHubName | None = None
     """The judge: `policy`, a model to load, or with `base_url` a model's name at that endpoint."""
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    device: Device = "auto"
     """Where a judge that is loaded runs."""
     verdict: Literal["text", "probabilities"] = "text"
     """`probabilities` reads the chances of the letters A and B as the judge's first token, and samples nothing."""

@@ -1,12 +1,14 @@
 """The tree learner on one device."""
 
+import gc
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ramet.errors import ConfigError
+from ramet.errors import ConfigError, RunError, describe
 from ramet.learner.base import Update
 from ramet.learner.logprobs import Logprobs, tree_logprobs
 from ramet.learner.loss import Tokens, Totals, kl_estimate, policy_loss
@@ -28,6 +30,8 @@ from ramet.model.policy import Policy
 from ramet.records import Metrics, Sample, Sampling
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _OPTIMIZER_FILE = "optimizer.safetensors"
 _DEFAULT_BUDGET = {"cpu": 1280, "cuda": 8192}
@@ -65,16 +69,13 @@ class LocalLearner:
         self._settings = settings
         self._objective = objective
         self._optimizer = Optimizer(policy, settings, total_steps)
+        self._budget = settings.micro_batch_tokens
+        self._shortages = 0
         if settings.activation_checkpointing:
             _checkpoint_layers(self._network.module)
 
     async def measure(self, samples: Sequence[Sample]) -> list[Sample]:
-        measured = list(samples)
-        for indices in self._cut(samples):
-            results = await self._policy.compute(self._measure, [samples[index] for index in indices])
-            for index, result in zip(indices, results, strict=True):
-                measured[index] = result
-        return measured
+        return await self._within_memory(partial(self._measure_all, samples), samples)
 
     async def train(self, samples: Sequence[Sample], step: int) -> Update:
         size = self._settings.train_global_batch_size or len(samples) or 1
@@ -85,6 +86,7 @@ class LocalLearner:
 
         tally = Tally(self._objective.loss)
         works = [await self._update([samples[index] for index in indices], step, tally) for indices in updates]
+        shortages, self._shortages = self._shortages, 0
         if samples and not updates:
             # Nothing to learn from, but the sampler is still checked against the learner, on one rollout.
             probe = min(samples, key=lambda sample: size_of(sample, share=self._network.shares))
@@ -94,6 +96,7 @@ class LocalLearner:
         discarded = frozenset(index for indices in updates for index in indices) - applied
         metrics = tally.metrics() | _work_metrics(works) | {"lr": self._optimizer.learning_rate(step)}
         metrics |= {"global_valid_seqs": len(samples), "global_valid_toks": _totals(samples).tokens}
+        metrics["num_out_of_memory"] = shortages
         return Update(metrics, discarded)
 
     async def save(self, folder: Path, *, optimizer: bool) -> None:
@@ -123,15 +126,55 @@ class LocalLearner:
         return [measured.get(index, sample) for index, sample in enumerate(samples)]
 
     async def _update(self, samples: list[Sample], step: int, tally: Tally) -> _Work:
-        totals, work = _totals(samples), _Work()
-        needed = [sample for sample in samples if self._needs_pass(sample)]
-        for indices in self._cut(needed):
-            await self._policy.compute(self._pass, [needed[index] for index in indices], totals, tally, work)
+        totals, needed = _totals(samples), [sample for sample in samples if self._needs_pass(sample)]
+
+        async def accumulate() -> tuple[_Work, Tally]:
+            work, own = _Work(), Tally(self._objective.loss)
+            for indices in self._cut(needed):
+                await self._policy.compute(self._pass, [needed[index] for index in indices], totals, own, work)
+            return work, own
+
+        work, own = await self._within_memory(accumulate, needed)
+        tally.merge(own)
         work.grad_norm = await self._policy.compute(self._optimizer.apply, step)
         return work
 
+    async def _measure_all(self, samples: Sequence[Sample]) -> list[Sample]:
+        measured = list(samples)
+        for indices in self._cut(samples):
+            results = await self._policy.compute(self._measure, [samples[index] for index in indices])
+            for index, result in zip(indices, results, strict=True):
+                measured[index] = result
+        return measured
+
+    async def _within_memory(self, job: Callable[[], Awaitable[T]], samples: Sequence[Sample]) -> T:
+        """Start the job again with smaller micro-batches, for good, whenever memory runs out.
+
+        All of it is repeated, since a backward pass that fails has already added to some of the gradients.
+        """
+        while True:
+            try:
+                return await job()
+            except (RuntimeError, MemoryError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+                cause = describe(error)
+            self._optimizer.discard_gradient()
+            gc.collect()
+            self._shortages += 1
+            shared = [[samples[index] for index in indices] for indices in self._cut(samples) if len(indices) > 1]
+            if not shared:
+                raise RunError(
+                    "the learner ran out of memory on a single rollout. Set policy.activation_checkpointing, or lower "
+                    f"policy.logprob_chunk_size or policy.max_total_sequence_length ({cause:.200})"
+                )
+            self._budget = max(1, max(len(pack(batch, share=self._network.shares).token_ids) for batch in shared) // 2)
+            logger.warning(
+                "The learner ran out of memory, and goes on with policy.micro_batch_tokens=%d.", self._budget
+            )
+
     def _cut(self, samples: Sequence[Sample]) -> list[list[int]]:
-        share, budget = self._network.shares, self._settings.micro_batch_tokens
+        share, budget = self._network.shares, self._budget
         if budget is None:
             # A long prompt must be held anyway. Room beside it lets its rollouts share it.
             longest = max((size_of(sample, share=share) for sample in samples), default=0)
@@ -173,6 +216,11 @@ class LocalLearner:
         work.kl += loss.kl.item()
         work.nodes += len(tree.token_ids)
         work.passes += 1
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch raises a plain `RuntimeError`."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def _totals(samples: Sequence[Sample]) -> Totals:

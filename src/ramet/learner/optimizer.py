@@ -50,6 +50,10 @@ class Optimizer:
         self._adamw.zero_grad()
         return float(norm)
 
+    def discard_gradient(self) -> None:
+        self._adamw.zero_grad()
+        self._policy.network.module.zero_grad()
+
     def save(self, path: Path) -> None:
         tensors = {
             f"{name}/{part}": tensor

@@ -78,8 +78,8 @@ class LossSettings(Settings):
     """Weight the KL term by the current probability over the sampler's."""
     use_kl_in_reward: bool = False
     """Subtract the KL term from the reward, not from the objective. Needs `reinforce_plus_plus`."""
-    use_importance_sampling_correction: bool = False
-    """Weight each token by the learner's probability over the sampler's."""
+    use_importance_sampling_correction: bool | None = None
+    """Weight each token by the learner's probability over the sampler's. Null is true with a lag."""
     truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None
     """What happens to a weight out of bounds: `tis` clamps it, `icepop` zeroes it, and `seq-mask-tis` zeroes a
     rollout whose geometric mean is out of bounds."""
@@ -120,8 +120,6 @@ class LossSettings(Settings):
         if kind is None:
             yield from self.without_effect(f"without {key}", high_key, low_key)
             return
-        if not self.use_importance_sampling_correction:
-            yield key, "needs use_importance_sampling_correction: true"
         if high is None:
             yield high_key, f"is required by {kind}"
         if low is None and kind != "tis":

@@ -44,6 +44,10 @@ class Tally:
         for name, value in values.items():
             self._values[name].append(value.double())
 
+    def merge(self, other: "Tally") -> None:
+        for name, parts in other._values.items():
+            self._values[name] += parts
+
     def metrics(self) -> Metrics:
         metrics: Metrics = {}
         for name, parts in self._values.items():

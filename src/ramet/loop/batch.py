@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
 from ramet.learner.base import Learner
 from ramet.learner.settings import LossSettings
+from ramet.loop.saved_rollouts import rollout_line
 from ramet.loop.settings import GrpoSettings
 from ramet.records import Metrics, Outcome, PromptGroupRecord, Sample
 from ramet.rewards.advantages import finish, rollout_advantages, varies
@@ -29,6 +31,13 @@ class Entry:
 
     def end(self, outcome: Outcome, reason: str) -> None:
         self.outcome, self.reason = outcome, reason
+
+    def lines(self) -> Iterator[dict[str, Any]]:
+        for index in range(len(self.record.completions)):
+            advantage = self.samples[index].advantage if index in self.samples else None
+            yield rollout_line(
+                self.record, index, outcome=self.outcome, advantage=advantage, masked=self.masked.get(index)
+            )
 
 
 def admit(record: PromptGroupRecord, settings: GrpoSettings) -> Entry:
@@ -67,7 +76,7 @@ class Batch:
         for entry, _ in (places[position] for position in update.discarded):
             if entry.outcome is Outcome.TRAINED:
                 entry.end(Outcome.FAILED, "the gradient of its update was not finite")
-        return self._metrics() | update.metrics
+        return self._metrics() | self._ages(step - 1) | update.metrics
 
     def _estimate(self) -> None:
         advantages = rollout_advantages(self._settings.adv_estimator, [entry.record.shaped for entry in self._members])
@@ -99,6 +108,11 @@ class Batch:
         for (entry, index), sample in zip(self._places(), samples, strict=True):
             entry.samples[index] = sample
 
+    def _ages(self, version: int) -> Metrics:
+        """Of the tokens in the loss, in steps."""
+        ages = [version - each for sample in self._samples() for turn in sample.turns for each in turn.versions]
+        return {"avg_trajectory_age": mean(ages), "max_trajectory_age": max(ages, default=None)}
+
     def _metrics(self) -> Metrics:
         records = [entry.record for entry in self.entries]
         outcomes = Counter(entry.outcome for entry in self.entries)
@@ -121,6 +135,9 @@ class Batch:
             name: summarize(record for record in records if record.task.env == name)
             for name in {record.task.env for record in records}
         }
+        for entry in self.entries:
+            own, name = by_environment[entry.record.task.env], f"prompts/{entry.outcome}"
+            own[name] = (own.get(name) or 0) + 1
         return metrics | labelled("env", by_environment)
 
 

@@ -4,17 +4,18 @@ A folder called `step_N` is always whole: it gets that name only once all of it 
 any of it is deleted. Old checkpoints are removed only after the new one has its name.
 """
 
+import asyncio
 import json
 import re
 import shutil
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ramet.errors import ConfigError
-from ramet.loop.run_folder import check_format, fsync
+from ramet.errors import ConfigError, RunError, describe
+from ramet.learner.base import Learner
+from ramet.loop.run_folder import check_format, fsync, replace_file
 from ramet.loop.settings import CheckpointSettings
 from ramet.records import FORMAT_VERSION, Metrics
 
@@ -62,23 +63,31 @@ class Checkpoints:
         metrics: Metrics = checkpoint.state["metrics"].get(split) or {}
         return metrics.get(name)
 
-    @asynccontextmanager
-    async def writing(self, step: int, state: Mapping[str, Any]) -> AsyncIterator[Path]:
-        """A folder to fill, which becomes the checkpoint of `step` if the block succeeds."""
+    async def save(self, step: int, state: Mapping[str, Any], learner: Learner) -> None:
+        """If the step has a checkpoint already, its weights are the same and only its state is replaced."""
+        text = json.dumps({"format_version": FORMAT_VERSION, "step": step, **state}, indent=1).encode()
+        final, draft = self._path / f"step_{step}", self._path / f"tmp_step_{step}"
         for leftover in self._path.glob("tmp_step_*"):
             shutil.rmtree(leftover)
-        draft = self._path / f"tmp_step_{step}"
-        draft.mkdir(parents=True)
         try:
-            yield draft
-            (draft / _STATE).write_text(json.dumps({"format_version": FORMAT_VERSION, "step": step, **state}, indent=1))
-            for path in (*draft.rglob("*"), draft):
-                fsync(path)
-        except Exception:
+            if final.exists():
+                replace_file(final / _STATE, text)
+            else:
+                draft.mkdir(parents=True)
+                await learner.save(draft, optimizer=self.settings.save_optimizer)
+                (draft / _STATE).write_bytes(text)
+                for path in (*draft.rglob("*"), draft):
+                    await asyncio.to_thread(fsync, path)
+                draft.rename(final)
+                fsync(self._path)
+        except Exception as error:
             shutil.rmtree(draft, ignore_errors=True)
-            raise
-        draft.rename(self._path / f"step_{step}")
-        fsync(self._path)
+            kept = (
+                f"{latest.path} is whole, and the run can resume from it"
+                if (latest := self.latest())
+                else "There is no other"
+            )
+            raise RunError(f"cannot write the checkpoint of step {step}: {describe(error)}. {kept}") from error
         for checkpoint in self.ranked()[self.settings.keep_top_k :] if self.settings.keep_top_k else ():
             if checkpoint.step != step:
                 shutil.rmtree(checkpoint.path.rename(self._path / f"tmp_{checkpoint.path.name}"))

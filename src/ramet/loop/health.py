@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 _WINDOW = 50
 _QUIET_STEPS = 5
 _MISMATCH = 1.05
+_MISMATCH_WITH_LAG = 2.0
 
 
 class Health:
@@ -35,14 +36,16 @@ class Health:
         for entry in entries:
             self.outcomes[entry.outcome] += 1
             self._recent_failures.append(entry.reason if entry.outcome is Outcome.FAILED else None)
-            place = f"Row {entry.record.task.row_index} of {entry.record.task.source}"
+            place = entry.record.task.place
             if entry.outcome in (Outcome.FAILED, Outcome.SKIPPED):
                 self._first_loss = self._first_loss or entry.reason
                 self.say_once(entry.outcome, f"{place} ended as {entry.outcome}: {entry.reason}. See the ledger.")
             elif error := entry.record.first_error:
                 self.say_once("unscored", f"{place} has a rollout that was not scored, and is left out: {error}.")
-        if (error_rate := metrics["token_mult_prob_error"] or 1) > _MISMATCH:
-            self.say_once("mismatch", f"Sampler and learner disagree: token_mult_prob_error is {error_rate:.3f}.")
+        lagging = bool(metrics["max_trajectory_age"])
+        if (gap := metrics["token_mult_prob_error"] or 1) > (_MISMATCH_WITH_LAG if lagging else _MISMATCH):
+            hint = " The weights move far within the lag, so lower it or the learning rate." if lagging else ""
+            self.say_once("mismatch", f"Sampler and learner disagree: token_mult_prob_error is {gap:.3f}.{hint}")
         self._watch_signal(entries)
 
     def check(self) -> None:
@@ -56,7 +59,8 @@ class Health:
     def check_at_end(self) -> None:
         """Raise if the whole run had nothing that it could have learned from."""
         if self._first_loss and not self.outcomes[Outcome.TRAINED] + self.outcomes[Outcome.NO_SIGNAL]:
-            raise RunError(f"all {self.outcomes.total()} prompts failed or were skipped. The first: {self._first_loss}")
+            lost = self.outcomes[Outcome.FAILED] + self.outcomes[Outcome.SKIPPED]
+            raise RunError(f"all {lost} prompts failed or were skipped. The first: {self._first_loss}")
         if self.outcomes[Outcome.NO_SIGNAL] and not self.outcomes[Outcome.TRAINED]:
             logger.warning("No prompt gave any signal, so the rewards taught the model nothing. The ledger says why.")
 

@@ -12,7 +12,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from ramet.encoding import dumps
-from ramet.errors import ConfigError
+from ramet.errors import ConfigError, RunError
 from ramet.loop.saved_rollouts import identity
 from ramet.records import FORMAT_VERSION, Metrics, Outcome, Task
 
@@ -27,8 +27,13 @@ _CONTENTS = ("config.yaml", *_LOGS, "rollouts", "comparison.json", REFERENCES)
 class RunFolder:
     """Holds the folder's lock from `__enter__` to `__exit__`, so that two runs cannot write to it at once."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, rollouts_limit: int | None = None) -> None:
+        """Beyond `rollouts_limit` bytes, the oldest rollouts are deleted."""
         self.path = path
+        self._rollouts_limit = rollouts_limit
+        self._sizes: dict[Path, int] | None = None
+        self._unsynced: list[Path] = []
+        self._rotating = False
         self._lock = FileLock(path / ".lock", timeout=0)
 
     def __enter__(self) -> Self:
@@ -76,45 +81,97 @@ class RunFolder:
             if (path := self.path / name).exists() and path.stat().st_size > sizes[name]:
                 os.truncate(path, sizes[name])
         for path in self.path.glob("rollouts/*_*.jsonl"):
-            if (number := path.stem.rpartition("_")[2]).isdigit() and int(number) > step:
+            if _step_of(path) > step:
                 path.unlink()
+        for draft in self.path.glob("rollouts/.*.tmp"):
+            draft.unlink()
         self._write_config(config)
 
     def sync(self) -> dict[str, int]:
-        """Put the metrics and the ledger on the disk, and return the sizes to resume them at."""
-        for name in _LOGS:
-            fsync(self.path / name)
+        """Put the records on the disk, and return the sizes to resume the metrics and the ledger at."""
+        written, self._unsynced = self._unsynced, []
+        with _writing(self.path):
+            for path in (*written, *(self.path / name for name in _LOGS)):
+                if path.exists():
+                    fsync(path)
         return {name: (self.path / name).stat().st_size for name in _LOGS}
 
     def write_metrics(self, split: str, step: int, metrics: Metrics) -> None:
-        self._append("metrics.jsonl", [{"split": split, "step": step, **metrics}])
+        _append(self.path / "metrics.jsonl", [{"split": split, "step": step, **metrics}])
 
     def write_ledger(self, step: int, endings: Iterable[tuple[Task, Outcome, str | None]]) -> None:
         lines = ({**identity(task), "step": step, "outcome": outcome, "reason": why} for task, outcome, why in endings)
-        self._append("ledger.jsonl", lines)
+        _append(self.path / "ledger.jsonl", lines)
 
     def rollouts_path(self, split: str, step: int) -> Path:
         return self.path / "rollouts" / f"{split}_{step:06d}.jsonl"
 
+    def write_rollouts(self, split: str, step: int, lines: Iterable[Mapping[str, Any]]) -> None:
+        with self.rollouts(split, step) as write:
+            write(lines)
+
     @contextmanager
-    def rollouts(self, split: str, step: int) -> Iterator[Callable[[Iterable[Mapping[str, Any]]], None]]:
-        """A function that writes lines through to the step's file."""
-        (self.path / "rollouts").mkdir(exist_ok=True)
-        with self.rollouts_path(split, step).open("wb") as file:
+    def rollouts(
+        self, split: str, step: int, *, live: bool = False
+    ) -> Iterator[Callable[[Iterable[Mapping[str, Any]]], None]]:
+        """A function that adds lines to the step's file, which appears only once it is whole, unless it is `live`."""
+        final = self.rollouts_path(split, step)
+        path = final if live else final.with_name(f".{final.name}.tmp")
+        with _writing(path):
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(b"")
+        try:
+            yield lambda lines: _append(path, ({"split": split, "step": step, **line} for line in lines))
+            path.replace(final)
+        finally:
+            if not live:
+                path.unlink(missing_ok=True)
+        self._unsynced.append(final)
+        self._rotate(final)
 
-            def write(lines: Iterable[Mapping[str, Any]]) -> None:
-                file.write(_lines({"split": split, "step": step, **line} for line in lines))
-                file.flush()
-
-            yield write
+    def _rotate(self, newest: Path) -> None:
+        if self._rollouts_limit is None:
+            return
+        if self._sizes is None:
+            self._sizes = {path: path.stat().st_size for path in sorted(newest.parent.glob("*_*.jsonl"), key=_step_of)}
+        self._sizes[newest] = newest.stat().st_size
+        while sum(self._sizes.values()) > self._rollouts_limit and _step_of(
+            oldest := next(iter(self._sizes))
+        ) < _step_of(newest):
+            if not self._rotating:
+                logger.info("The saved rollouts have reached max_saved_rollouts_gib, so the oldest are being deleted.")
+            self._rotating = True
+            oldest.unlink(missing_ok=True)
+            del self._sizes[oldest]
 
     def _write_config(self, config: Mapping[str, Any]) -> None:
         text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
         replace_file(self.path / "config.yaml", text.encode())
 
-    def _append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
-        with (self.path / name).open("ab") as file:
-            file.write(_lines(lines))
+
+def _step_of(rollouts: Path) -> int:
+    return int(number) if (number := rollouts.stem.rpartition("_")[2]).isdigit() else -1
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write to {path}: {error.strerror or error}") from error
+
+
+def _append(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+    """In one write, and not at all if the disk is full."""
+    data = b"".join(dumps(line) + b"\n" for line in lines)
+    with _writing(path), path.open("ab", buffering=0) as file:
+        size, left = file.tell(), memoryview(data)
+        try:
+            while left:
+                left = left[file.write(left) :]
+        except OSError:
+            file.truncate(size)
+            raise
 
 
 def check_format(version: object, path: Path) -> None:
@@ -136,7 +193,3 @@ def fsync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _lines(values: Iterable[Mapping[str, Any]]) -> bytes:
-    return b"".join(dumps(value) + b"\n" for value in values)

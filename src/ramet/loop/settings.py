@@ -1,6 +1,7 @@
-from typing import Annotated
+import re
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ramet.rewards.settings import AdvantageSettings
 from ramet.settings import Conflicts, Settings
@@ -20,8 +21,11 @@ class GrpoSettings(AdvantageSettings):
     max_rollout_turns: PositiveInt = 32
     """The most model calls in one episode."""
     max_trajectory_age_steps: NonNegativeInt = 0
-    """How many steps a rollout may lag behind the weights that train on it. Only 0, synchronous training, is
-    supported."""
+    """How many steps a rollout may lag behind the weights that train on it. Above 0, sampling goes on while the
+    learner trains, on a copy of the weights."""
+    straggler_factor: Annotated[float, Field(ge=1)] | None = 2.0
+    """With a lag, a group that a step would have to wait for is started afresh for a later one, once, if it has taken
+    this many times as long as nine in ten of its environment's groups. Null always waits."""
     overlong_filtering: bool = False
     """Keep truncated rollouts out of the loss. Their rewards still count in the baseline."""
     seq_logprob_error_threshold: Annotated[float, Field(gt=1)] | None = None
@@ -52,7 +56,7 @@ class GrpoSettings(AdvantageSettings):
     def conflicts(self) -> Conflicts:
         yield from super().conflicts()
         if self.max_trajectory_age_steps:
-            yield "max_trajectory_age_steps", "must be 0: only synchronous training is supported"
+            yield from self.without_effect("with a lag, where prompts are replaced one by one", "batch_multiplier")
         if self.num_generations_per_prompt < 2 and (self.adv_estimator.minus_baseline or self.use_dynamic_sampling):
             yield "num_generations_per_prompt", "must be at least 2, since a rollout is compared with its siblings"
         if not self.use_dynamic_sampling:
@@ -62,6 +66,14 @@ class GrpoSettings(AdvantageSettings):
             yield "stop_at_validation_metric", "and stop_at_validation_threshold must be set together"
         if not self.val_period:
             yield from self.without_effect("while val_period is 0", "stop_at_validation_metric")
+
+
+def _seconds(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(r"(\d+:){2,3}\d+", value):
+        raise ValueError(f"should be seconds, or look like DD:HH:MM:SS, not {value!r}")
+    return sum(int(part) * unit for part, unit in zip(reversed(value.split(":")), (1, 60, 3600, 86400), strict=False))
 
 
 class CheckpointSettings(Settings):
@@ -78,3 +90,16 @@ class CheckpointSettings(Settings):
     """The direction of that metric."""
     save_optimizer: bool = True
     """Save the optimiser's state, which is twice the size of the model. Without it, a resumed optimiser starts anew."""
+    checkpoint_must_save_by: Annotated[PositiveFloat | None, BeforeValidator(_seconds)] = None
+    """Save and stop by this long after the command's start: in seconds, or as `"DD:HH:MM:SS"`, in quotes."""
+
+    def conflicts(self) -> Conflicts:
+        if not self.enabled:
+            yield from self.without_effect("while checkpoints are off", "checkpoint_must_save_by")
+
+
+class WatchdogSettings(Settings):
+    timeout_s: PositiveFloat = 300.0
+    """After this long in which no group has finished and no step has moved on, say what is being waited for."""
+    stall_action: Literal["warn", "abort"] = "warn"
+    """`abort` also ends the run, after a checkpoint."""

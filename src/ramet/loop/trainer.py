@@ -1,19 +1,25 @@
-"""The training loop.
+"""The training loop, for every lag.
 
-Every prompt that is drawn ends in the ledger: with its step's outcomes, or as `unused` if the step never ends. A
-checkpoint notes how long the records were, and resuming cuts them back to that, so nothing appears twice.
+Every prompt that is drawn ends in the ledger: with its step's outcomes, or as `unused` if the run ends first. A
+checkpoint notes those that were still open, and how long the records were. Resuming runs the former again and cuts the
+latter back, so nothing is lost and nothing appears twice.
+
+Being cancelled is how the loop is told to stop. It may be while it samples or validates, but learning and saving are
+always finished first, so there is a whole state to save.
 """
 
+import asyncio
 import logging
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
 from ramet.engines.base import Engine
-from ramet.errors import ConfigError, RunError
+from ramet.errors import ConfigError, RametError
 from ramet.learner.base import Learner
 from ramet.learner.settings import LossSettings
 from ramet.loop.batch import Batch, Entry
@@ -22,9 +28,10 @@ from ramet.loop.collector import Collector
 from ramet.loop.health import Health
 from ramet.loop.observer import Observer
 from ramet.loop.run_folder import RunFolder
-from ramet.loop.saved_rollouts import rollout_line
 from ramet.loop.settings import GrpoSettings
+from ramet.loop.time_limit import TimeLimit
 from ramet.loop.validation import Validator
+from ramet.loops import uninterrupted
 from ramet.records import Metrics, Outcome
 
 logger = logging.getLogger(__name__)
@@ -49,47 +56,56 @@ class Trainer:
     folder: RunFolder
     checkpoints: Checkpoints
     observer: Observer
+    time_limit: TimeLimit
+    fingerprints: dict[str, str]
+    """Of what the run was started with, for a resumed one to compare."""
     health: Health = field(default_factory=Health)
     step: int = 0
     validation: Metrics | None = None
     """The latest validation's metrics."""
     _metrics: dict[str, Metrics] = field(default_factory=dict)
     """The present step's, under `train` and, if it was validated, `val`."""
-    _saved_step: int = 0
+    _whole: bool = True
+    """False while the weights may be ahead of the records."""
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.step = self._saved_step = state["step"]
-        self._metrics = state["metrics"]
+        self.step, self._metrics = state["step"], state["metrics"]
         self.validation = self._metrics.get("val")
         self.health.restore(state["health"])
+        self.collector.resume_at(self.step)
 
     async def run(self) -> None:
         self.observer.started(self.step, planned_steps(self.settings, self.collector.stream.limit))
-        await self._reset_engine()
-        if self.validator is not None and (asked := await self.validator.prepare()):
-            await self._reset_engine()
-            if self.step:
-                logger.warning(
-                    "%d validation prompts have no reference answer yet, and get those of step %d.", asked, self.step
-                )
-        if self.step == 0 and self.settings.val_at_start:
-            await self._validate()
         try:
-            while not self._finished():
-                await self._train_step()
-                if self._due(self.settings.val_period) or (self.settings.val_at_end and self._finished()):
-                    await self._validate()
-                if self._due(self.checkpoints.settings.save_period) or self._finished():
-                    await self._save()
-        except (RunError, ConfigError):
-            # Between steps all state is whole, so the steps since the last checkpoint need not be lost.
-            if not self.collector.drawn:
-                await self._save()
+            async with self.time_limit.running():
+                await self._train()
+        except (RametError, asyncio.CancelledError):
+            await uninterrupted(self._wind_up())
             raise
+        else:
+            await uninterrupted(self._wind_up())
         finally:
-            unused = [(task, Outcome.UNUSED, "the run ended during its step") for task in self.collector.drawn]
-            self.folder.write_ledger(self.step + 1, unused)
+            await self.collector.close()
+            unused = self.collector.stream.unsettled()
+            self.health.outcomes[Outcome.UNUSED] += len(unused)
+            with suppress(RametError):  # A full disk, which has been reported as the cause.
+                self.folder.write_ledger(
+                    self.step + 1, [(task, Outcome.UNUSED, "the run ended before its step") for task in unused]
+                )
         self.health.check_at_end()
+
+    async def _train(self) -> None:
+        await self._reset_engine()
+        await self._fix_references()
+        await self._validate_if_due()
+        while not self._finished():
+            started, busy = time.perf_counter(), self.engine.busy_seconds
+            entries, metrics = await self.collector.collect()
+            with self.time_limit.reserving("learning"):
+                await uninterrupted(self._learn(entries, metrics, started, busy))
+            await self._validate_if_due()
+            if self._due(self.checkpoints.settings.save_period):
+                await uninterrupted(self._save())
 
     def _due(self, period: int) -> bool:
         return period > 0 and self.step % period == 0
@@ -98,50 +114,52 @@ class Trainer:
         name, threshold = self.settings.stop_at_validation_metric, self.settings.stop_at_validation_threshold
         value = self._metrics.get("val", {}).get(name or "")
         reached = value is not None and threshold is not None and value >= threshold
-        return reached or self.step >= self.settings.max_num_steps or self.collector.stream.exhausted
+        return reached or self.step >= self.settings.max_num_steps or self.collector.exhausted
 
-    async def _train_step(self) -> None:
-        started, step = time.perf_counter(), self.step + 1
-        entries = await self.collector.collect()
+    async def _learn(self, entries: Sequence[Entry], collected: Metrics, started: float, busy: float) -> None:
+        step, sampled = self.step + 1, time.perf_counter()
         filled = sum(entry.outcome is Outcome.TRAINED for entry in entries)
-        sampled = time.perf_counter()
-
         self.observer.working("learning")
-        async with self.engine.updating(step):
-            metrics = await Batch(entries, self.settings, self.loss).train(self.learner, step)
-        metrics |= {"timing/rollouts": sampled - started, "timing/learning": time.perf_counter() - sampled}
-        if self.settings.use_dynamic_sampling:
-            metrics["dynamic_sampling_num_gen_batches"] = self.collector.rounds
-
-        self._record(step, entries)
-        metrics["seconds"] = time.perf_counter() - started
-        self.folder.write_metrics("train", step, metrics)
-        self.step, self._metrics = step, {"train": metrics}
-        self.observer.stepped(step, metrics, [entry.record for entry in entries])
-        self.health.observe(entries, metrics)
+        self._whole, metrics = False, None
+        try:
+            async with self.engine.updating(step):
+                metrics = await Batch(entries, self.settings, self.loss).train(self.learner, step) | collected
+            self.collector.advance()
+        finally:
+            # A step that has been learned counts, even if the sampler could not be given its weights.
+            if metrics is not None:
+                metrics["timing/rollouts"], metrics["timing/learning"] = (
+                    sampled - started,
+                    time.perf_counter() - sampled,
+                )
+                metrics["timing/sampling"] = self.engine.busy_seconds - busy
+                self._record(step, entries, metrics, started)
         self.health.check()
         self.collector.check_filled(entries, filled)
         self._require_metrics("train")
 
-    def _record(self, step: int, entries: Sequence[Entry]) -> None:
-        lines = (
-            rollout_line(
-                entry.record,
-                index,
-                outcome=entry.outcome,
-                advantage=entry.samples[index].advantage if index in entry.samples else None,
-                masked=entry.masked.get(index),
-            )
-            for entry in entries
-            for index in range(len(entry.record.completions))
-        )
-        with self.folder.rollouts("train", step) as write:
-            write(lines)
+    def _record(self, step: int, entries: Sequence[Entry], metrics: Metrics, started: float) -> None:
+        self.folder.write_rollouts("train", step, (line for entry in entries for line in entry.lines()))
         self.folder.write_ledger(step, [(entry.record.task, entry.outcome, entry.reason) for entry in entries])
-        self.collector.drawn.clear()
+        self.collector.stream.settle(entry.record.task for entry in entries)
+        self.health.observe(entries, metrics)
+        metrics["seconds"] = time.perf_counter() - started
+        self.folder.write_metrics("train", step, metrics)
+        self.step, self._metrics, self._whole = step, {"train": metrics}, True
+        self.observer.stepped(step, metrics, [entry.record for entry in entries])
 
-    async def _validate(self) -> None:
-        if self.validator is not None:
+    async def _fix_references(self) -> None:
+        if self.validator is not None and (asked := await self.validator.prepare()):
+            await self._reset_engine()
+            if self.step:
+                logger.warning(
+                    "%d validation prompts had no reference answer, and get those of step %d.", asked, self.step
+                )
+
+    async def _validate_if_due(self) -> None:
+        settings = self.settings
+        due = self._due(settings.val_period) or (settings.val_at_end and self._finished())
+        if self.validator is not None and "val" not in self._metrics and (due if self.step else settings.val_at_start):
             self.validation = self._metrics["val"] = await self.validator.run(self.step)
             await self._reset_engine()
             self._require_metrics("val")
@@ -166,16 +184,23 @@ class Trainer:
             if where == split == "train" and name not in metrics:
                 self.health.say_once(key, f"{key}: step {self.step} has no metric {name!r}, and so would rank last.")
 
+    async def _wind_up(self) -> None:
+        await self.collector.close()
+        if self._whole:
+            await self._save()
+
     async def _save(self) -> None:
-        if not self.checkpoints.settings.enabled or self.step == self._saved_step:
+        if not self.checkpoints.settings.enabled or not self.step:
             return
         self.observer.working("saving")
+        self._whole = False  # So that a save that fails is not tried again as the run ends.
         state = {
             "data": self.collector.stream.state(),
             "health": self.health.state(),
             "record_sizes": self.folder.sync(),
             "metrics": self._metrics,
+            "fingerprints": self.fingerprints,
         }
-        async with self.checkpoints.writing(self.step, state) as path:
-            await self.learner.save(path, optimizer=self.checkpoints.settings.save_optimizer)
-        self._saved_step = self.step
+        with self.time_limit.reserving("saving"):
+            await self.checkpoints.save(self.step, state, self.learner)
+        self._whole = True

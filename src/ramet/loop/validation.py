@@ -89,7 +89,10 @@ def _vote(completion: Completion) -> str | None:
 
 
 class Validator:
-    """With `strict`, sustained failure ends the run. `finished` gives a task's record, if it has one already."""
+    """`strict` is for an evaluation: sustained failure ends it, and its rollouts can be read as they are written.
+
+    `finished` gives a task's record, if it has one already.
+    """
 
     def __init__(
         self,
@@ -128,7 +131,7 @@ class Validator:
         whole, examples, recent = _Tally(count), list[PromptGroupRecord](), deque[str | None](maxlen=_WINDOW)
         several = {"set": len(self._plan.sets) > 1, "env": len(self._manager.routes) > 1}
         done, total, self.first_error = 0, self._plan.size, None
-        with self._folder.rollouts("validation", step) as write:
+        with self._folder.rollouts("validation", step, live=self._strict) as write:
             for name in self._plan.sets:
                 async with aclosing(self._records(name)) as records:
                     async for record in records:

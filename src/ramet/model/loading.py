@@ -1,12 +1,14 @@
 """Model folders and Hub models: reading them, with errors in words, and writing them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -21,7 +23,7 @@ def pick_device(settings: ModelSettings) -> torch.device:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     device = torch.device(settings.device)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ConfigError(f"policy.device: there is no {device}; torch sees {torch.cuda.device_count()} GPUs")
+        raise ConfigError(f"there is no device {device}; torch sees {torch.cuda.device_count()} GPUs")
     return device
 
 
@@ -42,6 +44,14 @@ def load_context_length(name: str) -> int | None:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
     length: int | None = getattr(config, "max_position_embeddings", None)
     return length
+
+
+def folder_of_model(name: str) -> Path | None:
+    """Where its files lie on this machine, if they do."""
+    with suppress(ValueError):
+        found = str(Path(name, "config.json")) if Path(name).is_dir() else try_to_load_from_cache(name, "config.json")
+        return Path(found).parent if isinstance(found, str) else None
+    return None
 
 
 def load_module(name: str, dtype: torch.dtype) -> Any:
@@ -95,7 +105,7 @@ def save_model(module: Any, tokenizer: Any, folder: Path) -> None:
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
         raise ConfigError(f"cannot load the model {name!r}: {' '.join(str(error).split())}") from error
 
 

@@ -1,7 +1,8 @@
-"""The policy's weights, which the local engine and the learner share, and the one thread that computes with them."""
+"""The policy's weights, which an engine and a learner may share, and the one thread that computes with them."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -41,6 +42,14 @@ class Policy:
         """Run the function off the event loop. Calls never overlap, and they run in the order they were made."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
+    def weights(self) -> dict[str, Tensor]:
+        """As the network computes with them."""
+        return {name: parameter.detach() for name, parameter in self.network.module.named_parameters()}
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in self.weights().items():
+            weight.copy_(weights[name])
+
     @torch.no_grad()
     def refresh(self) -> None:
         """Bring the network up to date with the masters."""
@@ -61,6 +70,12 @@ class Policy:
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+
+
+def checksum(weights: Mapping[str, Tensor]) -> int:
+    """Of some thousand values from each tensor, bit for bit, on whatever device."""
+    samples = (weight.flatten()[:: weight.numel() // 1021 + 1] for _, weight in sorted(weights.items()))
+    return zlib.crc32(b"".join(sample.float().cpu().numpy().tobytes() for sample in samples))
 
 
 def _accumulate_in(master: Tensor) -> Callable[[Tensor], None]:

@@ -11,12 +11,12 @@ class Clock:
     """Its deadlines stand still during any wait, such as one for the model, and start anew after the last."""
 
     def __init__(self) -> None:
-        self._waits = 0
+        self.waits = 0
         self._deadlines: dict[asyncio.Timeout, float] = {}
 
     @asynccontextmanager
     async def limit(self, seconds: float | None, complaint: str) -> AsyncIterator[None]:
-        deadline = asyncio.timeout(None if self._waits else seconds)
+        deadline = asyncio.timeout(None if self.waits else seconds)
         try:
             async with deadline:
                 if seconds is not None:
@@ -31,18 +31,18 @@ class Clock:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._waits += 1
-        if self._waits == 1:
+        self.waits += 1
+        if self.waits == 1:
             self._reschedule()
         try:
             yield
         finally:
-            self._waits -= 1
-            if not self._waits:
+            self.waits -= 1
+            if not self.waits:
                 self._reschedule()
 
     def _reschedule(self) -> None:
         now = asyncio.get_running_loop().time()
         for deadline, seconds in self._deadlines.items():
             if not deadline.expired():
-                deadline.reschedule(None if self._waits else now + seconds)
+                deadline.reschedule(None if self.waits else now + seconds)

@@ -88,6 +88,7 @@ class RecordedEpisode:
         self._group = group
         self._dialogue = dialogue
         self._clock = Clock()
+        self._scoring = False
         self._calling = asyncio.Lock()
         self._calls = 0
 
@@ -116,12 +117,28 @@ class RecordedEpisode:
         group = self._group
         return {GROUP_ID: group.nonce, GROUP_ATTEMPT: group.attempt, ROLLOUT_INDEX: self.index, GROUP_SIZE: group.size}
 
-    def deadline(self) -> AbstractAsyncContextManager[None]:
+    @property
+    def activity(self) -> str | None:
+        if self._calling.locked():
+            return "with the model"
+        if self._clock.waits:
+            return "in a queue"
+        if not self.closed:
+            return "being played"
+        return "being scored" if self._scoring else None
+
+    @asynccontextmanager
+    async def deadline(self) -> AsyncIterator[None]:
         group = self._group
         complaint = f"the environment {group.task.env!r} gave no result within its timeout_s"
         # A verifier may wait for siblings that are still being sampled.
         joint = self.closed or group.route.environment._waits_for_siblings
-        return (group.clock if joint else self._clock).limit(group.route.timeout_s, complaint)
+        self._scoring = self.closed
+        try:
+            async with (group.clock if joint else self._clock).limit(group.route.timeout_s, complaint):
+                yield
+        finally:
+            self._scoring = False
 
     async def generate(self) -> str:
         self.messages.append(dict((await self._reply(self.prompt)).message))

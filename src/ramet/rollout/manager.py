@@ -7,7 +7,10 @@ started is released. Judges and shaping see a group once, after its last attempt
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -36,11 +39,20 @@ class RolloutManager:
         self._seed = seed
         self._shaper = shaper or Shaper()
         self._retries = retries or Retries(FailureSettings())
+        self._running: dict[int, tuple[Task, float, Callable[[], str]]] = {}
         self._reported: set[tuple[str, type]] = set()
 
     async def run(self, task: Task, count: int, sampling: Sampling) -> PromptGroupRecord:
         """Run `count` rollouts of one task. The seed, the group's id and a rollout's index decide what it draws."""
         return await self.score(await self.play(task, count, sampling))
+
+    def awaited(self) -> list[str]:
+        """What each running group is waiting for, oldest first. Another thread may ask."""
+        now = time.monotonic()
+        return [
+            f"{task.place} has run for {now - since:.0f} s: {what()}."
+            for task, since, what in list(self._running.values())
+        ]
 
     async def play(self, task: Task, count: int, sampling: Sampling) -> PromptGroupRecord:
         """The group with its environment's rewards alone.
@@ -50,7 +62,7 @@ class RolloutManager:
         route = self.routes[task.env]
         group, episodes = self.begin(task, [route.model.open() for _ in range(count)], sampling)
         try:
-            with self._retries.budget() as budget:
+            with self._retries.budget() as budget, self._listed(task, lambda: _waiting_for(group, episodes)):
                 latest = best = await self._attempt(group, episodes)
                 while not _obstacle(episodes) and budget.allows_another(latest):
                     together = route.environment._scores_together
@@ -88,7 +100,9 @@ class RolloutManager:
 
     async def score(self, played: PromptGroupRecord) -> PromptGroupRecord:
         """A whole group as it was played, with its judges' rewards and shaped."""
-        completions, figures = await judged(self.routes[played.task.env].judges, played.task, played.completions)
+        judges = self.routes[played.task.env].judges
+        with self._listed(played.task, lambda: f"it is with the judge {' and '.join(judge.name for judge in judges)}"):
+            completions, figures = await judged(judges, played.task, played.completions)
         return self.shape(replace(played, completions=tuple(completions), figures={**played.figures, **figures}))
 
     def shape(self, record: PromptGroupRecord) -> PromptGroupRecord:
@@ -108,6 +122,14 @@ class RolloutManager:
                     self._report(group.task, result, "The score stands")
         for episode in episodes:
             episode.state.clear()
+
+    @contextmanager
+    def _listed(self, task: Task, what: Callable[[], str]) -> Iterator[None]:
+        self._running[id(what)] = task, time.monotonic(), what
+        try:
+            yield
+        finally:
+            del self._running[id(what)]
 
     async def _attempt(self, group: Group, episodes: Sequence[RecordedEpisode]) -> list[Completion]:
         results: list[Any]
@@ -142,6 +164,13 @@ class RolloutManager:
             self._reported.add((task.env, type(error)))
             message = "The environment %r raised %s. %s; the log has the traceback."
             logger.warning(message, task.env, describe(error), consequence, exc_info=error)
+
+
+def _waiting_for(group: Group, episodes: Sequence[RecordedEpisode]) -> str:
+    states = Counter(episode.activity for episode in list(episodes) if episode.activity)
+    counts = ", ".join(f"{number} of its {len(episodes)} rollouts {state}" for state, number in states.items())
+    counts = counts or "it is being scored as a group, or waits for a retry"
+    return f"in attempt {group.attempt + 1} with the environment {group.task.env!r}, {counts}"
 
 
 def _obstacle(episodes: Sequence[RecordedEpisode]) -> str | None:

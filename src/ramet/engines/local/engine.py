@@ -7,6 +7,7 @@ touches the decoder otherwise, so the model's thread needs no locks.
 
 import asyncio
 import math
+import time
 from collections import abc, defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -21,7 +22,7 @@ from ramet.engines.local.sampler import draw
 from ramet.engines.local.sequence import Sequence
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import ConfigError, RunError, describe
-from ramet.model.policy import Policy
+from ramet.model.policy import Policy, checksum
 from ramet.records import Sampling, Turn
 
 _GIB = 1 << 30
@@ -29,7 +30,10 @@ _DEFAULT_CACHE_GIB = 4
 
 
 class LocalEngine:
-    """An `Engine` for sequences of up to `context_length` tokens. `decode` serves to find stop strings."""
+    """An `Engine` for sequences of up to `context_length` tokens. `decode` serves to find stop strings.
+
+    It shares the policy's weights with whoever else holds them, or is a `Receiver` if nobody does.
+    """
 
     def __init__(
         self,
@@ -53,6 +57,7 @@ class LocalEngine:
         self._context_length = context_length
         self._end_ids = end_ids
         self._decode = decode
+        self.busy_seconds = 0.0
         self._version = 0
         self._weights = asyncio.Lock()
         self._pending: dict[Sequence, asyncio.Future[Turn]] = {}
@@ -94,13 +99,24 @@ class LocalEngine:
             yield
             self._version = version
 
+    async def load(self, version: int, weights: abc.Mapping[str, torch.Tensor] | None) -> int:
+        async with self.updating(version):
+            if weights is not None:
+                await self._policy.compute(self._policy.load, weights)
+            return await self._policy.compute(checksum, self._policy.weights())
+
+    def close(self) -> None:
+        self._policy.close()
+
     async def _drive(self) -> None:
         try:
             while True:
                 async with self._weights:
                     if not (batch := self._batch()):
                         return
+                    started = time.perf_counter()
                     await self._step(batch)
+                    self.busy_seconds += time.perf_counter() - started
         except Exception as error:
             failure = RunError(f"sampling failed at weight version {self._version}: {describe(error)}")
             failure.__cause__ = error

@@ -15,8 +15,9 @@ from typing import Any
 from ramet.chat import responses
 from ramet.chat.messages import TOKEN_FIELDS, without_token_fields
 from ramet.envs.base import Environment, Episode, ManagedEpisode, Reward, managed
-from ramet.envs.gym.resources import score_of
+from ramet.envs.gym.resources import check_unbroken, score_of
 from ramet.errors import BadInput, NotScored
+from ramet.fleet.launcher import Fleet
 from ramet.gateway.server import ROLLOUT_KEY, Caller, Gateway, Stranger
 from ramet.records import Prompt, Reply, Sampling
 from ramet.web.client import Client
@@ -67,10 +68,11 @@ class Strangers:
 
 
 class GymAgent(Environment):
-    """`client` and `gateway` are set once they are known."""
+    """`client`, `gateway` and `fleet` are set once they are known."""
 
     client: Client
     gateway: Gateway
+    fleet: Fleet
 
     _scores_again = False
 
@@ -90,10 +92,12 @@ class GymAgent(Environment):
         request = request | {"temperature": played.sampling.temperature, "top_p": played.sampling.top_p}
         async with played.queued(self._slots):
             with self._strangers.serving_for(played), self.gateway.admitting(played) as rollout:
+                deaths = self.fleet.deaths
                 request["metadata"] = (request.get("metadata") or {}) | {ROLLOUT_KEY: rollout}
                 result = (
                     await self.client.post("/run", episode.row | played.place | {"responses_create_params": request})
                 ).json()
+                check_unbroken(self.fleet, deaths)
                 episode.state["score"] = score_of(result, episode.row)
                 self._take_over(played, opening, result.get("response"))
 

@@ -116,7 +116,7 @@ class GymFamily:
                 await self._clients[server].require()
             environment = self.environments[name]
             assert isinstance(environment, GymAgent | GymResources)
-            environment.client = self._clients[server]
+            environment.client, environment.fleet = self._clients[server], services.fleet
             if isinstance(environment, GymAgent):
                 environment.gateway = services.gateway
 

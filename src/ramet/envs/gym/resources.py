@@ -13,6 +13,7 @@ from ramet.envs.services import DEFAULT_CONCURRENCY
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.tools import ServerToolError, ToolError
 from ramet.errors import Declined, NotScored, Outage
+from ramet.fleet.launcher import Fleet
 from ramet.records import Row, Score
 from ramet.web.client import Answer, Client, Unreachable
 
@@ -26,6 +27,7 @@ class GymResources(Environment):
     """`client` is set once the server's address is known. With a `fixed_reward`, nothing is verified."""
 
     client: Client
+    fleet = Fleet()
     verifies_groups = False
     """Whether `/verify` holds a rollout until it has the whole group."""
 
@@ -52,7 +54,7 @@ class GymResources(Environment):
         row = episode.row | {
             "responses_create_params": responses.request_of(episode.row, episode.messages, episode.tools)
         }
-        episode.state |= {"row": row, "opening": len(episode.messages), "cookies": {}}
+        episode.state |= {"row": row, "opening": len(episode.messages), "cookies": {}, "deaths": self.fleet.deaths}
         seeded = (await self._post(episode, "/seed_session", row)).json()
         if isinstance(seeded, dict):
             # Only Ramet's own servers say these things.
@@ -90,8 +92,9 @@ class GymResources(Environment):
         return answer.text
 
     async def _post(self, episode: Episode, path: str, body: Any) -> Answer:
-        """Never retried, as each of these calls may change the session."""
+        """Never repeated within an episode, as each of these calls may change the session."""
         answer = await self.client.post(path, body, cookies=episode.state["cookies"])
+        check_unbroken(self.fleet, episode.state["deaths"])
         episode.state["cookies"] |= answer.cookies
         return answer
 
@@ -110,6 +113,12 @@ class AttachedResources(GymResources):
 
     async def close(self) -> None:
         await self.client.close()
+
+
+def check_unbroken(fleet: Fleet, deaths: int) -> None:
+    """A restarted server has lost its sessions, and would go on as if the episode had done nothing."""
+    if fleet.deaths != deaths:
+        raise Outage("a server was restarted during the episode")
 
 
 def score_of(reply: Any, row: Row) -> Score:

@@ -11,9 +11,11 @@ env:
   travel: {reward: "rewards.py:names_the_city"}
 shaping:
   effort_levels: {low_string: "{effort: low}", low_weight: 1.0, low_ub: 24}
-# Nothing rewards a long answer, so without this term brevity would spread to the unmarked prompts.
+# Nothing rewards a long answer, so only this term keeps brevity from spreading to the unmarked prompts. Advantages that
+# are normalised would drown it.
 loss_fn: {reference_policy_kl_penalty: 0.1}
 grpo:
+  adv_estimator: {normalize_rewards: false}
   num_prompts_per_step: 4
   num_generations_per_prompt: 8
   max_num_steps: 40

@@ -3,7 +3,7 @@ seed: 0
 policy:
   model_name: HuggingFaceTB/SmolLM2-135M-Instruct
   optimizer: {lr: 1.0e-5}
-  generation: {max_new_tokens: 8}
+  generation: {max_new_tokens: 2}
 data:
   train: train.jsonl
   validation: validation.jsonl
@@ -18,8 +18,8 @@ judges:
     alone: true
 grpo:
   num_prompts_per_step: 4
-  num_generations_per_prompt: 6
-  max_num_steps: 30
+  num_generations_per_prompt: 8
+  max_num_steps: 20
   val_at_start: true
-  val_period: 10
-checkpointing: {save_period: 30}
+  val_period: 5
+checkpointing: {save_period: 20}

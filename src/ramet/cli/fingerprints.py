@@ -1,0 +1,68 @@
+"""Notices what has changed between a checkpoint and the run that resumes it, in the config or behind its paths."""
+
+import logging
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ramet.cli.inputs import Inputs
+from ramet.config.saved import as_saved
+from ramet.errors import ConfigError
+from ramet.settings import flattened
+
+logger = logging.getLogger(__name__)
+
+MODEL = "the starting model"
+
+_PROBES, _PROBE_BYTES = 256, 4096
+
+
+def code_files(config: Mapping[str, Any]) -> list[Path]:
+    """The files that a saved config's environments and judges name."""
+    values = (str(value) for _, value in flattened([config["env"], config["judges"]]))
+    paths = {Path(value.partition(".py:")[0] + ".py") for value in values if ".py:" in value}
+    return sorted(path for path in paths if path.is_file())
+
+
+def fingerprints(inputs: Inputs, model_folder: Path | None) -> dict[str, str]:
+    found = {str(path): zlib.crc32(path.read_bytes()) for path in code_files(as_saved(inputs.config))}
+    for name, tables in inputs.validation.items():
+        found[f"the validation set {name!r}"] = zlib.crc32(repr([table.checksum for table in tables]).encode())
+    if model_folder is not None and (files := sorted(model_folder.glob("*.safetensors"))):
+        found[MODEL] = zlib.crc32(b"".join(probe for path in files for probe in _probes(path)))
+    return {name: f"{value:08x}" for name, value in found.items()}
+
+
+def _probes(path: Path) -> Iterator[bytes]:
+    """Evenly spaced pieces, since training changes nearly every weight and a large model takes minutes to read."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        for offset in range(0, size, max(_PROBE_BYTES, size // _PROBES)):
+            file.seek(offset)
+            yield file.read(_PROBE_BYTES)
+
+
+def check_settings(inputs: Inputs, saved: Mapping[str, Any] | None) -> None:
+    now = dict(flattened(as_saved(inputs.config)))
+    before = dict(flattened(saved)) if saved else now
+    if (model := before["policy.model_name"]) != now["policy.model_name"]:
+        raise ConfigError(
+            f"policy.model_name: {inputs.config.run_dir} holds a checkpoint of {model}, and training there would "
+            "resume it. Use another run_dir for another model"
+        )
+    for key in dict.fromkeys([*now, *before]):
+        old, new = before.get(key), now.get(key)
+        if key != "run_dir" and old != new and (old or new or (key in before and key in now)):
+            logger.info("%s has changed from %s to %s.", key, old, new)
+
+
+def check_files(before: Mapping[str, str], now: Mapping[str, str], *, uses_reference: bool) -> None:
+    for name in (name for name in before if now.get(name, before[name]) != before[name]):
+        if name == MODEL and uses_reference:
+            raise ConfigError(
+                "policy.model_name: its weights have changed since the run began, so the KL term would pull towards "
+                "another model. Restore them, or start a new run_dir from a checkpoint"
+            )
+        effect = "the run goes on from its own weights" if name == MODEL else "results may not be comparable"
+        logger.warning("Since the checkpoint, %s has changed; %s.", name, effect)

@@ -1,0 +1,56 @@
+"""An engine with its own copy of the weights, which samples on while the learner changes them."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Protocol
+
+from torch import Tensor
+
+from ramet.engines.base import Request
+from ramet.errors import RunError
+from ramet.model.policy import Policy, checksum
+from ramet.records import Turn
+
+
+class Receiver(Protocol):
+    """An `Engine` that is sent its weights."""
+
+    busy_seconds: float
+
+    async def generate(self, request: Request) -> Turn: ...
+
+    async def chances(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]: ...
+
+    async def load(self, version: int, weights: Mapping[str, Tensor] | None) -> int:
+        """Sample as `version` from now on, with these weights if any are given. Returns the checksum of all it has."""
+
+
+class OwnCopy:
+    """An `Engine`. Sampling stops only while the weights are copied, and a version counts only once they match."""
+
+    def __init__(self, receiver: Receiver, source: Policy) -> None:
+        self._receiver = receiver
+        self._source = source
+        self._version: int | None = None
+
+    @property
+    def busy_seconds(self) -> float:
+        return self._receiver.busy_seconds
+
+    async def generate(self, request: Request) -> Turn:
+        return await self._receiver.generate(request)
+
+    async def chances(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]:
+        return await self._receiver.chances(prompts, token_ids)
+
+    @asynccontextmanager
+    async def updating(self, version: int) -> AsyncIterator[None]:
+        yield
+        weights = self._source.weights()
+        # Both were loaded from one folder, so the first version needs no copy.
+        confirmed = await self._receiver.load(version, None if self._version in (None, version) else weights)
+        if confirmed != await self._source.compute(checksum, weights):
+            raise RunError(
+                f"the sampler does not hold the learner's weights of version {version}, so its update was lost"
+            )
+        self._version = version

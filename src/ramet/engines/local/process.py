@@ -1,0 +1,163 @@
+"""The local engine in a child process, which has an interpreter of its own and ends when its socket closes.
+
+Calls go over that private socket. Those of one pass of the event loop travel together, and so are admitted together.
+"""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import struct
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ramet.engines.base import Request
+from ramet.engines.local.engine import LocalEngine
+from ramet.errors import RametError, RunError, describe
+from ramet.records import Turn
+
+_HEADER = struct.Struct("!Q")
+
+
+class _Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self.writer = reader, writer
+        self._outbox: list[Any] = []
+
+    def send(self, message: Any) -> None:
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(message)
+
+    async def messages(self) -> AsyncIterator[Any]:
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                (size,) = _HEADER.unpack(await self._reader.readexactly(_HEADER.size))
+                for message in pickle.loads(await self._reader.readexactly(size)):
+                    yield message
+
+    def _flush(self) -> None:
+        data, self._outbox = pickle.dumps(self._outbox), []
+        if not self.writer.is_closing():
+            self.writer.write(_HEADER.pack(len(data)) + data)
+
+
+class EngineProcess:
+    """A `Receiver`."""
+
+    def __init__(self, channel: _Channel, process: asyncio.subprocess.Process) -> None:
+        self.busy_seconds = 0.0
+        self._channel = channel
+        self._process = process
+        self._numbers = count()
+        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._failure: RunError | None = None
+
+    @classmethod
+    @asynccontextmanager
+    async def running(cls, build: Callable[[], LocalEngine]) -> AsyncIterator[Self]:
+        """`build` is called in the child, so it must be picklable."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", __name__, str(theirs.fileno())),
+                pass_fds=[theirs.fileno()],
+                stdin=asyncio.subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,
+            )
+        engine = cls(channel := _Channel(*await asyncio.open_connection(sock=ours)), process)
+        listening = asyncio.create_task(engine._listen())
+        try:
+            await engine._call("build", build)
+            yield engine
+        finally:
+            channel.writer.close()
+            with suppress(ProcessLookupError):
+                process.kill()
+            await listening
+
+    async def generate(self, request: Request) -> Turn:
+        turn: Turn = await self._call("generate", request)
+        return turn
+
+    async def chances(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]:
+        return list(await self._call("chances", prompts, token_ids))
+
+    async def load(self, version: int, weights: Mapping[str, Tensor] | None) -> int:
+        if weights is None:
+            return int(await self._call("load", version, None))
+        with tempfile.TemporaryDirectory(prefix="ramet-weights-") as folder:
+            path = Path(folder, "weights.safetensors")
+            await asyncio.to_thread(save_file, {name: weight.contiguous() for name, weight in weights.items()}, path)
+            return int(await self._call("load", version, path))
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        if self._failure is not None:
+            raise self._failure
+        result = self._calls[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
+        self._channel.send((number, method, arguments))
+        try:
+            return await result
+        finally:
+            del self._calls[number]
+            if result.cancelled():
+                self._channel.send((number, "cancel", ()))
+
+    async def _listen(self) -> None:
+        async for number, value, self.busy_seconds in self._channel.messages():  # noqa: B020
+            if (call := self._calls.get(number)) is not None and not call.done():
+                call.set_exception(value) if isinstance(value, Exception) else call.set_result(value)
+        self._failure = RunError(f"the sampler's process has died, with code {await self._process.wait()}")
+        for call in self._calls.values():
+            if not call.done():
+                call.set_exception(self._failure)
+
+
+class _Child:
+    engine: LocalEngine | None = None
+
+    def __init__(self, channel: _Channel) -> None:
+        self._channel = channel
+        self._jobs: dict[int, asyncio.Task[None]] = {}
+
+    async def serve(self) -> None:
+        async for number, method, arguments in self._channel.messages():
+            if method != "cancel":
+                self._jobs[number] = asyncio.create_task(self._answer(number, method, arguments))
+            elif job := self._jobs.pop(number, None):
+                job.cancel()
+
+    async def _answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        value: Any = None
+        try:
+            if self.engine is None:
+                self.engine = await asyncio.to_thread(arguments[0])
+            elif method == "load":
+                value = await self.engine.load(arguments[0], arguments[1] and load_file(arguments[1]))
+            else:
+                value = await getattr(self.engine, method)(*arguments)
+        except Exception as error:
+            value = error if isinstance(error, RametError) else RunError(f"the sampler failed: {describe(error)}")
+        self._jobs.pop(number, None)
+        self._channel.send((number, value, self.engine.busy_seconds if self.engine else 0.0))
+
+
+async def _main(descriptor: int) -> None:
+    await _Child(_Channel(*await asyncio.open_connection(sock=socket.socket(fileno=descriptor)))).serve()
+    os._exit(0)  # Without waiting for a forward pass.
+
+
+if __name__ == "__main__":
+    # A job scheduler signals every process, and the run may still need this one to finish its step.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    asyncio.run(_main(int(sys.argv[1])))

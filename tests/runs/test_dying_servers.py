@@ -1,0 +1,65 @@
+"""An environment's server dies during a run."""
+
+import asyncio
+import os
+import signal
+
+import psutil
+import pytest
+
+from ramet import RunError
+from ramet.engines.local.engine import LocalEngine
+from support.families import unsteady_gym
+
+
+def test_a_restarted_server_never_grades_the_sessions_that_it_has_lost(counting, monkeypatch):
+    counting.configure(env={"nemo_gym": unsteady_gym(counting)})
+    reference, lives, generate = counting.train("run_dir=reference"), counting.path / "lives", LocalEngine.generate
+    lives.unlink()
+    listed = counting.run.path / "servers.json"
+
+    async def after_a_restart(engine, request):
+        """The first episodes are seeded, and call their tools only once another process answers."""
+        if not first:
+            first.append(listed.read_text())
+            os.kill(int(lives.read_text()), signal.SIGKILL)
+        while listed.read_text() == first[0]:
+            await asyncio.sleep(0.02)
+        return await generate(engine, request)
+
+    first = []
+    monkeypatch.setattr(LocalEngine, "generate", after_a_restart)
+    run = counting.train()
+    assert [line["details"] for line in run.rollouts()] == [line["details"] for line in reference.rollouts()]
+    assert run.metrics()[0]["num_infrastructure_retries"] == 3 and "unsteady is being restarted" in run.log()
+    assert len(lives.read_text().split()) == 2 and not psutil.Process().children()
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_server_that_cannot_come_back_ends_the_run_with_the_first_cause(project, lag):
+    """Failure mode 25."""
+    source = """
+        import os, pathlib
+
+        if pathlib.Path("broken").exists():
+            raise SystemExit(3)
+
+        def custom(answer, row):
+            if row["id"] == 9:
+                pathlib.Path("broken").touch()
+                print("the disk is on fire", flush=True)
+                os._exit(7)
+            return len(answer.encode())
+    """
+    project.use(source)
+    overrides = [
+        "env.main.server=true",
+        "data.shuffle=false",
+        f"grpo={{max_num_steps: 4, max_trajectory_age_steps: {lag}}}",
+    ]
+    with pytest.raises(
+        RunError, match=r"(?s)main cannot be restarted\. It had exited with code 7.*the disk is on fire"
+    ):
+        project.train(*overrides)
+    assert "failed" not in project.run.outcomes() and project.run.accounted() and not psutil.Process().children()
+    assert project.run.checkpoints() == [f"step_{project.run.column('step')[-1]}"]
