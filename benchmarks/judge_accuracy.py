@@ -25,7 +25,7 @@ PRINCIPLES = {
     "is more positive": leaning,
     "is more negative": lambda answer, row: -leaning(answer, row),
     "is shorter": lambda answer, _: -len(answer),
-    "repeats a word of the question": lambda answer, row: answer.strip().lower() in row["messages"][-1]["content"],
+    "is longer": lambda answer, _: len(answer),
 }
 
 
@@ -35,7 +35,7 @@ def sampled_answers() -> list[list[dict]]:
         recipe = Path(ramet.__file__).parent / "recipes" / "judge"
         config = {
             "run_dir": folder,
-            "policy": {"model_name": "HuggingFaceTB/SmolLM2-135M-Instruct", "generation": {"max_new_tokens": 2}},
+            "policy": {"model_name": "HuggingFaceTB/SmolLM2-135M-Instruct", "generation": {"max_new_tokens": 5}},
             "data": {"train": str(recipe / "train.jsonl")},
             "env": {"review": {"reward": f"{recipe}/measures.py:leaning"}},
             "eval": {"num_repeats": 8, "limit": 120},

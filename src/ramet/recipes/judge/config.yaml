@@ -3,7 +3,7 @@ seed: 0
 policy:
   model_name: HuggingFaceTB/SmolLM2-135M-Instruct
   optimizer: {lr: 1.0e-5}
-  generation: {max_new_tokens: 2}
+  generation: {max_new_tokens: 5}
 data:
   train: train.jsonl
   validation: validation.jsonl
@@ -21,5 +21,5 @@ grpo:
   num_generations_per_prompt: 8
   max_num_steps: 20
   val_at_start: true
-  val_period: 5
+  val_period: 10
 checkpointing: {save_period: 20}
