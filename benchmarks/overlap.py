@@ -61,7 +61,9 @@ def train(lag: int, scale: float, steps: int) -> list[dict]:
         }
         Path(folder, "config.yaml").write_text(json.dumps(config))
         command = [sys.executable, "-m", "ramet", "train", Path(folder, "config.yaml")]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
+        subprocess.run(
+            command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        )
         return list(map(json.loads, Path(folder, "run", "metrics.jsonl").read_text().splitlines()))
 
 
@@ -76,7 +78,9 @@ def main() -> None:
     baseline = None
     for lag in (0, 2):
         lines = train(lag, scale, steps)
-        total, sampling, learning = (sum(line[key] for line in lines) for key in ("seconds", "timing/sampling", "timing/learning"))
+        total, sampling, learning = (
+            sum(line[key] for line in lines) for key in ("seconds", "timing/sampling", "timing/learning")
+        )
         baseline = baseline or total
         restarted = sum(line.get("num_restarted_stragglers", 0) for line in lines)
         print(

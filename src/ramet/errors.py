@@ -1,5 +1,16 @@
 """The errors that Ramet reports in words, without a traceback."""
 
+# How `socket`, `http.client`, aiohttp and httpx say that a call was lost. By name, so that none has to be imported.
+_LOST = {
+    "gaierror",
+    "IncompleteRead",
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "NetworkError",
+    "RemoteProtocolError",
+    "TimeoutException",
+}
+
 
 class RametError(Exception):
     """Base of the errors that Ramet raises on purpose."""
@@ -46,16 +57,21 @@ class Declined(NotScored):
     """The environment has decided not to score the rollout, so it is not asked again."""
 
 
-def is_outage(error: BaseException) -> bool:
-    """Judged by the first error in the chain of causes that tells. Many HTTP clients' errors have a status."""
+def is_outage(error: BaseException, *, in_tool: bool = False) -> bool:
+    """Decided by the first error in the chain of causes that tells. `raise ... from None` ends the chain.
+
+    In a tool, a plain 500 is no outage, as the model's arguments often cause it.
+    """
     cause: BaseException | None = error
     for _ in range(8):
-        if isinstance(cause, NotScored | BadInput | EpisodeOver | ConnectionError | TimeoutError):
-            return isinstance(cause, Outage | ConnectionError | TimeoutError)
+        if cause is None or isinstance(cause, NotScored | BadInput | EpisodeOver):
+            return isinstance(cause, Outage)
+        if isinstance(cause, ConnectionError | TimeoutError) or any(k.__name__ in _LOST for k in type(cause).__mro__):
+            return True
         for owner in (cause, getattr(cause, "response", None)):
             if type(status := getattr(owner, "status_code", None) or getattr(owner, "status", None)) is int:
-                return is_passing(status)
-        cause = cause and (cause.__cause__ or cause.__context__)
+                return is_passing(status) and not (in_tool and status == 500)
+        cause = cause.__cause__ if cause.__suppress_context__ else cause.__context__
     return False
 
 

@@ -79,7 +79,7 @@ def _file(value: object) -> Path:
     return path
 
 
-def _folder_or_hub_name(value: object) -> str:
+def folder_or_hub_name(value: object) -> str:
     path = _path(value)
     if path.is_dir():
         return str(path)
@@ -154,7 +154,7 @@ def unanchored(value: Any) -> Any:
 
 AnyPath: TypeAlias = Annotated[Path, BeforeValidator(_path)]
 FilePath: TypeAlias = Annotated[Path, BeforeValidator(_file)]
-FolderOrHubName: TypeAlias = Annotated[str, BeforeValidator(_folder_or_hub_name)]
+FolderOrHubName: TypeAlias = Annotated[str, BeforeValidator(folder_or_hub_name)]
 CodeReference: TypeAlias = Annotated[str, BeforeValidator(code_reference)]
 Keywords: TypeAlias = Annotated[dict[str, Any], AfterValidator(unanchored)]
 Url: TypeAlias = Annotated[str, AfterValidator(_url)]

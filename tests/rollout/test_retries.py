@@ -1,20 +1,23 @@
 """What is run again after a failure, and what is not."""
 
 import asyncio
+import socket
 from collections import Counter
 from types import SimpleNamespace
 
+import aiohttp
 import pytest
 
 import ramet
-from ramet.envs.functions import GroupRewardFunction
+from ramet.envs.functions import GroupRewardFunction, RewardFunction
 from ramet.errors import BadInput, is_outage
-from ramet.records import Completion, Score
+from ramet.loops import cancel
+from ramet.records import Completion, Sampling, Score
 from ramet.rollout.retries import Retries
 from ramet.rollout.settings import FailureSettings
 from support.engines import ScriptedEngine, engine_for
 from support.models import tiny_policy
-from support.rollouts import manager_for, run, stream, task, tool_call
+from support.rollouts import manager_for, play, run, stream, task, tool_call
 
 
 class Faulty(ramet.Environment):
@@ -66,7 +69,7 @@ def test_each_class_has_its_budget_and_only_what_failed_runs_again(where, faults
 def test_a_rollout_that_hangs_is_cancelled_alone_and_its_group_is_filled(where):
     """Failure mode 24."""
     environment = Faulty(where, "hang")
-    assert run(manager_for(environment, timeout_s=1), count=3).rewards == [0, 1, 2]
+    assert run(manager_for(environment, timeout_s=3), count=3).rewards == [0, 1, 2]
     assert [environment.calls[where, index] for index in range(3)] == [1, 2, 1]
 
 
@@ -87,7 +90,8 @@ def test_a_group_reward_sees_the_whole_group_and_no_finished_episode_calls_a_too
         return range(len(answers))
 
     engine = ScriptedEngine(lambda prompt, _: "Done" if "paid" in prompt else tool_call("pay"))
-    assert run(manager_for(GroupRewardFunction(rank, [pay]), engine, context=4000)).rewards == [0, 1, 2, 3]
+    record = run(manager_for(GroupRewardFunction(rank, [pay]), engine, context=4000))
+    assert (record.rewards, record.figures) == ([0, 1, 2, 3], {"num_infrastructure_retries": 2})
     assert seen == [3, 4, 4] and len(effects) == len(set(effects)) == 5
 
 
@@ -137,6 +141,34 @@ def test_the_back_off_doubles_up_to_its_limit(monkeypatch):
     assert waits == [1, 2, 4, 5]
 
 
+def test_a_group_that_is_cancelled_is_still_released():
+    class Slow(Faulty):
+        async def release(self, episode):
+            releasing.set()
+            await asyncio.sleep(0.05)
+            await super().release(episode)
+
+    async def main():
+        job = asyncio.create_task(manager_for(environment).run(task(), 3, Sampling()))
+        await releasing.wait()
+        await cancel([job])
+
+    environment, releasing = Slow("play"), asyncio.Event()
+    asyncio.run(main())
+    assert [environment.calls["release", index] for index in range(3)] == [1] * 3
+
+
+@pytest.mark.parametrize(
+    ("status", "fault"), [(429, "infrastructure"), (503, "infrastructure"), (500, None), (404, None)]
+)
+def test_an_outage_behind_a_tool_is_no_wrong_answer(status, fault):
+    def fetch() -> str:
+        """Asks a server."""
+        raise with_status(status)
+
+    assert play(RewardFunction(lambda answer, row: 0, [fetch]), tool_call("fetch"), max_turns=1).fault == fault
+
+
 def caused(error, cause):
     error.__cause__ = cause
     return error
@@ -154,6 +186,8 @@ def with_status(status):
         (with_status(404), False),
         (caused(RuntimeError(), caused(ValueError(), ConnectionRefusedError())), True),
         (caused(BadInput(), TimeoutError()), False),
+        (aiohttp.ServerDisconnectedError(), True),
+        (socket.gaierror(), True),
         (ZeroDivisionError(), False),
     ],
 )

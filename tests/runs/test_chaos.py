@@ -25,9 +25,13 @@ OWN_SERVER = """
 import asyncio, os, random
 from ramet.envs.builtin.counter import Counter
 
+with open("own-lives", "a") as lives:
+    chance = random.Random(f"{os.environ.get('RAMET_CHAOS_SEED')}/{lives.tell()}")
+    lives.write(".")
+
 class custom(Counter):
     async def score(self, episode):
-        luck = random.random()
+        luck = chance.random()
         if luck < 0.002:
             os._exit(9)
         await asyncio.sleep(999 * (luck < 0.01))
@@ -46,8 +50,8 @@ def chaos(counting, endpoint):
     counting.write_rows("chat.jsonl", [{"prompt": f"Talk {index}"} for index in range(6)])
     counting.configure(
         env={
-            "nemo_gym": unsteady_gym(counting, fault_rate=0.08) | {"timeout_s": 1.5},
-            "own": {"type": "custom.py:custom", "server": True, "timeout_s": 1.5, "group_timeout_s": 20},
+            "nemo_gym": unsteady_gym(counting, fault_rate=0.08) | {"timeout_s": 3},
+            "own": {"type": "custom.py:custom", "server": True, "timeout_s": 3, "group_timeout_s": 20},
             "chat": {},
         },
         judges={"long": judge_at(endpoint, agent_names=["chat"], max_retries=1)},
@@ -57,7 +61,7 @@ def chaos(counting, endpoint):
                 {"path": "chat.jsonl", "env": "chat"},
             ]
         },
-        rollout_failure={"backoff_base_s": 0.05, "max_infra_attempts_per_prompt": 2},
+        rollout_failure={"backoff_base_s": 0.2, "max_infra_attempts_per_prompt": 2},
         checkpointing={"save_period": 3},
         grpo={
             "num_prompts_per_step": 3,

@@ -52,6 +52,7 @@ def test_a_server_that_cannot_come_back_ends_the_run_with_the_first_cause(projec
             return len(answer.encode())
     """
     project.use(source)
+    project.configure(rollout_failure={"backoff_base_s": 0.2, "max_infra_attempts_per_prompt": 9})
     overrides = [
         "env.main.server=true",
         "data.shuffle=false",

@@ -1,11 +1,13 @@
 """Runs that are stopped, killed or short of room, and what they leave."""
 
+import json
 import resource
 import signal
 import subprocess
 import time
 from contextlib import contextmanager
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -52,7 +54,15 @@ def test_a_stopped_run_resumes_as_if_unbroken(project, monkeypatch, number, prom
     assert resumed.without_timing() == whole.without_timing() and torch.equal(resumed.weights(4), whole.weights(4))
 
 
-def test_buffered_and_running_prompts_are_trained_after_a_resume(project):
+def jump_clock(monkeypatch, module, condition):
+    """For that module, time stands still until the condition holds, and then a day has passed."""
+    now = time.monotonic()
+    monkeypatch.setattr(
+        f"ramet.loop.{module}.time", SimpleNamespace(monotonic=lambda: time.monotonic() + 86400 if condition() else now)
+    )
+
+
+def test_buffered_and_running_prompts_are_trained_after_a_resume(project, monkeypatch):
     """Failure mode 28: 8 are trained, 2 buffered and 4 in flight when the watchdog stops the run."""
     project.write_rows("train.jsonl", [{"prompt": f"Row {index}", "id": index} for index in range(20)])
     source = """
@@ -60,12 +70,16 @@ def test_buffered_and_running_prompts_are_trained_after_a_resume(project):
         from rewards import noise
 
         async def custom(answer, row, hang=()):
+            with open("asked", "a") as file:
+                file.write(".")
             await asyncio.sleep(999 * (row["id"] in hang))
             return noise(answer, row)
     """
     project.use(source)
+    asked = project.write("asked", "")
+    jump_clock(monkeypatch, "watchdog", lambda: len(asked.read_text()) == 14 * 4)
     grpo = "grpo={max_trajectory_age_steps: 2, num_prompts_per_step: 2, max_num_steps: 99, straggler_factor: null}"
-    stalling = ["env.main.args.hang=[8, 9, 10, 12]", "stall_watchdog={timeout_s: 3, stall_action: abort}"]
+    stalling = ["env.main.args.hang=[8, 9, 10, 12]", "stall_watchdog={timeout_s: 0.5, stall_action: abort}"]
     with pytest.raises(RunError, match=r"Row 8 of train\.jsonl has run for \d+ s: .* 4 of its 4 rollouts being scored"):
         project.train(grpo, "data.shuffle=false", *stalling)
     assert [line["outcome"] for line in project.run.accounted()] == ["trained"] * 8 + ["unused"] * 6
@@ -83,7 +97,7 @@ def test_the_watchdog_names_what_blocks_the_event_loop(project):
         import pathlib, time
 
         async def custom(answer, row):
-            while "is blocked" not in pathlib.Path("run/logs/ramet.log").read_text():
+            while "blocked in custom" not in pathlib.Path("run/logs/ramet.log").read_text():
                 time.sleep(0.5)
             return len(answer)
         """
@@ -92,15 +106,16 @@ def test_the_watchdog_names_what_blocks_the_event_loop(project):
     assert "No progress for" in log and "The event loop is blocked in custom" in log
 
 
-def test_a_wall_clock_budget_saves_and_stops(project):
-    project.use(
-        "import asyncio\nasync def custom(answer, row):\n  return await asyncio.sleep(99 * (row['id'] == 7), 1)"
-    )
-    result = ramet.train(
-        project.config, [*FOUR_STEPS, "checkpointing.checkpoint_must_save_by='00:00:00:05'"], quiet=True
-    )
+def test_a_wall_clock_budget_saves_and_stops_and_the_validation_is_made_up(project, monkeypatch):
+    settings = [*FOUR_STEPS, "checkpointing={checkpoint_must_save_by: '00:03:00:00', keep_top_k: null}"]
+    with monkeypatch.context() as patch:
+        jump_clock(patch, "time_limit", (project.run.path / "rollouts/train_000002.jsonl").exists)
+        result = ramet.train(project.config, settings, quiet=True)
     assert (result.finished, result.steps, result.model_dir.parent.name) == (False, 2, "step_2")
-    assert [line["outcome"] for line in project.run.accounted()[6:]] == ["unused"] * 3
+    assert project.run.column("step", "validation") == [1] and len(project.run.accounted()) == 6
+    assert ramet.train(project.config, settings, quiet=True).finished
+    saved = json.loads((result.model_dir.parent / "state.json").read_text())
+    assert saved["metrics"]["val"]["reward"] == project.run.column("reward", "validation")[1]
 
 
 @contextmanager

@@ -57,3 +57,25 @@ def test_an_evaluation_takes_its_opponents_from_its_baseline_or_says_that_it_has
     assert chat.evaluate("eval.baseline=old").column(WIN_RATE, "validation") == [1]
     alone = chat.evaluate("run_dir=alone")
     assert alone.column(WIN_RATE, "validation") == [0.5] and "judged against itself" in alone.log()
+
+
+@pytest.mark.parametrize(
+    ("judge", "reply"),
+    [
+        ({"type": "genrm_compare", "answer_bonus": 1, "group_answer_length_penalty_coeff": 1}, '{"score_1": 3}'),
+        ({"comparison_strategy": "all_pairs", "both_orders": False}, "<answer>1</answer>"),
+    ],
+)
+def test_neither_brevity_nor_position_wins_a_duel(chat, endpoint, monkeypatch, judge, reply):
+    script_replies(monkeypatch, ["a"])
+    endpoint.script = lambda _: reply
+    chat.configure(judges={"long": judge_at(endpoint) | judge})
+    chat.write_rows("held-out.jsonl", [{"prompt": "Question", "reference_answer": "bb", "expected_answer": "Gold"}])
+    assert chat.evaluate().column(WIN_RATE, "validation") == [0.5] and "Gold" in str(endpoint.requests[0])
+
+
+def test_gyms_form_of_an_evaluation_keeps_its_opponents(chat, monkeypatch):
+    script_replies(monkeypatch, ["bb"])
+    chat.write_rows("held-out.jsonl", [{"prompt": "Question", "reference_answer": "a"}])
+    chat.evaluate("eval.gym_output=out.jsonl")
+    assert rewards(chat.rescore("out.jsonl")) == [1]

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from ramet import ConfigError, RunError
+from ramet.config.load import read_config
 from ramet.judges.genrm_terms import decoration
 from ramet.judges.settings import GenrmSettings
 from ramet.judges.verdicts import ScoresAndRanking
@@ -280,3 +281,28 @@ def test_a_wrong_judge_is_refused(project, judge, message):
     project.configure(judges={"panel": judge})
     with pytest.raises(ConfigError, match=message):
         project.train()
+
+
+def test_a_rollout_without_siblings_gets_no_made_up_reward(endpoint):
+    with pytest.raises(RunError, match="no other rollout to compare it with"):
+        judged(judge_at(endpoint, "genrm_compare"), ["alone"])
+
+
+def test_equal_answers_share_a_bonus(endpoint):
+    assert rewards(judged(judge_at(endpoint, "genrm_compare", answer_bonus=0.5), "aaa")) == [3.5] * 3
+
+
+def test_a_saved_config_means_what_the_original_did(chat, endpoint):
+    endpoint.script = prefers_longer
+    (chat.path / "policy").mkdir()
+    far = judge_at(endpoint, model="/models/judge")
+    near = {"type": "pairwise", "model": "policy", "verdict": "probabilities"}
+    chat.configure(
+        judges={"no_secret": far, "near": near},
+        shaping={"length_penalty": {"agent_overrides": {"main": {"total_bonus": 1}}}},
+    )
+    saved = chat.train("grpo.max_num_steps=1").path / "config.yaml"
+    config, problems = read_config(saved, ["shaping.length_penalty.default.longest_total_penalty=2"], "train")
+    rules = config.shaping.length_penalty.rules_for("main")
+    assert (problems, rules.total_bonus, rules.longest_total_penalty) == ([], 1, 2)
+    assert endpoint.requests[0]["model"] == "/models/judge" and config.judges["near"].is_policy

@@ -78,7 +78,9 @@ def found(lines):
     return {(line["row"]["id"], line["answer"]): (line["raw_reward"], line["reward"]) for line in lines}
 
 
-every_lag = pytest.mark.parametrize("lag", [f"grpo.max_trajectory_age_steps={lag}" for lag in (0, 2)])
+every_lag = pytest.mark.parametrize(
+    "lag", ["grpo.max_trajectory_age_steps=0", "grpo={max_trajectory_age_steps: 2, straggler_factor: null}"]
+)
 
 
 @every_lag
@@ -95,7 +97,7 @@ def test_training_validation_eval_and_rescore(shaped, lag):
 @every_lag
 def test_a_retried_attempt(shaped, endpoint, lag):
     shaped.use(FLAKY, "type")
-    run = shaped.train(lag, "grpo={num_prompts_per_step: 1, straggler_factor: null}")
+    run = shaped.train(lag, "grpo.num_prompts_per_step=1")
     assert found(run.rollouts()) == expected()
     assert run.column("num_infrastructure_retries") == [1] * 3 and len(endpoint.requests) == 3 * 12
 

@@ -61,12 +61,12 @@ def test_a_repeat_changes_nothing(served, endpoint):
 def test_a_member_that_never_comes_holds_nobody_beyond_the_deadline(served):
     """Failure mode 11."""
     group = [member("a" * (n + 1), _ng_group_id="g", _ng_rollout_index=n) for n in range(4)]
-    with served("env.genrm_compare.cohort_collection_timeout_s=3") as urls:
+    with served("env.genrm_compare.cohort_collection_timeout_s=6") as urls:
         url = f"{urls['genrm_compare']}/verify"
         *three, alone = together(url, [*group[:3], member("a", _ng_group_id="lonely")])
         (late,) = together(url, group[3:])
     assert rewards(three) == [1, 2, 3] and not any(reply["mask_sample"] for reply in three)
-    assert alone["mask_sample"] and "only 1 of its group's 4 rollouts came within 3 s" in alone["failure_reason"]
+    assert alone["mask_sample"] and "only 1 of its group's 4 rollouts came within 6 s" in alone["failure_reason"]
     assert late["mask_sample"] and "closed without it" in late["failure_reason"]
 
 

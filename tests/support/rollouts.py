@@ -31,7 +31,7 @@ def manager_for(environment, engine=None, *, timeout_s=20.0, max_turns=8, seed=0
     return RolloutManager(
         {"main": Route(environment, model_for(engine, **model), max_turns, timeout_s)},
         seed,
-        retries=Retries(FailureSettings(backoff_base_s=0), ordered=True),
+        retries=Retries(FailureSettings(backoff_base_s=0), patience=20),
     )
 
 

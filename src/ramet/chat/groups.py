@@ -9,7 +9,7 @@ from ramet.records import Row
 
 TASK_INDEX, ROLLOUT_INDEX = "_ng_task_index", "_ng_rollout_index"
 GROUP_ID, GROUP_ATTEMPT = "_ng_group_id", "_ng_group_attempt"
-GROUP_SIZE = "_ramet_group_size"
+GROUP_SIZE, OPPONENT = "_ramet_group_size", "_ramet_opponent"
 
 
 def prompt_key(row: Row) -> str:

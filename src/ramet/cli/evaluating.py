@@ -141,11 +141,9 @@ def _finished(folder: RunFolder) -> bool:
 def _decisive(config: dict[str, Any]) -> object:
     """The settings that decide a rollout and its reward. Rows are compared one by one."""
     generation = config["policy"]["generation"] | dict.fromkeys(("base_url", "max_connections", "request_timeout_s"))
-    return (
-        config["seed"],
-        config["policy"] | {"generation": generation},
-        [config[key] for key in ("env", "judges", "grpo", "data")],
-    )
+    sections = [config[key] for key in ("seed", "env", "judges", "grpo", "data")]
+    # A judge compares with the baseline's answers.
+    return sections, config["policy"] | {"generation": generation}, config["judges"] and config["eval"]["baseline"]
 
 
 async def rescore(inputs: Inputs, source: Path, output: Path, stack: AsyncExitStack) -> int:

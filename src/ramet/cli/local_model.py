@@ -86,7 +86,8 @@ def _load(inputs: Inputs, weights: str, stack: AsyncExitStack, *, trainable: boo
     settings = inputs.config.policy
     tokenizer = _open_tokenizer(settings.tokenizer, weights)
     formats = _formats(inputs, tokenizer, load_context_length(weights))
-    policy = load_policy(settings, weights, trainable=trainable)
+    device = settings.device if trainable else settings.generation.device or settings.device
+    policy = load_policy(settings.model_copy(update={"device": device}), weights, trainable=trainable)
     stack.callback(policy.close)
     module = policy.network.module
     precision, millions = str(module.dtype).removeprefix("torch."), module.num_parameters() / 1e6

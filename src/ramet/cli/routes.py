@@ -75,7 +75,14 @@ def manager_for(
         for name, settings in inputs.settings.items()
     }
     return RolloutManager(
-        routes, config.seed, shaper, Retries(config.rollout_failure, ordered=ordered, recovered=inputs.fleet.recovered)
+        routes,
+        config.seed,
+        shaper,
+        Retries(
+            config.rollout_failure,
+            patience=config.policy.batch_wait_s if ordered else None,
+            recovered=inputs.fleet.recovered,
+        ),
     )
 
 

@@ -45,10 +45,12 @@ def open_judges(
     for name, settings in inputs.config.judges.items():
         judged = [environment for environment in judges if settings.judges(environment, inputs.names)]
         strategy: Strategy
+        for_duels = None
         try:
             if settings.calls_a_model:
                 model = policy[judged[0]] if policy and settings.is_policy else _model(name, settings, stack, loaded)
                 strategy = PairwiseJudge(settings, model, inputs.config.seed)
+                for_duels = PairwiseJudge(settings.for_duels(), model, inputs.config.seed)
             elif settings.type == REMOTE:
                 strategy = remote = RemoteJudge(name, settings)
                 stack.push_async_callback(remote.client.close)
@@ -56,7 +58,7 @@ def open_judges(
                 strategy = inputs.strategies[name]
         except ConfigError as error:
             raise ConfigError(f"judges.{name}: {error}") from error
-        judge = Judge(name, settings, strategy)
+        judge = Judge(name, settings, strategy, for_duels)
         for environment in judged:
             judges[environment].append(judge)
     return judges

@@ -67,8 +67,10 @@ async def _assemble(
     learner = LocalLearner(model.policy, model.tokenizer, config.policy, _objective(config), steps)
     if resumed:
         learner.restore(resumed.path)
-    watchdog = Watchdog(run.display, config.stall_watchdog, manager.awaited)
-    plan, budget = validation_plan(run.inputs, ordered=ordered), config.checkpointing.checkpoint_must_save_by
+    watchdog = Watchdog(
+        run.display, config.stall_watchdog, manager.awaited, lambda: (model.policy.calls, model.engine.busy_seconds)
+    )
+    plan, budget = validation_plan(run.inputs, ordered=ordered), config.checkpointing.budget_s
     trainer = Trainer(
         settings=grpo,
         loss=config.loss,
@@ -79,7 +81,7 @@ async def _assemble(
         folder=run.folder,
         checkpoints=checkpoints,
         observer=watchdog,
-        time_limit=TimeLimit(budget and run.started + budget),
+        time_limit=TimeLimit(None if budget is None else run.started + budget),
         fingerprints=_fingerprints(run, resumed),
     )
     return trainer, watchdog

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ramet.config.schema import Config
-from ramet.settings import MASK, is_secret
+from ramet.settings import MASK, is_secret, map_leaves
 
 _URL_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^/@\s]+(?=@)")
 
@@ -12,8 +12,9 @@ _URL_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^/@\s]+(?=@)")
 def as_saved(config: Config) -> dict[str, Any]:
     """Every setting, with absolute paths and masked secrets. It is itself a config that can be run."""
     values = config.model_dump(mode="json")
-    # An environment's name is no secret's, whatever it ends in.
-    return {**_masked(values), "env": {name: _masked(section) for name, section in values["env"].items()}}
+    # The name of an environment or a judge is no secret's, whatever it ends in.
+    named = {key: {name: _masked(section) for name, section in values[key].items()} for key in ("env", "judges")}
+    return {**_masked(values), **named, "shaping": map_leaves(values["shaping"], _masked)}
 
 
 def _masked(value: Any, *, secret: bool = False) -> Any:

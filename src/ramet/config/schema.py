@@ -143,6 +143,8 @@ class Config(Settings):
             yield "deterministic", "cannot be true with a lag, where timing decides which weights sample a token"
         if grpo.max_trajectory_age_steps and not self.loss.use_importance_sampling_correction:
             yield "loss_fn.use_importance_sampling_correction", "cannot be false with a lag"
+        if grpo.max_trajectory_age_steps and policy.changed("batch_wait_s"):
+            yield "policy.batch_wait_s", "has no effect with a lag"
         rollouts = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
         per_update = policy.train_global_batch_size or rollouts
         if per_update > rollouts:

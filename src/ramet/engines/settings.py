@@ -14,7 +14,7 @@ class GenerationSettings(Settings):
     """The engine. `local` is Ramet's own. `openai` asks an endpoint for the model called `policy.model_name`, and
     cannot be trained."""
     device: Device | None = None
-    """In training, give the local engine a copy of the weights on this device. Null takes `policy.device`."""
+    """Where the local engine runs. In training it then has a copy of the weights. Null takes `policy.device`."""
     own_process: bool = False
     """In training, give the local engine a process of its own. Weights reach it through a temporary file."""
     base_url: Url | None = None

@@ -37,7 +37,9 @@ class RemoteEnvironment(Environment):
         self._settings = settings
         self._needs = _needs(settings.requirements) if settings.requirements else None
         self._concurrency = within_file_limit(settings.max_concurrency or DEFAULT_CONCURRENCY, files_each=2)
-        self._slots: dict[int, asyncio.Semaphore] = {}
+        self._slots = asyncio.Semaphore(self._concurrency)
+        self._entrance = asyncio.Lock()
+        """One group takes its slots at a time, or several could each hold too few."""
         self._stack = AsyncExitStack()
         self._together = True
 
@@ -68,12 +70,13 @@ class RemoteEnvironment(Environment):
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
         played = list(map(managed, episodes))
-        slots = self._slots.setdefault(len(played), asyncio.Semaphore(max(1, self._concurrency // len(played))))
         async with AsyncExitStack() as stack:
             with ExitStack() as waiting:
                 for episode in played:
                     waiting.enter_context(episode.away())
-                await stack.enter_async_context(slots)
+                async with self._entrance:
+                    for _ in played[: self._concurrency]:
+                        await stack.enter_async_context(self._slots)
             prompt = played[0].prompt
             request = {
                 "row": played[0].row,

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import socket
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, get_type_hints
@@ -13,7 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from ramet.envs.calling import call
-from ramet.errors import ConfigError, NotScored, describe
+from ramet.errors import ConfigError, Outage, describe, is_outage
 from ramet.records import Tool
 
 logger = logging.getLogger(__name__)
@@ -59,7 +58,7 @@ class Toolbox:
             self.schemas.append({"type": "function", "function": described})
 
     async def run(self, name: str, arguments: Any, episode: object) -> str:
-        """The result as text. Raises `ToolError` for a fault of the model, and `NotScored` for any other."""
+        """The result as text. Raises `ToolError` for a fault of the model, and `Outage` for any other."""
         if name not in self._tools:
             raise ToolError(f"there is no tool {name!r:.60}; the tools are {', '.join(self._tools)}")
         function, model, takes_episode = self._tools[name]
@@ -73,21 +72,13 @@ class Toolbox:
             result = await call(partial(function, **values, **({"episode": episode} if takes_episode else {})))
             text = result if isinstance(result, str) else to_json(result, fallback=str).decode()
         except Exception as error:
-            if _is_outage(error):
-                raise NotScored(f"the tool {name} failed: {describe(error)}") from error
+            if is_outage(error, in_tool=True):
+                raise Outage(f"the tool {name} failed: {describe(error)}") from error
             if (name, type(error)) not in self._reported:
                 self._reported.add((name, type(error)))
                 logger.info("The tool %s raised %s, which the model is told.", name, describe(error), exc_info=error)
             raise ToolError(describe(error)[:_MAX_ERROR_LENGTH]) from error
         return text.encode(errors="replace").decode()
-
-
-def _is_outage(error: BaseException | None, depth: int = 8) -> bool:
-    """HTTP clients wrap these errors in their own. A tool that says `raise ... from None` has dealt with one."""
-    if error is None or not depth:
-        return False
-    cause = error.__cause__ if error.__suppress_context__ else error.__context__
-    return isinstance(error, ConnectionError | TimeoutError | socket.gaierror) or _is_outage(cause, depth - 1)
 
 
 class _WithoutTitles(GenerateJsonSchema):

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ramet.chat.groups import ROLLOUT_INDEX, TASK_INDEX
+from ramet.chat.groups import OPPONENT, ROLLOUT_INDEX, TASK_INDEX
 from ramet.encoding import dumps
 from ramet.envs.gym.entries import AGENTS
 from ramet.errors import ConfigError
@@ -26,6 +26,8 @@ def write_gym_files(rollouts: Path, output: Path, tasks: Iterable[Task], model: 
             index, task = known[line["group_id"]]
             place = {TASK_INDEX: index, ROLLOUT_INDEX: line["index"], "agent_ref": {"type": AGENTS, "name": task.env}}
             rollout = gym_rollout(completion_of(line), task, model) | place
+            if line["opponent"] is not None:
+                rollout[OPPONENT] = line["opponent"]
             (failed if line["error"] else scored).write(dumps(rollout) + b"\n")
             inputs.write(
                 dumps(task.row | {"responses_create_params": rollout["responses_create_params"]} | place) + b"\n"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ramet.chat.groups import GROUP_ID, TASK_INDEX, group_key
+from ramet.chat.groups import GROUP_ID, OPPONENT, TASK_INDEX, group_key
 from ramet.data.rows import prompt_of, route
 from ramet.data.table import Table
 from ramet.encoding import dumps
@@ -25,6 +25,7 @@ from ramet.rollout.metrics import Summary
 from ramet.rollout.replay import Replay
 
 _GROUPS_AT_ONCE = 64
+_JUDGED_BY = ("principle", "reference_answer")
 _VERDICT_KEYS = (
     "reward",
     "reward_components",
@@ -108,20 +109,30 @@ class Rescorer:
         return graded
 
     def _task(self, line: dict[str, Any]) -> Task:
-        if "turns" in line:
-            # The environment adds to the prompt again, so this is the row's, not the saved conversation.
-            row, named = line["row"], {"task_source": line["env"]}
-            prompt = prompt_of(
-                row, next((t.source.system_prompt for t in self._tables if t.source.name == line["source"]), None)
-            )
-        else:
-            row = named = {key: value for key, value in line.items() if key != "response" and key not in _VERDICT_KEYS}
-            if (task := self._row_of(prompt := prompt_of(row), row)) is not None:
-                return task
+        task = self._saved_task(line) if "turns" in line else self._gym_task(line)
+        opponent = line.get("opponent" if "turns" in line else OPPONENT)
+        return replace(
+            task,
+            validating=opponent is not None or ("turns" in line and line["split"] == "validation"),
+            opponent=opponent,
+        )
+
+    def _saved_task(self, line: dict[str, Any]) -> Task:
+        # The environment adds to the prompt again, so this is the row's, not the saved conversation.
+        system = next(
+            (table.source.system_prompt for table in self._tables if table.source.name == line["source"]), None
+        )
+        return Task("", self._route({"task_source": line["env"]}), prompt_of(line["row"], system), line["row"])
+
+    def _gym_task(self, line: dict[str, Any]) -> Task:
+        row = {key: value for key, value in line.items() if key != "response" and key not in _VERDICT_KEYS}
+        if (task := self._row_of(prompt := prompt_of(row), row)) is None:
+            return Task("", self._route(row), prompt, row)
+        return replace(task, row=task.row | {key: row[key] for key in _JUDGED_BY if row.get(key) is not None})
+
+    def _route(self, row: Row) -> str:
         only = set(self._names.values())
-        task = Task("", only.pop() if len(only) == 1 else route(named, self._names), prompt, row)
-        opponent = line.get("opponent") if "turns" in line else None
-        return replace(task, validating=opponent is not None, opponent=opponent)
+        return only.pop() if len(only) == 1 else route(row, self._names)
 
     def _row_of(self, prompt: Prompt, kept: Row) -> Task | None:
         if self._rows is None:
@@ -157,7 +168,7 @@ def _group_key(line: dict[str, Any]) -> Hashable:
     # Without an id or an index, only lines that also agree on their expected answer can be taken for siblings.
     named = any(line.get(key) is not None for key in (GROUP_ID, TASK_INDEX, "prompt_id"))
     routed = str(line.get("agent_ref")), str(line.get("task_source"))
-    return group_key(line), routed, named or str(line.get("expected_answer"))
+    return group_key(line), routed, named or (str(line.get("expected_answer")), str(line.get("reference_answer")))
 
 
 def _replay(line: dict[str, Any]) -> Replay:

@@ -5,7 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -172,8 +172,10 @@ async def _restarted(
 ) -> Process:
     for attempt in range(_ATTEMPTS):
         await asyncio.sleep(attempt * _RESTART_PAUSE_S)
-        with suppress(RametError, OSError):
+        try:
             return await start(life)
+        except (RametError, OSError) as error:
+            logger.warning("A restart has failed: %s", error)
     raise RunError(complaint)
 
 

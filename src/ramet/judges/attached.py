@@ -25,6 +25,8 @@ class Judge:
     name: str
     settings: GroupJudgeSettings
     strategy: Strategy
+    for_duels: Strategy | None = None
+    """Replaces it against an opponent."""
     _seen: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -33,25 +35,39 @@ class Judge:
 
     async def judge(self, task: Task, responses: Sequence[Response]) -> Comparison:
         """In validation, a reward is 1, 0.5 or 0 for a win, a tie or a loss against the task's opponent."""
-        conversation, principle = task.prompt.messages, task.row.get("principle")
-        if not (task.validating and self.needs_opponent):
-            return await self.compare(conversation, responses, principle, _reference(task.row))
-        if task.opponent is None:
-            return Comparison([None] * len(responses), {}, error="there is no reference answer to compare with")
-        # By their answers alone, as the opponent has no reasoning or token count for a length term to look at.
-        answers = list(dict.fromkeys(response.answer for response in responses))
-        pairs = ([Response(answer), Response(task.opponent)] for answer in answers)
-        duels = await all_of(self.compare(conversation, pair, principle, None) for pair in pairs)
-        results = dict(zip(answers, (_win(*duel.rewards) for duel in duels), strict=True))
+        if task.validating and self.needs_opponent:
+            if task.opponent is None:
+                return Comparison([None] * len(responses), {}, error="there is no reference answer to compare with")
+            return await self._duels(task, [response.answer for response in responses], task.opponent)
+        if len(responses) < 2:
+            return Comparison([None], {}, error="its group has no other rollout to compare it with")
+        return await self.compare(task.prompt.messages, responses, task.row.get("principle"), _reference(task.row))
+
+    async def _duels(self, task: Task, answers: Sequence[str], opponent: str) -> Comparison:
+        """Of answers alone, as the opponent has no reasoning or token count."""
+        conversation, principle, reference = (
+            task.prompt.messages,
+            task.row.get("principle"),
+            _reference(task.row, but=opponent),
+        )
+        rivals = [answer for answer in dict.fromkeys(answers) if answer.strip() != opponent.strip()]
+        pairs = ([Response(answer), Response(opponent)] for answer in rivals)
+        duels = await all_of(self.compare(conversation, pair, principle, reference, self.for_duels) for pair in pairs)
+        results = dict(zip(rivals, (_win(*duel.rewards) for duel in duels), strict=True))
         counts: Counter[str] = Counter()
         for duel in duels:
             counts.update({name: value for name, value in duel.metrics.items() if name.startswith("num_")})
-        wins = [results[response.answer] for response in responses]
+        wins = [results.get(answer, 0.5) for answer in answers]
         counts.update({"num_duels": len(decided := [win for win in wins if win is not None]), "num_wins": sum(decided)})
         return Comparison(wins, dict(counts), error=next((duel.error for duel in duels if duel.error), None))
 
     async def compare(
-        self, conversation: Sequence[Message], responses: Sequence[Response], principle: object, reference: str | None
+        self,
+        conversation: Sequence[Message],
+        responses: Sequence[Response],
+        principle: object,
+        reference: str | None,
+        strategy: Strategy | None = None,
     ) -> Comparison:
         """Never raises, but for a fault that every comparison would meet."""
         settings, deadline = self.settings, asyncio.timeout(self.settings.timeout_s)
@@ -59,7 +75,8 @@ class Judge:
         try:
             async with deadline:
                 result = _checked(
-                    await self.strategy.compare(conversation, responses, principle, reference), len(responses)
+                    await (strategy or self.strategy).compare(conversation, responses, principle, reference),
+                    len(responses),
                 )
         except RunError as error:
             raise RunError(f"judges.{self.name}: {error}") from error
@@ -96,8 +113,9 @@ class Judge:
         return self._seen[topic] == 1
 
 
-def _reference(row: Row) -> str | None:
-    return next((str(row[name]) for name in _REFERENCE_FIELDS if row.get(name) not in (None, "")), None)
+def _reference(row: Row, but: str | None = None) -> str | None:
+    given = (str(row[name]) for name in _REFERENCE_FIELDS if row.get(name) not in (None, ""))
+    return next((text for text in given if text != but), None)
 
 
 def _win(ours: float | None, theirs: float | None) -> float | None:

@@ -20,10 +20,13 @@ _DECORATIONS = (
 def with_terms(settings: GenrmSettings, responses: Sequence[Response], scores: Sequence[float]) -> list[float]:
     rewards, top = list(scores), top_scorers(scores, settings.top_percentile)
     reasoning, answer = _lengths(settings, responses)
-    for bonus, lengths in ((settings.reasoning_bonus, reasoning), (settings.answer_bonus, answer)):
+    bonuses = ((settings.reasoning_bonus, reasoning, "reasoning"), (settings.answer_bonus, answer, "answer"))
+    for bonus, lengths, part in bonuses:
         rivals = top if settings.bonus_rule == "shortest_of_top" else range(len(scores))
-        if (shortest := min((i for i in rivals if lengths[i]), key=lengths.__getitem__, default=None)) in top:
-            rewards[shortest or 0] += bonus
+        texts = [getattr(response, part).strip() for response in responses]
+        shortest = min((index for index in rivals if lengths[index]), key=lengths.__getitem__, default=None)
+        for index in top if shortest is not None and shortest in top else ():
+            rewards[index] += bonus * (texts[index] == texts[shortest or 0])
     # Saying nothing must not be the way to be brief, or plain.
     densities = [decoration(response.answer) for response in responses]
     terms = (

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ramet.errors import ConfigError
+from ramet.errors import ConfigError, NotScored
 from ramet.judges.settings import GENRM, PAIRWISE, GroupJudgeSettings
 from ramet.records import Message, Prompt
 
@@ -84,6 +84,8 @@ class Prompter:
             added = ({"role": role, "content": text} for role, text in parts.items() if text)
             messages = (*case.conversation, *added)
         else:
+            if case.principle and "{principle}" not in self._template:
+                raise NotScored(f"the row has a principle, and {settings.prompt_template} has no {{principle}} for it")
             slots = {
                 "conversation": self._shown(_transcript(case.conversation)),
                 "principle": case.principle or _PRINCIPLE,

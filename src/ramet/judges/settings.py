@@ -1,12 +1,21 @@
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+)
 
 from ramet.engines.settings import Share
 from ramet.judges.pairing import Pairing
 from ramet.model.settings import Device
-from ramet.settings import Conflicts, FilePath, FolderOrHubName, Keywords, Settings, Url, code_reference
+from ramet.settings import Conflicts, FilePath, Keywords, Settings, Url, code_reference, folder_or_hub_name, unanchored
 
 POLICY = "policy"
 PAIRWISE, GENRM, REMOTE = KINDS = ("pairwise", "genrm_compare", "remote")
@@ -49,7 +58,9 @@ class GenrmSettings(Settings):
 
 
 class ModelJudgeSettings(Settings):
-    model: FolderOrHubName | None = None
+    base_url: Url | None = None
+    """An OpenAI-style endpoint, up to and including `/v1`; for `remote`, the server."""
+    model: str | None = None
     """The judge: `policy`, a model to load, or with `base_url` a model's name at that endpoint."""
     device: Device = "auto"
     """Where a judge that is loaded runs."""
@@ -83,6 +94,13 @@ class ModelJudgeSettings(Settings):
     extra_body: Keywords = Field(default_factory=dict)
     """Laid over each request to an endpoint."""
 
+    @field_validator("model", mode="before")
+    @classmethod
+    def _located(cls, model: object, info: ValidationInfo) -> object:
+        """Only a model that is loaded here can be a folder."""
+        is_name = model in (None, POLICY) or info.data.get("base_url", True)
+        return unanchored(model) if is_name else folder_or_hub_name(model)
+
 
 class GroupJudgeSettings(GenrmSettings, ModelJudgeSettings):
     type: Annotated[str, BeforeValidator(_type)]
@@ -101,8 +119,6 @@ class GroupJudgeSettings(GenrmSettings, ModelJudgeSettings):
     """In validation and `ramet eval`, compare each rollout with a fixed answer, or with its siblings."""
     timeout_s: PositiveFloat = 1800.0
     """How long the judging of one group may take, with its wait for a turn."""
-    base_url: Url | None = None
-    """An OpenAI-style endpoint, up to and including `/v1`; for `remote`, the server."""
     api_key: str | None = None
     """Sent there as a bearer token."""
     args: Keywords = Field(default_factory=dict)
@@ -116,6 +132,11 @@ class GroupJudgeSettings(GenrmSettings, ModelJudgeSettings):
     def is_policy(self) -> bool:
         return self.calls_a_model and self.model == POLICY and self.base_url is None
 
+    def for_duels(self) -> Self:
+        """Any lead is a whole win, so neither a position nor a small term for length may give one."""
+        terms = (name for name in GenrmSettings.model_fields if name.endswith(("_bonus", "_coeff")))
+        return self.model_copy(update={"both_orders": True, **dict.fromkeys(terms, 0.0)})
+
     def judges(self, environment: str, aliases: Mapping[str, str]) -> bool:
         return self.agent_names is None or environment in map(aliases.get, self.agent_names)
 
@@ -125,13 +146,13 @@ class GroupJudgeSettings(GenrmSettings, ModelJudgeSettings):
         if self.type in KINDS:
             yield from self.without_effect("unless type is a class", "args")
         else:
-            yield from self.without_effect("on a class, which takes args", "base_url", "api_key")
+            yield from self.without_effect("on a class, which takes args", "api_key")
         if self.type == REMOTE and self.base_url is None:
             yield "base_url", "is required by the type remote"
         if self.calls_a_model:
             yield from self._model_conflicts()
         else:
-            shared = ("max_concurrency", "max_retries") if self.type == REMOTE else ()
+            shared = ("base_url", "max_concurrency", "max_retries") if self.type == REMOTE else ()
             keys = (name for name in ModelJudgeSettings.model_fields if name not in shared)
             yield from self.without_effect(f"unless type is {PAIRWISE} or {GENRM}", *keys)
 

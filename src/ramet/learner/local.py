@@ -90,7 +90,10 @@ class LocalLearner:
         if samples and not updates:
             # Nothing to learn from, but the sampler is still checked against the learner, on one rollout.
             probe = min(samples, key=lambda sample: size_of(sample, share=self._network.shares))
-            await self._policy.compute(torch.no_grad()(self._pass), [probe], _totals([probe]), tally, _Work())
+            check = torch.no_grad()(self._pass)
+            await self._within_memory(
+                partial(self._policy.compute, check, [probe], _totals([probe]), tally, _Work()), [probe]
+            )
 
         applied = {index for indices, work in zip(updates, works, strict=True) if _finite(work) for index in indices}
         discarded = frozenset(index for indices in updates for index in indices) - applied

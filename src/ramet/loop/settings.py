@@ -57,6 +57,8 @@ class GrpoSettings(AdvantageSettings):
         yield from super().conflicts()
         if self.max_trajectory_age_steps:
             yield from self.without_effect("with a lag, where prompts are replaced one by one", "batch_multiplier")
+        else:
+            yield from self.without_effect("without a lag", "straggler_factor")
         if self.num_generations_per_prompt < 2 and (self.adv_estimator.minus_baseline or self.use_dynamic_sampling):
             yield "num_generations_per_prompt", "must be at least 2, since a rollout is compared with its siblings"
         if not self.use_dynamic_sampling:
@@ -68,12 +70,11 @@ class GrpoSettings(AdvantageSettings):
             yield from self.without_effect("while val_period is 0", "stop_at_validation_metric")
 
 
-def _seconds(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    if not re.fullmatch(r"(\d+:){2,3}\d+", value):
-        raise ValueError(f"should be seconds, or look like DD:HH:MM:SS, not {value!r}")
-    return sum(int(part) * unit for part, unit in zip(reversed(value.split(":")), (1, 60, 3600, 86400), strict=False))
+def _duration(value: object) -> str:
+    # Without quotes, YAML reads 1:00:00:00 as a number in base 60, which is two and a half days.
+    if not isinstance(value, str) or not re.fullmatch(r"(\d+:){2,3}\d+", value):
+        raise ValueError(f'should look like "DD:HH:MM:SS", in quotes, not {value!r}')
+    return str(value)
 
 
 class CheckpointSettings(Settings):
@@ -90,8 +91,15 @@ class CheckpointSettings(Settings):
     """The direction of that metric."""
     save_optimizer: bool = True
     """Save the optimiser's state, which is twice the size of the model. Without it, a resumed optimiser starts anew."""
-    checkpoint_must_save_by: Annotated[PositiveFloat | None, BeforeValidator(_seconds)] = None
-    """Save and stop by this long after the command's start: in seconds, or as `"DD:HH:MM:SS"`, in quotes."""
+    checkpoint_must_save_by: Annotated[str, BeforeValidator(_duration)] | None = None
+    """Save and stop by this long after the command's start, as `"DD:HH:MM:SS"` or `"HH:MM:SS"`."""
+
+    @property
+    def budget_s(self) -> int | None:
+        if self.checkpoint_must_save_by is None:
+            return None
+        parts = map(int, reversed(self.checkpoint_must_save_by.split(":")))
+        return sum(part * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
 
     def conflicts(self) -> Conflicts:
         if not self.enabled:
@@ -100,6 +108,6 @@ class CheckpointSettings(Settings):
 
 class WatchdogSettings(Settings):
     timeout_s: PositiveFloat = 300.0
-    """After this long in which no group has finished and no step has moved on, say what is being waited for."""
+    """Once no group has finished and the policy has been idle for this long, say what is being waited for."""
     stall_action: Literal["warn", "abort"] = "warn"
-    """`abort` also ends the run, after a checkpoint."""
+    """`abort` also ends the run, after a checkpoint. It may come before a rollout's deadline and its retry."""

@@ -12,7 +12,7 @@ class TimeLimit:
     def __init__(self, end: float | None = None) -> None:
         self.reached = False
         self._end = end
-        self._reserves: dict[str, float] = {}
+        self.reserves: dict[str, float] = {}
         self._timeout: asyncio.Timeout | None = None
 
     @asynccontextmanager
@@ -33,10 +33,12 @@ class TimeLimit:
     def reserving(self, activity: str) -> Iterator[None]:
         started = time.monotonic()
         yield
-        self._reserves[activity] = max(self._reserves.get(activity, 0), time.monotonic() - started)
+        self.reserves[activity] = max(self.reserves.get(activity, 0), time.monotonic() - started)
         self._reschedule()
 
     def _reschedule(self) -> None:
         if self._end is not None and self._timeout is not None and not self._timeout.expired():
-            left = self._end - sum(self._reserves.values()) - time.monotonic()
+            # Until a save has been timed, it is taken to last as long as learning does.
+            reserves = {"saving": self.reserves.get("learning", 0)} | self.reserves
+            left = self._end - sum(reserves.values()) - time.monotonic()
             self._timeout.reschedule(asyncio.get_running_loop().time() + left)

@@ -13,7 +13,6 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
@@ -72,6 +71,7 @@ class Trainer:
         self.step, self._metrics = state["step"], state["metrics"]
         self.validation = self._metrics.get("val")
         self.health.restore(state["health"])
+        self.time_limit.reserves |= state["reserves"]
         self.collector.resume_at(self.step)
 
     async def run(self) -> None:
@@ -79,25 +79,21 @@ class Trainer:
         try:
             async with self.time_limit.running():
                 await self._train()
-        except (RametError, asyncio.CancelledError):
-            await uninterrupted(self._wind_up())
+        except (Exception, asyncio.CancelledError):
+            try:
+                await uninterrupted(self._wind_up())
+            except RametError as later:
+                logger.warning("As the run ended: %s.", later)
             raise
-        else:
-            await uninterrupted(self._wind_up())
-        finally:
-            await self.collector.close()
-            unused = self.collector.stream.unsettled()
-            self.health.outcomes[Outcome.UNUSED] += len(unused)
-            with suppress(RametError):  # A full disk, which has been reported as the cause.
-                self.folder.write_ledger(
-                    self.step + 1, [(task, Outcome.UNUSED, "the run ended before its step") for task in unused]
-                )
+        await uninterrupted(self._wind_up())
         self.health.check_at_end()
 
     async def _train(self) -> None:
         await self._reset_engine()
         await self._fix_references()
+        # A run that was stopped in a validation makes it up, so that its checkpoint is ranked by it.
         await self._validate_if_due()
+        await uninterrupted(self._save())
         while not self._finished():
             started, busy = time.perf_counter(), self.engine.busy_seconds
             entries, metrics = await self.collector.collect()
@@ -186,8 +182,15 @@ class Trainer:
 
     async def _wind_up(self) -> None:
         await self.collector.close()
-        if self._whole:
-            await self._save()
+        try:
+            if self._whole:
+                await self._save()
+        finally:
+            unused = self.collector.stream.unsettled()
+            self.folder.write_ledger(
+                self.step + 1, [(task, Outcome.UNUSED, "the run ended before its step") for task in unused]
+            )
+            self.health.outcomes[Outcome.UNUSED] += len(unused)
 
     async def _save(self) -> None:
         if not self.checkpoints.settings.enabled or not self.step:
@@ -200,6 +203,7 @@ class Trainer:
             "record_sizes": self.folder.sync(),
             "metrics": self._metrics,
             "fingerprints": self.fingerprints,
+            "reserves": self.time_limit.reserves,
         }
         with self.time_limit.reserving("saving"):
             await self.checkpoints.save(self.step, state, self.learner)

@@ -23,12 +23,22 @@ _LISTED = 5
 
 
 class Watchdog:
-    """An `Observer` that passes all on, and takes any news as progress. `awaited` lists the running groups."""
+    """An `Observer` that passes all on, and takes any news as progress, and any change of `pulse`.
 
-    def __init__(self, observer: Observer, settings: WatchdogSettings, awaited: Callable[[], Sequence[str]]) -> None:
+    `awaited` lists the running groups.
+    """
+
+    def __init__(
+        self,
+        observer: Observer,
+        settings: WatchdogSettings,
+        awaited: Callable[[], Sequence[str]],
+        pulse: Callable[[], object] = lambda: None,
+    ) -> None:
         self._observer = observer
         self._settings = settings
         self._awaited = awaited
+        self._pulse = pulse
         self._activity = "starting"
         self._since = time.monotonic()
         self._cause: str | None = None
@@ -81,8 +91,10 @@ class Watchdog:
     def _watch(
         self, loop: asyncio.AbstractEventLoop, thread: int, done: threading.Event, abort: Callable[[], None]
     ) -> None:
-        patience, reported = self._settings.timeout_s, (0.0, 0.0)
+        patience, reported, pulse = self._settings.timeout_s, (0.0, 0.0), self._pulse()
         while not done.wait(min(patience / 4, 5)):
+            if pulse != (pulse := self._pulse()):
+                self._since = time.monotonic()
             since = self._since
             # While one stall lasts, the pauses between its reports double.
             if (waited := time.monotonic() - since) < (2 * reported[1] if reported[0] == since else patience):

@@ -24,6 +24,7 @@ class Policy:
 
     def __init__(self, network: Network, dtype: torch.dtype = torch.float32, *, trainable: bool = True) -> None:
         self.network = network
+        self.calls = 0
         self.masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="ramet-model")
@@ -40,6 +41,7 @@ class Policy:
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run the function off the event loop. Calls never overlap, and they run in the order they were made."""
+        self.calls += 1
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     def weights(self) -> dict[str, Tensor]:

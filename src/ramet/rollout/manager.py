@@ -19,6 +19,7 @@ from ramet.envs.base import Environment
 from ramet.envs.scores import checked, one_each
 from ramet.errors import BadInput, Declined, NotScored, describe, is_outage
 from ramet.judges.panel import judged
+from ramet.loops import uninterrupted
 from ramet.records import Completion, PromptGroupRecord, Sampling, Score, Task
 from ramet.rewards.shaping.pipeline import Shaper
 from ramet.rollout.episode import Group, RecordedEpisode, Route
@@ -115,13 +116,16 @@ class RolloutManager:
         for episode in episodes:
             episode.close()
             episode.started = False
-        if type(environment).release is not Environment.release:
-            releases = (asyncio.wait_for(environment.release(episode), _RELEASE_TIMEOUT_S) for episode in started)
-            for result in await asyncio.gather(*releases, return_exceptions=True):
-                if isinstance(result, Exception):
-                    self._report(group.task, result, "The score stands")
+        if started and type(environment).release is not Environment.release:
+            await uninterrupted(self._free(group, started))
         for episode in episodes:
             episode.state.clear()
+
+    async def _free(self, group: Group, episodes: Sequence[RecordedEpisode]) -> None:
+        releases = (asyncio.wait_for(group.route.environment.release(each), _RELEASE_TIMEOUT_S) for each in episodes)
+        for result in await asyncio.gather(*releases, return_exceptions=True):
+            if isinstance(result, Exception):
+                self._report(group.task, result, "The score stands")
 
     @contextmanager
     def _listed(self, task: Task, what: Callable[[], str]) -> Iterator[None]:

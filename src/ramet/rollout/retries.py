@@ -1,6 +1,7 @@
 """Whether a group's failed rollouts get another attempt, and when."""
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from itertools import count
 
 from ramet.records import Completion
 from ramet.rollout.settings import FailureSettings
+
+logger = logging.getLogger(__name__)
 
 
 async def _at_once() -> None:
@@ -17,16 +20,20 @@ async def _at_once() -> None:
 class Retries:
     """`recovered` returns once no server is being restarted, so that no attempt is spent on one.
 
-    If they are `ordered`, retries start together, once every running group has finished or waits for one. Timing then
-    does not decide which batches they join.
+    With `patience`, retries start together, once every running group has finished or waits for one, so that timing does
+    not decide which batches they join. They wait only that many seconds, since the others may need what they hold.
     """
 
     def __init__(
-        self, settings: FailureSettings, *, ordered: bool = False, recovered: Callable[[], Awaitable[None]] = _at_once
+        self,
+        settings: FailureSettings,
+        *,
+        patience: float | None = None,
+        recovered: Callable[[], Awaitable[None]] = _at_once,
     ) -> None:
         self.settings = settings
         self.recovered = recovered
-        self._ordered = ordered
+        self._patience = patience
         self._tickets = count()
         self._running: set[int] = set()
         self._waiting: dict[int, asyncio.Future[None]] = {}
@@ -42,22 +49,20 @@ class Retries:
             self._start_round()
 
     async def next_round(self, ticket: int) -> None:
-        if self._ordered:
-            turn = self._waiting[ticket] = asyncio.get_running_loop().create_future()
-            self._start_round()
-            await turn
+        if self._patience is None:
+            return
+        turn = self._waiting[ticket] = asyncio.get_running_loop().create_future()
+        # Not at once, or the group that arrives last would go on ahead of the others.
+        asyncio.get_running_loop().call_soon(self._start_round)
+        await asyncio.wait([turn], timeout=self._patience)
+        if self._waiting.pop(ticket, None):
+            logger.info("A retry has waited for policy.batch_wait_s, and goes ahead. That may change the rounding.")
 
     def _start_round(self) -> None:
         if len(self._waiting) == len(self._running):
             waiting, self._waiting = self._waiting, {}
             for _, turn in sorted(waiting.items()):
-                # Not at once, or the group that arrives last would go on ahead of the others.
-                asyncio.get_running_loop().call_soon(_wake, turn)
-
-
-def _wake(turn: asyncio.Future[None]) -> None:
-    if not turn.cancelled():
-        turn.set_result(None)
+                turn.set_result(None)
 
 
 class Budget:

@@ -16,6 +16,7 @@ from typing import Any
 from aiohttp import web
 
 from ramet.chat import responses
+from ramet.chat.groups import ROLLOUT_INDEX
 from ramet.chat.messages import without_token_fields
 from ramet.data.rows import prompt_of
 from ramet.encoding import dumps
@@ -149,8 +150,11 @@ class ResourcesServer:
             session.episode.close()
         if not self._route.scores_groups:
             return reply(body | (await self._score([session]))[0])
+        # Siblings may well say the same, so only an index or an id can show that a request is a repeat.
+        named = body.get(ROLLOUT_INDEX) is not None or body["response"].get("id")
+        content = f"{seed_of(dumps(body['response'])):x}" if named else secrets.token_hex(8)
         try:
-            return reply(body | await self._cohorts.join(body, f"{seed_of(dumps(body['response'])):x}", session))
+            return reply(body | await self._cohorts.join(body, content, session))
         except Outage as error:
             return reply(body | verdict(Completion((), (), Score(), error=str(error), fault="infrastructure")))
 

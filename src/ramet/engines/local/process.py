@@ -6,6 +6,7 @@ Calls go over that private socket. Those of one pass of the event loop travel to
 import asyncio
 import os
 import pickle
+import shutil
 import signal
 import socket
 import struct
@@ -17,6 +18,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -54,10 +56,11 @@ class _Channel:
 class EngineProcess:
     """A `Receiver`."""
 
-    def __init__(self, channel: _Channel, process: asyncio.subprocess.Process) -> None:
+    def __init__(self, channel: _Channel, process: asyncio.subprocess.Process, folder: str) -> None:
         self.busy_seconds = 0.0
         self._channel = channel
         self._process = process
+        self._parcel = Path(folder, "weights.safetensors")
         self._numbers = count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._failure: RunError | None = None
@@ -67,15 +70,16 @@ class EngineProcess:
     async def running(cls, build: Callable[[], LocalEngine]) -> AsyncIterator[Self]:
         """`build` is called in the child, so it must be picklable."""
         ours, theirs = socket.socketpair()
+        folder = tempfile.mkdtemp(prefix="ramet-weights-")
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", __name__, str(theirs.fileno())),
+                *(sys.executable, "-P", "-m", __name__, str(theirs.fileno()), folder),
                 pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,
             )
-        engine = cls(channel := _Channel(*await asyncio.open_connection(sock=ours)), process)
+        engine = cls(channel := _Channel(*await asyncio.open_connection(sock=ours)), process, folder)
         listening = asyncio.create_task(engine._listen())
         try:
             await engine._call("build", build)
@@ -85,6 +89,7 @@ class EngineProcess:
             with suppress(ProcessLookupError):
                 process.kill()
             await listening
+            shutil.rmtree(folder, ignore_errors=True)
 
     async def generate(self, request: Request) -> Turn:
         turn: Turn = await self._call("generate", request)
@@ -96,10 +101,15 @@ class EngineProcess:
     async def load(self, version: int, weights: Mapping[str, Tensor] | None) -> int:
         if weights is None:
             return int(await self._call("load", version, None))
-        with tempfile.TemporaryDirectory(prefix="ramet-weights-") as folder:
-            path = Path(folder, "weights.safetensors")
-            await asyncio.to_thread(save_file, {name: weight.contiguous() for name, weight in weights.items()}, path)
-            return int(await self._call("load", version, path))
+        try:
+            await asyncio.to_thread(
+                save_file, {name: each.contiguous() for name, each in weights.items()}, self._parcel
+            )
+        except (OSError, SafetensorError) as error:
+            raise RunError(
+                f"cannot hand the weights to the sampler in {self._parcel} (TMPDIR moves it): {error}"
+            ) from error
+        return int(await self._call("load", version, self._parcel))
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         if self._failure is not None:
@@ -152,12 +162,13 @@ class _Child:
         self._channel.send((number, value, self.engine.busy_seconds if self.engine else 0.0))
 
 
-async def _main(descriptor: int) -> None:
+async def _main(descriptor: int, folder: str) -> None:
     await _Child(_Channel(*await asyncio.open_connection(sock=socket.socket(fileno=descriptor)))).serve()
+    shutil.rmtree(folder, ignore_errors=True)  # The run may have been killed.
     os._exit(0)  # Without waiting for a forward pass.
 
 
 if __name__ == "__main__":
     # A job scheduler signals every process, and the run may still need this one to finish its step.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    asyncio.run(_main(int(sys.argv[1])))
+    asyncio.run(_main(int(sys.argv[1]), sys.argv[2]))

@@ -1,6 +1,6 @@
 from typing import Annotated, Literal, TypeAlias, get_args
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationInfo, field_serializer, field_validator
 
 from ramet.settings import Conflicts, Settings
 
@@ -132,10 +132,17 @@ class LengthPenaltySettings(Settings):
     @field_validator("agent_overrides")
     @classmethod
     def _complete(cls, overrides: dict[str, LengthRules | None], info: ValidationInfo) -> dict[str, LengthRules]:
-        """Completed at once, since a saved config no longer tells which keys were set."""
         default: LengthRules = info.data.get("default", LengthRules())
         return {
             name: default.model_copy(update=rules.model_dump(exclude_unset=True)) if rules else default
+            for name, rules in overrides.items()
+        }
+
+    @field_serializer("agent_overrides")
+    def _differences(self, overrides: dict[str, LengthRules]) -> dict[str, dict[str, object]]:
+        """So that in a saved config too, a change of `default` reaches the other keys."""
+        return {
+            name: {key: value for key, value in rules if value != getattr(self.default, key)}
             for name, rules in overrides.items()
         }
 
