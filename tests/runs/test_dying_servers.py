@@ -35,7 +35,7 @@ def test_a_restarted_server_never_grades_the_sessions_that_it_has_lost(counting,
     assert len(lives.read_text().split()) == 2 and not psutil.Process().children()
 
 
-@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("lag", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_server_that_cannot_come_back_ends_the_run_with_the_first_cause(project, lag):
     """Failure mode 25."""
     source = """

@@ -100,6 +100,7 @@ def test_a_copy_of_the_weights_changes_no_bit_without_a_lag(project):
     assert copied.without_timing() == shared.without_timing() and torch.equal(copied.weights(2), shared.weights(2))
 
 
+@pytest.mark.slow
 def test_a_sampler_that_dies_ends_the_run_at_once_with_a_checkpoint(project):
     """Failure mode 25."""
     project.use(

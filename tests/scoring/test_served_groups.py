@@ -58,6 +58,7 @@ def test_a_repeat_changes_nothing(served, endpoint):
         assert sorted(rewards(runs)) == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_a_member_that_never_comes_holds_nobody_beyond_the_deadline(served):
     """Failure mode 11."""
     group = [member("a" * (n + 1), _ng_group_id="g", _ng_rollout_index=n) for n in range(4)]

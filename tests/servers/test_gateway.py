@@ -8,6 +8,7 @@ import pytest
 
 from ramet.envs.agents import AgentEnvironment, function_agent
 from ramet.envs.services import Services
+from ramet.fleet.launcher import Fleet
 from ramet.gateway.server import Gateway
 from ramet.records import Sampling
 from support.endpoint import fetch
@@ -35,7 +36,9 @@ def within_a_rollout(agent, *replies, **options):
         environment = AgentEnvironment(function_agent(play, 1), 1, lambda answer, row: 1.0, together=False)
         async with AsyncExitStack() as stack:
             gateway = Gateway()
-            await environment.connect(Services(gateway, await stack.enter_async_context(gateway.serving()), {}, True))
+            await environment.connect(
+                Services(gateway, await stack.enter_async_context(gateway.serving()), {}, True, Fleet())
+            )
             engine = ScriptedEngine(lambda _, call: replies[min(call, len(replies) - 1)])
             options.setdefault("tokenizer", tiny_tokenizer(TOOL_TEMPLATE))
             manager = manager_for(environment, engine, **options)

@@ -15,6 +15,7 @@ _WINDOW = 50
 _QUIET_STEPS = 5
 _MISMATCH = 1.05
 _MISMATCH_WITH_LAG = 2.0
+_LASTING_STEPS = 3
 
 
 class Health:
@@ -22,7 +23,7 @@ class Health:
         self.outcomes: Counter[str] = Counter()
         self._recent_failures: deque[str | None] = deque(maxlen=_WINDOW)
         self._first_loss: str | None = None
-        self._quiet_steps = 0
+        self._quiet_steps = self._wide_steps = 0
         self._said: set[str] = set()
 
     def state(self) -> dict[str, Any]:
@@ -42,10 +43,7 @@ class Health:
                 self.say_once(entry.outcome, f"{place} ended as {entry.outcome}: {entry.reason}. See the ledger.")
             elif error := entry.record.first_error:
                 self.say_once("unscored", f"{place} has a rollout that was not scored, and is left out: {error}.")
-        lagging = bool(metrics["max_trajectory_age"])
-        if (gap := metrics["token_mult_prob_error"] or 1) > (_MISMATCH_WITH_LAG if lagging else _MISMATCH):
-            hint = " The weights move far within the lag, so lower it or the learning rate." if lagging else ""
-            self.say_once("mismatch", f"Sampler and learner disagree: token_mult_prob_error is {gap:.3f}.{hint}")
+        self._watch_gap(metrics["token_mult_prob_error"] or 1, lagging=bool(metrics["max_trajectory_age"]))
         self._watch_signal(entries)
 
     def check(self) -> None:
@@ -63,6 +61,13 @@ class Health:
             raise RunError(f"all {lost} prompts failed or were skipped. The first: {self._first_loss}")
         if self.outcomes[Outcome.NO_SIGNAL] and not self.outcomes[Outcome.TRAINED]:
             logger.warning("No prompt gave any signal, so the rewards taught the model nothing. The ledger says why.")
+
+    def _watch_gap(self, gap: float, *, lagging: bool) -> None:
+        """With a lag, one rare token can dominate a step's mean, so only a gap that lasts is reported."""
+        self._wide_steps = self._wide_steps + 1 if gap > _MISMATCH_WITH_LAG else 0
+        if self._wide_steps >= _LASTING_STEPS if lagging else gap > _MISMATCH:
+            hint = " The weights move far within the lag, so lower it or the learning rate." if lagging else ""
+            self.say_once("mismatch", f"Sampler and learner disagree: token_mult_prob_error is {gap:.3f}.{hint}")
 
     def _watch_signal(self, entries: Sequence[Entry]) -> None:
         quiet = [entry for entry in entries if entry.outcome is Outcome.NO_SIGNAL]

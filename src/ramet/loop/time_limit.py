@@ -1,8 +1,9 @@
 """A wall-clock budget, by which the run has to have stopped and saved."""
 
 import asyncio
+import math
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 
 
@@ -14,6 +15,11 @@ class TimeLimit:
         self._end = end
         self.reserves: dict[str, float] = {}
         self._timeout: asyncio.Timeout | None = None
+
+    def restore(self, reserves: Mapping[str, float]) -> None:
+        """Within bounds, or one very slow save could stop every later run before its first step."""
+        most = math.inf if self._end is None else max(0, self._end - time.monotonic()) / 4
+        self.reserves = {activity: min(seconds, most) for activity, seconds in reserves.items()}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

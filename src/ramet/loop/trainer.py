@@ -71,7 +71,7 @@ class Trainer:
         self.step, self._metrics = state["step"], state["metrics"]
         self.validation = self._metrics.get("val")
         self.health.restore(state["health"])
-        self.time_limit.reserves |= state["reserves"]
+        self.time_limit.restore(state["reserves"])
         self.collector.resume_at(self.step)
 
     async def run(self) -> None:
