@@ -27,6 +27,7 @@ docs: .venv/.installed
 bench: .venv/.installed .venv-trl/.installed
 	$(BIN)/python benchmarks/step_time.py --trl-python .venv-trl/bin/python
 	$(BIN)/python benchmarks/sampling.py
+	$(BIN)/python benchmarks/overlap.py
 
 # Gym's launcher starts Ray, which listens on every interface, so this runs in a network of its own. It needs root.
 bench-gym: .venv/.installed-dev .venv-gym/.installed

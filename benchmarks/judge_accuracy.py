@@ -74,7 +74,7 @@ async def measure(name: str, answers: list[list[dict]], limit: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=48)
+    parser.add_argument("--pairs", type=int, default=32)
     parser.add_argument("judges", nargs="*", default=[f"HuggingFaceTB/SmolLM2-{n}M-Instruct" for n in (360, 135)])
     options = parser.parse_args()
     answers = sampled_answers()

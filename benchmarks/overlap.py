@@ -69,7 +69,7 @@ def train(lag: int, scale: float, steps: int) -> list[dict]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=20)
     steps = parser.parse_args().steps
     compute = fmean(step["seconds"] for step in train(0, 0, 5)[1:])
     scale = compute / fmean(max(delay((trial, n)) for n in range(ROLLOUTS)) for trial in range(2000))
