@@ -10,9 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from ramet import ConfigError, RunError
 from ramet.engines.local.copy import OwnCopy
+from ramet.loop.health import Health
 from ramet.loop.saved_rollouts import completion_of
 from ramet.model.policy import Policy
-from support.engines import engine_for, generate, request
+from support.engines import engine_for, generate, request, script_replies
 from support.models import plain_logprobs, tiny_policy
 
 LAG = "grpo={max_trajectory_age_steps: 2, max_num_steps: 6, max_num_epochs: null}"
@@ -87,12 +88,23 @@ def test_an_update_that_is_lost_stops_the_run(project, monkeypatch):
         project.train(LAG)
 
 
-def test_a_wide_gap_raises_an_alarm_and_the_correction_is_on(project):
+def test_a_sampler_with_other_probabilities_raises_an_alarm(project, monkeypatch):
     """Failure mode 23."""
+    script_replies(monkeypatch, ["a", "b"])
+    assert "Sampler and learner disagree" in project.train(LAG).log()
+
+
+@pytest.mark.parametrize(("gaps", "alarm"), [([9, 9, 1.5, 9], False), ([1.5, 3, 3, 3], True)])
+def test_with_old_tokens_only_a_gap_that_lasts_does(caplog, gaps, alarm):
+    health = Health()
+    for gap in gaps:
+        health.observe([], {"token_mult_prob_error": gap, "max_trajectory_age": 2})
+    assert ("The weights move far within the lag" in caplog.text) == alarm
+
+
+def test_the_correction_turns_itself_on(project):
     clamped = "loss_fn={truncated_importance_sampling_type: tis, truncated_importance_sampling_ratio: 1.0e-9}"
-    run = project.train(LAG, "policy.optimizer.lr=1")
-    assert "Sampler and learner disagree" in run.log() and "The weights move far within the lag" in run.log()
-    assert max(project.train(LAG, clamped, "run_dir=clamped").column("grad_norm")) < 1e-6 < run.column("grad_norm")[0]
+    assert 0 < max(project.train(LAG, clamped).column("grad_norm")) < 1e-6
 
 
 def test_a_copy_of_the_weights_changes_no_bit_without_a_lag(project):

@@ -4,6 +4,7 @@ import json
 import resource
 import signal
 import subprocess
+import sys
 import time
 from contextlib import contextmanager
 from random import Random
@@ -121,12 +122,14 @@ def test_a_wall_clock_budget_saves_and_stops_and_the_validation_is_made_up(proje
 @contextmanager
 def files_of_at_most(size):
     """Writing then fails as on a full disk: part of the way."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    limits, cached = resource.getrlimit(resource.RLIMIT_FSIZE), sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # Python would keep a file that was cut short.
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        sys.dont_write_bytecode = cached
 
 
 @pytest.mark.parametrize(("size", "message"), [(100_000, "step_2 is whole"), (9_000, "cannot write to")])

@@ -45,11 +45,8 @@ class Judge:
 
     async def _duels(self, task: Task, answers: Sequence[str], opponent: str) -> Comparison:
         """Of answers alone, as the opponent has no reasoning or token count."""
-        conversation, principle, reference = (
-            task.prompt.messages,
-            task.row.get("principle"),
-            _reference(task.row, but=opponent),
-        )
+        conversation, principle = task.prompt.messages, task.row.get("principle")
+        reference = _reference(task.row, but=opponent)
         rivals = [answer for answer in dict.fromkeys(answers) if answer.strip() != opponent.strip()]
         pairs = ([Response(answer), Response(opponent)] for answer in rivals)
         duels = await all_of(self.compare(conversation, pair, principle, reference, self.for_duels) for pair in pairs)

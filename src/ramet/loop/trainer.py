@@ -124,10 +124,8 @@ class Trainer:
         finally:
             # A step that has been learned counts, even if the sampler could not be given its weights.
             if metrics is not None:
-                metrics["timing/rollouts"], metrics["timing/learning"] = (
-                    sampled - started,
-                    time.perf_counter() - sampled,
-                )
+                metrics["timing/rollouts"] = sampled - started
+                metrics["timing/learning"] = time.perf_counter() - sampled
                 metrics["timing/sampling"] = self.engine.busy_seconds - busy
                 self._record(step, entries, metrics, started)
         self.health.check()

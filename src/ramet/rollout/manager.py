@@ -88,10 +88,6 @@ class RolloutManager:
         group = Group(task, self.routes[task.env], sampling, self._seed, len(dialogues))
         return group, [RecordedEpisode(group, index, dialogue) for index, dialogue in enumerate(dialogues)]
 
-    async def play_on(self, task: Task, dialogues: Sequence[Dialogue]) -> PromptGroupRecord:
-        """As `play`, but in one attempt, and on the dialogues in place of the route's model."""
-        return await self.conclude(*self.begin(task, dialogues, Sampling()))
-
     async def conclude(self, group: Group, episodes: list[RecordedEpisode]) -> PromptGroupRecord:
         """Have the environment play those of the episodes that are not closed, score them all, and release them."""
         try:
