@@ -57,6 +57,11 @@ class Declined(NotScored):
     """The environment has decided not to score the rollout, so it is not asked again."""
 
 
+def error_of(fault: object, message: str) -> NotScored:
+    """A rollout's failure in another process, from the class that it was given there."""
+    return {"infrastructure": Outage, "data": NotScored}.get(str(fault), Declined)(message)
+
+
 def is_outage(error: BaseException, *, in_tool: bool = False) -> bool:
     """Decided by the first error in the chain of causes that tells. `raise ... from None` ends the chain.
 

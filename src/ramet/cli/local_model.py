@@ -69,10 +69,8 @@ def load_frozen_model(inputs: Inputs, weights: str, stack: AsyncExitStack, *, or
 
 def load_judge(name: str, device: str, stack: AsyncExitStack) -> ChatModel:
     tokenizer, length = load_tokenizer(name), load_context_length(name) or _ASSUMED_CONTEXT
-    policy, generation = (
-        load_policy(ModelSettings(model_name=name, device=device), name, trainable=False),
-        GenerationSettings(),
-    )
+    policy = load_policy(ModelSettings(model_name=name, device=device), name, trainable=False)
+    generation = GenerationSettings()
     stack.callback(policy.close)
     logger.info("Loaded the judge %s on %s.", name, policy.network.device)
     chat = ChatFormat(tokenizer, templated=bool(tokenizer.chat_template))

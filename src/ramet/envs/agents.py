@@ -31,7 +31,7 @@ class AgentEnvironment(Environment):
         self._agent = agent
         self._slots = asyncio.Semaphore(concurrency)
         self._reward = reward
-        self._together = together and reward is not None
+        self._together = together
 
     @property
     def _scores_together(self) -> bool:

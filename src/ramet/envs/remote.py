@@ -19,7 +19,7 @@ from typing import Any
 from ramet.envs.base import Environment, Episode, ManagedEpisode, Reward, managed
 from ramet.envs.services import DEFAULT_CONCURRENCY, Services
 from ramet.envs.settings import EnvironmentSettings
-from ramet.errors import ConfigError, Declined, NotScored, Outage
+from ramet.errors import ConfigError, NotScored, error_of
 from ramet.fleet.launcher import Entry, Ports
 from ramet.fleet.process import Command
 from ramet.fleet.venvs import Needs, needs_of
@@ -98,9 +98,7 @@ def _taken_over(episode: ManagedEpisode, result: dict[str, Any]) -> Score | NotS
     episode.close()
     if "messages" in result:
         episode.messages, episode.tool_errors = result["messages"], result["tool_errors"]
-    if result["error"]:
-        return {"infrastructure": Outage, "data": NotScored}.get(result.get("fault", ""), Declined)(result["error"])
-    return Score(**result["score"])
+    return error_of(result.get("fault"), result["error"]) if result["error"] else Score(**result["score"])
 
 
 def _needs(requirements: Path) -> Needs:

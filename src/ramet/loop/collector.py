@@ -136,8 +136,7 @@ class Collector:
         self._tasks = {key: task for key, task in self._tasks.items() if key not in ending}
         metrics: Metrics = {}
         if self._settings.use_dynamic_sampling:
-            per_round = math.ceil(self._settings.num_prompts_per_step * self._settings.batch_multiplier)
-            metrics["dynamic_sampling_num_gen_batches"] = math.ceil(len(entries) / per_round)
+            metrics["dynamic_sampling_num_gen_batches"] = math.ceil(len(entries) / self._settings.prompts_per_round)
         if self._settings.max_trajectory_age_steps:
             metrics |= {"num_buffered_groups": len(self._finished), "num_running_groups": len(self._jobs)}
             metrics["num_restarted_stragglers"] = len(step.restarts)

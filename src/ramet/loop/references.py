@@ -1,6 +1,5 @@
 """The fixed answers that judged validation compares with: the rows' own, or else the starting model's."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import replace
@@ -14,8 +13,6 @@ from ramet.loops import as_finished
 from ramet.records import PromptGroupRecord, Sampling, Task
 from ramet.rollout.manager import RolloutManager
 from ramet.seeds import seed_of
-
-logger = logging.getLogger(__name__)
 
 ROW_FIELD = "reference_answer"
 

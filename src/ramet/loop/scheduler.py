@@ -11,7 +11,7 @@ started afresh for a later step, once.
 
 import math
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ramet.loop.settings import GrpoSettings
 
@@ -34,17 +34,16 @@ class Step:
     members: list[str]
     replaced: list[str]
     """Those that dynamic sampling has put aside since the step before."""
-    surplus: list[str] = field(default_factory=list)
+    surplus: list[str]
     """Finished, but with no step left that could take them."""
-    restarts: list[str] = field(default_factory=list)
+    restarts: list[str]
 
 
 class Scheduler:
-    def __init__(self, settings: GrpoSettings, version: int = 0) -> None:
-        self.version = version
+    def __init__(self, settings: GrpoSettings) -> None:
+        self.version = 0
         self._settings = settings
         self._size, self._lag = settings.num_prompts_per_step, settings.max_trajectory_age_steps
-        self._round = math.ceil(self._size * settings.batch_multiplier)
         self._slots: dict[str, _Slot] = {}
         """Oldest first."""
         self._replaced: list[str] = []
@@ -68,7 +67,7 @@ class Scheduler:
         if self._lag:
             return free
         # In whole rounds, so that timing does not decide which prompts are drawn.
-        return self._round if len(self.ready) == len(self._slots) else 0
+        return self._settings.prompts_per_round if len(self.ready) == len(self._slots) else 0
 
     def start(self, key: str, env: str, now: float) -> None:
         self._slots[key] = _Slot(env, self.version, now)
@@ -121,4 +120,4 @@ class Scheduler:
     def _has_tried_enough(self) -> bool:
         """Whether dynamic sampling has reached its limit for the next step."""
         tried = len(self._replaced) + (0 if self._lag else len(self._slots))
-        return tried >= self._settings.dynamic_sampling_max_gen_batches * self._round
+        return tried >= self._settings.dynamic_sampling_max_gen_batches * self._settings.prompts_per_round

@@ -1,3 +1,4 @@
+import math
 import re
 from typing import Annotated, Literal
 
@@ -52,6 +53,10 @@ class GrpoSettings(AdvantageSettings):
     """End the run once this validation metric, such as `reward`, reaches the threshold."""
     stop_at_validation_threshold: float | None = None
     """That threshold."""
+
+    @property
+    def prompts_per_round(self) -> int:
+        return math.ceil(self.num_prompts_per_step * self.batch_multiplier)
 
     def conflicts(self) -> Conflicts:
         yield from super().conflicts()

@@ -40,8 +40,7 @@ def planned_steps(settings: GrpoSettings, num_prompts: int | None) -> int:
     """The most steps that a run over `num_prompts` prompts can take."""
     if num_prompts is None:
         return settings.max_num_steps
-    per_step = math.ceil(settings.num_prompts_per_step * settings.batch_multiplier)
-    return min(settings.max_num_steps, math.ceil(num_prompts / per_step))
+    return min(settings.max_num_steps, math.ceil(num_prompts / settings.prompts_per_round))
 
 
 @dataclass(kw_only=True)

@@ -12,14 +12,13 @@ from ramet.envs.base import Environment, Episode, ManagedEpisode, Reward, manage
 from ramet.envs.services import DEFAULT_CONCURRENCY
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.tools import ServerToolError, ToolError
-from ramet.errors import Declined, NotScored, Outage
+from ramet.errors import Outage, error_of
 from ramet.fleet.launcher import Fleet
 from ramet.records import Row, Score
 from ramet.web.client import Answer, Client, Unreachable
 
 _PROTOCOL_ROUTES = {"verify", "seed_session", "close_session", "aggregate_metrics"}
 _OUTAGE_STATUSES = {401, 403, 408, 429, 502, 503, 504}
-_FAULTS = {"infrastructure": Outage, "judge_failed": Outage, "data": NotScored}
 _NOT_DETAILS = {"responses_create_params", "response", "reward", "reward_components", "mask_sample", "agent_ref"}
 
 
@@ -129,8 +128,9 @@ def score_of(reply: Any, row: Row) -> Score:
     if masked or reply.get("_ng_failure_class"):
         keys = ("_ng_failure_class", "failure_kind", "_ng_failure_judge_error", "failure_reason")
         reasons = dict.fromkeys(str(reply[key]) for key in keys if reply.get(key))
-        kind = _FAULTS.get(str(reply.get("_ng_failure_class")), Declined)
-        raise kind(f"the server marks this rollout as unusable: {': '.join(reasons) or 'mask_sample':.300}")
+        fault = reply.get("_ng_failure_class")
+        message = f"the server marks this rollout as unusable: {': '.join(reasons) or 'mask_sample':.300}"
+        raise error_of("infrastructure" if fault == "judge_failed" else fault, message)
     details = {
         key: value
         for key, value in reply.items()
