@@ -3,7 +3,7 @@ GYM_PYTHON ?= >=3.13.14,<3.14
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 
-.PHONY: demo test test-slow lint docs bench bench-gym lock
+.PHONY: demo test test-slow test-gpu lint docs bench bench-gym lock
 
 demo: .venv/.installed
 	$(BIN)/ramet train quickstart
@@ -14,6 +14,10 @@ test: .venv/.installed-dev
 test-slow: .venv/.installed-dev .venv-gym/.installed
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include "*.json" --include "*.txt" --include model.safetensors
 	RAMET_GYM_VENV=$(CURDIR)/.venv-gym $(BIN)/pytest -m slow
+
+# With the interpreter at hand, since a GPU machine comes with its own build of torch.
+test-gpu:
+	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) -m pytest -m gpu --numprocesses auto --maxprocesses 8
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -5,6 +5,7 @@ import json
 import time
 from pathlib import Path
 
+import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -23,11 +24,15 @@ class Timer(TrainerCallback):
         self.started = time.perf_counter()
 
     def on_step_end(self, *_, **__) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         self.seconds = time.perf_counter() - self.started
 
     def on_log(self, *_, logs, **__) -> None:
         if "completions/mean_length" in logs:
             line = {"seconds": self.seconds, "gen_tokens_per_sample/mean": logs["completions/mean_length"]}
+            if torch.cuda.is_initialized():
+                line["max_gpu_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
             with self.path.open("a") as file:
                 print(json.dumps(line), file=file)
 
@@ -39,6 +44,7 @@ def reward(completions, **_) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
+    parser.add_argument("device")
     parser.add_argument("rows", type=Path)
     parser.add_argument("max_new_tokens", type=int)
     parser.add_argument("steps", type=int)
@@ -49,8 +55,8 @@ def main() -> None:
     config = GRPOConfig(
         output_dir=str(options.run_dir),
         model_init_kwargs={"dtype": "float32"},
-        use_cpu=True,
-        bf16=False,
+        use_cpu=options.device == "cpu",
+        bf16=options.device != "cpu",
         gradient_checkpointing=False,
         per_device_train_batch_size=MICRO_BATCH,
         gradient_accumulation_steps=PROMPTS * ROLLOUTS // MICRO_BATCH,

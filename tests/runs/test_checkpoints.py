@@ -1,6 +1,7 @@
 """Saving, resuming and exporting."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -140,3 +141,12 @@ def test_a_wrong_export_is_refused(peaked, project):
     ]:
         with pytest.raises(ConfigError, match=expected):
             ramet.export(run_dir, output, **options)
+
+
+@pytest.mark.gpu
+def test_a_run_moves_between_a_gpu_and_a_cpu(project):
+    for steps, device in enumerate(["auto", "auto", "cpu", "auto"], start=1):
+        run = project.train(f"grpo.max_num_steps={steps}", f"policy.device={device}")
+    assert re.findall(r"parameters, (\w+ on [a-z]+)", run.log()).count("bfloat16 on cuda") == 3
+    assert run.column("step") == [1, 2, 3, 4] and max(run.column("token_mult_prob_error")) < 1.05
+    assert run.weights(4).dtype == torch.float32 and len(run.accounted()) == 12

@@ -100,6 +100,8 @@ class LocalLearner:
         metrics = tally.metrics() | _work_metrics(works) | {"lr": self._optimizer.learning_rate(step)}
         metrics |= {"global_valid_seqs": len(samples), "global_valid_toks": _totals(samples).tokens}
         metrics["num_out_of_memory"] = shortages
+        if self._network.device.type == "cuda":
+            metrics["max_gpu_memory_gib"] = torch.cuda.max_memory_allocated(self._network.device) / 2**30
         return Update(metrics, discarded)
 
     async def save(self, folder: Path, *, optimizer: bool) -> None:
