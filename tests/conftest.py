@@ -22,8 +22,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    if item.get_closest_marker("peer") and "RAMET_GYM_VENV" not in os.environ:
-        pytest.skip("needs NeMo Gym; `make test-slow` installs it")
+    for marker in item.iter_markers("peer"):
+        if (variable := next(iter(marker.args), "RAMET_GYM_VENV")) not in os.environ:
+            pytest.skip(f"needs the venv that {variable} names; `make test-slow` installs it")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -33,6 +33,7 @@ class Prompt:
     """For the chat template, over those of the config."""
     raw: str | tuple[int, ...] | None = None
     """Text or token ids to continue as they are, in place of the messages."""
+    stop_token_ids: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ _PROBES, _PROBE_BYTES = 256, 4096
 def code_files(config: Mapping[str, Any]) -> list[Path]:
     """The files that a saved config's environments and judges name."""
     values = (str(value) for _, value in flattened([config["env"], config["judges"]]))
-    paths = {Path(value.partition(".py:")[0] + ".py") for value in values if ".py:" in value}
+    paths = {Path(f"{value}:".partition(".py:")[0] + ".py") for value in values if ".py:" in f"{value}:"}
     return sorted(path for path in paths if path.is_file())
 
 

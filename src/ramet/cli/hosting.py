@@ -25,7 +25,8 @@ SERVERS_FILE = "servers.json"
 
 async def host(inputs: Inputs, folder: Path, stack: AsyncExitStack, *, ordered: bool) -> None:
     """`folder` lists the servers for as long as they run."""
-    hosted = [each for each in (*inputs.environments.values(), inputs.gym) if isinstance(each, Hosted)]
+    candidates = (*inputs.environments.values(), inputs.gym, *(each.package for each in inputs.vf.values()))
+    hosted = [each for each in candidates if isinstance(each, Hosted)]
     if not hosted:
         return
     gateway = Gateway(stranger=inputs.gym.strangers.caller if inputs.gym else None)

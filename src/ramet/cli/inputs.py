@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ramet.cli import verifiers
 from ramet.config.load import ConfigSource, read_config
 from ramet.config.schema import Config, Mode
 from ramet.data.settings import SourceSettings
@@ -13,7 +14,7 @@ from ramet.data.table import Table
 from ramet.envs.base import Environment
 from ramet.envs.gym.family import GymFamily
 from ramet.envs.loading import EnvironmentLoader, blaming
-from ramet.envs.settings import RouteSettings
+from ramet.envs.route_settings import RouteSettings
 from ramet.errors import BadInput, ConfigError, complaint
 from ramet.fleet.launcher import Fleet
 from ramet.judges.base import ComparisonStrategy
@@ -32,6 +33,7 @@ class Inputs:
     strategies: dict[str, ComparisonStrategy] = field(default_factory=dict)
     """The judges that are the user's own classes."""
     gym: GymFamily | None = None
+    vf: dict[str, verifiers.Described] = field(default_factory=dict)
     fleet: Fleet = field(default_factory=Fleet)
     train: list[Table] = field(default_factory=list)
     validation: dict[str, list[Table]] = field(default_factory=dict)
@@ -42,6 +44,8 @@ class Inputs:
         return LengthPenalty(settings, effort=None, tokenizer=None) if settings else None
 
     def key_of(self, name: str) -> str:
+        if (package := name.partition("/")[0]) in self.config.env.vf:
+            return f"env.vf.{package}"
         return f"env.{name}" if name in self.config.env.named else "env.nemo_gym"
 
     def check_row(self, name: str, row: Row) -> None:
@@ -79,19 +83,23 @@ async def open_inputs(source: ConfigSource, overrides: Iterable[str], mode: Mode
     loader = EnvironmentLoader(stack)
     await _open_environments(inputs, problems, loader, stack)
     _open_strategies(inputs, problems, loader, stack)
-    if problems.sound("env.nemo_gym"):
+    all_known = problems.sound("env.nemo_gym") and problems.sound("env.vf")
+    if all_known:
         problems += _unknown_names(inputs)
+        if config.takes_vf_data:
+            problems += _take_vf_data(inputs, mode, problems)
+            config = inputs.config
 
     def tables(key: str, sources: Sequence[SourceSettings]) -> list[Table]:
         opened = []
         for given in sources if _Problems(found).sound(key) else ():
             with problems.collected():
-                for each, repeats in _expanded(given, inputs):
+                for each, repeats in _expanded(given, inputs, "train" if key == "data.train" else "eval"):
                     opened.append(Table(each, inputs.names, inputs.check_row, repeats))
                     stack.callback(opened[-1].close)
         return opened
 
-    if mode != "serve" and inputs.names and problems.sound("env.nemo_gym"):
+    if mode != "serve" and inputs.names and all_known:
         inputs.validation = {name: tables("data.validation", each) for name, each in config.data.validation.items()}
         if mode != "eval" or not inputs.validation:
             inputs.train = tables("data.train", config.data.train or [])
@@ -122,8 +130,31 @@ async def _open_environments(
             inputs.environments |= gym.environments
             inputs.settings |= gym.routes
             aliases |= gym.aliases
+    await _open_verifiers(inputs, problems, stack)
     inputs.names = {name: name for name in inputs.settings}
     inputs.names |= {alias: name for alias, name in aliases.items() if alias not in inputs.names}
+
+
+async def _open_verifiers(inputs: Inputs, problems: _Problems, stack: AsyncExitStack) -> None:
+    names = list(inputs.config.env.vf) if problems.sound("env.vf") else []
+    for name, found in (await verifiers.describe_all(inputs.config, names, stack)).items():
+        if isinstance(found, ConfigError):
+            problems.append(f"env.vf.{name}: {found}")
+        elif name in inputs.settings or (inputs.gym and name in inputs.gym.config.entries):
+            problems.append(f"env.vf.{name}: the Gym config has an entry of this name too")
+        else:
+            inputs.vf[name] = found
+            inputs.environments |= found.package.environments(found.members)
+            inputs.settings |= dict.fromkeys(found.members, found.package.settings)
+
+
+def _take_vf_data(inputs: Inputs, mode: Mode, known: list[str]) -> list[str]:
+    """Fill the data in, and return the problems that it brings to light."""
+    config = inputs.config
+    config = inputs.config = config.model_copy(update={"data": verifiers.with_own_rows(config.data, inputs.vf)})
+    if config.data.train is None and (mode == "train" or (mode == "eval" and not config.data.validation)):
+        return ["data.train: is required, because no environment of env.vf has training rows"]
+    return [problem for key, reason in config.conflicts_for(mode) if (problem := f"{key}: {reason}") not in known]
 
 
 def _open_strategies(inputs: Inputs, problems: _Problems, loader: EnvironmentLoader, stack: AsyncExitStack) -> None:
@@ -141,14 +172,17 @@ def _open_strategies(inputs: Inputs, problems: _Problems, loader: EnvironmentLoa
 def _unknown_names(inputs: Inputs) -> Iterator[str]:
     config, known = inputs.config, list(inputs.settings)
     for judge, settings in config.judges.items():
-        for name in (name for name in settings.agent_names or () if name not in inputs.names):
+        for name in (name for name in settings.agent_names or () if name not in (*inputs.names, *inputs.vf)):
             yield f"judges.{judge}.agent_names: there is no environment or agent {name!r}; there are {known}"
     for name in config.shaping.length_penalty.agent_overrides if config.shaping.length_penalty else ():
         if name not in known:
             yield f"shaping.length_penalty.agent_overrides.{name}: is none of the environments {known}"
 
 
-def _expanded(source: SourceSettings, inputs: Inputs) -> Iterator[tuple[SourceSettings, int]]:
+def _expanded(source: SourceSettings, inputs: Inputs, split: str) -> Iterator[tuple[SourceSettings, int]]:
+    if source.vf is not None:
+        yield verifiers.as_file(source, inputs.vf, split), 1
+        return
     if source.gym is None or inputs.gym is None:
         yield source, 1
         return

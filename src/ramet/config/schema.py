@@ -68,11 +68,18 @@ class Config(Settings):
             update={"use_importance_sampling_correction": self.grpo.max_trajectory_age_steps > 0}
         )
 
+    @property
+    def takes_vf_data(self) -> bool:
+        """Whether the data is still to be filled in from the `verifiers` environments."""
+        return bool(self.env.vf) and self.data.train is None
+
     def conflicts(self) -> Conflicts:
-        if self.env.nemo_gym is None:
-            for key, sets in (("train", [self.data.train or []]), ("validation", self.data.validation.values())):
-                if any(source.gym for sources in sets for source in sources):
+        for key, sets in (("train", [self.data.train or []]), ("validation", self.data.validation.values())):
+            for source in (source for sources in sets for source in sources):
+                if source.gym and self.env.nemo_gym is None:
                     yield f"data.{key}", "names a Gym dataset, but there is no env.nemo_gym"
+                if source.vf and source.vf.partition("/")[0] not in self.env.vf:
+                    yield f"data.{key}", f"names the rows of {source.vf!r}, but env.vf has {list(self.env.vf)}"
         yield from self._scoring_conflicts()
         if self.loss_fn.truncated_importance_sampling_type and not self.loss.use_importance_sampling_correction:
             yield "loss_fn.truncated_importance_sampling_type", "needs use_importance_sampling_correction: true"
@@ -111,8 +118,11 @@ class Config(Settings):
 
     def conflicts_for(self, mode: Mode) -> Conflicts:
         """What rules out this command, but not every one."""
-        if self.data.train is None and (mode == "train" or (mode == "eval" and not self.data.validation)):
+        needs_train = mode == "train" or (mode == "eval" and not self.data.validation)
+        if needs_train and self.data.train is None and not self.takes_vf_data:
             yield "data.train", "is required"
+        if mode == "serve" and self.env.vf:
+            yield "env.vf", "cannot be served as Gym servers, since such an environment plays its episodes itself"
         for name in (name for name, settings in self.env.named.items() if settings.server and mode == "serve"):
             yield f"env.{name}.server", "must be false here: `ramet serve` is that environment's server"
         for name, judge in self.judges.items():
@@ -151,7 +161,7 @@ class Config(Settings):
             yield "policy.train_global_batch_size", f"is more than the {rollouts} rollouts of a step"
         if self.loss_fn.force_on_policy_ratio and (per_update < rollouts or policy.passes_per_batch > 1):
             yield "loss_fn.force_on_policy_ratio", "is wrong with more than one update for each step"
-        if not self.data.validation:
+        if not self.data.validation and not self.takes_vf_data:
             for name in grpo.changed("val_at_start", "val_at_end", "val_period", "stop_at_validation_metric"):
                 if getattr(grpo, name):
                     yield f"grpo.{name}", "has no effect without data.validation"

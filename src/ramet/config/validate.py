@@ -33,7 +33,7 @@ def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[st
         conflicts = [*_conflicts(config, ""), *config.conflicts_for(mode)]
     else:
         conflicts = list(_section_conflicts(values))
-        if not values["data"] and mode in ("train", "eval"):
+        if not values["data"] and mode in ("train", "eval") and not _has(values["env"], "vf"):
             conflicts.append(("data.train", "is required"))
     wrong = list(problems)
     for key, reason in conflicts:
@@ -87,13 +87,13 @@ def _drop(node: Any, path: list[Any]) -> None:
 
 
 def _as_written(values: Any, parts: list[str]) -> str:
-    """Leave out the list index and the set name that a single source is given."""
+    """Leave out the list index and the name that a single source, or `verifiers` environment, is given."""
     kept: list[str] = []
     for part in parts:
         key = int(part) if part.isdigit() and isinstance(values, list) else part
         if _has(values, key):
             values = values[key]
-        elif part == "0" or kept[-1:] == [part] == ["validation"]:
+        elif part == "0" or kept[-1:] == [part] == ["validation"] or (kept == ["env", "vf"] and part != parts[-1]):
             continue
         kept.append(part)
     return ".".join(filter(None, kept))

@@ -13,10 +13,13 @@ class SourceSettings(Settings):
     """A Hugging Face dataset, by name or folder, in place of `path`."""
     gym: str | None = None
     """In place of `path`, the datasets that `env.nemo_gym` declares with this type, such as `train`, or this name."""
+    vf: str | None = None
+    """In place of `path`, the rows of this environment of `env.vf`, or of a member of its group as `group/member`."""
     subset: str | None = None
     """The dataset's configuration."""
     split: str | None = None
-    """The dataset's split. Null takes `train`."""
+    """The dataset's split. Null takes `train`. With `vf` it is `train` or `eval`, and null takes `eval` for
+    validation."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Fields to add to each row, as `field: column`; for example `{prompt: question}`. Dots reach into a column."""
     system_prompt: str | None = None
@@ -29,11 +32,17 @@ class SourceSettings(Settings):
 
     @property
     def name(self) -> str:
+        if self.vf:
+            return f"{self.vf}[{self.split}]"
         return self.path.name if self.path else f"{self.dataset}[{self.split or 'train'}]"
 
     def conflicts(self) -> Conflicts:
-        if len(self.changed("path", "dataset", "gym")) != 1:
-            yield "", "needs exactly one of path, dataset and gym"
+        if len(self.changed("path", "dataset", "gym", "vf")) != 1:
+            yield "", "needs exactly one of path, dataset, gym and vf"
+        elif self.vf:
+            yield from self.without_effect("with vf", "subset")
+            if self.split not in (None, "train", "eval"):
+                yield "split", "should be train or eval"
         elif not self.dataset:
             yield from self.without_effect("on a file", "subset", "split")
 
@@ -47,7 +56,7 @@ def _sources(value: Any) -> Any:
 
 
 def _named_sets(value: Any) -> Any:
-    named = isinstance(value, dict) and not value.keys() & {"path", "dataset", "gym"}
+    named = isinstance(value, dict) and not value.keys() & {"path", "dataset", "gym", "vf"}
     return value if named else {} if value is None else {"validation": value}
 
 

@@ -57,7 +57,7 @@ class Table:
         return route({"task_source": self.source.env} if self.source.env else row, self._names)
 
     def _fill(self) -> list[str]:
-        where = self.source.path or self.source.name
+        where = self.source.name if self.source.vf else self.source.path or self.source.name
         problems, bad_rows = [], 0
         try:
             unit, rows = read(self.source)

@@ -80,6 +80,10 @@ class ManagedEpisode(Episode, Protocol):
     def place(self) -> dict[str, Any]:
         """The fields by which a server that scores whole groups tells the episode's group, and its place there."""
 
+    @property
+    def seed(self) -> int:
+        """The same in every attempt."""
+
     def deadline(self) -> AbstractAsyncContextManager[None]:
         """The block fails once it has taken `timeout_s` since the last model call."""
 
@@ -94,8 +98,11 @@ class ManagedEpisode(Episode, Protocol):
     def adopt(self, replies: Sequence[Reply]) -> None:
         """Count replies that were sampled aside as this episode's."""
 
+    def unawaited(self) -> AbstractContextManager[None]:
+        """During the block, no batch waits for this episode."""
+
     def away(self) -> AbstractContextManager[None]:
-        """During the block, no batch waits for this episode and its deadline stands still."""
+        """During the block, the episode is `unawaited` and its deadline stands still."""
 
     def queued(self, slots: asyncio.Semaphore) -> AbstractAsyncContextManager[None]:
         """Hold one of the slots, and be `away` until there is one."""

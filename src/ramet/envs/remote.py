@@ -1,32 +1,21 @@
-"""A Ramet environment in a process of its own.
+"""A Ramet environment in a process of its own."""
 
-The whole group goes there in one call, and its episodes make their model calls back through the gateway. So tools,
-user replies and group rewards all work as they do in process, and no token id ever leaves this one.
-"""
-
-import asyncio
 import json
 import re
 import sys
-import tempfile
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
-from ramet.envs.base import Environment, Episode, ManagedEpisode, Reward, managed
-from ramet.envs.services import DEFAULT_CONCURRENCY, Services
+from ramet.envs.base import Environment, Episode, Reward, managed
+from ramet.envs.group_server import JOB_VARIABLE, GroupServer
+from ramet.envs.services import Services
 from ramet.envs.settings import EnvironmentSettings
-from ramet.errors import ConfigError, NotScored, error_of
+from ramet.errors import ConfigError
 from ramet.fleet.launcher import Entry, Ports
 from ramet.fleet.process import Command
 from ramet.fleet.venvs import Needs, needs_of
-from ramet.records import Score
-from ramet.web.client import Client, within_file_limit
-
-JOB_VARIABLE = "RAMET_ENVIRONMENT"
 
 _MODEL_PACKAGES = ("torch", "transformers", "safetensors")
 
@@ -36,11 +25,7 @@ class RemoteEnvironment(Environment):
         self._name = name
         self._settings = settings
         self._needs = _needs(settings.requirements) if settings.requirements else None
-        self._concurrency = within_file_limit(settings.max_concurrency or DEFAULT_CONCURRENCY, files_each=2)
-        self._slots = asyncio.Semaphore(self._concurrency)
-        self._entrance = asyncio.Lock()
-        """One group takes its slots at a time, or several could each hold too few."""
-        self._stack = AsyncExitStack()
+        self._server = GroupServer(name, settings.max_concurrency)
         self._together = True
 
     @property
@@ -48,11 +33,7 @@ class RemoteEnvironment(Environment):
         return self._together
 
     def entries(self, gateway_url: str) -> Sequence[Entry]:
-        search_path = sys.path
-        if self._needs:
-            # A folder with Ramet alone, as its own folder may hold every package of this interpreter.
-            search_path = [self._stack.enter_context(tempfile.TemporaryDirectory(prefix="ramet-"))]
-            Path(search_path[0], "ramet").symlink_to(Path(__file__).parents[1])
+        search_path = [self._server.folder_with_ramet()] if self._needs else sys.path
         settings = self._settings.model_dump(mode="json")
 
         def command(python: Path, ports: Ports) -> Command:
@@ -60,45 +41,17 @@ class RemoteEnvironment(Environment):
             variables = {JOB_VARIABLE: json.dumps(job), "PYTHONPATH": ":".join(search_path)}
             return Command([python, "-P", "-m", "ramet.serving.host"], variables)
 
-        return [Entry(self._name, command, self._needs or Path(sys.executable))]
+        return [Entry(self._name, command, self._needs or Path(sys.executable), patience_s=self._settings.timeout_s)]
 
     async def connect(self, services: Services) -> None:
-        self._services = services
-        # The group's own deadline bounds the call, and knows when it only waits for the model.
-        self._client = Client(services.urls[self._name], f"the server {self._name}", timeout_s=None)
-        self._stack.push_async_callback(self._client.close)
+        self._server.connect(services)
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
-        played = list(map(managed, episodes))
-        async with AsyncExitStack() as stack:
-            with ExitStack() as waiting:
-                for episode in played:
-                    waiting.enter_context(episode.away())
-                async with self._entrance:
-                    for _ in played[: self._concurrency]:
-                        await stack.enter_async_context(self._slots)
-            prompt = played[0].prompt
-            request = {
-                "row": played[0].row,
-                "messages": prompt.messages,
-                "tools": prompt.tools,
-                "rollouts": [stack.enter_context(self._services.gateway.admitting(episode)) for episode in played],
-                "indices": [episode.index for episode in played],
-                "ordered": self._services.ordered,
-            }
-            body = (await self._client.post("/run_group", request)).json()
-        results, self._together = body["results"], body["together"]
-        return [_taken_over(episode, result) for episode, result in zip(played, results, strict=True)]
+        results, self._together = await self._server.run(list(map(managed, episodes)))
+        return results
 
     async def close(self) -> None:
-        await self._stack.aclose()
-
-
-def _taken_over(episode: ManagedEpisode, result: dict[str, Any]) -> Score | NotScored:
-    episode.close()
-    if "messages" in result:
-        episode.messages, episode.tool_errors = result["messages"], result["tool_errors"]
-    return error_of(result.get("fault"), result["error"]) if result["error"] else Score(**result["score"])
+        await self._server.close()
 
 
 def _needs(requirements: Path) -> Needs:

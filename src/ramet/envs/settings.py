@@ -1,14 +1,15 @@
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, model_validator
 
 from ramet.envs.builtin.settings import BUILT_IN
+from ramet.envs.gym.settings import GymSettings
+from ramet.envs.route_settings import RouteSettings
+from ramet.envs.vf.settings import NamedVerifiers
 from ramet.settings import (
-    AnyPath,
     CodeReference,
     Conflicts,
     FilePath,
-    Keywords,
     Settings,
     Url,
     code_reference,
@@ -30,24 +31,6 @@ def _type(value: object) -> str:
 
 def _agent(value: object) -> object:
     return list(map(near_config, value)) if isinstance(value, list) else value and code_reference(value)
-
-
-class RouteSettings(Settings):
-    max_total_sequence_length: PositiveInt | None = None
-    """Replaces `policy.max_total_sequence_length` in this environment."""
-    max_rollout_turns: PositiveInt | None = None
-    """Replaces `grpo.max_rollout_turns` in this environment."""
-    chat_template_kwargs: Keywords = Field(default_factory=dict)
-    """Laid over `policy.tokenizer.chat_template_kwargs` in this environment."""
-    use_chat_template: bool | None = None
-    """Replaces `policy.tokenizer.use_chat_template` in this environment."""
-    timeout_s: PositiveFloat = 600.0
-    """A rollout fails once the environment has held it this long since its last model call, playing or scoring."""
-    group_timeout_s: PositiveFloat | None = None
-    """The same for a whole group, with its group reward. Null is twice `timeout_s`."""
-    max_concurrency: PositiveInt | None = None
-    """The most episodes that an agent or a server is given at once. Null is 256, or 16 for an agent program. A low
-    limit on open files lowers it."""
 
 
 class EnvironmentSettings(RouteSettings):
@@ -116,37 +99,6 @@ class EnvironmentSettings(RouteSettings):
             yield from self.without_effect("without an agent or a server", "max_concurrency")
 
 
-class GymSettings(RouteSettings):
-    """Any other key is laid over the Gym config, as on Gym's command line."""
-
-    model_config = ConfigDict(extra="allow")
-
-    config_paths: list[Annotated[str, BeforeValidator(near_config)]] = Field(default_factory=list)
-    """Gym's YAML files: beside this config, or under a search root."""
-    search_dirs: list[AnyPath] = Field(default_factory=list)
-    """Roots for Gym's relative paths. They come before `NEMO_GYM_EXTRA_ROOTS`, the working directory and Gym itself."""
-    venv: AnyPath | None = None
-    """A venv that has `nemo-gym`, for all servers. Null builds venvs from their requirements."""
-    python: Annotated[str, BeforeValidator(near_config)] | None = None
-    """The version or the interpreter that venvs are built on. Null takes what Gym or the server asks for."""
-    package: str = "nemo-gym==0.7.0"
-    """What is installed in place of a server's reference to a Gym checkout that is not there."""
-    launch_simple_agent: bool = False
-    """Run Gym's `simple_agent` itself. By default Ramet plays that part in process, which is much faster."""
-    attach: dict[str, Url] = Field(default_factory=dict)
-    """Entries that are running already, as `name: URL`."""
-    head_url: Url | None = None
-    """The head server of a running Gym, which gives the config. Nothing is then launched."""
-
-    def conflicts(self) -> Conflicts:
-        if self.head_url:
-            yield from self.without_effect("with head_url", "config_paths", "venv", "python", "package")
-        elif not self.config_paths and not self.model_extra:
-            yield "config_paths", "is required"
-        if self.venv:
-            yield from self.without_effect("with venv", "python", "package")
-
-
 class Environments(Settings):
     """Every other key is the name of an environment."""
 
@@ -155,13 +107,16 @@ class Environments(Settings):
     __pydantic_extra__: dict[str, EnvironmentSettings]
 
     nemo_gym: GymSettings | None = None
+    vf: NamedVerifiers = Field(default_factory=dict)
+    """`verifiers` environments by name. A single one may stand here without a name, and takes its module's."""
 
     @property
     def named(self) -> dict[str, EnvironmentSettings]:
         return self.__pydantic_extra__
 
     def conflicts(self) -> Conflicts:
-        if not self.named and self.nemo_gym is None:
+        if not self.named and not self.vf and self.nemo_gym is None:
             yield "", "needs at least one environment"
-        if "vf" in self.named:
-            yield "vf", "is reserved for verifiers environments, which are not supported"
+        for name in self.vf:
+            if name in self.named or "/" in name:
+                yield f"vf.{name}", "needs a name that no other environment has, without a slash"

@@ -25,16 +25,21 @@ Ports: TypeAlias = Mapping[str, int]
 
 _ATTEMPTS = 3
 _RESTART_PAUSE_S = 0.5
+_PROBES = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A server on loopback. `command` is given its interpreter and every entry's port."""
+    """A server on loopback. `command` is given its interpreter and every entry's port.
+
+    With `patience_s`, a server that answers nothing for so long counts as dead.
+    """
 
     name: str
     command: Callable[[Path, Ports], Command]
     python: Path | venvs.Needs = Path(sys.executable)
     port: int | None = None
+    patience_s: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,7 +139,7 @@ class Launcher:
                 process = await start(life)
                 ready.set_result(Server(entry.name, url, process.pid))
                 while True:
-                    death = f"exited with code {await asyncio.shield(process.exited)}. {output.tail()}"
+                    death = f"{await _death(process, url, entry.patience_s)}. {output.tail()}"
                     logger.warning("The server %s is being restarted: it %s", entry.name, death)
                     with self.fleet.restarting(entry.name):
                         process = await _restarted(
@@ -165,6 +170,16 @@ class Launcher:
                 raise RunError(
                     f"the server {entry.name} did not answer within {self.startup_timeout_s:g} s. {output.tail()}"
                 )
+
+
+async def _death(process: Process, url: str, patience_s: float | None) -> str:
+    # Probes are counted, not timed, so that a suspended machine does not wake up to dead servers.
+    silences = 0
+    while not (await asyncio.wait([process.exited], timeout=patience_s and patience_s / _PROBES))[0]:
+        silences = 0 if await answers(url) else silences + 1
+        if silences > _PROBES:
+            return f"has not answered for {patience_s:g} s"
+    return f"exited with code {process.exited.result()}"
 
 
 async def _restarted(

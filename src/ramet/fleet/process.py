@@ -47,7 +47,7 @@ class Output:
         self._secrets = sorted(secrets, key=len, reverse=True)
 
     def write(self, lines: Iterable[str]) -> None:
-        masked = list(map(self._masked, lines))
+        masked = list(map(self.masked, lines))
         self.last_lines += masked
         for line in masked:
             logger.info("(%s) %s", self.name, line)
@@ -55,6 +55,10 @@ class Output:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a", encoding="utf-8") as file:
                 file.writelines(f"{line}\n" for line in masked)
+
+    def remember(self, lines: Iterable[str]) -> None:
+        """Only for `tail`."""
+        self.last_lines += map(self.masked, lines)
 
     def tail(self) -> str:
         lines = "".join(f"\n  ({self.name}) {line:.500}" for line in self.last_lines)
@@ -64,7 +68,7 @@ class Output:
             else "It wrote nothing."
         )
 
-    def _masked(self, line: str) -> str:
+    def masked(self, line: str) -> str:
         line = line.removeprefix(f"({self.name}) ")  # Gym's servers write it themselves.
         for secret in self._secrets:
             line = line.replace(secret, MASK)

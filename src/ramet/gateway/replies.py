@@ -42,6 +42,19 @@ def text_completion(reply: Reply, request: Body, model: str) -> Body:
     return _completion("text_completion", choice, reply, request, model)
 
 
+def generated(reply: Reply) -> Body:
+    """A token is named both as vLLM names it on this route, and as `verifiers` expects."""
+    turn = reply.turn
+    pairs = zip(turn.token_ids, turn.logprobs, strict=False)
+    choice = {
+        "index": 0,
+        "token_ids": turn.token_ids,
+        "logprobs": {"content": [{"token": _spelled(t), "token_id": t, "logprob": p} for t, p in pairs]},
+        "finish_reason": "length" if turn.finish_reason == "length" else "stop",
+    }
+    return {"request_id": responses.new_id("gen"), "choices": [choice]}
+
+
 def _completion(kind: str, choice: Body, reply: Reply, request: Body, model: str) -> Body:
     turn = reply.turn
     reason = "length" if turn.finish_reason == "length" else "tool_calls" if "tool_calls" in reply.message else "stop"

@@ -38,6 +38,20 @@ def completion_prompt(body: dict[str, Any]) -> Prompt:
     return _honourable(Prompt((), (), token_limit(body, "max_tokens"), _stop_strings(body), raw=raw), body)
 
 
+def flat_generate(body: dict[str, Any]) -> dict[str, Any]:
+    """vLLM's `generate` request, with its sampling parameters at the top like those of the other routes."""
+    return body | mapping_of(body.get("sampling_params"), "sampling_params")
+
+
+def generate_prompt(body: dict[str, Any]) -> Prompt:
+    ids, ends = body.get("token_ids"), body.get("stop_token_ids") or []
+    if not ids or not all(isinstance(each, list) and all(type(n) is int for n in each) for each in (ids, ends)):
+        raise BadInput("token_ids and stop_token_ids should be lists of token ids, and the first not empty")
+    if body.get("content_parts") or body.get("features"):
+        raise BadInput("only text is supported")
+    return replace(completion_prompt(body | {"prompt": ids}), stop_token_ids=frozenset(ends))
+
+
 def response_prompt(body: dict[str, Any]) -> Prompt:
     return _honourable(responses.prompt_of(body), body)
 

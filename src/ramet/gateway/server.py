@@ -1,14 +1,15 @@
 """The gateway's routes.
 
 A call is tied to its rollout by the base URL `/rollouts/<id>/v1`, or by that id in the request's `metadata`, for an
-agent that takes no URL but passes requests on. An id is random, and dies with its rollout.
+agent that takes no URL but passes requests on. An id is random, and dies with its rollout. Under
+`/rollouts/<id>/aside/v1` the same model answers, but nothing is recorded.
 """
 
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeAlias
 
 from aiohttp import web
 
@@ -31,6 +32,9 @@ class Caller(Protocol):
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]: ...
 
     def close(self) -> None: ...
+
+
+Aside: TypeAlias = Callable[[Body], Caller]
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,15 +68,16 @@ class Gateway:
     def __init__(self, model: str = "policy", stranger: Callable[[Body], Awaitable[Caller]] | None = None) -> None:
         self.model = model
         self._stranger = stranger
-        self._callers: dict[str, Caller] = {}
+        self._callers: dict[str, tuple[Caller, Aside | None]] = {}
 
     def serving(self, host: str = LOOPBACK, port: int = 0) -> AbstractAsyncContextManager[str]:
         routes = [web.post("/rollouts/{rollout}/call", self._call), web.post("/rollouts/{rollout}/close", self._close)]
-        for prefix in ("/rollouts/{rollout}", ""):
+        for prefix in ("/rollouts/{rollout}", "/rollouts/{rollout}/{aside:aside}", ""):
             routes += [
                 web.post(f"{prefix}/v1/chat/completions", self._chat),
                 web.post(f"{prefix}/v1/responses", self._respond),
                 web.post(f"{prefix}/v1/completions", self._complete),
+                web.post(f"{prefix}/inference/v1/generate", self._generate),
                 web.get(f"{prefix}/v1/models", self._models),
                 web.post(f"{prefix}/tokenize", self._tokenize),
                 web.post(f"{prefix}/v1/tokenize", self._tokenize),
@@ -80,9 +85,9 @@ class Gateway:
         return serving(routes, host, port)
 
     @contextmanager
-    def admitting(self, caller: Caller) -> Iterator[str]:
+    def admitting(self, caller: Caller, aside: Aside | None = None) -> Iterator[str]:
         """The id of a rollout, valid within the block."""
-        self._callers[rollout := secrets.token_hex(12)] = caller
+        self._callers[rollout := secrets.token_hex(12)] = caller, aside
         try:
             yield rollout
         finally:
@@ -93,9 +98,14 @@ class Gateway:
         rollout = request.match_info.get("rollout") or (isinstance(metadata, dict) and metadata.get(ROLLOUT_KEY))
         if not rollout and self._stranger is not None:
             return await self._stranger(body)
-        if (caller := self._callers.get(str(rollout))) is None:
+        if str(rollout) not in self._callers:
             raise Refusal(404, "this rollout has ended" if rollout else "use the base URL that the rollout was given")
-        return caller
+        caller, aside = self._callers[str(rollout)]
+        if "aside" not in request.match_info:
+            return caller
+        if aside is None:
+            raise Refusal(404, "this rollout makes no calls aside")
+        return aside(body)
 
     async def _chat(self, request: web.Request) -> web.Response:
         body = await body_of(request)
@@ -106,6 +116,10 @@ class Gateway:
         body = await body_of(request)
         result = await (await self._caller(request, body)).call(requests.completion_prompt(body))
         return _whole_or_chunks(replies.text_completion(result, body, self.model), body)
+
+    async def _generate(self, request: web.Request) -> web.Response:
+        body = requests.flat_generate(await body_of(request))
+        return reply(replies.generated(await (await self._caller(request, body)).call(requests.generate_prompt(body))))
 
     async def _respond(self, request: web.Request) -> web.Response:
         body = await body_of(request)

@@ -138,7 +138,10 @@ class GroupJudgeSettings(GenrmSettings, ModelJudgeSettings):
         return self.model_copy(update={"both_orders": True, **dict.fromkeys(terms, 0.0)})
 
     def judges(self, environment: str, aliases: Mapping[str, str]) -> bool:
-        return self.agent_names is None or environment in map(aliases.get, self.agent_names)
+        """The name of a `verifiers` group stands for all its members."""
+        return self.agent_names is None or any(
+            aliases.get(name) == environment or environment.startswith(f"{name}/") for name in self.agent_names
+        )
 
     def conflicts(self) -> Conflicts:
         if self.type != GENRM:

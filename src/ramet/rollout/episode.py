@@ -12,12 +12,12 @@ from typing import Any
 from ramet.chat.groups import GROUP_ATTEMPT, GROUP_ID, GROUP_SIZE, ROLLOUT_INDEX
 from ramet.chat.messages import without_token_fields
 from ramet.chat.parsing import INVALID_CALL
+from ramet.clock import Clock
 from ramet.engines.base import ChatModel, Dialogue
 from ramet.envs.base import Environment
 from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, RunError
 from ramet.judges.attached import Judge
 from ramet.records import TRUNCATING, Completion, EndReason, Prompt, Reply, Sampling, Score, Task, final_text
-from ramet.rollout.clock import Clock
 from ramet.rollout.replay import Replay
 from ramet.seeds import seed_of
 
@@ -118,6 +118,10 @@ class RecordedEpisode:
         return {GROUP_ID: group.nonce, GROUP_ATTEMPT: group.attempt, ROLLOUT_INDEX: self.index, GROUP_SIZE: group.size}
 
     @property
+    def seed(self) -> int:
+        return seed_of(self._group.seed, self._group.task.group_id, self.index)
+
+    @property
     def activity(self) -> str | None:
         if self._calling.locked():
             return "with the model"
@@ -176,8 +180,15 @@ class RecordedEpisode:
             slots.release()
 
     @contextmanager
+    def unawaited(self) -> Iterator[None]:
+        with nullcontext() if self.closed else self._dialogue.away():
+            yield
+        if self.closed:
+            self._dialogue.close()
+
+    @contextmanager
     def away(self) -> Iterator[None]:
-        with self._group.clock.paused(), self._clock.paused(), nullcontext() if self.closed else self._dialogue.away():
+        with self._group.clock.paused(), self._clock.paused(), self.unawaited():
             yield
 
     def close(self) -> None:

@@ -64,7 +64,7 @@ class _TokenDialogue(Dialogue):
             sampling=sampling,
             seed=seed,
             stop_strings=(*(generation.stop_strings or ()), *prompt.stop_strings),
-            stop_token_ids=frozenset(generation.stop_token_ids or ()),
+            stop_token_ids=prompt.stop_token_ids.union(generation.stop_token_ids or ()),
         )
         turn = await model.gate.generate(self._ticket, request)
         text = model.chat.decode(turn, request.stop_strings)

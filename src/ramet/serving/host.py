@@ -11,8 +11,8 @@ from typing import Any
 from aiohttp import web
 
 from ramet.engines.base import Dialogue
+from ramet.envs.group_server import JOB_VARIABLE
 from ramet.envs.loading import EnvironmentLoader
-from ramet.envs.remote import JOB_VARIABLE
 from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import BadInput, ConfigError, EpisodeOver, OutOfContext, RametError, complaint
 from ramet.loops import run_async

@@ -15,8 +15,9 @@ from ramet.envs.gym.compose import MissingFile, Tree, compose
 from ramet.envs.gym.entries import AGENTS, POLICY, RESOURCES, GymEntry, resolved
 from ramet.envs.gym.launching import Installation
 from ramet.envs.gym.resources import GymResources
+from ramet.envs.gym.settings import GymSettings
+from ramet.envs.route_settings import RouteSettings
 from ramet.envs.services import DEFAULT_CONCURRENCY, Services
-from ramet.envs.settings import GymSettings, RouteSettings
 from ramet.errors import ConfigError, NotScored
 from ramet.fleet.launcher import Entry
 from ramet.settings import unanchored

@@ -11,7 +11,7 @@ import yaml
 from yarl import URL
 
 from ramet.envs.gym.entries import KINDS, POLICY, GymConfig, GymEntry
-from ramet.envs.settings import GymSettings
+from ramet.envs.gym.settings import GymSettings
 from ramet.errors import ConfigError
 from ramet.fleet import venvs
 from ramet.fleet.launcher import Entry, Ports

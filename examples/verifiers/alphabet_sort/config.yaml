@@ -1,0 +1,5 @@
+defaults: ../base.yaml
+env:
+  vf:
+    environment_name: alphabet_sort
+    packages: [./]

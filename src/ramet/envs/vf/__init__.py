@@ -1,0 +1,1 @@
+"""Environments of the `verifiers` library, each in a worker process that has the library."""

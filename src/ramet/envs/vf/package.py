@@ -1,0 +1,131 @@
+"""One entry of `env.vf`: its rows, its worker, and an environment for each member of its group.
+
+The worker runs twice. First it only writes out the rows and its members' names, so that all is checked before a model
+loads. Then it serves under the launcher. It keeps nothing between groups, so it can be restarted and replicated.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ramet.envs.base import Environment, Episode, Reward, managed
+from ramet.envs.group_server import JOB_VARIABLE, GroupServer
+from ramet.envs.services import Services
+from ramet.envs.vf.settings import VerifiersSettings
+from ramet.errors import BadInput, ConfigError
+from ramet.fleet import venvs
+from ramet.fleet.launcher import Entry, Ports
+from ramet.fleet.process import Command, Output, run
+from ramet.records import Row
+from ramet.settings import secrets_in
+
+logger = logging.getLogger(__name__)
+
+_LOADING_TIMEOUT_S = 3600
+# A library that draws its rows from unseeded sets must still give the same ones when a run resumes.
+_VARIABLES = {"PYTHONHASHSEED": "0", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """An environment as the worker describes it. `rows` counts those of each split."""
+
+    together: bool
+    required_fields: Sequence[str]
+    rows: Mapping[str, int]
+
+
+class VerifiersEnvironment(Environment):
+    _scores_again = False
+
+    def __init__(self, name: str, member: Member, server: GroupServer, *, in_turns: bool) -> None:
+        self._name = name
+        self._member = member
+        self._server = server
+        self._in_turns = in_turns
+
+    @property
+    def _scores_together(self) -> bool:
+        return self._member.together
+
+    def check_row(self, row: Row) -> None:
+        if missing := [name for name in self._member.required_fields if name not in row]:
+            raise BadInput(f"a task needs the fields {missing}")
+
+    async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
+        results, _ = await self._server.run(list(map(managed, episodes)), in_turns=self._in_turns, member=self._name)
+        return results
+
+
+class VerifiersPackage:
+    """`tokenizer` names the policy's, which only the `train` client of v1 reads."""
+
+    def __init__(self, name: str, settings: VerifiersSettings, tokenizer: str) -> None:
+        self.name = name
+        self.settings = settings
+        self._server = GroupServer(name, settings.max_concurrency)
+        self._job = {"name": name, "tokenizer": tokenizer, "settings": settings.model_dump(mode="json")}
+
+    async def describe(self, folder: Path, venv_dir: Path) -> dict[str, Member]:
+        """The members by name. Their rows are written to `rows_file`."""
+        output = Output(self.name, secrets=self._secrets())
+        if isinstance(python := self._python(), venvs.Needs):
+            python = await venvs.interpreter_for(python, venv_dir, output)
+        try:
+            async with asyncio.timeout(_LOADING_TIMEOUT_S):
+                code = await run(self._command(python, folder=str(folder)), output.remember)
+        except TimeoutError as error:
+            raise ConfigError(f"it did not load within {_LOADING_TIMEOUT_S} s. {output.tail()}") from error
+        if code or not (path := folder / "description.json").exists():
+            raise ConfigError(f"loading {self.settings.environment_name} failed. {output.tail()}")
+        if "error" in (described := json.loads(path.read_bytes())):
+            raise ConfigError(output.masked(described["error"]))
+        return {name: Member(**fields) for name, fields in described["members"].items()}
+
+    def environments(self, members: Mapping[str, Member]) -> dict[str, Environment]:
+        in_turns = self.settings.rollouts_per_episode > 1
+        return {
+            name: VerifiersEnvironment(name, each, self._server, in_turns=in_turns) for name, each in members.items()
+        }
+
+    def entries(self, gateway_url: str) -> Sequence[Entry]:
+        def command(python: Path, ports: Ports) -> Command:
+            return self._command(python, port=ports[self.name], gateway_url=gateway_url)
+
+        return [Entry(self.name, command, self._python(), patience_s=self.settings.timeout_s)]
+
+    async def connect(self, services: Services) -> None:
+        self._server.connect(services)
+
+    async def close(self) -> None:
+        await self._server.close()
+
+    def _secrets(self) -> Collection[str]:
+        return secrets_in([self._job, dict(os.environ)])
+
+    def _python(self) -> Path | venvs.Needs:
+        settings = self.settings
+        if not settings.packages:
+            return settings.venv / "bin" / "python" if settings.venv else Path(sys.executable)
+        projects = [Path(each) for each in settings.packages if Path(each).is_absolute() and Path(each).is_dir()]
+        lines = [f"-e {Path(each).as_uri()}" if Path(each) in projects else each for each in settings.packages]
+        declared = (path.read_text("utf-8", "replace") for each in projects for path in each.glob("pyproject.toml"))
+        return venvs.Needs(settings.python or sys.executable, lines, fingerprint="\n".join(declared))
+
+    def _command(self, python: Path, **job: Any) -> Command:
+        source = self.settings.environment_name.partition(":")[0]
+        beside = [str(Path(source).parent)] if source.endswith(".py") else []
+        search_path = [self._server.folder_with_ramet(), *beside, self.settings.variables.get("PYTHONPATH", "")]
+        variables = _VARIABLES | self.settings.variables | {JOB_VARIABLE: json.dumps(self._job | job)}
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+        return Command([python, "-P", "-m", "ramet.envs.vf.worker"], variables)
+
+
+def rows_file(folder: Path, split: str) -> Path:
+    return folder / f"{split}.jsonl"
