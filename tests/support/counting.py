@@ -19,16 +19,21 @@ ROWS = [
 
 def teach_counting(folder):
     """Asked to add, it adds 1 or 2 at random and then says that it is done."""
-    tokenizer, module = tiny_tokenizer(TOOL_TEMPLATE), tiny_module(scale=0.05, hidden_size=64, head_dim=16)
     texts = [
         f"<s>[inc]<turn>u:Add {asked}<end><turn>a:{tool_call('increment_counter', count=count)}<end>"
         '<turn>t:{"success":true}<end><turn>a:Done<end>'
         for asked in (1, 2)
         for count in (1, 2)
     ]
-    ids = tokenizer(texts, add_special_tokens=False, return_tensors="pt")["input_ids"]
+    return teach(folder, texts, steps=150)
+
+
+def teach(folder, texts, steps):
+    """A tiny model that knows the texts by heart."""
+    tokenizer, module = tiny_tokenizer(TOOL_TEMPLATE), tiny_module(scale=0.05, hidden_size=64, head_dim=16)
+    ids = tokenizer(texts, add_special_tokens=False, padding=True, return_tensors="pt")["input_ids"]
     optimizer = torch.optim.Adam(module.parameters(), lr=0.01)
-    for _ in range(150):
+    for _ in range(steps):
         module(ids, labels=ids).loss.backward()
         torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
         optimizer.step()

@@ -6,6 +6,8 @@ import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.error import HTTPError
 
+from ramet.gateway.replies import chunks
+
 
 class ScriptedEndpoint(ThreadingHTTPServer):
     """`script(request)` gives a reply's text or message, or a status with a body."""
@@ -38,19 +40,14 @@ class _Handler(BaseHTTPRequestHandler):
         if not isinstance(result, tuple):
             message = {"role": "assistant", "content": result} if isinstance(result, str) else result
             usage = {"prompt_tokens": 11, "completion_tokens": 3, "total_tokens": 14}
-            result = (
-                200,
-                json.dumps(
-                    {
-                        "id": "c",
-                        "object": "chat.completion",
-                        "created": 0,
-                        "model": request["model"],
-                        "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
-                        "usage": usage,
-                    }
-                ),
-            )
+            head = {"id": "c", "object": "chat.completion", "created": 0, "model": request["model"], "usage": usage}
+            body = head | {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}
+            result = 200, json.dumps(body)
+            if request.get("stream"):
+                result = (
+                    200,
+                    "".join(f"data: {each}\n\n" for each in [*map(json.dumps, chunks(body, request)), "[DONE]"]),
+                )
         self.send_response(result[0])
         self.send_header("Content-Length", str(len(body := result[1].encode())))
         self.end_headers()

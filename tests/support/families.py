@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support import vf
 from support.counting import ROWS
 
 AGENT = """
@@ -57,6 +58,12 @@ every_family = pytest.mark.parametrize(
         *(
             pytest.param(value, id=name, marks=[pytest.mark.slow, pytest.mark.peer])
             for name, value in PEER_FAMILIES.items()
+        ),
+        *(
+            pytest.param(
+                {"vf": vf.entry(api, vf.TREE / f"counter_{api}.py")}, id=f"verifiers {api}", marks=vf.needs(api)
+            )
+            for api in vf.VARIABLES
         ),
     ],
 )

@@ -7,7 +7,30 @@ from difflib import SequenceMatcher
 import verifiers as vf
 from datasets import Dataset
 
-WORDS = "ant bee cat dog elk fox goat hen ibis jay koala lion mole newt owl pig quail rat seal toad wolf yak".split()
+WORDS = [
+    "ant",
+    "bee",
+    "cat",
+    "dog",
+    "elk",
+    "fox",
+    "goat",
+    "hen",
+    "ibis",
+    "jay",
+    "koala",
+    "lion",
+    "mole",
+    "newt",
+    "owl",
+    "pig",
+    "quail",
+    "rat",
+    "seal",
+    "toad",
+    "wolf",
+    "yak",
+]
 
 
 class SortingEnv(vf.MultiTurnEnv):

@@ -36,7 +36,9 @@ def correct(completion, answer) -> float:
 def _rows(count: int, seed: int) -> Dataset:
     draw = random.Random(seed)
     triples = [[draw.randint(11, 99) for _ in range(3)] for _ in range(count)]
-    return Dataset.from_list([{"question": f"What is {a} * {b} + {c}?", "answer": str(a * b + c)} for a, b, c in triples])
+    return Dataset.from_list(
+        [{"question": f"What is {a} * {b} + {c}?", "answer": str(a * b + c)} for a, b, c in triples]
+    )
 
 
 def load_environment(num_train: int = 200, num_eval: int = 32) -> vf.Environment:

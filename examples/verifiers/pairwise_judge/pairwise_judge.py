@@ -12,7 +12,20 @@ import verifiers as vf
 from datasets import Dataset
 from openai import AsyncOpenAI
 
-SUBJECTS = "rain snow harbours trains autumn bread kites rivers owls lanterns bridges orchards".split()
+SUBJECTS = [
+    "rain",
+    "snow",
+    "harbours",
+    "trains",
+    "autumn",
+    "bread",
+    "kites",
+    "rivers",
+    "owls",
+    "lanterns",
+    "bridges",
+    "orchards",
+]
 QUESTION = """Two writers were given this task: {task}
 
 <poem_a>{a}</poem_a>
@@ -42,7 +55,10 @@ def judged_by(judge_for, quality: str) -> vf.Environment:
         poems = ["".join(message["content"] or "" for message in completion) for completion in completions]
         task = prompts[0][-1]["content"]
         first_won = await asyncio.gather(
-            *(prefers_first(client, model, task=task, a=a, b=poems[n ^ 1], quality=quality) for n, a in enumerate(poems))
+            *(
+                prefers_first(client, model, task=task, a=a, b=poems[n ^ 1], quality=quality)
+                for n, a in enumerate(poems)
+            )
         )
         return [(won + 1 - first_won[n ^ 1]) / 2 for n, won in enumerate(first_won)]
 

@@ -6,7 +6,26 @@ from difflib import SequenceMatcher
 import verifiers as vf
 from datasets import Dataset
 
-WORDS = "apple bread cloud door eagle field glass horse island key lamp moon night ocean paper river stone tree".split()
+WORDS = [
+    "apple",
+    "bread",
+    "cloud",
+    "door",
+    "eagle",
+    "field",
+    "glass",
+    "horse",
+    "island",
+    "key",
+    "lamp",
+    "moon",
+    "night",
+    "ocean",
+    "paper",
+    "river",
+    "stone",
+    "tree",
+]
 
 
 def likeness(completion, answer) -> float:

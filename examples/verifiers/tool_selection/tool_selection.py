@@ -40,7 +40,10 @@ def _rows(count: int, seed: int) -> Dataset:
     draw = random.Random(seed)
     choices = [[tool.__name__ for tool in draw.sample(TOOLS, draw.randint(1, 3))] for _ in range(count)]
     return Dataset.from_list(
-        [{"question": f"Call these tools: {', '.join(names)}", "answer": "", "info": {"wanted": names}} for names in choices]
+        [
+            {"question": f"Call these tools: {', '.join(names)}", "answer": "", "info": {"wanted": names}}
+            for names in choices
+        ]
     )
 
 

@@ -6,7 +6,24 @@ import verifiers.v1 as vf
 
 __all__ = ["Spelling"]
 
-WORDS = "drawer level parts stop time wolf keep live loop mood nuts pool raw star tops war".split()
+WORDS = [
+    "drawer",
+    "level",
+    "parts",
+    "stop",
+    "time",
+    "wolf",
+    "keep",
+    "live",
+    "loop",
+    "mood",
+    "nuts",
+    "pool",
+    "raw",
+    "star",
+    "tops",
+    "war",
+]
 
 
 class WordData(vf.TaskData):

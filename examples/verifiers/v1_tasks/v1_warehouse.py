@@ -7,7 +7,20 @@ import verifiers.v1 as vf
 
 __all__ = ["Warehouse"]
 
-ITEMS = "bolts brushes chains clamps hinges hooks ladders nails pipes ropes screws valves".split()
+ITEMS = [
+    "bolts",
+    "brushes",
+    "chains",
+    "clamps",
+    "hinges",
+    "hooks",
+    "ladders",
+    "nails",
+    "pipes",
+    "ropes",
+    "screws",
+    "valves",
+]
 
 
 def in_stock(item: str) -> int:

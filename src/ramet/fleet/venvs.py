@@ -94,9 +94,10 @@ async def _build(needs: Needs, venv: Path, output: Output) -> None:
     async def uv(*arguments: str | Path) -> None:
         # This interpreter's folder comes last, so that it can serve a range of versions that it fits.
         variables = {"PATH": os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])}
-        if await run(Command([find_uv_bin(), *arguments], variables, needs.folder), output.write):
+        if await run(Command([find_uv_bin(), "--quiet", *arguments], variables, needs.folder), output.write):
             raise RunError(f"the venv of {output.name} could not be built. {output.tail()}")
 
+    output.write([f"Building its venv in {venv}."])
     shutil.rmtree(venv, ignore_errors=True)
     await uv("venv", "--no-project", "--python", needs.python, venv)
     options: list[str | Path] = []
