@@ -198,8 +198,10 @@ async def _refuse(_: web.Request) -> web.Response:
 
 
 def _with_prompt(group: Group) -> Row:
-    """A row from a file of the user's may have its prompt in another field, or a system prompt from its source."""
+    """A row of the user's may have its prompt in another field, a numeric id or its source's system prompt."""
     row = {"prompt": group.messages} | group.row
+    if isinstance(row.get("id"), int):
+        row["id"] = str(row["id"])
     own = row["prompt"][:1] if isinstance(row["prompt"], list) else []
     if group.messages[0]["role"] == "system" and not any(message.get("role") == "system" for message in own):
         row.setdefault("system_prompt", group.messages[0]["content"])
