@@ -3,17 +3,26 @@ GYM_PYTHON ?= >=3.13.14,<3.14
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 
-.PHONY: demo test test-slow test-gpu lint docs bench bench-gym lock
+PARALLEL := --numprocesses auto --maxprocesses 4
+UV_INSTALL := $(BIN)/uv pip install --quiet
+CLASSIC_EXAMPLES := $(filter-out %/v1_tasks/,$(wildcard examples/verifiers/*/))
+
+.PHONY: demo test test-slow test-ray test-gpu lint docs bench bench-gym lock
 
 demo: .venv/.installed
 	$(BIN)/ramet train quickstart
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -m "not slow" $(PARALLEL) --dist worksteal
 
-test-slow: .venv/.installed-dev .venv-gym/.installed
+test-slow: .venv/.installed-dev .venv-gym/.installed .venv-vf-classic/.installed .venv-vf-v1/.installed
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include "*.json" --include "*.txt" --include model.safetensors
-	RAMET_GYM_VENV=$(CURDIR)/.venv-gym $(BIN)/pytest -m slow
+	RAMET_GYM_VENV=$(CURDIR)/.venv-gym RAMET_VF_CLASSIC_VENV=$(CURDIR)/.venv-vf-classic RAMET_VF_V1_VENV=$(CURDIR)/.venv-vf-v1 \
+		OMP_NUM_THREADS=1 $(BIN)/pytest -m "slow and not ray" $(PARALLEL) --dist worksteal
+
+# In a network of their own, where Ray can reach nothing and its nodes get namespaces. It needs root and iproute2.
+test-ray: .venv/.installed-dev
+	unshare --net sh -c 'ip link set lo up && $(BIN)/pytest -m ray'
 
 # With the interpreter at hand, since a GPU machine comes with its own build of torch.
 test-gpu:
@@ -32,6 +41,7 @@ bench: .venv/.installed .venv-trl/.installed
 	$(BIN)/python benchmarks/step_time.py --trl-python .venv-trl/bin/python
 	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/overlap.py
+	$(BIN)/python benchmarks/replicas.py
 
 # Gym's launcher starts Ray, which listens on every interface, so this runs in a network of its own. It needs root.
 bench-gym: .venv/.installed-dev .venv-gym/.installed
@@ -61,5 +71,15 @@ $(BIN)/python:
 
 .venv-gym/.installed: | .venv/.installed-dev
 	$(BIN)/uv venv --quiet --clear --no-project --python '$(GYM_PYTHON)' .venv-gym
-	$(BIN)/uv pip install --quiet --python .venv-gym/bin/python nemo-gym==0.7.0
+	$(UV_INSTALL) --python .venv-gym/bin/python nemo-gym==0.7.0
+	touch $@
+
+.venv-vf-classic/.installed: | .venv/.installed-dev
+	$(BIN)/uv venv --quiet --clear --no-project --python $(BIN)/python $(@D)
+	$(UV_INSTALL) --python $(@D)/bin/python reasoning-gym $(addprefix --editable ,$(CLASSIC_EXAMPLES))
+	touch $@
+
+.venv-vf-v1/.installed: | .venv/.installed-dev
+	$(BIN)/uv venv --quiet --clear --no-project --python $(BIN)/python $(@D)
+	$(UV_INSTALL) --python $(@D)/bin/python --editable examples/verifiers/v1_tasks
 	touch $@

@@ -4,6 +4,7 @@ import signal
 # Before any Hugging Face library is imported. The slow tests' model is downloaded by `make test-slow`.
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
+import psutil
 import pytest
 import torch
 
@@ -18,10 +19,14 @@ torch.set_num_threads(1)
 # A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+IS_ISOLATED = [name for name, stats in psutil.net_if_stats().items() if stats.isup] == ["lo"] and os.geteuid() == 0
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("ray") and not IS_ISOLATED:
+        pytest.skip("starts Ray, which needs a network of its own; `make test-ray` makes one")
     for marker in item.iter_markers("peer"):
         if (variable := next(iter(marker.args), "RAMET_GYM_VENV")) not in os.environ:
             pytest.skip(f"needs the venv that {variable} names; `make test-slow` installs it")

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ramet.envs.base import Environment, Episode, tool
-from ramet.errors import ConfigError, RametError, RunError
+from ramet.errors import ConfigError, RametError, RunError, ShardConfigError, ShardSetupError
 from ramet.judges.base import ComparisonStrategy, Response
 from ramet.records import RunResult, Score
 
@@ -24,6 +24,8 @@ __all__ = [
     "RunError",
     "RunResult",
     "Score",
+    "ShardConfigError",
+    "ShardSetupError",
     "evaluate",
     "export",
     "rescore",

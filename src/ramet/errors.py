@@ -1,5 +1,8 @@
 """The errors that Ramet reports in words, without a traceback."""
 
+import re
+
+_CODE = re.compile(r"\[([a-z_]+)\]$")
 # How `socket`, `http.client`, aiohttp and httpx say that a call was lost. By name, so that none has to be imported.
 _LOST = {
     "gaierror",
@@ -31,6 +34,23 @@ class ConfigError(RametError):
 
 class RunError(RametError):
     """A run started and could not go on."""
+
+
+class ShardConfigError(ConfigError, ValueError):
+    """A sharded config is wrong. This is found before anything starts."""
+
+    @property
+    def codes(self) -> list[str]:
+        """Of the rules that are broken, as the problems name them."""
+        return [found[1] for problem in self.problems if (found := _CODE.search(problem))]
+
+
+class ShardSetupError(RunError, RuntimeError):
+    """The instances of shards could not be placed or started."""
+
+    @property
+    def code(self) -> str | None:
+        return found[1] if (found := _CODE.search(str(self))) else None
 
 
 class BadInput(Exception):

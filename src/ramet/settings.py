@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
@@ -12,7 +12,9 @@ Conflicts: TypeAlias = Iterator[tuple[str, str]]
 
 MASK = "<secret>"
 
-_SECRET_KEY = re.compile(r"((api|access|secret|private).?key|token|secret|password|credentials?|authorization)$", re.I)
+_SECRET_KEY = re.compile(
+    r"((api|access|secret|private).?key|token|secret|password|credentials?|authorization|(?-i:_KEY))$", re.I
+)
 
 
 class Settings(BaseModel):
@@ -138,6 +140,12 @@ def secrets_in(values: Any) -> set[str]:
         for key, value in leaves
         if isinstance(value, str) and len(value) > 6 and any(map(is_secret, key.split(".")))
     }
+
+
+def masked(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return text
 
 
 def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -9,6 +9,7 @@ import pytest
 
 from support import vf
 from support.counting import ROWS
+from support.shards import sharded
 
 AGENT = """
 import json, os, openai
@@ -42,8 +43,12 @@ FAMILIES = {
     "agent function": {"main": {"agent": "agent.py:play"}},
     "gym-style server": {"nemo_gym": OUR_GYM},
     "gym-style agent": {"nemo_gym": OUR_GYM | {"launch_simple_agent": True}},
+    "gym-style shard": {"nemo_gym": sharded({"name": "a", "replicas": 2} | OUR_GYM)},
 }
-SLOW_FAMILIES = {"agent program": {"main": {"agent": ["python", "agent.py"], "max_concurrency": 2}}}
+SLOW_FAMILIES = {
+    "agent program": {"main": {"agent": ["python", "agent.py"], "max_concurrency": 2}},
+    "python shard": {"main": {"type": "counter"}, "nemo_gym": sharded({"name": "a", "environments": ["main"]})},
+}
 PEER_FAMILIES = {
     "gym server": {"nemo_gym": REAL_GYM},
     "gym agent": {"nemo_gym": REAL_GYM | {"launch_simple_agent": True}},
@@ -64,6 +69,11 @@ every_family = pytest.mark.parametrize(
                 {"vf": vf.entry(api, vf.TREE / f"counter_{api}.py")}, id=f"verifiers {api}", marks=vf.needs(api)
             )
             for api in vf.VARIABLES
+        ),
+        pytest.param(
+            {"nemo_gym": sharded({"name": "a", "actor_cpus": 1} | OUR_GYM, strategy="STRICT_SPREAD")},
+            id="shard on ray",
+            marks=[pytest.mark.slow, pytest.mark.ray],
         ),
     ],
 )

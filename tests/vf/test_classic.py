@@ -12,6 +12,7 @@ from support import vf
 from support.endpoint import last_text
 from support.families import OUR_GYM
 from support.project import read_lines
+from support.rollouts import tool_call
 
 pytestmark = vf.needs("classic")
 
@@ -114,6 +115,71 @@ def test_a_reward_function_that_fails_leaves_its_rollout_unscored(project, endpo
     assert lines["fine"]["components"] == {"main": 1, "bonus": 0.25}
     assert lines["fine"]["metrics"] == {"main": 0.5, "bonus": 1, "watched": 1, "num_turns": 1}
     assert "watched" not in lines["metric"]["metrics"]
+
+
+AWKWARD = """
+import datetime, os
+import verifiers as vf
+from datasets import Dataset
+
+def rows(*questions):
+    return Dataset.from_list([{"question": each, "made": datetime.date(2020, 1, 2)} for each in questions])
+
+def probe(fault: str) -> str:
+    '''Fail.'''
+    raise {"sandbox": vf.SandboxError, "link": ConnectionError, "typo": KeyError}[fault](os.environ["SEARCH_KEY"])
+
+def answered(completion):
+    return len(completion[-1]["content"].strip())
+
+class Chatty(vf.MultiTurnEnv):
+    async def env_response(self, messages, state, **_):
+        if messages[0]["content"] == "late":
+            raise TimeoutError
+        said = await state["client"].get_response([vf.UserMessage(content="user")], state["model"], {}, state=state)
+        return [vf.UserMessage(content=said.message.content)]
+
+class Singly(vf.Rubric):
+    async def score_rollout(self, state):
+        state["reward"], state["metrics"] = 7, {}
+
+def load_environment():
+    think, plain = vf.ThinkParser(), lambda: vf.Rubric((answered,))
+    faults, form = rows("sandbox", "link", "typo"), vf.Rubric([think.get_format_reward_func()])
+    members = {
+        "tools": vf.ToolEnv([probe], stop_errors=[vf.SandboxError], dataset=faults, rubric=plain()),
+        "think": vf.SingleTurnEnv(dataset=rows("whole"), parser=think, rubric=form),
+        "chat": Chatty(2, dataset=rows("late", "chat", "musing", "beyond the limit"), rubric=plain()),
+        "singly": vf.SingleTurnEnv(dataset=rows("single"), rubric=Singly()),
+    }
+    return vf.EnvGroup(list(members.values()), list(members))
+"""
+
+
+def test_the_models_faults_are_scored_and_those_of_the_infrastructure_are_not(project, endpoint):
+    def script(request):
+        if request.get("tools") and not vf.turn_of(request):
+            return tool_call("probe", fault=last_text(request))
+        thoughts = {"whole": "<think>\nHm\n</think>\n42", "musing": "<think>On and on"}
+        return thoughts.get(request["messages"][0]["content"], "Yes")
+
+    use(project, AWKWARD, variables={"SEARCH_KEY": "open-sesame"}, max_train_rows=3)
+    project.ask(endpoint)
+    endpoint.script = script
+    run = project.evaluate("rollout_failure.max_infra_attempts_per_prompt=1")
+    lines = {line["row"]["question"]: line for line in run.rollouts("validation")}
+    assert {name: (line["reward"], line["fault"], len(line["turns"])) for name, line in lines.items()} == {
+        "sandbox": (None, "infrastructure", 1),
+        "link": (None, "infrastructure", 2),
+        "typo": (3, None, 2),
+        "whole": (1, None, 1),
+        "late": (None, "infrastructure", 1),
+        "chat": (3, None, 2),
+        "musing": (0, None, 2),
+        "single": (7, None, 1),
+    }
+    assert lines["link"]["error"] == "InfraError: a tool raised ConnectionError: <secret>"
+    assert "sesame" not in (run.path / "config.yaml").read_text() and lines["chat"]["row"]["made"] == "2020-01-02"
 
 
 def test_a_worker_that_freezes_is_replaced(project, endpoint):

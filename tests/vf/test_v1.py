@@ -16,6 +16,9 @@ import verifiers.v1 as vf
 __all__ = ["Faulty"]
 
 class Graded(vf.Task):
+    async def finalize(self, trace, runtime):
+        await asyncio.sleep(600 * (trace.last_reply == "unfinished"))
+
     @vf.reward(weight=2)
     async def main(self, trace):
         match trace.last_reply:
@@ -33,6 +36,7 @@ class Generous(Graded):
 class Faulty(vf.Taskset[Graded]):
     def load(self):
         tasks = [Graded(vf.TaskData(prompt=each)) for each in ("fine", "raise", "outage", "hang", "hosted")]
+        tasks.append(Graded(vf.TaskData(prompt="unfinished", timeout=vf.TaskTimeout(finalize=0.1))))
         return [*tasks, Generous(vf.TaskData(prompt="subclass"))]
 """
 
@@ -50,6 +54,7 @@ def test_faults_are_not_scored_and_no_judge_is_hosted_by_default(project, endpoi
         "outage": (None, "infrastructure"),
         "hang": (None, "infrastructure"),
         "hosted": (None, "data"),
+        "unfinished": (None, "infrastructure"),
         "subclass": (4, None),
     }
     assert "ValueError: no grade" in lines["raise"]["error"] and "hosted models are off" in lines["hosted"]["error"]

@@ -1,17 +1,19 @@
-"""Starts the gateway and the servers that a run's environments need, if they need any."""
+"""Starts the gateway, the servers and the shards that a run's environments need, if they need any."""
 
 import logging
 import os
+from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from typing import Any
 
+from ramet.cli import shards
 from ramet.cli.inputs import Inputs
 from ramet.encoding import dumps
+from ramet.envs.gym.agent import Strangers
+from ramet.envs.gym.launching import launcher_for, log_dir_of
 from ramet.envs.services import Hosted, Services
-from ramet.errors import ConfigError
-from ramet.fleet.launcher import Launcher, Server
-from ramet.fleet.ports import PortRange
-from ramet.fleet.venvs import default_cache
+from ramet.fleet.launcher import Server
 from ramet.gateway.server import Gateway
 from ramet.loop.run_folder import replace_file
 from ramet.serving.head import instance
@@ -25,50 +27,61 @@ SERVERS_FILE = "servers.json"
 
 async def host(inputs: Inputs, folder: Path, stack: AsyncExitStack, *, ordered: bool) -> None:
     """`folder` lists the servers for as long as they run."""
-    candidates = (*inputs.environments.values(), inputs.gym, *(each.package for each in inputs.vf.values()))
-    hosted = [each for each in candidates if isinstance(each, Hosted)]
-    if not hosted:
+    sharded = inputs.shards.routes if inputs.shards else {}
+    packages = [each.package for name, each in inputs.vf.items() if name not in sharded]
+    hosted = [each for each in (*inputs.environments.values(), inputs.gym, *packages) if isinstance(each, Hosted)]
+    if not hosted and not sharded:
         return
-    gateway = Gateway(stranger=inputs.gym.strangers.caller if inputs.gym else None)
+    strangers = inputs.gym.strangers if inputs.gym else Strangers()
+    gateway = Gateway(stranger=strangers.caller if inputs.gyms else None)
+    url = await _open_gateway(gateway, inputs, stack)
+    entries = [entry for each in hosted for entry in each.entries(url)]
+    if entries:
+        logger.info("Starting %s.", ", ".join(entry.name for entry in entries))
+    # Gym's keys for ports and venvs hold for every server of the run.
+    variables = inputs.gym.config.variables if inputs.gym else {}
+    hidden = secrets_in([inputs.gym.values() if inputs.gym else {}, inputs.config.model_dump()])
+    launcher = launcher_for(variables, log_dir_of(variables, folder / "logs"), hidden, inputs.fleet)
+    servers = await stack.enter_async_context(launcher.running(entries))
+    services = Services(gateway, url, {name: server.url for name, server in servers.items()}, ordered, inputs.fleet)
+    for each in hosted:
+        await each.connect(services)
+
+    def list_servers(*restarted: Server) -> None:
+        servers.update({server.name: server for server in restarted})
+        with suppress(OSError):
+            replace_file(folder / SERVERS_FILE, dumps(list(_listing(inputs, url, servers))))
+
+    stack.callback((folder / SERVERS_FILE).unlink, missing_ok=True)
+    inputs.fleet.on_restart = list_servers
+    if inputs.shards and inputs.cluster:
+        inputs.cluster.on_change = list_servers
+        members = {name: each.members for name, each in inputs.vf.items()}
+        site = shards.Site(inputs.config, members, gateway, strangers, folder / "logs", ordered)
+        await shards.start(inputs.shards, inputs.cluster, site, stack)
+    list_servers()
+
+
+async def _open_gateway(gateway: Gateway, inputs: Inputs, stack: AsyncExitStack) -> str:
     settings = inputs.config.gateway
     local = settings.host == LOOPBACK
     url = await stack.enter_async_context(gateway.serving(LOOPBACK, (local and settings.port) or 0))
     if not local:
         outside = await stack.enter_async_context(gateway.serving(settings.host, settings.port or 0))
         logger.info("The gateway also listens on %s.", outside)
-
-    entries = [entry for each in hosted for entry in each.entries(url)]
-    if entries:
-        logger.info("Starting %s.", ", ".join(entry.name for entry in entries))
-    servers = await stack.enter_async_context(_launcher(inputs, folder / "logs").running(entries))
-    services = Services(gateway, url, {name: server.url for name, server in servers.items()}, ordered, inputs.fleet)
-    for each in hosted:
-        await each.connect(services)
-
-    kinds = {name: entry.kind for name, entry in inputs.gym.config.entries.items()} if inputs.gym else {}
-    listed = {"": instance("gateway", "gateway", url, os.getpid())}
-
-    def list_server(*started: Server) -> None:
-        listed.update({s.name: instance(s.name, kinds.get(s.name, "environment"), s.url, s.pid) for s in started})
-        with suppress(OSError):
-            replace_file(folder / SERVERS_FILE, dumps(list(listed.values())))
-
-    list_server(*servers.values())
-    inputs.fleet.on_restart = list_server
-    stack.callback((folder / SERVERS_FILE).unlink, missing_ok=True)
+    return url
 
 
-def _launcher(inputs: Inputs, log_dir: Path) -> Launcher:
-    """Gym's keys for ports and venvs hold for every server of the run."""
-    gym = inputs.gym.config.variables if inputs.gym else {}
-    entries = [entry.fields for entry in inputs.gym.config.entries.values()] if inputs.gym else []
-    try:
-        low, high = int(gym.get("port_range_low", PortRange().low)), int(gym.get("port_range_high", PortRange().high))
-        ports = PortRange(max(low, 1), min(high, 65535), set(map(int, gym.get("disallowed_ports") or ())))
-        timeout_s = float(gym.get("server_spinup_timeout_seconds") or 600)
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"env.nemo_gym: its ports and its start-up timeout should be numbers ({error})") from error
-    venv_dir = Path(gym.get("uv_venv_dir") or default_cache()).absolute()
-    return Launcher(
-        log_dir, ports, venv_dir, timeout_s, secrets_in([gym, entries, inputs.config.model_dump()]), inputs.fleet
-    )
+def _listing(inputs: Inputs, gateway_url: str, servers: Mapping[str, Server]) -> Iterator[dict[str, Any]]:
+    kinds = {name: entry.kind for gym in inputs.gyms for name, entry in gym.config.entries.items()}
+    yield instance("gateway", "gateway", gateway_url, os.getpid())
+    for name, server in servers.items():
+        yield instance(name, kinds.get(name, "environment"), server.url, server.pid)
+    for label, each in inputs.cluster.instances.items() if inputs.cluster else ():
+        report = each.report
+        where = {"shard": label, "node": report and f"{report.address} {report.node:.8}"}
+        if report is None or not each.started:
+            yield instance("-", "instance", "", None) | where | {"up": False}
+            continue
+        for name, (url, pid) in report.servers.items():
+            yield instance(name, kinds.get(name, "environment"), url, pid) | where | {"up": name not in report.down}

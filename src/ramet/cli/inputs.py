@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ramet.cli import verifiers
+from ramet.cli.shards import Shards, open_shards
 from ramet.config.load import ConfigSource, read_config
 from ramet.config.schema import Config, Mode
 from ramet.data.settings import SourceSettings
@@ -15,7 +16,10 @@ from ramet.envs.base import Environment
 from ramet.envs.gym.family import GymFamily
 from ramet.envs.loading import EnvironmentLoader, blaming
 from ramet.envs.route_settings import RouteSettings
-from ramet.errors import BadInput, ConfigError, complaint
+from ramet.envs.shards.cluster import Cluster, ShardedEnvironment
+from ramet.envs.shards.plan import SHARDING_KEYS, plan
+from ramet.envs.shards.routing import Dispatcher
+from ramet.errors import BadInput, ConfigError, ShardConfigError, complaint
 from ramet.fleet.launcher import Fleet
 from ramet.judges.base import ComparisonStrategy
 from ramet.judges.settings import KINDS
@@ -33,6 +37,9 @@ class Inputs:
     strategies: dict[str, ComparisonStrategy] = field(default_factory=dict)
     """The judges that are the user's own classes."""
     gym: GymFamily | None = None
+    """Unless there are `shards`, each of which has its own."""
+    shards: Shards | None = None
+    cluster: Cluster | None = None
     vf: dict[str, verifiers.Described] = field(default_factory=dict)
     fleet: Fleet = field(default_factory=Fleet)
     train: list[Table] = field(default_factory=list)
@@ -42,6 +49,10 @@ class Inputs:
     def _lengths(self) -> LengthPenalty | None:
         settings = self.config.shaping.length_penalty
         return LengthPenalty(settings, effort=None, tokenizer=None) if settings else None
+
+    @property
+    def gyms(self) -> list[GymFamily]:
+        return list(filter(None, [shard.gym for shard in self.shards.shards] if self.shards else [self.gym]))
 
     def key_of(self, name: str) -> str:
         if (package := name.partition("/")[0]) in self.config.env.vf:
@@ -81,10 +92,9 @@ async def open_inputs(source: ConfigSource, overrides: Iterable[str], mode: Mode
         raise ConfigError(*found)
     inputs, problems = Inputs(config), _Problems(found)
     loader = EnvironmentLoader(stack)
-    await _open_environments(inputs, problems, loader, stack)
+    all_known = await _open_environments(inputs, problems, loader, stack)
     _open_strategies(inputs, problems, loader, stack)
-    all_known = problems.sound("env.nemo_gym") and problems.sound("env.vf")
-    if all_known:
+    if all_known and problems.sound("env.nemo_gym"):
         problems += _unknown_names(inputs)
         if config.takes_vf_data:
             problems += _take_vf_data(inputs, mode, problems)
@@ -104,35 +114,69 @@ async def open_inputs(source: ConfigSource, overrides: Iterable[str], mode: Mode
         if mode != "eval" or not inputs.validation:
             inputs.train = tables("data.train", config.data.train or [])
     if problems:
-        raise ConfigError(*problems)
+        raise (ShardConfigError if _is_sharded(inputs) else ConfigError)(*problems)
     return inputs
 
 
 async def _open_environments(
     inputs: Inputs, problems: _Problems, loader: EnvironmentLoader, stack: AsyncExitStack
-) -> None:
-    named = inputs.config.env.named
+) -> bool:
+    """Tells whether the names of all environments are known."""
+    named, known = inputs.config.env.named, await _open_gym(inputs, problems, stack)
+    sharded = inputs.shards.routes if inputs.shards else {}
     for name, settings in named.items():
-        if problems.sound(f"env.{name}"):
+        if problems.sound(f"env.{name}") and (known or not _is_sharded(inputs)):
             with problems.collected():
-                inputs.environments[name] = loader.load(name, settings)
+                served = settings.model_copy(update={"server": True}) if name in sharded else settings
+                inputs.environments[name] = loader.load(name, served)
     inputs.settings = dict(named)
     # Gym's rows name the agent of a server, not the server.
     aliases = {f"{name}_simple_agent": name for name in named}
-    if inputs.config.env.nemo_gym is not None and problems.sound("env.nemo_gym"):
-        with problems.collected("env.nemo_gym"):
-            gym = inputs.gym = await GymFamily.load(inputs.config.env.nemo_gym)
-            stack.push_async_callback(gym.close)
-            problems += [
-                f"env.{name}: the Gym config has an entry of this name too"
-                for name in named.keys() & gym.config.entries.keys()
-            ]
-            inputs.environments |= gym.environments
-            inputs.settings |= gym.routes
-            aliases |= gym.aliases
+    for gym in inputs.gyms:
+        clashes = named.keys() & gym.config.entries.keys()
+        problems += [f"env.{name}: the Gym config has an entry of this name too" for name in clashes]
+        inputs.environments |= gym.environments
+        inputs.settings |= gym.routes
+        aliases |= gym.aliases
     await _open_verifiers(inputs, problems, stack)
     inputs.names = {name: name for name in inputs.settings}
     inputs.names |= {alias: name for alias, name in aliases.items() if alias not in inputs.names}
+    # Those of a shard whose config is wrong, so that rows can still be checked.
+    inputs.names |= {
+        name: name for name in sharded if name not in (*inputs.names, *inputs.vf) and not problems.sound("env.nemo_gym")
+    }
+    if inputs.shards and not problems:
+        _route_through_shards(inputs, inputs.shards)
+    return known and problems.sound("env.vf")
+
+
+def _is_sharded(inputs: Inputs) -> bool:
+    settings = inputs.config.env.nemo_gym
+    return settings is not None and any(key in (settings.model_extra or {}) for key in SHARDING_KEYS)
+
+
+async def _open_gym(inputs: Inputs, problems: _Problems, stack: AsyncExitStack) -> bool:
+    settings = inputs.config.env.nemo_gym
+    if settings is None or not problems.sound("env.nemo_gym"):
+        return settings is None
+    with problems.collected("env.nemo_gym"):
+        if found := plan({**(settings.model_extra or {}), "config_paths": settings.config_paths}):
+            inputs.shards = await open_shards(inputs.config, found, problems)
+            return all(shard.entries for shard in inputs.shards.shards)
+        inputs.gym = await GymFamily.load(settings)
+        stack.push_async_callback(inputs.gym.close)
+        problems += inputs.gym.unused().values()
+        return True
+    return False
+
+
+def _route_through_shards(inputs: Inputs, opened: Shards) -> None:
+    assert inputs.config.env.nemo_gym is not None
+    dispatcher = Dispatcher(opened.routes, {shard.plan.name: shard.plan.replicas for shard in opened.shards})
+    inputs.cluster = Cluster(dispatcher, inputs.fleet, by_load=inputs.config.env.nemo_gym.routing == "least_in_flight")
+    for name, like in inputs.environments.items():
+        if (route := name if name in opened.routes else name.partition("/")[0]) in opened.routes:
+            inputs.environments[name] = ShardedEnvironment(name, route, like, inputs.cluster)
 
 
 async def _open_verifiers(inputs: Inputs, problems: _Problems, stack: AsyncExitStack) -> None:
@@ -140,12 +184,12 @@ async def _open_verifiers(inputs: Inputs, problems: _Problems, stack: AsyncExitS
     for name, found in (await verifiers.describe_all(inputs.config, names, stack)).items():
         if isinstance(found, ConfigError):
             problems.append(f"env.vf.{name}: {found}")
-        elif name in inputs.settings or (inputs.gym and name in inputs.gym.config.entries):
+        elif name in inputs.settings or any(name in gym.config.entries for gym in inputs.gyms):
             problems.append(f"env.vf.{name}: the Gym config has an entry of this name too")
         else:
             inputs.vf[name] = found
             inputs.environments |= found.package.environments(found.members)
-            inputs.settings |= dict.fromkeys(found.members, found.package.settings)
+            inputs.settings |= {key: found.package.settings_of(member) for key, member in found.members.items()}
 
 
 def _take_vf_data(inputs: Inputs, mode: Mode, known: list[str]) -> list[str]:
@@ -183,10 +227,13 @@ def _expanded(source: SourceSettings, inputs: Inputs, split: str) -> Iterator[tu
     if source.vf is not None:
         yield verifiers.as_file(source, inputs.vf, split), 1
         return
-    if source.gym is None or inputs.gym is None:
+    if source.gym is None:
         yield source, 1
         return
-    datasets = list(inputs.gym.datasets(source.gym))
+    datasets = [dataset for gym in inputs.gyms for dataset in gym.datasets(source.gym)]
+    if not datasets:
+        known = sorted({name for gym in inputs.gyms for name in gym.dataset_names()})
+        raise ConfigError(f"the Gym config declares no dataset of the type or name {source.gym!r}; it has {known}")
     for path, name, repeats in datasets:
         share = source.weight and source.weight / len(datasets)
         yield source.model_copy(update={"gym": None, "path": path, "env": source.env or name, "weight": share}), repeats

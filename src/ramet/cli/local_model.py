@@ -148,7 +148,10 @@ def _formats(inputs: Inputs, tokenizer: Any, model_length: int | None) -> Format
         inherited = {} if settings.use_chat_template is False else policy.tokenizer.chat_template_kwargs
         variables = inherited | settings.chat_template_kwargs
         chat = ChatFormat(
-            tokenizer, templated=templated, variables=variables, reasoning=policy.generation.parse_reasoning
+            tokenizer,
+            templated=templated,
+            variables=variables,
+            reasoning=settings.parses_reasoning(policy.generation.parse_reasoning),
         )
         for variable in chat.unread_variables():
             owner = key if variable in settings.chat_template_kwargs else "policy.tokenizer"

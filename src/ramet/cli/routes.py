@@ -46,10 +46,11 @@ def open_models(inputs: Inputs, name: str, stack: AsyncExitStack, *, ordered: bo
     )
     stack.push_async_callback(client.close)
     variables = policy.tokenizer.chat_template_kwargs
-    return {
-        environment: Endpoint(client, name, generation, variables | settings.chat_template_kwargs)
-        for environment, settings in inputs.settings.items()
-    }
+    models = {}
+    for environment, settings in inputs.settings.items():
+        own = generation.model_copy(update={"parse_reasoning": settings.parses_reasoning(generation.parse_reasoning)})
+        models[environment] = Endpoint(client, name, own, variables | settings.chat_template_kwargs)
+    return models
 
 
 def manager_for(

@@ -63,6 +63,7 @@ async def running(source: ConfigSource, overrides: Iterable[str], mode: Mode, *,
         path = inputs.config.run_dir or _new_run_dir(name_of(source))
         folder = stack.enter_context(RunFolder(path, int(limit * 2**30) if limit else None))
         stack.enter_context(_logging_to(folder.path / "logs" / "ramet.log"))
+        folder.gauges = inputs.cluster.take_metrics if inputs.cluster else dict
         logger.info("Run folder: %s", folder.path)
         inputs.config = inputs.config.model_copy(update={"run_dir": folder.path})
         yield Run(inputs, folder, display, stack, started)

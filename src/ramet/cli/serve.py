@@ -111,7 +111,7 @@ async def status(where: str) -> list[dict[str, Any]]:
     """The servers of a head server or of a run folder, each with its `status`."""
     try:
         instances = await _from_head(where) if "://" in where else loads((Path(where) / SERVERS_FILE).read_bytes())
-        alive = await asyncio.gather(*(answers(each["url"]) for each in instances))
+        alive = await asyncio.gather(*map(_is_up, instances))
     except FileNotFoundError as error:
         raise ConfigError(f"{where} lists no servers: no run is in progress there, or it needs none") from error
     except (NotScored, OSError, BadInput, LookupError, TypeError) as error:
@@ -119,6 +119,11 @@ async def status(where: str) -> list[dict[str, Any]]:
     return [
         each | {"status": "success" if up else "connection_error"} for each, up in zip(instances, alive, strict=True)
     ]
+
+
+async def _is_up(server: dict[str, Any]) -> bool:
+    """Behind a relay, which answers without the run's token only for itself, it is what the instance has reported."""
+    return bool(server.get("up", True)) and await answers(server["url"])
 
 
 async def _from_head(url: str) -> Any:

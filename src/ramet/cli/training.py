@@ -1,6 +1,7 @@
 """Builds the parts of a training run from its config, and runs them."""
 
 import logging
+from contextlib import AsyncExitStack
 
 from ramet.cli.fingerprints import MODEL, check_files, check_settings, fingerprints
 from ramet.cli.hosting import host
@@ -60,10 +61,13 @@ async def _assemble(
         logger.info("The data ends after %d steps. Raise grpo.max_num_epochs, or set it to null, to go on.", steps)
     ordered = is_ordered(config) and not grpo.max_trajectory_age_steps
     weights = str(resumed.model_dir) if resumed else config.policy.model_name
-    await host(run.inputs, run.folder.path, run.stack, ordered=ordered)
+    servers = await run.stack.enter_async_context(AsyncExitStack())
+    await host(run.inputs, run.folder.path, servers, ordered=ordered)
     run.display.working(f"loading {weights}")
     model = await load_trainable_model(run.inputs, weights, run.stack, ordered=ordered)
     manager = manager_for(run.inputs, run.stack, model.by_environment, ordered=ordered)
+    # Environments stop before the engine, or their last requests would meet a dead one.
+    run.stack.push_async_callback(servers.aclose)
     learner = LocalLearner(model.policy, model.tokenizer, config.policy, _objective(config), steps)
     if resumed:
         learner.restore(resumed.path)

@@ -121,6 +121,8 @@ class Config(Settings):
         needs_train = mode == "train" or (mode == "eval" and not self.data.validation)
         if needs_train and self.data.train is None and not self.takes_vf_data:
             yield "data.train", "is required"
+        if mode == "serve" and self.env.nemo_gym and (self.env.nemo_gym.model_extra or {}).get("shards"):
+            yield "env.nemo_gym.shards", "cannot be served, as they start for one run"
         if mode == "serve" and self.env.vf:
             yield "env.vf", "cannot be served as Gym servers, since such an environment plays its episodes itself"
         for name in (name for name, settings in self.env.named.items() if settings.server and mode == "serve"):

@@ -5,6 +5,7 @@ they do in process, and what is trained on is the gateway's record.
 """
 
 import asyncio
+import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, ExitStack
@@ -13,20 +14,23 @@ from pathlib import Path
 from typing import Any
 
 from ramet.envs.base import ManagedEpisode
+from ramet.envs.route_settings import RouteSettings
 from ramet.envs.services import DEFAULT_CONCURRENCY, Services
 from ramet.errors import NotScored, error_of
 from ramet.gateway.server import Aside, Stranger
 from ramet.records import Score
 from ramet.seeds import seed_of
+from ramet.settings import masked, secrets_in
 from ramet.web.client import Client, within_file_limit
 
 JOB_VARIABLE = "RAMET_ENVIRONMENT"
 
 
 class GroupServer:
-    def __init__(self, name: str, max_concurrency: int | None) -> None:
+    def __init__(self, name: str, settings: RouteSettings) -> None:
+        self.secrets = secrets_in([settings.model_dump(), dict(os.environ)])
         self._name = name
-        self._concurrency = within_file_limit(max_concurrency or DEFAULT_CONCURRENCY, files_each=2)
+        self._concurrency = within_file_limit(settings.max_concurrency or DEFAULT_CONCURRENCY, files_each=2)
         self._slots = asyncio.Semaphore(self._concurrency)
         self._entrance = asyncio.Lock()
         """One group takes its slots at a time, or several could each hold too few."""
@@ -41,7 +45,8 @@ class GroupServer:
     def connect(self, services: Services) -> None:
         self._services = services
         # The group's own deadline bounds the call, and knows when it only waits for the model.
-        self._client = Client(services.urls[self._name], f"the server {self._name}", timeout_s=None)
+        url, name = services.urls[self._name], f"the server {self._name}"
+        self._client = Client(url, name, token=services.token, connections=None, timeout_s=None)
         self._stack.push_async_callback(self._client.close)
 
     async def run(
@@ -68,7 +73,9 @@ class GroupServer:
                 **fields,
             }
             body = (await self._client.post("/run_group", request)).json()
-        return [_taken_over(*pair) for pair in zip(episodes, body["results"], strict=True)], body["together"]
+        return [_taken_over(*pair, self.secrets) for pair in zip(episodes, body["results"], strict=True)], body[
+            "together"
+        ]
 
     async def close(self) -> None:
         await self._stack.aclose()
@@ -79,8 +86,12 @@ def _aside(episode: ManagedEpisode) -> Aside:
     return lambda body: Stranger.of({"seed": next(seeds)} | body, episode.aside(), episode.sampling)
 
 
-def _taken_over(episode: ManagedEpisode, result: dict[str, Any]) -> Score | NotScored:
+def _taken_over(episode: ManagedEpisode, result: dict[str, Any], secrets: set[str]) -> Score | NotScored:
     episode.close()
     episode.messages = result.get("messages", episode.messages)
     episode.tool_errors = result.get("tool_errors", episode.tool_errors)
-    return error_of(result.get("fault"), result["error"]) if result["error"] else Score(**result["score"])
+    return (
+        error_of(result.get("fault"), masked(error, secrets))
+        if (error := result["error"])
+        else Score(**result["score"])
+    )

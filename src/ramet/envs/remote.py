@@ -25,7 +25,7 @@ class RemoteEnvironment(Environment):
         self._name = name
         self._settings = settings
         self._needs = _needs(settings.requirements) if settings.requirements else None
-        self._server = GroupServer(name, settings.max_concurrency)
+        self._server = GroupServer(name, settings)
         self._together = True
 
     @property

@@ -12,6 +12,8 @@ class RouteSettings(Settings):
     """Laid over `policy.tokenizer.chat_template_kwargs` in this environment."""
     use_chat_template: bool | None = None
     """Replaces `policy.tokenizer.use_chat_template` in this environment."""
+    parse_reasoning: bool | None = None
+    """Replaces `policy.generation.parse_reasoning` in this environment."""
     timeout_s: PositiveFloat = 600.0
     """A rollout fails once the environment has held it this long since its last model call, playing or scoring."""
     group_timeout_s: PositiveFloat | None = None
@@ -19,3 +21,6 @@ class RouteSettings(Settings):
     max_concurrency: PositiveInt | None = None
     """The most episodes that an agent or a server is given at once. Null is 256, or 16 for an agent program. A low
     limit on open files lowers it."""
+
+    def parses_reasoning(self, default: bool) -> bool:
+        return default if self.parse_reasoning is None else self.parse_reasoning

@@ -14,12 +14,13 @@ DEFAULT_CONCURRENCY = 256
 class Services:
     gateway: Gateway
     gateway_url: str
-    """On loopback, without a token."""
     urls: Mapping[str, str]
     """Of the launched entries."""
     ordered: bool
     """Whether batches wait for every open episode."""
     fleet: Fleet
+    token: str | None = None
+    """What `urls` and `gateway_url` demand. They lie on loopback if there is none."""
 
 
 @runtime_checkable

@@ -93,6 +93,8 @@ class EnvironmentSettings(RouteSettings):
             yield from self.without_effect("with url", "server", "args")
         else:
             yield from self.without_effect("without url", "api_key")
+
+    def conflicts_outside_shards(self) -> Conflicts:
         if not self.server:
             yield from self.without_effect("without server: true", "requirements")
         if not (self.agent or self.url or self.server):
@@ -117,6 +119,13 @@ class Environments(Settings):
     def conflicts(self) -> Conflicts:
         if not self.named and not self.vf and self.nemo_gym is None:
             yield "", "needs at least one environment"
+        shards = (self.nemo_gym.model_extra or {}).get("shards") if self.nemo_gym else None
+        listed = (
+            [each.get("environments") for each in shards if isinstance(each, dict)] if isinstance(shards, list) else []
+        )
+        for name, settings in self.named.items():
+            if not any(isinstance(names, list) and name in names for names in listed):
+                yield from ((f"{name}.{key}", reason) for key, reason in settings.conflicts_outside_shards())
         for name in self.vf:
             if name in self.named or "/" in name:
                 yield f"vf.{name}", "needs a name that no other environment has, without a slash"

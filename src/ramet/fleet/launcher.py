@@ -6,13 +6,14 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 from ramet.errors import ConfigError, RametError, RunError
 from ramet.fleet import venvs
+from ramet.fleet.gpus import share_out
 from ramet.fleet.ports import PortRange, check_free, reserved
 from ramet.fleet.process import Command, Output, Process, running
 from ramet.loops import cancel
@@ -40,6 +41,7 @@ class Entry:
     python: Path | venvs.Needs = Path(sys.executable)
     port: int | None = None
     patience_s: float | None = None
+    gpus: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +58,23 @@ class Fleet:
     def __init__(self) -> None:
         self.deaths = 0
         self.on_restart: Callable[[Server], None] = lambda _: None
+        self.on_change: Callable[[], None] = lambda: None
         self._down: dict[str, asyncio.Event] = {}
         self._failure: RunError | None = None
+        self._failed = asyncio.Event()
+
+    @property
+    def down(self) -> list[str]:
+        return list(self._down)
+
+    def fail(self, failure: RunError) -> None:
+        self._failure = self._failure or failure
+        self._failed.set()
+
+    async def failed(self) -> None:
+        """Wait until a server cannot be restarted, and raise that."""
+        await self._failed.wait()
+        await self.recovered()
 
     async def recovered(self) -> None:
         """Wait until no server is being restarted. Raises if one cannot be."""
@@ -70,14 +87,16 @@ class Fleet:
     def restarting(self, name: str) -> Iterator[None]:
         self.deaths += 1
         back = self._down[name] = asyncio.Event()
+        self.on_change()
         try:
             yield
         except RunError as failure:
-            self._failure = self._failure or failure
+            self.fail(failure)
             raise
         finally:
             del self._down[name]
             back.set()
+            self.on_change()
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +107,8 @@ class Launcher:
     startup_timeout_s: float = 600
     secrets: Collection[str] = ()
     fleet: Fleet = field(default_factory=Fleet)
+    output: Callable[[str], Output] | None = None
+    """Takes each entry's lines in place of its file in `log_dir`."""
 
     @asynccontextmanager
     async def running(self, entries: Sequence[Entry]) -> AsyncIterator[dict[str, Server]]:
@@ -108,7 +129,11 @@ class Launcher:
         ports = self._reserve(entries, stack.enter_context(ExitStack()))
         loop = asyncio.get_running_loop()
         ready: list[asyncio.Future[Server]] = [loop.create_future() for _ in entries]
-        lives = [asyncio.create_task(self._live(*pair, ports)) for pair in zip(entries, ready, strict=True)]
+        gpus = share_out({entry.name: entry.gpus for entry in entries})
+        lives = [
+            asyncio.create_task(self._live(entry, started, ports, gpus[entry.name]))
+            for entry, started in zip(entries, ready, strict=True)
+        ]
         stack.push_async_callback(cancel, [*lives, *ready])
         return {server.name: server for server in await asyncio.gather(*ready)}
 
@@ -126,15 +151,19 @@ class Launcher:
                 ports[entry.name] = stack.enter_context(reserved(entry.name, LOOPBACK, candidates))
         return ports
 
-    async def _live(self, entry: Entry, ready: "asyncio.Future[Server]", ports: Ports) -> None:
+    async def _live(self, entry: Entry, ready: "asyncio.Future[Server]", ports: Ports, gpus: dict[str, str]) -> None:
         """One server's whole life. It ends by being cancelled."""
-        output = Output(entry.name, self.log_dir / f"{entry.name.replace('/', '_')}.log", self.secrets)
+        path = log_file(self.log_dir, entry.name)
+        output = self.output(entry.name) if self.output else Output(entry.name, path, self.secrets)
         url = f"http://{LOOPBACK}:{ports[entry.name]}"
         try:
             python = entry.python
             if isinstance(python, venvs.Needs):
                 python = await venvs.interpreter_for(python, self.venv_dir, output)
-            start = partial(self._started, entry, entry.command(python, ports), url, output)
+            command = entry.command(python, ports)
+            start = partial(
+                self._started, entry, replace(command, variables={**gpus, **command.variables}), url, output
+            )
             async with AsyncExitStack() as life:
                 process = await start(life)
                 ready.set_result(Server(entry.name, url, process.pid))
@@ -170,6 +199,10 @@ class Launcher:
                 raise RunError(
                     f"the server {entry.name} did not answer within {self.startup_timeout_s:g} s. {output.tail()}"
                 )
+
+
+def log_file(folder: Path, name: str) -> Path:
+    return folder / f"{name.replace('/', '_')}.log"
 
 
 async def _death(process: Process, url: str, patience_s: float | None) -> str:

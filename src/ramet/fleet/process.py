@@ -10,12 +10,11 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ramet.settings import MASK
+from ramet.settings import masked
 
 logger = logging.getLogger(__name__)
 
 _KEEPER = Path(__file__).with_name("keeper.py")
-_GRACE_S = 3
 _LONGEST_LINE = 1 << 16
 _QUIET_VARIABLES = {
     "PYTHONUNBUFFERED": "1",
@@ -35,6 +34,8 @@ class Command:
     arguments: Sequence[str | Path]
     variables: Mapping[str, str] = field(default_factory=dict)
     folder: Path | None = None
+    grace_s: float = 3
+    """How long it has to stop at SIGINT, before it is killed."""
 
 
 class Output:
@@ -44,17 +45,17 @@ class Output:
         self.name = name
         self.last_lines: deque[str] = deque(maxlen=20)
         self._path = path
-        self._secrets = sorted(secrets, key=len, reverse=True)
+        self._secrets = list(secrets)
 
     def write(self, lines: Iterable[str]) -> None:
-        masked = list(map(self.masked, lines))
-        self.last_lines += masked
-        for line in masked:
+        lines = list(map(self.masked, lines))
+        self.last_lines += lines
+        for line in lines:
             logger.info("(%s) %s", self.name, line)
         if self._path is not None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a", encoding="utf-8") as file:
-                file.writelines(f"{line}\n" for line in masked)
+                file.writelines(f"{line}\n" for line in lines)
 
     def remember(self, lines: Iterable[str]) -> None:
         """Only for `tail`."""
@@ -69,10 +70,7 @@ class Output:
         )
 
     def masked(self, line: str) -> str:
-        line = line.removeprefix(f"({self.name}) ")  # Gym's servers write it themselves.
-        for secret in self._secrets:
-            line = line.replace(secret, MASK)
-        return line
+        return masked(line.removeprefix(f"({self.name}) "), self._secrets)  # Gym's servers write the name themselves.
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +85,7 @@ class Process:
 async def running(command: Command, write: Callable[[list[str]], None]) -> AsyncIterator[Process]:
     """The command runs in a process group of its own. It and all that it started end with the block."""
     keeper = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-I", "-S", _KEEPER, str(_GRACE_S), *command.arguments),
+        *(sys.executable, "-I", "-S", _KEEPER, str(command.grace_s), *command.arguments),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
@@ -101,7 +99,7 @@ async def running(command: Command, write: Callable[[list[str]], None]) -> Async
         yield Process(keeper.pid, exited)
     finally:
         keeper.stdin.close()
-        await asyncio.wait([exited], timeout=_GRACE_S + 10)
+        await asyncio.wait([exited], timeout=command.grace_s + 10)
         exited.cancel()
 
 

@@ -70,7 +70,9 @@ class Gateway:
         self._stranger = stranger
         self._callers: dict[str, tuple[Caller, Aside | None]] = {}
 
-    def serving(self, host: str = LOOPBACK, port: int = 0) -> AbstractAsyncContextManager[str]:
+    def serving(
+        self, host: str = LOOPBACK, port: int = 0, token: str | None = None
+    ) -> AbstractAsyncContextManager[str]:
         routes = [web.post("/rollouts/{rollout}/call", self._call), web.post("/rollouts/{rollout}/close", self._close)]
         for prefix in ("/rollouts/{rollout}", "/rollouts/{rollout}/{aside:aside}", ""):
             routes += [
@@ -82,7 +84,7 @@ class Gateway:
                 web.post(f"{prefix}/tokenize", self._tokenize),
                 web.post(f"{prefix}/v1/tokenize", self._tokenize),
             ]
-        return serving(routes, host, port)
+        return serving(routes, host, port, token=token)
 
     @contextmanager
     def admitting(self, caller: Caller, aside: Aside | None = None) -> Iterator[str]:

@@ -30,6 +30,8 @@ class RunFolder:
     def __init__(self, path: Path, rollouts_limit: int | None = None) -> None:
         """Beyond `rollouts_limit` bytes, the oldest rollouts are deleted."""
         self.path = path
+        self.gauges: Callable[[], Metrics] = dict
+        """Adds to each line of the metrics what belongs to no rollout."""
         self._rollouts_limit = rollouts_limit
         self._sizes: dict[Path, int] | None = None
         self._unsynced: list[Path] = []
@@ -97,7 +99,7 @@ class RunFolder:
         return {name: (self.path / name).stat().st_size for name in _LOGS}
 
     def write_metrics(self, split: str, step: int, metrics: Metrics) -> None:
-        _append(self.path / "metrics.jsonl", [{"split": split, "step": step, **metrics}])
+        _append(self.path / "metrics.jsonl", [{"split": split, "step": step, **metrics, **self.gauges()}])
 
     def write_ledger(self, step: int, endings: Iterable[tuple[Task, Outcome, str | None]]) -> None:
         lines = ({**identity(task), "step": step, "outcome": outcome, "reason": why} for task, outcome, why in endings)

@@ -91,9 +91,11 @@ def comparison_summary(comparison: Mapping[str, Mapping[str, Any]]) -> str:
 
 
 def server_table(servers: Sequence[Mapping[str, Any]]) -> str:
-    rows = [["server", "kind", "url", "pid", "health"]]
+    placed = {"shard": "shard", "node": "node"} if any("shard" in server for server in servers) else {}
+    columns = placed | {"server": "process_name", "kind": "server_type", "url": "url", "pid": "pid"}
+    rows = [[*columns, "health"]]
     for server in servers:
-        cells = (one_line(str(server.get(key)), 60) for key in ("process_name", "server_type", "url", "pid"))
+        cells = (one_line(str(server.get(key) or "-"), 60) for key in columns.values())
         rows.append([*cells, "up" if server["status"] == "success" else "down"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -4,6 +4,7 @@ import asyncio
 import resource
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ MAX_REPLY_BYTES = 256 << 20
 
 _BACKOFF_S = 0.25
 # Below the 5 s after which uvicorn closes an idle connection, as a request sent into that moment is lost.
-_KEEPALIVE_S = 4
+KEEPALIVE_S = 4
 
 
 class Unreachable(Outage):
@@ -52,6 +53,13 @@ def within_file_limit(wanted: int, files_each: int = 1) -> int:
     """So many connections or processes that several pools of them stay clear of the limit on open files."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return wanted if soft == resource.RLIM_INFINITY else max(1, min(wanted, soft // (4 * files_each)))
+
+
+def raise_file_limit() -> None:
+    """As far as the system allows. Ramet's pools are bounded either way, but many instances need many."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 class Client:
@@ -131,7 +139,7 @@ class Client:
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:
             self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S),
                 headers=self._headers,
                 cookie_jar=aiohttp.DummyCookieJar(),
                 timeout=aiohttp.ClientTimeout(),

@@ -77,9 +77,13 @@ async def serving(
     port: int = 0,
     *,
     cookie: Callable[[web.Request], str] | None = None,
+    token: str | None = None,
 ) -> AsyncIterator[str]:
-    """Serve the routes and the health probes, and give the URL. `cookie` makes a `Set-Cookie` for every reply."""
-    app = web.Application(middlewares=[_guard(token_for(host), cookie)], client_max_size=MAX_BODY_BYTES)
+    """Serve the routes and the health probes, and give the URL. `cookie` makes a `Set-Cookie` for every reply.
+
+    A `token` is demanded on any host, in place of the one that `token_for` gives.
+    """
+    app = web.Application(middlewares=[_guard(token or token_for(host), cookie)], client_max_size=MAX_BODY_BYTES)
     app.add_routes([*(web.get(path, _alive) for path in HEALTH_PATHS), *routes])
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -123,7 +127,9 @@ def _admit(request: web.Request, token: str | None) -> None:
     elif request.path not in HEALTH_PATHS:
         given = request.headers.get("Authorization", "").removeprefix("Bearer ")
         if not hmac.compare_digest(given.encode(errors="replace"), token.encode(errors="replace")):
-            raise Refusal(401, f"this server needs the header `Authorization: Bearer` with its {TOKEN_VARIABLE}")
+            raise Refusal(
+                401, f"this server needs the header `Authorization: Bearer` with its token ({TOKEN_VARIABLE})"
+            )
 
 
 def _refusal(error: Exception, request: web.Request) -> Refusal:

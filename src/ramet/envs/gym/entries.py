@@ -60,19 +60,21 @@ def resolved(tree: Tree, policy_url: str) -> GymConfig:
     variables: Tree = {}
     problems: list[str] = []
     tree = _with_agent_template(tree) | policy
-    root.update({name: node for name, node in tree.items() if _kinds(node)})
+    root.update({name: node for name, node in tree.items() if kinds_of(node)})
     for name, node in tree.items():
         found: list[str] = []
         value = _resolve(node, root, name, name, found)
-        if name == POLICY or _kinds(node) == [RELAYS]:
+        if name == POLICY or kinds_of(node) == [RELAYS]:
             continue
-        if not _kinds(node):
+        if not kinds_of(node):
             variables |= {} if found else {name: value}
-        elif len(_kinds(node)) > 1 or not isinstance(inner := value.get(_kinds(node)[0]), dict) or len(inner) != 1:
+        elif len(kinds_of(node)) > 1 or not isinstance(inner := value.get(kinds_of(node)[0]), dict) or len(inner) != 1:
             problems.append(f"{name}: an entry holds exactly one implementation, of one kind")
         else:
             ((implementation, fields),) = inner.items()
-            entries[name] = GymEntry(name, _kinds(node)[0], implementation, fields if isinstance(fields, dict) else {})
+            entries[name] = GymEntry(
+                name, kinds_of(node)[0], implementation, fields if isinstance(fields, dict) else {}
+            )
             problems += found
     problems += [problem for entry in entries.values() for problem in _problems(entry, entries)]
     if problems:
@@ -80,7 +82,7 @@ def resolved(tree: Tree, policy_url: str) -> GymConfig:
     return GymConfig(entries, variables)
 
 
-def _kinds(node: Any) -> list[str]:
+def kinds_of(node: Any) -> list[str]:
     return [key for key in node if key in KINDS] if isinstance(node, dict) else []
 
 
@@ -102,7 +104,7 @@ def _with_agent_template(tree: Tree) -> Tree:
     agents = {
         name: next(iter(node[AGENTS].items()))
         for name, node in tree.items()
-        if _kinds(node) == [AGENTS] and isinstance(node[AGENTS], dict) and len(node[AGENTS]) == 1
+        if kinds_of(node) == [AGENTS] and isinstance(node[AGENTS], dict) and len(node[AGENTS]) == 1
     }
     servers = {name: (fields or {}).get("resources_server") for name, (_, fields) in agents.items()}
     bound = [name for name, server in servers.items() if isinstance(server, dict) and server.get("name") != "???"]

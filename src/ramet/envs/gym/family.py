@@ -1,7 +1,7 @@
 """Everything under `env.nemo_gym`: an environment for each agent, their datasets, and the servers behind them."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from difflib import get_close_matches
 from pathlib import Path
@@ -12,12 +12,14 @@ import yaml
 from ramet.envs.base import Environment, ManagedEpisode
 from ramet.envs.gym.agent import GymAgent, Strangers
 from ramet.envs.gym.compose import MissingFile, Tree, compose
-from ramet.envs.gym.entries import AGENTS, POLICY, RESOURCES, GymEntry, resolved
+from ramet.envs.gym.entries import AGENTS, POLICY, RELAYS, RESOURCES, GymEntry, kinds_of, resolved
 from ramet.envs.gym.launching import Installation
+from ramet.envs.gym.models import HostedModel
 from ramet.envs.gym.resources import GymResources
 from ramet.envs.gym.settings import GymSettings
 from ramet.envs.route_settings import RouteSettings
 from ramet.envs.services import DEFAULT_CONCURRENCY, Services
+from ramet.envs.shards.plan import SHARDING_KEYS
 from ramet.errors import ConfigError, NotScored
 from ramet.fleet.launcher import Entry
 from ramet.settings import unanchored
@@ -29,8 +31,14 @@ from ramet.yaml_files import merge
 _GYM_KEYS = (
     *("disallowed_ports", "port_range_low", "port_range_high", "server_spinup_timeout_seconds", "uv_venv_dir"),
     *("skip_verification", "skip_verification_reward", "ray_head_node_address", "cache_dir", "results_dir"),
-    *("hf_token", "observability_enabled", "model_call_capture_dir"),
+    *("hf_token", "observability_enabled", "model_call_capture_dir", "nemo_gym_log_dir"),
 )
+
+
+class BrokenConfig(ConfigError):
+    """`entries` has the kinds of each entry, so that what lies between shards can still be checked."""
+
+    entries: dict[str, list[str]]
 
 
 class _Resources(GymResources):
@@ -43,13 +51,14 @@ class _Resources(GymResources):
 class GymFamily:
     """`environments` and `routes` are by agent. A resources server that no agent uses is an environment itself."""
 
-    def __init__(self, settings: GymSettings, installation: Installation, tree: Tree) -> None:
-        self.strangers = Strangers()
+    def __init__(self, settings: GymSettings, installation: Installation, tree: Tree, strangers: Strangers) -> None:
+        self.settings = settings
+        self.strangers = strangers
         self.config = resolved(tree, f"http://{LOOPBACK}")
         self.environments: dict[str, Environment] = {}
         self.routes: dict[str, RouteSettings] = {}
         self.aliases: dict[str, str] = {}
-        self._settings, self._installation, self._tree = settings, installation, tree
+        self._installation, self._tree = installation, tree
         self._concurrency = within_file_limit(settings.max_concurrency or DEFAULT_CONCURRENCY, files_each=2)
         self._agent_slots = asyncio.Semaphore(self._concurrency)
         self._servers: dict[str, str] = {}
@@ -68,26 +77,50 @@ class GymFamily:
         """Installs Gym only if a config or a server is under no other root. Starts nothing."""
         installation = Installation(settings)
         while True:
+            tree: Tree = {}
             try:
-                family = cls(settings, installation, await _tree(settings, installation))
+                family = cls(settings, installation, tree := await _tree(settings, installation), Strangers())
                 family._check()
-            except MissingFile as error:
-                if installation.has_gym or not _in_gyms_layout(str(error)):
-                    roots = ", ".join(map(str, installation.roots))
-                    raise ConfigError(f"env.nemo_gym: {error} ({roots})") from error
-                await installation.install()
-            else:
                 return family
+            except ConfigError as error:
+                broken = BrokenConfig(*error.problems)
+                if isinstance(error, MissingFile):
+                    if not installation.has_gym and _in_gyms_layout(str(error)):
+                        await installation.install()
+                        continue
+                    broken = BrokenConfig(f"env.nemo_gym: {error} ({', '.join(map(str, installation.roots))})")
+                broken.entries = {
+                    name: kinds for name, node in tree.items() if (kinds := kinds_of(node)) not in ([], [RELAYS])
+                }
+                raise broken from error
+
+    def copy(self, settings: GymSettings, strangers: Strangers) -> Self:
+        """The same environments, for other servers."""
+        return type(self)(settings, self._installation, self._tree, strangers)
+
+    @property
+    def gpus(self) -> int:
+        return sum(
+            model.count * model.gpus_each
+            for entry in self._launched()
+            if (model := HostedModel.of(entry, self.settings))
+        )
+
+    def values(self) -> list[Any]:
+        return [self.config.variables, *(entry.fields for entry in self.config.entries.values())]
+
+    def unused(self) -> dict[str, str]:
+        """The problem with each of the user's keys that nothing here reads."""
+        given = (self.settings.model_extra or {}).keys() & self.config.variables.keys()
+        return unused_keys(given, repr(self._tree), self.config.entries) | {
+            f"attach.{name}": f"env.nemo_gym.attach.{name}: the Gym config has only {list(self.config.entries)}"
+            for name in self.settings.attach.keys() - self.config.entries.keys()
+        }
 
     def datasets(self, which: str) -> Iterator[tuple[Path, str, int]]:
         """(file, environment, repeats) of each dataset of a type, or with a name."""
-        declared = [
-            (entry, each) for entry in self.config.entries.values() for each in entry.fields.get("datasets") or ()
-        ]
-        chosen = [pair for pair in declared if pair[1]["type"] == which]
-        if not (chosen := chosen or [pair for pair in declared if pair[1].get("name") == which]):
-            known = sorted({str(each.get(key)) for _, each in declared for key in ("type", "name")})
-            raise ConfigError(f"the Gym config declares no dataset of the type or name {which!r}; it has {known}")
+        chosen = [pair for pair in self._declared() if pair[1]["type"] == which]
+        chosen = chosen or [pair for pair in self._declared() if pair[1].get("name") == which]
         # Gym also files as examples some large sets that it does not ship.
         shipped = [pair for pair in chosen if self._installation.find(pair[1]["jsonl_fpath"])]
         for entry, dataset in (which == "example" and shipped) or chosen:
@@ -99,10 +132,22 @@ class GymFamily:
                 raise ConfigError(f"several agents use {entry.name}, so declare its dataset on one of them")
             yield path, name, dataset.get("num_repeats", 1)
 
+    def dataset_names(self) -> set[str]:
+        return {str(each.get(key)) for _, each in self._declared() for key in ("type", "name")}
+
+    def _declared(self) -> list[tuple[GymEntry, dict[str, Any]]]:
+        return [(entry, each) for entry in self.config.entries.values() for each in entry.fields.get("datasets") or ()]
+
     def entries(self, gateway_url: str) -> Sequence[Entry]:
         config = resolved(self._tree, gateway_url)
         known = self._attached() | {POLICY: gateway_url}
-        return [self._installation.entry(config.entries[entry.name], config, known) for entry in self._launched()]
+        entries: list[Entry] = []
+        for entry in (config.entries[each.name] for each in self._launched()):
+            model = HostedModel.of(entry, self.settings)
+            entries += model.entries() if model else ()
+            if model is None or model.is_served_by_gym:
+                entries.append(self._installation.entry(entry, config, known, model))
+        return entries
 
     async def connect(self, services: Services) -> None:
         urls = dict(services.urls) | self._attached()
@@ -111,6 +156,7 @@ class GymFamily:
                 self._clients[server] = Client(
                     urls[server],
                     f"the server {server}",
+                    token=None if server in self._attached() else services.token,
                     connections=None if isinstance(self.environments[name], GymAgent) else self._concurrency,
                     timeout_s=None,
                 )
@@ -126,10 +172,10 @@ class GymFamily:
 
     def _add(self, entry: GymEntry) -> None:
         fields = self.config.variables | entry.fields
-        own = {name: getattr(self._settings, name) for name in RouteSettings.model_fields}
+        own = {name: getattr(self.settings, name) for name in RouteSettings.model_fields}
         server = entry.name if entry.kind == RESOURCES else entry.refers_to("resources_server")
         simple = entry.implementation == "simple_agent" and entry.refers_to("model_server") == POLICY
-        played_here = simple and not self._settings.launch_simple_agent and entry.name not in self._settings.attach
+        played_here = simple and not self.settings.launch_simple_agent and entry.name not in self.settings.attach
         verifier = self.config.entries[server].fields if server in self.config.entries else {}
         in_groups = verifier.get("num_rollouts_per_prompt") not in (None, 0, 1)
         environment: Environment
@@ -145,11 +191,11 @@ class GymFamily:
         self._servers[entry.name] = server
 
     def _attached(self) -> dict[str, str]:
-        entries = self.config.entries.values() if self._settings.head_url else ()
+        entries = self.config.entries.values() if self.settings.head_url else ()
         published = {
             e.name: f"http://{e.fields.get('host')}:{e.fields.get('port')}" for e in entries if e.name != POLICY
         }
-        return published | self._settings.attach
+        return published | self.settings.attach
 
     def _launched(self) -> list[GymEntry]:
         played_here = {name for name, server in self._servers.items() if name != server}
@@ -159,19 +205,14 @@ class GymFamily:
 
     def _check(self) -> None:
         problems = [] if self.environments else ["env.nemo_gym: the Gym config has no agent and no resources server"]
-        for name in self._settings.attach.keys() - self.config.entries.keys():
-            problems.append(f"env.nemo_gym.attach.{name}: the Gym config has only {list(self.config.entries)}")
-        mentioned = repr(self._tree)
-        for key in (self._settings.model_extra or {}).keys() & self.config.variables.keys() - set(_GYM_KEYS):
-            if key.startswith("policy_") or not any(f"{before}{key}" in mentioned for before in ("${", "select:")):
-                (nearest,) = get_close_matches(key, [*GymSettings.model_fields, *_GYM_KEYS, *self.config.entries], 1, 0)
-                problems.append(f"env.nemo_gym.{key}: nothing uses this key; did you mean {nearest}?")
         for entry in self._launched():
             if entry.fields.get("host") not in (None, LOOPBACK, "localhost"):
                 reason = (
                     "Gym's servers take no token, so they are launched on loopback only; `attach` uses a running one"
                 )
                 problems.append(f"env.nemo_gym.{entry.name}: its host is {entry.fields['host']}. {reason}")
+            if (model := HostedModel.of(entry, self.settings)) and not model.is_served_by_gym:
+                continue
             if (folder := self._installation.folder_of(entry)) is None:
                 file = f"{entry.kind}/{entry.implementation}/{entry.fields['entrypoint']}"
                 raise MissingFile(f"{entry.name} needs {file}, which is under no search root")
@@ -180,10 +221,24 @@ class GymFamily:
             raise ConfigError(*problems)
 
 
+def unused_keys(keys: Iterable[str], mentioned: str, entries: Iterable[str]) -> dict[str, str]:
+    """The problem with each top-level key that is neither Gym's own nor interpolated in the text `mentioned`."""
+    known = [*GymSettings.model_fields, *SHARDING_KEYS, *_GYM_KEYS]
+    near = [*known, *entries]
+    return {
+        key: f"env.nemo_gym.{key}: nothing uses this key; did you mean {get_close_matches(key, near, 1, 0)[0]}?"
+        for key in sorted(keys)
+        if key not in known
+        and (key.startswith("policy_") or not any(f"{before}{key}" in mentioned for before in ("${", "select:")))
+    }
+
+
 async def _tree(settings: GymSettings, installation: Installation) -> Tree:
-    overrides: dict[str, Any] = unanchored(settings.model_extra or {})
+    overrides: dict[str, Any] = {
+        key: unanchored(value) for key, value in (settings.model_extra or {}).items() if key not in SHARDING_KEYS
+    }
     if settings.head_url is None:
-        return compose(settings.config_paths, overrides, installation.find)
+        return compose(settings.config_paths or [], overrides, installation.find)
     head = Client(settings.head_url, "the head server", timeout_s=10)
     try:
         published = yaml.safe_load((await head.get("/global_config_dict_yaml")).json())

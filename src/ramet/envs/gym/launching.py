@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ import yaml
 from yarl import URL
 
 from ramet.envs.gym.entries import KINDS, POLICY, GymConfig, GymEntry
+from ramet.envs.gym.models import HostedModel
 from ramet.envs.gym.settings import GymSettings
 from ramet.errors import ConfigError
 from ramet.fleet import venvs
-from ramet.fleet.launcher import Entry, Ports
+from ramet.fleet.launcher import Entry, Fleet, Launcher, Ports
+from ramet.fleet.ports import PortRange
 from ramet.fleet.process import Command, Output
 from ramet.settings import map_leaves
 from ramet.web.server import LOOPBACK
@@ -28,7 +31,7 @@ class Installation:
 
     def __init__(self, settings: GymSettings) -> None:
         self._settings = settings
-        named = [Path(path) for path in settings.config_paths if Path(path).is_absolute()]
+        named = [Path(path) for path in settings.config_paths or () if Path(path).is_absolute()]
         # A file in Gym's layout shows where its root is.
         trees = [next((up.parent for up in path.parents if up.name in KINDS), path.parent) for path in named]
         extra = [Path(root).absolute() for root in os.environ.get("NEMO_GYM_EXTRA_ROOTS", "").split(os.pathsep) if root]
@@ -73,7 +76,7 @@ class Installation:
         others = [line for line in listed if not re.search(r"\.\./\.\.|^nemo[-_]gym\b", line)]
         return replace(needs, python=python, requirements=[settings.package, *others])
 
-    def entry(self, entry: GymEntry, config: GymConfig, known: dict[str, str]) -> Entry:
+    def entry(self, entry: GymEntry, config: GymConfig, known: dict[str, str], model: HostedModel | None) -> Entry:
         """`known` has the URLs of the entries that are not launched, `policy_model` among them."""
         folder = self.folder_of(entry)
         assert folder is not None
@@ -81,9 +84,10 @@ class Installation:
         def command(python: Path, ports: Ports) -> Command:
             addresses = {name: (LOOPBACK, port) for name, port in ports.items()}
             addresses |= {name: (str(URL(url).host), URL(url).port or 80) for name, url in known.items()}
+            fields = ({"api_key": "unused"} | entry.fields | {"base_url": model.urls(ports)}) if model else entry.fields
             variables = {
                 "NEMO_GYM_CONFIG_PATH": entry.name,
-                "NEMO_GYM_CONFIG_DICT": _config_for(entry, config, addresses),
+                "NEMO_GYM_CONFIG_DICT": _config_for(replace(entry, fields=fields), config, addresses),
                 "NEMO_GYM_EXTRA_ROOTS": os.pathsep.join(
                     str(root) for root in self.roots if root.name != "site-packages"
                 ),
@@ -92,6 +96,23 @@ class Installation:
             return Command([python, entry.fields["entrypoint"]], variables, folder)
 
         return Entry(entry.name, command, self.python_for(entry, folder), entry.fields.get("port"))
+
+
+def launcher_for(variables: Mapping[str, Any], log_dir: Path, secrets: Collection[str], fleet: Fleet) -> Launcher:
+    """One that honours the top-level keys of a Gym config."""
+    try:
+        low = int(variables.get("port_range_low", PortRange().low))
+        high = int(variables.get("port_range_high", PortRange().high))
+        ports = PortRange(max(low, 1), min(high, 65535), set(map(int, variables.get("disallowed_ports") or ())))
+        timeout_s = float(variables.get("server_spinup_timeout_seconds") or 600)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"env.nemo_gym: its ports and its start-up timeout should be numbers ({error})") from error
+    venv_dir = Path(variables.get("uv_venv_dir") or venvs.default_cache()).absolute()
+    return Launcher(log_dir, ports, venv_dir, timeout_s, secrets, fleet)
+
+
+def log_dir_of(variables: Mapping[str, Any], default: Path) -> Path:
+    return Path(str(variables.get("nemo_gym_log_dir") or default)).absolute()
 
 
 def _importable(root: Path) -> list[str]:
@@ -109,7 +130,7 @@ def _config_for(entry: GymEntry, config: GymConfig, addresses: dict[str, tuple[s
     tree |= config.variables | {"dry_run": False, "head_server": head}
     for name in config.entries.keys() & addresses.keys():
         other = config.entries[name]
-        fields = other.fields if other is entry else {"entrypoint": other.fields["entrypoint"]}
+        fields = entry.fields if name == entry.name else {"entrypoint": other.fields["entrypoint"]}
         tree |= other.as_tree(**fields | {"host": addresses[name][0], "port": addresses[name][1]})
     # Escaped, because the server interpolates the text again.
     text = yaml.safe_dump(map_leaves(tree, lambda leaf: leaf.replace("${", r"\${") if isinstance(leaf, str) else leaf))

@@ -1,18 +1,22 @@
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from ramet.envs.route_settings import RouteSettings
-from ramet.settings import AnyPath, Conflicts, Url, near_config
+from ramet.settings import AnyPath, Conflicts, Url, folder_of, near_config
+
+_RAY_KEYS = ("ray_namespace", "ray_gpu_nodes", "ray_num_gpus_per_node", "placement_timeout_s")
+RUN_KEYS = ("routing", "startup_timeout_s", "silence_timeout_s", *_RAY_KEYS)
+"""Those that hold for all shards together."""
 
 
 class GymSettings(RouteSettings):
-    """Any other key is laid over the Gym config, as on Gym's command line."""
+    """Any other key describes shards, or is laid over the Gym config as on Gym's command line."""
 
     model_config = ConfigDict(extra="allow")
 
-    config_paths: list[Annotated[str, BeforeValidator(near_config)]] = Field(default_factory=list)
-    """Gym's YAML files: beside this config, or under a search root."""
+    config_paths: list[Annotated[str, BeforeValidator(near_config)]] | None = None
+    """Gym's YAML files: beside this config, or under a search root. [Shards](shards.md) name their own."""
     search_dirs: list[AnyPath] = Field(default_factory=list)
     """Roots for Gym's relative paths. They come before `NEMO_GYM_EXTRA_ROOTS`, the working directory and Gym itself."""
     venv: AnyPath | None = None
@@ -27,8 +31,54 @@ class GymSettings(RouteSettings):
     """Entries that are running already, as `name: URL`."""
     head_url: Url | None = None
     """The head server of a running Gym, which gives the config. Nothing is then launched."""
+    spinup_backend: Literal["vllm", "local"] = "vllm"
+    """The engine of a model entry that starts one. `local` is Ramet's own, on one device, in place of vLLM and all
+    its arguments."""
+    vllm_venv: AnyPath | None = None
+    """A venv that has vLLM, for those engines. Null builds one from `vllm_package`."""
+    vllm_package: str = "vllm==0.35.0"
+    """What is installed for them."""
+    routing: Literal["least_in_flight", "round_robin"] = "least_in_flight"
+    """Which replica of a shard gets the next group."""
+    startup_timeout_s: PositiveFloat = 1800.0
+    """How long the instances of shards may take to start."""
+    silence_timeout_s: PositiveFloat = 30.0
+    """An instance that has not reported for this long is replaced."""
+    placement_timeout_s: PositiveFloat = 180.0
+    """How long a Ray cluster may take to find room for the instances."""
+    ray_namespace: str = "nemo_gym"
+    """The Ray namespace of their actors."""
+    ray_gpu_nodes: Annotated[list[str], Field(min_length=1)] | None = None
+    """The ids, addresses or host names of the nodes whose GPUs they may take. Null allows all."""
+    ray_num_gpus_per_node: PositiveInt = 8
+    """The most GPUs that one instance may ask for."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _anchor_paths(cls, values: Any) -> Any:
+        def found(shard: Any) -> Any:
+            if not isinstance(shard, dict) or not isinstance(paths := shard.get("config_paths"), list):
+                return shard
+            return shard | {"config_paths": [near_config(path) if isinstance(path, str) else path for path in paths]}
+
+        if isinstance(values, dict) and isinstance(folder := values.get("nemo_gym_log_dir"), str) and folder:
+            values = values | {"nemo_gym_log_dir": str(folder_of(folder) / folder)}
+        if isinstance(values, dict) and isinstance(values.get("shards"), list):
+            values = values | {"shards": list(map(found, values["shards"]))}
+        return values
 
     def conflicts(self) -> Conflicts:
+        extra = self.model_extra or {}
+        if not extra.get("shards"):
+            yield from self.without_effect("without shards", *RUN_KEYS)
+        elif self.head_url:
+            yield "head_url", "cannot be combined with shards"
+        elif extra.get("placement_strategy") == "LOCAL":
+            yield from self.without_effect("with placement_strategy: LOCAL", *_RAY_KEYS)
+        if self.spinup_backend == "local":
+            yield from self.without_effect("with spinup_backend: local", "vllm_venv", "vllm_package")
+        elif self.vllm_venv:
+            yield from self.without_effect("with vllm_venv", "vllm_package")
         if self.head_url:
             yield from self.without_effect("with head_url", "config_paths", "venv", "python", "package")
         elif not self.config_paths and not self.model_extra:

@@ -9,7 +9,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,6 @@ from ramet.fleet import venvs
 from ramet.fleet.launcher import Entry, Ports
 from ramet.fleet.process import Command, Output, run
 from ramet.records import Row
-from ramet.settings import secrets_in
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +38,8 @@ class Member:
     together: bool
     required_fields: Sequence[str]
     rows: Mapping[str, int]
+    reads_reasoning: bool = False
+    """Whether its rubric looks for `<think>` tags in a reply's text."""
 
 
 class VerifiersEnvironment(Environment):
@@ -69,12 +70,12 @@ class VerifiersPackage:
     def __init__(self, name: str, settings: VerifiersSettings, tokenizer: str) -> None:
         self.name = name
         self.settings = settings
-        self._server = GroupServer(name, settings.max_concurrency)
+        self._server = GroupServer(name, settings)
         self._job = {"name": name, "tokenizer": tokenizer, "settings": settings.model_dump(mode="json")}
 
     async def describe(self, folder: Path, venv_dir: Path) -> dict[str, Member]:
         """The members by name. Their rows are written to `rows_file`."""
-        output = Output(self.name, secrets=self._secrets())
+        output = Output(self.name, secrets=self._server.secrets)
         if isinstance(python := self._python(), venvs.Needs):
             python = await venvs.interpreter_for(python, venv_dir, output)
         try:
@@ -94,6 +95,10 @@ class VerifiersPackage:
             name: VerifiersEnvironment(name, each, self._server, in_turns=in_turns) for name, each in members.items()
         }
 
+    def settings_of(self, member: Member) -> VerifiersSettings:
+        whole = member.reads_reasoning and self.settings.parse_reasoning is None
+        return self.settings.model_copy(update={"parse_reasoning": False}) if whole else self.settings
+
     def entries(self, gateway_url: str) -> Sequence[Entry]:
         def command(python: Path, ports: Ports) -> Command:
             return self._command(python, port=ports[self.name], gateway_url=gateway_url)
@@ -105,9 +110,6 @@ class VerifiersPackage:
 
     async def close(self) -> None:
         await self._server.close()
-
-    def _secrets(self) -> Collection[str]:
-        return secrets_in([self._job, dict(os.environ)])
 
     def _python(self) -> Path | venvs.Needs:
         settings = self.settings

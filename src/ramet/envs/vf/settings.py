@@ -34,7 +34,7 @@ class VerifiersSettings(RouteSettings):
     variables: dict[str, Annotated[str, BeforeValidator(str)]] = Field(default_factory=dict)
     """Environment variables for the worker, such as a judge's key."""
     max_train_rows: PositiveInt | None = None
-    """Take only this many training rows. An endless taskset needs it."""
+    """Take only this many training rows, of each member of a group. An endless taskset needs it."""
     max_eval_rows: PositiveInt | None = None
     """Take only this many evaluation rows. Without `eval_taskset`, v1 holds out this many of its first tasks."""
     eval_taskset: Keywords | None = None
@@ -56,7 +56,9 @@ class VerifiersSettings(RouteSettings):
         if self.client == "eval":
             yield from self.without_effect("unless client is train", "renderer")
         else:
-            yield from self.without_effect("with client: train", "chat_template_kwargs", "use_chat_template")
+            yield from self.without_effect(
+                "with client: train", "chat_template_kwargs", "use_chat_template", "parse_reasoning"
+            )
         if "task" in (self.eval_taskset or ()):
             yield "eval_taskset.task", "has no effect, as all rows are scored by environment_config.taskset.task"
 

@@ -10,6 +10,8 @@ import sys
 import traceback
 from collections import Counter, defaultdict
 from contextlib import AsyncExitStack
+from datetime import date, time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,12 +67,16 @@ def _describe(adapter: Adapter, folder: Path) -> dict[str, Any]:
             for number, (member, row) in enumerate(adapter.rows(split)):
                 if member not in adapter.members:
                     raise ConfigError(f"{split} row {number} is for {member}, but there are {list(adapter.members)}")
-                try:
-                    file.write(json.dumps(row | {"task_source": member}) + "\n")
-                except TypeError as error:
-                    raise ConfigError(f"{split} row {number} cannot be written as JSON: {error}") from error
+                file.write(json.dumps(row | {"task_source": member}, default=partial(_as_json, row)) + "\n")
                 counts[member][split] += 1
     return {name: fields | {"rows": counts[name]} for name, fields in adapter.members.items()}
+
+
+def _as_json(row: dict[str, Any], value: object) -> str:
+    if isinstance(value, date | time):
+        return value.isoformat()
+    column = next((name for name, cell in row.items() if repr(value) in repr(cell)), "?")
+    raise ConfigError(f"the column {column!r} holds a {type(value).__name__}, and rows can hold only JSON and dates")
 
 
 async def _serve(job: Job, adapter: Adapter) -> None:

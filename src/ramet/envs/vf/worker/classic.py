@@ -6,10 +6,12 @@ A rubric that scores groups is called with all the rollouts of one prompt, or no
 import asyncio
 import importlib
 import json
+import math
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from copy import deepcopy
-from itertools import islice
 from typing import Any
 
 import aiohttp
@@ -36,6 +38,9 @@ from ramet.records import Row
 
 _ROUTE = "env_id"
 
+_in_turn = ContextVar("in_turn", default=False)
+_tool_outages: ContextVar[list[Exception]] = ContextVar("tool_outages")
+
 
 class _Client(OpenAIChatCompletionsClient):  # type: ignore[misc]
     """Only the turns of the episode are recorded. A judge or a simulated user that borrows the client is not."""
@@ -43,14 +48,18 @@ class _Client(OpenAIChatCompletionsClient):  # type: ignore[misc]
     def __init__(self, shared: Any, rollout: Rollout, clock: Clock) -> None:
         super().__init__(shared.copy(base_url=f"{rollout.aside_url}/v1"))
         self.recorded: Any = OpenAIChatCompletionsClient(shared.copy(base_url=f"{rollout.url}/v1"))
+        self.was_cut_off = False
         self._clock = clock
 
     async def get_response(self, *arguments: Any, **keywords: Any) -> Any:
         with self._clock.paused():
-            if self.recorded is None or keywords.get("state") is None:
+            if self.recorded is None or not _in_turn.get():
                 return await super().get_response(*arguments, **keywords)
             try:
                 return await self.recorded.get_response(*arguments, **keywords)
+            except asyncio.CancelledError:
+                self.was_cut_off = True
+                raise
             except vf.ModelError as error:
                 if getattr(error.__cause__, "code", None) in LIMIT_CODES:
                     raise vf.OverlongPromptError from error  # Which ends the episode, to be scored as it stands.
@@ -72,19 +81,31 @@ class Classic:
         if not isinstance(self._root, vf.Environment):
             raise ConfigError(f"it gave a {type(self._root).__name__}, which is no classic environment")
         self._leaves = dict(_leaves(job.name, self._root))
+        for leaf in set(self._leaves.values()):
+            _watch(leaf)
         self.members = {
-            name: {"together": rubrics.scores_groups(leaf.rubric), "required_fields": []}
+            name: {
+                "together": rubrics.scores_groups(leaf.rubric),
+                "required_fields": [],
+                "reads_reasoning": rubrics.reads_reasoning(leaf),
+            }
             for name, leaf in self._leaves.items()
         }
 
     def rows(self, split: str) -> Iterator[tuple[str, Row]]:
         dataset = self._root.build_dataset() if split == "train" else self._root.build_eval_dataset()
-        for row in islice(dataset or (), self._job.settings[f"max_{split}_rows"]):
-            route = _route_of(row) if isinstance(self._root, vf.EnvGroup) else []
+        limit, counts = self._job.settings[f"max_{split}_rows"] or math.inf, Counter[str]()
+        for row in dataset or ():
+            member = "/".join([self._job.name, *(_route_of(row) if isinstance(self._root, vf.EnvGroup) else ())])
+            counts[member] += 1
+            if counts[member] > limit and len(self._leaves) == 1:
+                return
+            if counts[member] > limit:
+                continue
             if "responses_create_params" not in row and (not row.get("prompt") or "tools" in row):
                 prompt = row.get("prompt") or []
                 row = row | shown_as([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-            yield "/".join([self._job.name, *route]), row
+            yield member, row
 
     @asynccontextmanager
     async def serving(self, http: aiohttp.ClientSession) -> AsyncIterator[Sequence[web.RouteDef]]:
@@ -110,7 +131,7 @@ class Classic:
                     raise error
             with rubrics.watching(leaf.rubric) as failures:
                 async with deadline(self._job, clock):
-                    await leaf.rubric.score_group(states)
+                    await rubrics.score(leaf.rubric, states)
         except Exception as error:
             return [failed(error)] * len(rollouts)
         finally:
@@ -120,12 +141,46 @@ class Classic:
 
     async def _play(self, leaf: Any, given: Row, rollout: Rollout, clock: Clock) -> Any:
         client = _Client(self._shared, rollout, clock)
+        outages: list[Exception] = []
+        _tool_outages.set(outages)
         try:
             async with deadline(self._job, clock):
-                return await leaf.rollout(deepcopy(given), client, MODEL, deepcopy(leaf.sampling_args))
+                state = await leaf.rollout(deepcopy(given), client, MODEL, deepcopy(leaf.sampling_args))
         finally:
             client.recorded = None
             rollout.close()
+        if outages:
+            state["error"] = vf.InfraError(f"a tool raised {describe(outages[0])}")
+        elif state.get("timed_out") and client.was_cut_off:
+            state["error"] = vf.InfraError("the environment's timeout_seconds ran out while it waited for the model")
+        elif state.get("timed_out") and getattr(leaf, "timeout_seconds", 0) is None:
+            state["error"] = vf.InfraError("the environment raised a TimeoutError")
+        return state
+
+
+def _watch(leaf: Any) -> None:
+    """Mark the calls that are an episode's turns, and note the outages that a tool would only show to the model."""
+    respond, call_tool = leaf.get_model_response, getattr(leaf, "call_tool", None)
+
+    async def take_turn(*arguments: Any, **keywords: Any) -> Any:
+        token = _in_turn.set(True)
+        try:
+            return await respond(*arguments, **keywords)
+        finally:
+            _in_turn.reset(token)
+
+    async def watched(*arguments: Any, **keywords: Any) -> Any:
+        assert call_tool is not None
+        try:
+            return await call_tool(*arguments, **keywords)
+        except Exception as error:
+            if isinstance(error, vf.InfraError) or is_outage(error, in_tool=True):
+                _tool_outages.get([]).append(error)
+            raise
+
+    leaf.get_model_response = take_turn
+    if isinstance(leaf, vf.ToolEnv):
+        leaf.call_tool = watched
 
 
 def _leaves(name: str, environment: Any) -> Iterator[tuple[str, Any]]:
@@ -160,22 +215,25 @@ def _input(group: Group, leaf: Any, *, in_group: bool) -> Row:
 
 def _fault(state: Any) -> Exception | None:
     """What has ended the episode, unless that was the model's doing."""
-    error = state.get("error")
-    if error is None or (_by_the_model(state) and not is_outage(error, in_tool=True)):
+    if (error := state.get("error")) is None:
         return None
-    kind = Outage if isinstance(error, vf.InfraError) or is_outage(error) else NotScored
     causes = [error, *([error.__cause__] if getattr(error, "__cause__", None) else [])]
-    return kind(", from ".join(map(describe, causes)))
+    by_the_model = isinstance(error, vf.EmptyModelResponseError | vf.ToolError)
+    if any(isinstance(cause, vf.InfraError) for cause in causes) or is_outage(error, in_tool=by_the_model):
+        return Outage(", from ".join(map(describe, causes)))
+    return None if by_the_model else NotScored(", from ".join(map(describe, causes)))
 
 
-def _by_the_model(state: Any) -> bool:
-    return isinstance(state.get("error"), vf.EmptyModelResponseError | vf.ToolError)
+def _lacks_answer(state: Any) -> bool:
+    """Whether the episode ends on an empty reply, on reasoning alone or on a tool call."""
+    said = [message for message in state.get("completion") or () if message.get("role") == "assistant"]
+    return state.get("error") is not None or not said or not said[-1].get("content")
 
 
 def _result(state: Any, weights: dict[str, float], failures: Sequence[rubrics.Failure]) -> Result:
     for failure in failures:
-        # Few functions expect the conversation that an empty reply leaves. Without the library's 0 it would never cost.
-        if failure.weight and (is_outage(failure.error) or not _by_the_model(state)):
+        # Few functions expect that there is no answer, and without the library's 0, giving none would never cost.
+        if failure.weight and (is_outage(failure.error) or not _lacks_answer(state)):
             error = (Outage if is_outage(failure.error) else NotScored)(
                 f"{failure.name} raised {describe(failure.error)}"
             )

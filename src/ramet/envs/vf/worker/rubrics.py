@@ -34,6 +34,28 @@ def scores_groups(rubric: Any) -> bool:
     return any(each.has_group_rewards or type(each).score_group not in plain for each in rubrics_in(rubric))
 
 
+def scores_singly(rubric: Any) -> bool:
+    """Whether it has a `score_rollout` of its own, which the library's `score_group` would pass by."""
+    plain = (vf.Rubric.score_rollout, vf.RubricGroup.score_rollout)
+    return not scores_groups(rubric) and any(type(each).score_rollout not in plain for each in rubrics_in(rubric))
+
+
+async def score(rubric: Any, states: list[Any]) -> None:
+    if not scores_singly(rubric):
+        await rubric.score_group(states)
+        return
+    (state,) = states
+    await rubric.score_rollout(state)
+
+
+def reads_reasoning(environment: Any) -> bool:
+    parsers = [environment.parser, *(each.parser for each in rubrics_in(environment.rubric))]
+    return "<think>" in (environment.system_prompt or "") or any(
+        isinstance(parser, vf.ThinkParser) or (isinstance(parser, vf.XMLParser) and "think" in parser.get_fields())
+        for parser in parsers
+    )
+
+
 def weights(rubric: Any) -> dict[str, float]:
     pairs = zip(rubric._get_reward_func_names(), rubric._get_reward_weights(), strict=True)
     return {name: weight for name, weight in pairs if weight}
@@ -43,7 +65,7 @@ def weights(rubric: Any) -> dict[str, float]:
 def watching(rubric: Any) -> Iterator[list[tuple[Any, Failure]]]:
     """What fails in the block's scoring, each with its state, or with None if it was given the whole group."""
     for each in rubrics_in(rubric):  # Every time, since an environment may add functions as it runs.
-        each.funcs[:] = [
+        each.funcs = [
             function if hasattr(function, "is_watched") else _watched(function, weight, each._is_group_func(function))
             for function, weight in zip(each.funcs, each.weights, strict=True)
         ]

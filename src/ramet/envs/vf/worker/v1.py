@@ -167,8 +167,13 @@ class V1:
     def _result(self, trace: Any) -> Result:
         if not trace.ok:
             return failed(_error(trace.errors))
+        # Time that ran out on the agent itself is a limit like any other, unless it was waiting for the model.
+        if trace.is_timeout and (
+            trace.stop_condition != "agent_timeout" or any(call.error for call in trace.calls[-1:])
+        ):
+            return failed(Outage(f"the episode has ended with {trace.stop_condition}"))
         if missing := [name for name, reward in trace.rewards.items() if reward is None]:
-            return failed((Outage if trace.is_timeout else NotScored)(f"{missing[0]} has given no reward"))
+            return failed(NotScored(f"{missing[0]} has given no reward"))
         scores = {name: reward.score for name, reward in trace.rewards.items()}
         parts = {name: reward.value for name, reward in trace.rewards.items() if reward.weight}
         reward = trace.reward if trace.rewards else None

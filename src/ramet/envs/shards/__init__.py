@@ -1,0 +1,1 @@
+"""Environments in slices, each running as one or more instances on this machine or on a Ray cluster."""

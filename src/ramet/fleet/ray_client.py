@@ -1,0 +1,144 @@
+"""The process that talks to Ray for a run: it holds one placement group, and an actor in each of its bundles."""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+from contextlib import suppress
+from typing import Any
+
+import ray
+from aiohttp import web
+from ray.exceptions import RayError
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ramet.errors import describe
+from ramet.fleet.placement import GRACE_S, RAY_JOB_VARIABLE, READY, RayRequest, Slot
+from ramet.fleet.ray_actor import Runner
+from ramet.web.server import body_of, reply, serving
+
+_NODE_ID_LABEL = "ray.io/node-id"
+
+
+class _Job:
+    def __init__(self, request: RayRequest, slots: dict[str, Slot]) -> None:
+        self._request = request
+        self._slots = slots
+        self._group: Any = None
+        self._actors: dict[str, Any] = {}
+
+    async def place(self, _: web.Request) -> web.Response:
+        request, allowed = self._request, self._gpu_nodes()
+        if unknown := [name for name, found in allowed.items() if not found]:
+            return self._refusal(f"ray_gpu_nodes names {unknown}, which the cluster does not have")
+        ids = ",".join(node for found in allowed.values() for node in found)
+        bundles = [{"CPU": slot.cpus} | ({"GPU": slot.gpus} if slot.gpus else {}) for slot in self._slots.values()]
+        selectors = [{_NODE_ID_LABEL: f"in({ids})"} if ids and "GPU" in bundle else {} for bundle in bundles]
+        # A cluster of our own will not grow, so there is nothing to wait for.
+        totals = ray.cluster_resources()
+        if request.address is None and any(
+            sum(b.get(key, 0) for b in bundles) > totals.get(key, 0) for key in ("CPU", "GPU")
+        ):
+            return self._refusal("the instances do not fit on this machine")
+        self._group = placement_group(bundles, request.strategy, bundle_label_selector=selectors if ids else None)
+        if not await asyncio.to_thread(self._is_placed):
+            return self._refusal(
+                f"the instances could not be placed as {request.strategy} within {request.timeout_s:g} s"
+            )
+        return reply({"address": ray.util.get_node_ip_address()})
+
+    async def run(self, request: web.Request) -> web.Response:
+        body = await body_of(request)
+        slot = self._slots[name := body["slot"]]
+        where = PlacementGroupSchedulingStrategy(self._group, list(self._slots).index(name))
+        options = {"num_cpus": slot.cpus, "num_gpus": slot.gpus, "scheduling_strategy": where}
+        await self._stop(name)
+        actor = self._actors[name] = ray.remote(Runner).options(**options).remote()
+        try:
+            # After a node has died, Ray moves its bundle to another that has room, and the actor waits for that.
+            await asyncio.wait_for(_result(actor.ping.remote()), max(self._request.timeout_s, 60))
+            code, lines = await actor.run.remote(body["module"], body["variables"])
+            return reply({"how": f"exited with code {code}", "lines": lines})
+        except TimeoutError:
+            return reply({"how": f"found no node. {_free()}", "lines": []})
+        except RayError as error:
+            return reply(
+                {"how": f"died with its actor or its node ({' '.join(describe(error).split()):.300})", "lines": []}
+            )
+
+    async def stop(self, request: web.Request) -> web.Response:
+        await self._stop((await body_of(request))["slot"])
+        return reply({})
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(self._stop, list(self._actors)))
+        if self._group is not None:
+            remove_placement_group(self._group)
+
+    def _is_placed(self) -> bool:
+        """Asked in short waits, so that the process can exit at any time."""
+        rounds = max(1, round(self._request.timeout_s))
+        return any(
+            self._group is not None and self._group.wait(self._request.timeout_s / rounds) for _ in range(rounds)
+        )
+
+    async def _stop(self, name: str) -> None:
+        if (actor := self._actors.pop(name, None)) is not None:
+            with suppress(RayError, TimeoutError):
+                await asyncio.wait_for(_result(actor.stop.remote()), GRACE_S + 2)
+            ray.kill(actor)
+
+    def _gpu_nodes(self) -> dict[str, list[str]]:
+        """A node's id changes whenever it starts, so its address or host name will do too."""
+        keys = ("NodeID", "NodeManagerAddress", "NodeManagerHostname")
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        return {
+            name: [n["NodeID"] for n in nodes if name in map(n.get, keys)] for name in self._request.gpu_nodes or ()
+        }
+
+    def _refusal(self, reason: str) -> web.Response:
+        wanted = ", ".join(f"{name} {slot.cpus:g} CPUs and {slot.gpus} GPUs" for name, slot in self._slots.items())
+        among = f" (GPUs only on {list(nodes)})" if (nodes := self._request.gpu_nodes) else ""
+        return reply({"error": f"{reason}. Wanted: {wanted}{among}. {_free()}"})
+
+
+async def _result(reference: Any) -> Any:
+    return await reference
+
+
+def _free() -> str:
+    free, told = ray._private.state.available_resources_per_node(), []
+    for node in (node for node in ray.nodes() if node["Alive"]):
+        cpus, gpus = (free.get(node["NodeID"], {}).get(kind, 0) for kind in ("CPU", "GPU"))
+        told.append(f"{node['NodeManagerAddress']} ({node['NodeID']:.8}) {cpus:g} CPUs and {gpus:g} GPUs")
+    return f"Free: {', '.join(told)}"
+
+
+async def _serve(job: _Job, token: str) -> None:
+    stopped = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    routes = [web.post("/place", job.place), web.post("/run", job.run), web.post("/stop", job.stop)]
+    try:
+        async with serving(routes, token=token) as url:
+            print(f"{READY}{url}", flush=True)
+            await stopped.wait()
+    finally:
+        await job.close()
+
+
+def main() -> None:
+    job = json.loads(os.environ.pop(RAY_JOB_VARIABLE))
+    request = RayRequest(**job["request"])
+    own = {} if request.address else {"include_dashboard": False, "object_store_memory": 100 << 20}
+    ray.init(request.address or "local", namespace=request.namespace, logging_level=logging.WARNING, **own)
+    try:
+        asyncio.run(_serve(_Job(request, {name: Slot(**slot) for name, slot in job["slots"].items()}), job["token"]))
+    finally:
+        ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""The process of one instance of a shard. It launches the shard's servers, and is their only link with the run.
+
+The servers know no token, so they stay on loopback. The run reaches them through a relay that demands its token, and
+they reach its gateway through one that adds it. The process ends once the run no longer answers its reports.
+"""
+
+import asyncio
+import logging
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from ramet.envs.gym.family import GymFamily
+from ramet.envs.gym.launching import launcher_for
+from ramet.envs.shards.instance import REPORT_PERIOD_S, Report
+from ramet.envs.shards.parts import Contents, Parts
+from ramet.errors import NotScored, RametError, RunError
+from ramet.fleet.launcher import Fleet, Server
+from ramet.fleet.placement import ADDRESS_VARIABLE, NODE_VARIABLE
+from ramet.fleet.process import Output
+from ramet.loops import all_of, run_async
+from ramet.web.client import Client, Unreachable, raise_file_limit
+from ramet.web.relay import Relay
+from ramet.web.server import Refusal, serving
+
+RUN_VARIABLE, RUN_TOKEN_VARIABLE = "RAMET_RUN_URL", "RAMET_RUN_TOKEN"
+
+_UNSENT_LINES = 2000
+_LONGEST_LINE = 8000
+
+
+class _SentOutput(Output):
+    """The run writes the logs, so that nodes need not share a disk that they can write to."""
+
+    def __init__(self, name: str, secrets: Iterable[str], unsent: deque[tuple[str, str]]) -> None:
+        super().__init__(name, secrets=secrets)
+        self._unsent = unsent
+
+    def write(self, lines: Iterable[str]) -> None:
+        self.last_lines += (masked := list(map(self.masked, lines)))
+        self._unsent += ((self.name, line[:_LONGEST_LINE]) for line in masked)
+
+
+class _Host:
+    def __init__(self, run: Client, token: str, job: dict[str, Any]) -> None:
+        self._run = run
+        self._token = token
+        self._job = job
+        self._address = os.environ[ADDRESS_VARIABLE]
+        self._fleet = Fleet()
+        self._servers: dict[str, Server] = {}
+        self._relay_url = ""
+        self._unsent: deque[tuple[str, str]] = deque(maxlen=_UNSENT_LINES)
+        self._known_deaths = 0
+        self._news = asyncio.Event()
+
+    async def serve(self) -> None:
+        job = self._job
+        contents = Contents.model_validate(job["contents"])
+        async with AsyncExitStack() as stack:
+            inward, outward = Relay(), Relay(self._token)
+            parts = Parts(contents, await GymFamily.load(contents.gym) if contents.gym else None, {})
+            for each in (inward, outward, parts):
+                stack.push_async_callback(each.close)
+
+            async def to_gateway(request: web.Request) -> web.Response:
+                return await outward.pass_on(request, job["gateway_url"] + request.raw_path)
+
+            async def to_server(request: web.Request) -> web.Response:
+                server = list(self._servers.values())[int(request.match_info["number"])]
+                if self._known_deaths != self._fleet.deaths:
+                    raise Refusal(503, "a server of this instance has just died")
+                return await inward.pass_on(request, "/".join([server.url, *request.raw_path.split("/")[3:]]))
+
+            gateway_url = await stack.enter_async_context(serving([web.route("*", "/{_:.+}", to_gateway)]))
+            routes = [web.route("*", r"/servers/{number:\d+}/{_:.*}", to_server)]
+            self._relay_url = await stack.enter_async_context(serving(routes, self._address, token=self._token))
+            launcher = replace(
+                launcher_for(contents.variables, Path(), job["secrets"], self._fleet),
+                output=lambda name: _SentOutput(name, job["secrets"], self._unsent),
+            )
+            self._fleet.on_restart = lambda server: self._servers.update({server.name: server})
+            self._fleet.on_change = self._news.set
+            self._servers = await stack.enter_async_context(launcher.running(parts.entries(gateway_url)))
+            self._news.set()
+            await self._fleet.failed()
+
+    async def keep_reporting(self) -> None:
+        misses = 0
+        while misses * REPORT_PERIOD_S < 4 * self._job["silence_timeout_s"]:
+            self._news.clear()
+            try:
+                await self.report()
+                misses = 0
+            except Unreachable:
+                misses += 1
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), REPORT_PERIOD_S)
+        raise RunError("the run no longer answers")
+
+    async def report(self, failure: str | None = None) -> None:
+        servers = {
+            name: (f"{self._relay_url}/servers/{number}", server.pid)
+            for number, (name, server) in enumerate(self._servers.items())
+        }
+        lines, deaths = list(self._unsent), self._fleet.deaths
+        self._unsent.clear()
+        report = Report(os.environ[NODE_VARIABLE], self._address, servers, self._fleet.down, deaths, lines, failure)
+        (await self._run.post("/report", report)).json()
+        self._known_deaths = deaths
+
+
+async def _host(url: str, token: str) -> None:
+    run = Client(url, "the run", token=token, timeout_s=60)
+    try:
+        _adopt(job := (await run.get("/job")).json())
+        host, failure = _Host(run, token, job), None
+        try:
+            await all_of([host.serve(), host.keep_reporting()])
+        except RametError as error:
+            failure = str(error)
+            raise
+        finally:
+            with suppress(NotScored, TimeoutError):
+                await asyncio.wait_for(host.report(failure), 2)
+    finally:
+        await run.close()
+
+
+def _adopt(job: dict[str, Any]) -> None:
+    """Become as like the run's own process as this node allows."""
+    for name, value in job["environment"].items():
+        os.environ.setdefault(name, value)
+    sys.path += [path for path in job["search_path"] if path not in sys.path]
+    with suppress(OSError):
+        os.chdir(job["folder"])
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    raise_file_limit()
+    try:
+        with suppress(KeyboardInterrupt):
+            run_async(_host(os.environ.pop(RUN_VARIABLE), os.environ.pop(RUN_TOKEN_VARIABLE)))
+    except (RametError, NotScored) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
