@@ -1,4 +1,4 @@
-"""What replicas gain on an environment of limited capacity, and how far one run scales. The method is in docs/speed.md."""
+"""What replicas gain on an environment of limited capacity, and how far a run scales. See docs/speed.md."""
 
 import asyncio
 import json
@@ -52,7 +52,10 @@ def evaluate(folder: Path, model_url: str, *, replicas: int, rollouts: int, in_f
         "run_dir": folder / f"run-{replicas}",
         "policy": {"model_name": "m", "generation": {"backend": "openai", "base_url": f"{model_url}/v1"}},
         "data": {"train": folder / "rows.jsonl"},
-        "env": {"main": {"reward": f"{folder}/limited.py:reward"}, "nemo_gym": {"shards": [pool], "placement_strategy": "LOCAL"}},
+        "env": {
+            "main": {"reward": f"{folder}/limited.py:reward"},
+            "nemo_gym": {"shards": [pool], "placement_strategy": "LOCAL"},
+        },
         "eval": {"num_repeats": GROUP, "concurrency": in_flight},
     }
     result = ramet.evaluate(config, quiet=True)
@@ -101,7 +104,9 @@ def simulate(folder: Path, model_url: str) -> None:
         each_s = (time.process_time() - before) / SIMULATED
     peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"\n{INSTANCES} instances, {counts['most']} rollouts in flight: {rate:.0f} a second, in {peak_gib:.1f} GiB.")
-    print(f"The run's process takes {each_s * 1e3:.2f} ms of CPU for each, so its ceiling is {1 / each_s:.0f} a second:")
+    print(
+        f"The run's process takes {each_s * 1e3:.2f} ms of CPU for each, so its ceiling is {1 / each_s:.0f} a second:"
+    )
     print(", ".join(f"{name} {count / samples.total():.0%}" for name, count in samples.most_common(8)))
 
 

@@ -11,6 +11,7 @@ set -euo pipefail
 # Without this file Ray asks the clouds' metadata services where it runs, even with its reports off.
 [[ -e ~/ray_bootstrap_config.yaml ]] || echo '{}' > ~/ray_bootstrap_config.yaml
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled
+ray get-auth-token --generate >/dev/null    # kept in the home folder, where every node reads it
 
 # The batch script runs on the first node, which is Ray's head and trains.
 head=$(hostname --ip-address | awk '{print $1}')

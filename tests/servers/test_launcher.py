@@ -156,7 +156,7 @@ def test_a_venv_is_isolated_built_once_and_reused_while_its_requirements_stand(t
         )
         entries = [entry(name, check, python=needs_of(tmp_path)) for name in "abc"]
         said = launch(Launcher(tmp_path / "logs", venv_dir=tmp_path / "venvs"), entries)
-        builds = sum(path.read_text().count("+ greeting==") for path in tmp_path.glob("logs/*.log"))
+        builds = sum(path.read_text().count("Building its venv") for path in tmp_path.glob("logs/*.log"))
         return {Path(text.split()[1]) for _, text in said.values()}, builds
 
     (first, one_build), again, (changed, two_builds) = venvs(1), venvs(1), venvs(2)

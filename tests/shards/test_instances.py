@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import subprocess
 from collections import Counter
 
 import psutil
@@ -14,8 +13,8 @@ from ramet.engines.local.engine import LocalEngine
 from support import vf
 from support.endpoint import fetch
 from support.families import unsteady_gym
-from support.project import command, eventually, run_command
-from support.shards import held, leftovers, listed, meanwhile, sharded, use_where
+from support.project import eventually, run_command
+from support.shards import exit_code_after, leftovers, listed, meanwhile, sharded, use_where
 
 
 def places(run):
@@ -155,13 +154,9 @@ def test_a_start_has_a_deadline(project):
 )
 def test_nothing_outlives_a_signal(project, number, moment):
     use_where(project)
-    project.write("hold", "0")
     if moment == "starting":
-        project.write("custom.py", "import time\nopen('held-x-1', 'w')\ntime.sleep(600)")
-    with subprocess.Popen(command("train", project.config), stdout=subprocess.DEVNULL) as process:
-        assert eventually(lambda: held(project), 100)
-        process.send_signal(number)
-        assert process.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
+        project.write("custom.py", "import time\nopen('holding-x-1', 'w')\ntime.sleep(600)")
+    assert exit_code_after(project, number) == (-number if number == signal.SIGKILL else 128 + number)
     assert eventually(lambda: not leftovers(project), 30 if number == signal.SIGKILL else 0), leftovers(project)
 
 

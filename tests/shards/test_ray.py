@@ -1,7 +1,6 @@
 """Shards on real Ray: embedded, and on three nodes that share no loopback. The last test kills one of them."""
 
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -9,8 +8,8 @@ import pytest
 
 from ramet import ShardSetupError
 from support.cluster import ADDRESSES, CPUS, GPUS, HEAD, running_cluster
-from support.project import command, eventually
-from support.shards import held, leftovers, listed, meanwhile, sharded, use_where
+from support.project import eventually
+from support.shards import exit_code_after, held, leftovers, listed, meanwhile, sharded, use_where
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
@@ -143,11 +142,7 @@ def test_a_failed_start_frees_everything(cluster, project):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_signal_frees_everything(cluster, project, number):
     on_cluster(project, shard=ONE_CPU | {"actor_gpus": 2})
-    project.write("hold", "0")
-    with subprocess.Popen(command("train", project.config), stdout=subprocess.DEVNULL) as process:
-        assert eventually(lambda: held(project), 150)
-        process.send_signal(number)
-        assert process.wait(100) == (130 if number == signal.SIGINT else -9)
+    assert exit_code_after(project, number) == (130 if number == signal.SIGINT else -9)
 
 
 def test_training_goes_on_when_a_node_dies(cluster, project):

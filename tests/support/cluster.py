@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -46,6 +47,7 @@ class Cluster:
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         self.variables = {
             "HOME": str(home),
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled",
             "RAY_enable_worker_prestart": "false",
@@ -58,7 +60,6 @@ class Cluster:
         _ip("link add ramet0 type bridge", f"addr add {ADDRESSES[0]}/24 dev ramet0", "link set ramet0 up")
         for index in range(len(ADDRESSES)):
             self._start_node(index)
-        assert eventually(lambda: self.state().get("nodes") == len(ADDRESSES), 150), Path(self._log.name).read_text()
 
     def _start_node(self, index):
         role = "--head --port 6379 --include-dashboard false" if index == 0 else f"--address {HEAD}"
@@ -68,7 +69,7 @@ class Cluster:
         start = ["sh", "-c", f'read _; exec "$0" start --block {role} {options}', Path(sys.executable).with_name("ray")]
         node = self._nodes[index] = subprocess.Popen(
             ["unshare", "--net", *start] if index else start,
-            env=os.environ | self.variables,
+            env=os.environ | self.variables | {"PYTHONUNBUFFERED": "1"},
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
@@ -84,8 +85,9 @@ class Cluster:
             )
             _ip("link set lo up", f"addr add {ADDRESSES[index]}/24 dev eth0", "link set eth0 up", within=node.pid)
         node.stdin.close()
-        if not index:
-            assert eventually(lambda: any(each.laddr.port == 6379 for each in psutil.net_connections()), 60)
+        # One at a time, or two would pick the same names for their sockets.
+        log = Path(self._log.name)
+        assert eventually(lambda: log.read_text().count("Ray runtime started") > index, 100), log.read_text()
 
     def state(self):
         result = subprocess.run(

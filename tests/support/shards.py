@@ -1,12 +1,13 @@
 """Sharded configs, and a way to find what a run has left behind."""
 
 import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
 
-from support.project import eventually
+from support.project import command, eventually
 
 # It tells where it ran. A file of the project holds it, or makes it fail as it loads.
 WHERE = """
@@ -18,7 +19,7 @@ if pathlib.Path("broken").exists():
 
 async def custom(answer, row):
     while pathlib.Path("hold").exists() and row["id"] in map(int, pathlib.Path("hold").read_text().split()):
-        pathlib.Path(f"held-{os.environ['RAMET_NODE_ADDRESS']}-{os.getpid()}").touch()
+        pathlib.Path(f"holding-{os.environ['RAMET_NODE_ADDRESS']}-{os.getpid()}").touch()
         await asyncio.sleep(0.05)
     print("graded", row["id"])
     place = {name: os.environ.get(name) for name in ("RAMET_NODE_ADDRESS", "CUDA_VISIBLE_DEVICES", "RAMET_RUN_TOKEN")}
@@ -42,7 +43,7 @@ def use_where(project, *, replicas=2, shard=None, **settings):
 
 def held(project):
     """(address, process id) of each server that is holding a rollout."""
-    return [(name[1], int(name[2])) for path in project.path.glob("held-*") if (name := path.name.split("-"))]
+    return [(name[1], int(name[2])) for path in project.path.glob("holding-*") if (name := path.name.split("-"))]
 
 
 def listed(project):
@@ -75,3 +76,15 @@ def meanwhile(project, act, *overrides):
     with ThreadPoolExecutor(1) as pool:
         acted = pool.submit(when_held)
         return project.train(*overrides), acted.result()
+
+
+def exit_code_after(project, number):
+    """Of a run that is sent the signal while a rollout is held."""
+    project.write("hold", "0")
+    with subprocess.Popen(command("train", project.config), stdout=subprocess.DEVNULL) as process:
+        try:
+            assert eventually(lambda: held(project), 150)
+            process.send_signal(number)
+            return process.wait(100)
+        finally:
+            process.kill()

@@ -20,7 +20,7 @@ from ramet.envs.shards.parts import Parts
 from ramet.errors import ConfigError, Outage
 from ramet.fleet.launcher import Fleet, log_file
 from ramet.fleet.process import Output
-from ramet.loops import cancel
+from ramet.loops import cancel, uninterrupted
 from ramet.web.client import Unreachable
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Blueprint:
 
 @dataclass(slots=True)
 class _Life:
-    ended: "asyncio.Future[str]"
+    ended: "asyncio.Future[None]"
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     fleet: Fleet = field(default_factory=Fleet)
     report: Report | None = None
@@ -94,7 +94,7 @@ class Instance:
 
     @property
     def started(self) -> bool:
-        return self._life.parts is not None
+        return self._life.parts is not None and not self._life.ended.done()
 
     @property
     def up(self) -> bool:
@@ -160,10 +160,10 @@ class Instance:
         try:
             return await self._follow(life, running, parts, output)
         finally:
-            life.suspect = True
-            life.ended.set_result("")
-            await cancel([running])
-            await parts.close()
+            life.ended.set_result(None)
+            self._changed()
+            await uninterrupted(cancel([running]))
+            await uninterrupted(parts.close())
             self._life = _Life(asyncio.get_running_loop().create_future())
 
     async def _follow(self, life: _Life, running: "asyncio.Future[str]", parts: Parts, output: Output) -> str:
