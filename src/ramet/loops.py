@@ -112,3 +112,9 @@ async def uninterrupted(job: Coroutine[Any, Any, T]) -> T:
     if cancelled is not None:
         raise cancelled
     return result
+
+
+async def within(seconds: float, job: Awaitable[T]) -> T:
+    """Raises `TimeoutError`. Python 3.11's `wait_for` loses a cancellation that comes just as its job ends."""
+    async with asyncio.timeout(seconds):
+        return await job

@@ -50,6 +50,7 @@ class Cluster:
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled",
+            "RAY_health_check_timeout_ms": "3000",  # By default Ray takes a minute to notice a silent node.
             "RAY_enable_worker_prestart": "false",
             "RAY_prestart_worker_first_driver": "false",
         }

@@ -19,7 +19,7 @@ from typing import Protocol
 from ramet.errors import ConfigError, NotScored, ShardSetupError
 from ramet.fleet.gpus import share_out
 from ramet.fleet.process import Command, Output, run, running
-from ramet.loops import uninterrupted
+from ramet.loops import uninterrupted, within
 from ramet.web.client import Client
 from ramet.web.server import LOOPBACK
 
@@ -86,7 +86,7 @@ class _RayPlacement:
             return f"was lost with Ray's client: {error}"
         except asyncio.CancelledError:
             with suppress(NotScored, TimeoutError):
-                await uninterrupted(asyncio.wait_for(self.client.post("/stop", {"slot": slot}), 3 * GRACE_S))
+                await uninterrupted(within(3 * GRACE_S, self.client.post("/stop", {"slot": slot})))
             raise
         output.write(ended["lines"])
         return f"{ended['how']}. {output.tail()}"

@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ramet.errors import describe
 from ramet.fleet.placement import GRACE_S, RAY_JOB_VARIABLE, READY, RayRequest, Slot
 from ramet.fleet.ray_actor import Runner
+from ramet.loops import within
 from ramet.web.server import body_of, reply, serving
 
 _NODE_ID_LABEL = "ray.io/node-id"
@@ -58,7 +59,7 @@ class _Job:
         actor = self._actors[name] = ray.remote(Runner).options(**options).remote()
         try:
             # After a node has died, Ray moves its bundle to another that has room, and the actor waits for that.
-            await asyncio.wait_for(_result(actor.ping.remote()), max(self._request.timeout_s, 60))
+            await within(max(self._request.timeout_s, 60), actor.ping.remote())
             code, lines = await actor.run.remote(body["module"], body["variables"])
             return reply({"how": f"exited with code {code}", "lines": lines})
         except TimeoutError:
@@ -87,7 +88,7 @@ class _Job:
     async def _stop(self, name: str) -> None:
         if (actor := self._actors.pop(name, None)) is not None:
             with suppress(RayError, TimeoutError):
-                await asyncio.wait_for(_result(actor.stop.remote()), GRACE_S + 2)
+                await within(GRACE_S + 2, actor.stop.remote())
             ray.kill(actor)
 
     def _gpu_nodes(self) -> dict[str, list[str]]:
@@ -102,10 +103,6 @@ class _Job:
         wanted = ", ".join(f"{name} {slot.cpus:g} CPUs and {slot.gpus} GPUs" for name, slot in self._slots.items())
         among = f" (GPUs only on {list(nodes)})" if (nodes := self._request.gpu_nodes) else ""
         return reply({"error": f"{reason}. Wanted: {wanted}{among}. {_free()}"})
-
-
-async def _result(reference: Any) -> Any:
-    return await reference
 
 
 def _free() -> str:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.errors import NotScored, Outage
+from ramet.loops import within
 
 _HEADER = struct.Struct("!Q")
 _LOADING_TIMEOUT_S = 120
@@ -79,7 +80,7 @@ async def _exchange(worker: asyncio.subprocess.Process, request: object) -> Any:
 async def _end(worker: asyncio.subprocess.Process, wait_s: float = 0) -> int:
     """Kill the worker, and whatever it has started."""
     with suppress(TimeoutError):
-        await asyncio.wait_for(worker.wait(), wait_s)
+        await within(wait_s, worker.wait())
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(worker.pid, signal.SIGKILL)
     return await worker.wait()

@@ -19,7 +19,7 @@ from ramet.envs.base import Environment
 from ramet.envs.scores import checked, one_each
 from ramet.errors import BadInput, Declined, NotScored, describe, is_outage
 from ramet.judges.panel import judged
-from ramet.loops import uninterrupted
+from ramet.loops import uninterrupted, within
 from ramet.records import Completion, PromptGroupRecord, Sampling, Score, Task
 from ramet.rewards.shaping.pipeline import Shaper
 from ramet.rollout.episode import Group, RecordedEpisode, Route
@@ -118,7 +118,7 @@ class RolloutManager:
             episode.state.clear()
 
     async def _free(self, group: Group, episodes: Sequence[RecordedEpisode]) -> None:
-        releases = (asyncio.wait_for(group.route.environment.release(each), _RELEASE_TIMEOUT_S) for each in episodes)
+        releases = (within(_RELEASE_TIMEOUT_S, group.route.environment.release(each)) for each in episodes)
         for result in await asyncio.gather(*releases, return_exceptions=True):
             if isinstance(result, Exception):
                 self._report(group.task, result, "The score stands")

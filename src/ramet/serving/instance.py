@@ -25,7 +25,7 @@ from ramet.errors import NotScored, RametError, RunError
 from ramet.fleet.launcher import Fleet, Server
 from ramet.fleet.placement import ADDRESS_VARIABLE, NODE_VARIABLE
 from ramet.fleet.process import Output
-from ramet.loops import all_of, run_async
+from ramet.loops import all_of, run_async, within
 from ramet.web.client import Client, Unreachable, raise_file_limit
 from ramet.web.relay import Relay
 from ramet.web.server import Refusal, serving
@@ -102,7 +102,7 @@ class _Host:
             except Unreachable:
                 misses += 1
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), REPORT_PERIOD_S)
+                await within(REPORT_PERIOD_S, self._news.wait())
         raise RunError("the run no longer answers")
 
     async def report(self, failure: str | None = None) -> None:
@@ -129,7 +129,7 @@ async def _host(url: str, token: str) -> None:
             raise
         finally:
             with suppress(NotScored, TimeoutError):
-                await asyncio.wait_for(host.report(failure), 2)
+                await within(2, host.report(failure))
     finally:
         await run.close()
 

@@ -20,7 +20,7 @@ from ramet.envs.shards.parts import Parts
 from ramet.errors import ConfigError, Outage
 from ramet.fleet.launcher import Fleet, log_file
 from ramet.fleet.process import Output
-from ramet.loops import cancel, uninterrupted
+from ramet.loops import cancel, uninterrupted, within
 from ramet.web.client import Unreachable
 
 logger = logging.getLogger(__name__)
@@ -186,7 +186,7 @@ class Instance:
             if life.parts is None and asyncio.get_running_loop().time() > deadline:
                 return f"did not start within {blueprint.startup_timeout_s:g} s. {output.tail()}"
             try:
-                await asyncio.wait_for(life.heard.wait(), 2 * REPORT_PERIOD_S)
+                await within(2 * REPORT_PERIOD_S, life.heard.wait())
                 silences = 0
             except TimeoutError:
                 silences, life.suspect = silences + (life.report is not None), True
