@@ -8,6 +8,7 @@ from support.project import run_command
 from support.shards import leftovers, sharded, use_where
 
 COUNTER = {"name": "a", "config_paths": ["gym/counter.yaml"]}
+FIXED_PORT = {"resources_servers": {"counter": {"port": 21000}}}
 
 
 def test_duplicates_dangling_references_and_rows_without_a_shard_are_told_together(counting):
@@ -47,6 +48,9 @@ def test_duplicates_dangling_references_and_rows_without_a_shard_are_told_togeth
         (sharded(COUNTER, ray_gpu_nodes=["n"]), "ray_gpu_nodes: has no effect with placement_strategy: LOCAL"),
         (sharded(COUNTER | {"actor_gpus": 9}, strategy=None), "needs 9 GPUs, but ray_num_gpus_per_node is 8"),
         ({"config_paths": ["gym/counter.yaml"], "routing": "round_robin"}, "routing: has no effect without shards"),
+        (sharded(COUNTER | {"replicas": 2}, counter=FIXED_PORT), "counter of a/0 and counter of a/1 may share a node"),
+        (sharded({"name": "a", "environments": ["main"], "overrides": {"timeout_s": 1}}), "has no effect on 'a'"),
+        (sharded({"name": "a", "environments": ["main"]}, timeout_s=1), "no effect unless a shard has config_paths"),
         (sharded(COUNTER, effort_levels={}), "belongs under shaping.effort_levels"),
     ],
 )
@@ -72,5 +76,5 @@ def test_one_machine_cannot_spread_and_says_what_can_be_done(project):
 def test_local_gpus_that_are_not_there_are_refused(project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
     use_where(project, shard={"actor_gpus": 2})
-    with pytest.raises(ConfigError, match="pool/1 needs 2 GPUs, and 1 are left"):
+    with pytest.raises(ConfigError, match="2 GPUs are needed for pool/1, and 1 are left"):
         project.train()

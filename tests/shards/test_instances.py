@@ -8,6 +8,7 @@ from collections import Counter
 import psutil
 import pytest
 
+import ramet
 from ramet import RunError, ShardSetupError
 from ramet.engines.local.engine import LocalEngine
 from support import vf
@@ -59,7 +60,7 @@ def test_replicas_share_the_groups_and_change_no_reward(project, monkeypatch):
 
 @pytest.mark.slow
 def test_a_busy_replica_is_passed_over(project, endpoint):
-    use_where(project)
+    use_where(project, nemo_gym_log_dir="elsewhere")
     project.ask(endpoint)
     hold = project.write("hold", "0")
 
@@ -71,6 +72,7 @@ def test_a_busy_replica_is_passed_over(project, endpoint):
     endpoint.script = script
     lines = project.evaluate("eval.concurrency=2").rollouts("validation")
     assert sorted(Counter(line["details"]["pid"] for line in lines).values()) == [1, 11]
+    assert (project.path / "elsewhere" / "pool" / "0" / "main.log").read_text() == "graded 0\n"
 
 
 @pytest.mark.slow
@@ -180,3 +182,39 @@ def test_gym_python_and_verifiers_environments_run_in_shards_side_by_side(counti
     ]
     assert [sum(run.column(f"timing/rollout/routing/groups/{name}")) for name in ("gym", "words")] == [7, 3]
     assert None not in [line["reward"] for line in run.rollouts()]
+
+
+@pytest.mark.slow
+def test_a_server_that_restarts_while_another_still_starts_is_not_mixed_up_with_it(project, endpoint):
+    once = """
+        import os, pathlib, threading
+        if (lives := len(list(pathlib.Path().glob("life-*")))) < 2:
+            pathlib.Path(f"life-{lives}").touch()
+        if not lives:
+            threading.Timer(3, os._exit, [9]).start()
+
+        def custom(answer, row):
+            print(*range(3000), sep="\\n")
+            return 1
+    """
+    late = "import os, time\nwhile not os.path.exists('life-1'): time.sleep(0.1)\ntime.sleep(3)\ncustom = lambda *_: 2"
+    project.write("once.py", once)
+    project.write("late.py", late)
+    environments = {name: {"reward": f"{name}.py:custom"} for name in ("late", "once")}
+    project.configure(
+        env=environments | {"nemo_gym": sharded({"name": "a", "environments": list(environments)})},
+        data={"train": [{"path": "held-out.jsonl", "env": name} for name in environments]},
+    )
+    project.ask(endpoint)
+    run = project.evaluate("eval.concurrency=1")
+    assert [line["reward"] for line in run.rollouts("validation")] == [2] * 4 + [1] * 4
+    assert (run.path / "logs" / "a" / "once.log").read_text().split() == list(map(str, range(3000))) * 4
+
+
+@pytest.mark.slow
+def test_a_saved_config_finds_the_files_of_its_shards_again(counting):
+    shard = {"name": "a", "config_paths": ["counter.yaml"], "overrides": {"search_dirs": ["gym"]}}
+    counting.configure(env={"nemo_gym": sharded(shard)})
+    first = counting.train("grpo.max_num_steps=1")
+    again = ramet.train(first.path / "config.yaml", ["grpo.max_num_steps=2"], quiet=True)
+    assert again.steps == 2

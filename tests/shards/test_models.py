@@ -122,6 +122,7 @@ def test_an_entry_in_front_of_an_endpoint_starts_no_engine(counting, endpoint, i
     [
         ({"data_parallel_size": 2}, "router_dp_size starts several engines"),
         ({"port": 8000}, "server_args.port is set by the launcher"),
+        ({"api_key": "sesame"}, "api_key would show on a command line"),
         ({"tensor_parallel_size": "two"}, "whole numbers above 0"),
     ],
 )

@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import re
 import tempfile
 from contextlib import AsyncExitStack, closing
 from dataclasses import replace
@@ -15,6 +16,7 @@ from ramet.cli.inputs import Inputs
 from ramet.cli.routes import is_ordered, manager_for, open_models, validation_plan
 from ramet.cli.run import Run
 from ramet.config.saved import as_saved
+from ramet.envs.gym.settings import RUN_KEYS
 from ramet.errors import ConfigError, RunError
 from ramet.evaluation.comparison import compare
 from ramet.evaluation.gym_output import check_writable, gym_paths, write_gym_files
@@ -26,8 +28,12 @@ from ramet.loop.validation import Plan, Validator
 from ramet.loop.watchdog import Watchdog
 from ramet.records import Metrics, RunResult
 from ramet.report.text import comparison_summary, shaping_summary
+from ramet.settings import flattened
 
 logger = logging.getLogger(__name__)
+
+_WHERE = "|".join([*RUN_KEYS, "ray_head_node_address", "placement_strategy", r"shards\.\d+\.(replicas|actor_.pus)"])
+_PLACEMENT = re.compile(rf"nemo_gym\.({_WHERE})(\.\d+)?")
 
 
 async def evaluate(run: Run) -> RunResult:
@@ -141,7 +147,8 @@ def _finished(folder: RunFolder) -> bool:
 def _decisive(config: dict[str, Any]) -> object:
     """The settings that decide a rollout and its reward. Rows are compared one by one."""
     generation = config["policy"]["generation"] | dict.fromkeys(("base_url", "max_connections", "request_timeout_s"))
-    sections = [config[key] for key in ("seed", "env", "judges", "grpo", "data")]
+    sections = [config[key] for key in ("seed", "judges", "grpo", "data")]
+    sections.append([(key, value) for key, value in flattened(config["env"]) if not _PLACEMENT.fullmatch(key)])
     # A judge compares with the baseline's answers.
     return sections, config["policy"] | {"generation": generation}, config["judges"] and config["eval"]["baseline"]
 

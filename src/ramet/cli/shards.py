@@ -4,7 +4,8 @@ import logging
 import os
 import secrets
 import sys
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -41,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=RouteSettings)
 
+_SHARED_KEYS = [name for name in GymSettings.model_fields if name not in RUN_KEYS]
 _OF_THIS_MACHINE = ("RAY_", "CUDA_", "SLURM_", "KUBERNETES_", "RAMET_TOKEN", "TMPDIR", "XDG_RUNTIME_DIR")
 
 
@@ -78,6 +80,11 @@ async def open_shards(config: Config, plan: Plan, problems: list[str]) -> Shards
         problems += error.problems
     if all(shard.gym or "config_paths" not in shard.plan.config for shard in opened.shards):
         problems += _unused(opened, settings)
+    if not any("config_paths" in each.config for each in plan.shards):
+        of_gym = settings.without_effect("unless a shard has config_paths", *_SHARED_KEYS)
+        problems += [f"env.nemo_gym.{key}: {reason}" for key, reason in of_gym]
+    if plan.strategy != STRICT_SPREAD:
+        problems += _port_clashes(opened)
     for index, shard in enumerate(opened.shards):
         where = f"env.nemo_gym.shards.{index}"
         for name in shard.plan.environments:
@@ -97,7 +104,7 @@ async def _open(settings: GymSettings, plan: ShardPlan, problems: list[str]) -> 
     shard = Shard(plan, {name: [ENVIRONMENT] for name in plan.environments})
     if "config_paths" not in plan.config:
         return shard
-    shared = {name: getattr(settings, name) for name in GymSettings.model_fields if name not in RUN_KEYS}
+    shared = {name: getattr(settings, name) for name in _SHARED_KEYS}
     try:
         if misplaced := [key for key in RUN_KEYS if key in plan.config]:
             raise ConfigError(f"{misplaced[0]} holds for all shards, so it belongs directly under env.nemo_gym")
@@ -113,14 +120,31 @@ async def _open(settings: GymSettings, plan: ShardPlan, problems: list[str]) -> 
     return shard
 
 
+def _port_clashes(opened: Shards) -> Iterator[str]:
+    users: defaultdict[int, list[str]] = defaultdict(list)
+    for shard in opened.shards:
+        for entry in shard.gym.launched() if shard.gym else ():
+            if (port := entry.fields.get("port")) is not None:
+                users[port] += [f"{entry.name} of {label}" for label in shard.plan.labels]
+    for port, names in users.items():
+        if len(names) > 1:
+            yield f"env.nemo_gym.shards: {' and '.join(names)} may share a node, and all have the port {port} [ports_overlap]"
+
+
 def _unused(opened: Shards, settings: GymSettings) -> list[str]:
     """A key that several shards are given is wrong only if none of them uses it."""
-    unused = [shard.gym.unused() if shard.gym else unused_keys(shard.plan.config, "", ()) for shard in opened.shards]
+    unused = [shard.gym.unused() if shard.gym else _unused_without_gym(shard.plan) for shard in opened.shards]
     given = [
         [*shard.plan.config, *(f"attach.{name}" for name in settings.attach if shard.gym)] for shard in opened.shards
     ]
     used = {key for keys, found in zip(given, unused, strict=True) for key in keys if key not in found}
     return list({key: problem for found in unused for key, problem in found.items() if key not in used}.values())
+
+
+def _unused_without_gym(plan: ShardPlan) -> dict[str, str]:
+    reason = f"has no effect on {plan.name!r}, which has no config_paths; its environments have settings of their own"
+    own = {key: f"env.nemo_gym.{key}: {reason}" for key in plan.config if key in GymSettings.model_fields}
+    return unused_keys(plan.config, "", ()) | own
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,7 +28,7 @@ def share_out(wanted: Mapping[str, int]) -> dict[str, dict[str, str]]:
     shares: dict[str, dict[str, str]] = {name: {} for name in wanted}
     for name, count in wanted.items() if free else ():
         if count > len(free):
-            raise ConfigError(f"{name} needs {count} GPUs, and {len(free)} are left on this machine")
+            raise ConfigError(f"{count} GPUs are needed for {name}, and {len(free)} are left on this machine")
         if count:
             free, shares[name] = free[:-count], {VISIBLE: ",".join(free[-count:])}
     return shares

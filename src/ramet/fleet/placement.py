@@ -112,6 +112,7 @@ async def on_ray(slots: Mapping[str, Slot], request: RayRequest, output: Output)
         variables = {RAY_JOB_VARIABLE: json.dumps(job)}
         if request.address is None:
             variables |= _on_loopback(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ramet-ray-"))))
+            variables |= share_out({"the shards": sum(slot.gpus for slot in slots.values())})["the shards"]
         command = replace(command_for("ramet.fleet.ray_client", variables, "", ""), grace_s=3 * GRACE_S)
         url = await _started(command, output, request, stack)
         client = Client(url, "Ray's client", token=token, connections=None, timeout_s=None)

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import signal
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -31,10 +32,12 @@ class _Job:
         self._actors: dict[str, Any] = {}
 
     async def place(self, _: web.Request) -> web.Response:
-        request, allowed = self._request, self._gpu_nodes()
-        if unknown := [name for name, found in allowed.items() if not found]:
-            return self._refusal(f"ray_gpu_nodes names {unknown}, which the cluster does not have")
-        ids = ",".join(node for found in allowed.values() for node in found)
+        request, deadline = self._request, time.monotonic() + self._request.timeout_s
+        while unknown := [name for name, found in self._gpu_nodes().items() if not found]:
+            if request.address is None or time.monotonic() > deadline:
+                return self._refusal(f"ray_gpu_nodes names {unknown}, which the cluster does not have")
+            await asyncio.sleep(1)
+        ids = ",".join(node for found in self._gpu_nodes().values() for node in found)
         bundles = [{"CPU": slot.cpus} | ({"GPU": slot.gpus} if slot.gpus else {}) for slot in self._slots.values()]
         selectors = [{_NODE_ID_LABEL: f"in({ids})"} if ids and "GPU" in bundle else {} for bundle in bundles]
         # A cluster of our own will not grow, so there is nothing to wait for.
@@ -44,10 +47,10 @@ class _Job:
         ):
             return self._refusal("the instances do not fit on this machine")
         self._group = placement_group(bundles, request.strategy, bundle_label_selector=selectors if ids else None)
-        if not await asyncio.to_thread(self._is_placed):
-            return self._refusal(
-                f"the instances could not be placed as {request.strategy} within {request.timeout_s:g} s"
-            )
+        while not await asyncio.to_thread(self._group.wait, 0.5):  # Short waits, so that the process can exit.
+            if time.monotonic() > deadline:
+                limit = f"{request.strategy} within {request.timeout_s:g} s"
+                return self._refusal(f"the instances could not be placed as {limit}")
         return reply({"address": ray.util.get_node_ip_address()})
 
     async def run(self, request: web.Request) -> web.Response:
@@ -77,13 +80,6 @@ class _Job:
         await asyncio.gather(*map(self._stop, list(self._actors)))
         if self._group is not None:
             remove_placement_group(self._group)
-
-    def _is_placed(self) -> bool:
-        """Asked in short waits, so that the process can exit at any time."""
-        rounds = max(1, round(self._request.timeout_s))
-        return any(
-            self._group is not None and self._group.wait(self._request.timeout_s / rounds) for _ in range(rounds)
-        )
 
     async def _stop(self, name: str) -> None:
         if (actor := self._actors.pop(name, None)) is not None:

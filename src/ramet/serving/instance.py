@@ -9,9 +9,10 @@ import logging
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -32,20 +33,48 @@ from ramet.web.server import Refusal, serving
 
 RUN_VARIABLE, RUN_TOKEN_VARIABLE = "RAMET_RUN_URL", "RAMET_RUN_TOKEN"
 
-_UNSENT_LINES = 2000
-_LONGEST_LINE = 8000
+_UNSENT_LINES, _LINES_IN_A_REPORT, _LONGEST_LINE = 100_000, 1000, 4000
+
+
+class _Logs:
+    """The lines that the run has yet to write, so that nodes need no disk that they share."""
+
+    def __init__(self, news: asyncio.Event) -> None:
+        self._news = news
+        self._unsent: deque[tuple[str, str]] = deque()
+        self._dropped = 0
+
+    def add(self, name: str, lines: Sequence[str]) -> None:
+        kept = lines[: max(0, _UNSENT_LINES - len(self._unsent))]
+        self._unsent += ((name, line[:_LONGEST_LINE]) for line in kept)
+        self._dropped += len(lines) - len(kept)
+        if len(self._unsent) >= _LINES_IN_A_REPORT:
+            self._news.set()
+
+    @contextmanager
+    def sending(self) -> Iterator[list[tuple[str, str]]]:
+        """The next lines, which are kept if the block fails."""
+        if self._dropped:
+            self._unsent.append(("instance", f"{self._dropped} lines were dropped, as the run did not take them."))
+            self._dropped = 0
+        yield (lines := list(islice(self._unsent, _LINES_IN_A_REPORT)))
+        for _ in lines:
+            self._unsent.popleft()
+        if self._unsent:
+            self._news.set()
+
+    def __bool__(self) -> bool:
+        return bool(self._unsent)
 
 
 class _SentOutput(Output):
-    """The run writes the logs, so that nodes need not share a disk that they can write to."""
-
-    def __init__(self, name: str, secrets: Iterable[str], unsent: deque[tuple[str, str]]) -> None:
+    def __init__(self, name: str, secrets: Iterable[str], logs: _Logs) -> None:
         super().__init__(name, secrets=secrets)
-        self._unsent = unsent
+        self._logs = logs
 
     def write(self, lines: Iterable[str]) -> None:
         self.last_lines += (masked := list(map(self.masked, lines)))
-        self._unsent += ((self.name, line[:_LONGEST_LINE]) for line in masked)
+        self._logs.add(self.name, masked)
 
 
 class _Host:
@@ -57,9 +86,10 @@ class _Host:
         self._fleet = Fleet()
         self._servers: dict[str, Server] = {}
         self._relay_url = ""
-        self._unsent: deque[tuple[str, str]] = deque(maxlen=_UNSENT_LINES)
+        self._restarted: dict[str, Server] = {}
         self._known_deaths = 0
         self._news = asyncio.Event()
+        self._logs = _Logs(self._news)
 
     async def serve(self) -> None:
         job = self._job
@@ -75,22 +105,27 @@ class _Host:
 
             async def to_server(request: web.Request) -> web.Response:
                 server = list(self._servers.values())[int(request.match_info["number"])]
-                if self._known_deaths != self._fleet.deaths:
-                    raise Refusal(503, "a server of this instance has just died")
-                return await inward.pass_on(request, "/".join([server.url, *request.raw_path.split("/")[3:]]))
+                self._check_deaths_are_known()
+                answer = await inward.pass_on(request, "/".join([server.url, *request.raw_path.split("/")[3:]]))
+                self._check_deaths_are_known()  # An agent's own calls to its servers do not come through here.
+                return answer
 
             gateway_url = await stack.enter_async_context(serving([web.route("*", "/{_:.+}", to_gateway)]))
             routes = [web.route("*", r"/servers/{number:\d+}/{_:.*}", to_server)]
             self._relay_url = await stack.enter_async_context(serving(routes, self._address, token=self._token))
             launcher = replace(
                 launcher_for(contents.variables, Path(), job["secrets"], self._fleet),
-                output=lambda name: _SentOutput(name, job["secrets"], self._unsent),
+                output=lambda name: _SentOutput(name, job["secrets"], self._logs),
             )
-            self._fleet.on_restart = lambda server: self._servers.update({server.name: server})
+            self._fleet.on_restart = lambda server: self._restarted.update({server.name: server})
             self._fleet.on_change = self._news.set
             self._servers = await stack.enter_async_context(launcher.running(parts.entries(gateway_url)))
             self._news.set()
             await self._fleet.failed()
+
+    def _check_deaths_are_known(self) -> None:
+        if self._known_deaths != self._fleet.deaths:
+            raise Refusal(503, "a server of this instance has just died")
 
     async def keep_reporting(self) -> None:
         misses = 0
@@ -107,14 +142,19 @@ class _Host:
 
     async def report(self, failure: str | None = None) -> None:
         servers = {
-            name: (f"{self._relay_url}/servers/{number}", server.pid)
+            name: (f"{self._relay_url}/servers/{number}", self._restarted.get(name, server).pid)
             for number, (name, server) in enumerate(self._servers.items())
         }
-        lines, deaths = list(self._unsent), self._fleet.deaths
-        self._unsent.clear()
-        report = Report(os.environ[NODE_VARIABLE], self._address, servers, self._fleet.down, deaths, lines, failure)
-        (await self._run.post("/report", report)).json()
+        node, deaths = os.environ[NODE_VARIABLE], self._fleet.deaths
+        with self._logs.sending() as lines:
+            report = Report(node, self._address, servers, self._fleet.down, deaths, lines, failure)
+            (await self._run.post("/report", report)).json()
         self._known_deaths = deaths
+
+    async def report_last(self, failure: str | None) -> None:
+        await self.report(failure)
+        while self._logs:
+            await self.report(failure)
 
 
 async def _host(url: str, token: str) -> None:
@@ -129,7 +169,7 @@ async def _host(url: str, token: str) -> None:
             raise
         finally:
             with suppress(NotScored, TimeoutError):
-                await within(2, host.report(failure))
+                await within(3, host.report_last(failure))
     finally:
         await run.close()
 

@@ -102,7 +102,7 @@ class GymFamily:
     def gpus(self) -> int:
         return sum(
             model.count * model.gpus_each
-            for entry in self._launched()
+            for entry in self.launched()
             if (model := HostedModel.of(entry, self.settings))
         )
 
@@ -142,7 +142,7 @@ class GymFamily:
         config = resolved(self._tree, gateway_url)
         known = self._attached() | {POLICY: gateway_url}
         entries: list[Entry] = []
-        for entry in (config.entries[each.name] for each in self._launched()):
+        for entry in (config.entries[each.name] for each in self.launched()):
             model = HostedModel.of(entry, self.settings)
             entries += model.entries() if model else ()
             if model is None or model.is_served_by_gym:
@@ -197,7 +197,7 @@ class GymFamily:
         }
         return published | self.settings.attach
 
-    def _launched(self) -> list[GymEntry]:
+    def launched(self) -> list[GymEntry]:
         played_here = {name for name, server in self._servers.items() if name != server}
         referred = {entry.refers_to(field) for entry in self.config.entries.values() for field in entry.fields}
         skipped = {POLICY, *self._attached(), *(played_here - referred)}
@@ -205,7 +205,7 @@ class GymFamily:
 
     def _check(self) -> None:
         problems = [] if self.environments else ["env.nemo_gym: the Gym config has no agent and no resources server"]
-        for entry in self._launched():
+        for entry in self.launched():
             if entry.fields.get("host") not in (None, LOOPBACK, "localhost"):
                 reason = (
                     "Gym's servers take no token, so they are launched on loopback only; `attach` uses a running one"

@@ -18,6 +18,7 @@ from ramet.errors import ConfigError
 from ramet.fleet.launcher import Entry, Ports
 from ramet.fleet.process import Command
 from ramet.fleet.venvs import Needs
+from ramet.settings import is_secret
 from ramet.web.server import LOOPBACK
 
 GENRM = "genrm_model"
@@ -56,6 +57,10 @@ class HostedModel:
             raise ConfigError(f"{where}: data_parallel_size must be 1; router_dp_size starts several engines")
         if taken := [key for key in _OURS if key in arguments]:
             raise ConfigError(f"{where}: {keys[0]}.{taken[0]} is set by the launcher")
+        if secret := [key for key in arguments if is_secret(key)]:
+            raise ConfigError(
+                f"{where}: {keys[0]}.{secret[0]} would show on a command line; use a variable in {keys[1]}"
+            )
         if is_genrm and fields.get("base_url"):
             count = 0
         elif settings.spinup_backend == "local":

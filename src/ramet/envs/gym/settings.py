@@ -1,13 +1,35 @@
+from collections.abc import Collection
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from ramet.envs.route_settings import RouteSettings
-from ramet.settings import AnyPath, Conflicts, Url, folder_of, near_config
+from ramet.settings import AnyPath, Conflicts, Url, folder_of, map_leaves, near_config
 
 _RAY_KEYS = ("ray_namespace", "ray_gpu_nodes", "ray_num_gpus_per_node", "placement_timeout_s")
 RUN_KEYS = ("routing", "startup_timeout_s", "silence_timeout_s", *_RAY_KEYS)
 """Those that hold for all shards together."""
+
+_PATH_KEYS = ("nemo_gym_log_dir", "search_dirs", "venv", "vllm_venv")
+
+
+def _with_paths(values: Any, keys: Collection[str]) -> Any:
+    def absolute(path: object) -> object:
+        return str(folder_of(path) / Path(path).expanduser()) if isinstance(path, str) and path else path
+
+    if not isinstance(values, dict):
+        return values
+    found = {key: map_leaves(value, absolute) if key in keys else value for key, value in values.items()}
+    return found | ({"python": near_config(values["python"])} if values.get("python") else {})
+
+
+def _anchored_shard(shard: Any) -> Any:
+    if isinstance(shard, dict) and isinstance(paths := shard.get("config_paths"), list):
+        shard = shard | {"config_paths": [near_config(path) if isinstance(path, str) else path for path in paths]}
+    if isinstance(shard, dict) and "overrides" in shard:
+        shard = shard | {"overrides": _with_paths(shard["overrides"], _PATH_KEYS)}
+    return shard
 
 
 class GymSettings(RouteSettings):
@@ -56,15 +78,14 @@ class GymSettings(RouteSettings):
     @model_validator(mode="before")
     @classmethod
     def _anchor_paths(cls, values: Any) -> Any:
-        def found(shard: Any) -> Any:
-            if not isinstance(shard, dict) or not isinstance(paths := shard.get("config_paths"), list):
-                return shard
-            return shard | {"config_paths": [near_config(path) if isinstance(path, str) else path for path in paths]}
-
-        if isinstance(values, dict) and isinstance(folder := values.get("nemo_gym_log_dir"), str) and folder:
-            values = values | {"nemo_gym_log_dir": str(folder_of(folder) / folder)}
-        if isinstance(values, dict) and isinstance(values.get("shards"), list):
-            values = values | {"shards": list(map(found, values["shards"]))}
+        """Those that no field takes in, so that the saved config finds the same files."""
+        if not isinstance(values, dict):
+            return values
+        values = _with_paths(values, ["nemo_gym_log_dir"])
+        if isinstance(values.get("shards"), list):
+            values["shards"] = list(map(_anchored_shard, values["shards"]))
+        if "common_overrides" in values:
+            values["common_overrides"] = _with_paths(values["common_overrides"], _PATH_KEYS)
         return values
 
     def conflicts(self) -> Conflicts:
