@@ -17,7 +17,6 @@ from rollout_rate import rate_of
 
 import ramet
 from ramet.cli import shards
-from ramet.envs.shards.instance import Instance
 
 HERE = Path(__file__).parent
 GROUP = 8
@@ -88,22 +87,14 @@ def simulate(folder: Path, model_url: str) -> None:
                 print(json.dumps(variables), file=simulator.stdin)
                 await asyncio.Event().wait()
 
-        async def counted(instance, name, episodes):
-            counts["now"] += len(episodes)
-            counts["most"] = max(counts["most"], counts["now"])
-            try:
-                return await play(instance, name, episodes)
-            finally:
-                counts["now"] -= len(episodes)
-
-        counts, play = Counter(), Instance.play
-        shards.LocalPlacement, Instance.play = SimulatedPlacement, counted
+        shards.LocalPlacement = SimulatedPlacement
         before = time.process_time()
         with sampling_profile() as samples:
             rate = evaluate(folder, model_url, replicas=INSTANCES, rollouts=SIMULATED, in_flight=IN_FLIGHT)
         each_s = (time.process_time() - before) / SIMULATED
+        most = int(simulator.communicate()[0])
     peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(f"\n{INSTANCES} instances, {counts['most']} rollouts in flight: {rate:.0f} a second, in {peak_gib:.1f} GiB.")
+    print(f"\n{INSTANCES} instances, {most} rollouts in flight: {rate:.0f} a second, in {peak_gib:.1f} GiB.")
     print(
         f"The run's process takes {each_s * 1e3:.2f} ms of CPU for each, so its ceiling is {1 / each_s:.0f} a second:"
     )

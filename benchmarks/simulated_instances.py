@@ -1,12 +1,14 @@
 """Many instances in one process, for `replicas.py`. Each line of the standard input starts one.
 
-They report and take groups as real ones do. An episode is one model call through the gateway, and then a wait.
+They report and take groups as real ones do. An episode is one model call through the gateway, and then a wait. At the
+end it prints the most episodes that it has had at once.
 """
 
 import asyncio
 import json
 import random
 import sys
+from collections import Counter
 
 from aiohttp import web
 
@@ -16,6 +18,8 @@ from ramet.web.client import Client, raise_file_limit
 from ramet.web.server import body_of, reply, serving
 
 EPISODE_S = float(sys.argv[1])
+
+episodes = Counter()
 
 
 async def instance(url: str, token: str) -> None:
@@ -28,8 +32,11 @@ async def instance(url: str, token: str) -> None:
 
     async def run_group(request: web.Request) -> web.Response:
         body = await body_of(request)
+        episodes["now"] += len(body["rollouts"])
+        episodes["most"] = max(episodes["most"], episodes["now"])
         results = await asyncio.gather(*(episode(rollout, body["messages"]) for rollout in body["rollouts"]))
         await asyncio.sleep(EPISODE_S * random.uniform(0.5, 1.5))
+        episodes["now"] -= len(body["rollouts"])
         return reply({"results": results, "together": False})
 
     try:
@@ -50,6 +57,7 @@ async def main() -> None:
     for task in running:
         task.cancel()
     await asyncio.gather(*running, return_exceptions=True)
+    print(episodes["most"])
 
 
 if __name__ == "__main__":

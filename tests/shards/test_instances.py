@@ -207,7 +207,7 @@ def test_a_server_that_restarts_while_another_still_starts_is_not_mixed_up_with_
     )
     project.ask(endpoint)
     run = project.evaluate("eval.concurrency=1")
-    assert [line["reward"] for line in run.rollouts("validation")] == [2] * 4 + [1] * 4
+    assert [(line["env"], line["reward"]) for line in run.rollouts("validation")] == [("late", 2), ("once", 1)] * 4
     assert (run.path / "logs" / "a" / "once.log").read_text().split() == list(map(str, range(3000))) * 4
 
 

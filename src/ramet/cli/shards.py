@@ -128,7 +128,8 @@ def _port_clashes(opened: Shards) -> Iterator[str]:
                 users[port] += [f"{entry.name} of {label}" for label in shard.plan.labels]
     for port, names in users.items():
         if len(names) > 1:
-            yield f"env.nemo_gym.shards: {' and '.join(names)} may share a node, and all have the port {port} [ports_overlap]"
+            reason = f"{' and '.join(names)} may share a node, and all have the port {port}"
+            yield f"env.nemo_gym.shards: {reason} [ports_overlap]"
 
 
 def _unused(opened: Shards, settings: GymSettings) -> list[str]:
@@ -224,7 +225,10 @@ async def _placement(strategy: str, slots: Mapping[str, Slot], site: Site, stack
 
 def _contents(shard: Shard, config: Config, instances: int) -> Contents:
     def bounded(settings: S) -> S:
-        limit = within_file_limit(settings.max_concurrency or DEFAULT_CONCURRENCY, files_each=instances)
+        # An episode may hold a connection to the gateway, and one to its server unless that takes whole groups.
+        wanted, files = settings.max_concurrency or DEFAULT_CONCURRENCY, 2 if isinstance(settings, GymSettings) else 1.5
+        if (limit := within_file_limit(wanted, files * instances, share=0.8)) < wanted:
+            logger.info("The limit on open files allows an instance of %s %d episodes at once.", shard.plan.name, limit)
         return settings.model_copy(update={"max_concurrency": limit})
 
     names = shard.plan.environments

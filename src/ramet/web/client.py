@@ -49,10 +49,10 @@ class Answer:
             raise Unreachable(f"{self.complaint()}, which is {error}") from error
 
 
-def within_file_limit(wanted: int, files_each: int = 1) -> int:
-    """So many connections or processes that several pools of them stay clear of the limit on open files."""
+def within_file_limit(wanted: int, files_each: float = 1, share: float = 0.25) -> int:
+    """So many connections or processes as fit in a share of the limit on open files, which other pools need too."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return wanted if soft == resource.RLIM_INFINITY else max(1, min(wanted, soft // (4 * files_each)))
+    return wanted if soft == resource.RLIM_INFINITY else max(1, min(wanted, int(share * soft / files_each)))
 
 
 def raise_file_limit() -> None:
