@@ -33,6 +33,7 @@ MODES = {
     "free-running": ["deterministic=false"],
     "lag": ["grpo.max_trajectory_age_steps=2"],
     "lag, dapo": ["grpo={max_trajectory_age_steps: 1, use_dynamic_sampling: true}"],
+    "lora": ["policy.lora.target_modules=[v_proj, lm_head]"],
     "bfloat16": ["policy.precision=bfloat16"],
 }
 

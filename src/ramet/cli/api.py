@@ -62,7 +62,13 @@ def export(
     *,
     checkpoint: str | int = "best",
     precision: str = "float32",
+    adapter: bool = False,
 ) -> int:
-    """Write a run's `"best"`, `"latest"` or numbered checkpoint to a new model folder, and return its step."""
+    """Write a run's `"best"`, `"latest"` or numbered checkpoint to a new model folder, and return its step.
+
+    A LoRA adapter is merged into its model, unless `adapter` asks for it alone.
+    """
     switch_off_telemetry()
-    return exporting.export(Path(run_dir).expanduser(), Path(output).expanduser(), str(checkpoint), precision).step
+    return exporting.export(
+        Path(run_dir).expanduser(), Path(output).expanduser(), str(checkpoint), precision, adapter=adapter
+    ).step

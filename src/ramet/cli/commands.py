@@ -99,10 +99,11 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", help="The model folder to make.")],
     checkpoint: Annotated[str, typer.Option(help="best, latest, or a step.")] = "best",
     precision: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA adapter alone, not merged.")] = False,
 ) -> None:
     """Write a checkpoint as a model folder that is ready to serve."""
     with _exit_codes():
-        step = ramet.export(run_dir, output, checkpoint=checkpoint, precision=precision)
+        step = ramet.export(run_dir, output, checkpoint=checkpoint, precision=precision, adapter=adapter)
     print(f"Wrote step {step} to {output} in {precision}.")
 
 

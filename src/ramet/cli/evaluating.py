@@ -13,7 +13,7 @@ from typing import Any
 from ramet.cli.fingerprints import code_files
 from ramet.cli.hosting import host
 from ramet.cli.inputs import Inputs
-from ramet.cli.routes import is_ordered, manager_for, open_models, validation_plan
+from ramet.cli.routes import is_ordered, manager_for, start_models, validation_plan
 from ramet.cli.run import Run
 from ramet.config.saved import as_saved
 from ramet.envs.gym.settings import RUN_KEYS
@@ -84,6 +84,8 @@ async def _baseline(run: Run, plan: Plan, baseline: str) -> Path:
         raise ConfigError(f"eval.baseline: the run in {earlier.path} holds no validation")
     if "/" in baseline and earlier.path.parent.is_dir() and not earlier.path.exists():
         raise ConfigError(f"eval.baseline: there is no folder {baseline}")
+    if run.inputs.config.policy.generation.vllm_cfg.urls:
+        raise ConfigError("eval.baseline: running vLLM servers hold one model, so name an earlier evaluation's folder")
     with RunFolder(run.folder.path / "baseline") as folder:
         # A baseline that has finished is kept for as long as the evaluation after it has not.
         await _evaluate(run, plan, baseline, folder, keep=not _finished(run.folder))
@@ -97,7 +99,7 @@ async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep
     async with AsyncExitStack() as stack:
         stack.callback(gc.collect)
         run.display.working(f"loading {model}")
-        models = open_models(run.inputs, model, stack, ordered=plan.ordered)
+        models = await start_models(run.inputs, model, stack, ordered=plan.ordered)
         manager = manager_for(run.inputs, stack, models, ordered=plan.ordered)
         before = folder.saved_config()
         same = before and _decisive(before) == _decisive(config) and not _code_changed(config, folder)

@@ -1,5 +1,6 @@
 """Copies a checkpoint's model out of its run folder."""
 
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -11,13 +12,31 @@ from ramet.loop.settings import CheckpointSettings
 _PRECISIONS = ("float32", "bfloat16", "float16")
 
 
-def export(run_dir: Path, output: Path, which: str, precision: str) -> Checkpoint:
+def export(run_dir: Path, output: Path, which: str, precision: str, *, adapter: bool) -> Checkpoint:
     if precision not in _PRECISIONS:
         raise ConfigError(f"the precision should be one of {', '.join(_PRECISIONS)}, not {precision!r}")
     checkpoint = _choose(run_dir, which)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ConfigError(f"{output} exists already, and would be overwritten")
 
+    if adapter and not (checkpoint.model_dir / "adapter_config.json").exists():
+        raise ConfigError(f"{checkpoint.path} holds whole weights, and no adapter")
+    if adapter and precision != "float32":
+        raise ConfigError("an adapter is exported in float32")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
+            if adapter:
+                shutil.copytree(checkpoint.model_dir, Path(scratch, "model"))
+            else:
+                _write_model(checkpoint, precision, Path(scratch, "model"))
+            Path(scratch, "model").replace(output)
+    except OSError as error:
+        raise ConfigError(f"cannot write to {output}: {error.strerror}") from error
+    return checkpoint
+
+
+def _write_model(checkpoint: Checkpoint, precision: str, folder: Path) -> None:
     import torch
 
     from ramet.model.loading import load_module, load_tokenizer, save_model
@@ -25,14 +44,7 @@ def export(run_dir: Path, output: Path, which: str, precision: str) -> Checkpoin
     module = load_module(str(checkpoint.model_dir), getattr(torch, precision))
     if not all(parameter.isfinite().all() for parameter in module.parameters()):
         raise ConfigError(f"the weights of {checkpoint.path} do not fit {precision}")
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
-            save_model(module, load_tokenizer(str(checkpoint.model_dir)), Path(scratch, "model"))
-            Path(scratch, "model").replace(output)
-    except OSError as error:
-        raise ConfigError(f"cannot write to {output}: {error.strerror}") from error
-    return checkpoint
+    save_model(module, load_tokenizer(str(checkpoint.model_dir)), folder)
 
 
 def _choose(run_dir: Path, which: str) -> Checkpoint:

@@ -53,16 +53,18 @@ def check_settings(inputs: Inputs, saved: Mapping[str, Any] | None) -> None:
         )
     for key in dict.fromkeys([*now, *before]):
         old, new = before.get(key), now.get(key)
+        if key.startswith("policy.lora") and old != new:
+            raise ConfigError(f"{key}: was {old} when the checkpoint was made. Undo that, or use another run_dir")
         if key != "run_dir" and old != new and (old or new or (key in before and key in now)):
             logger.info("%s has changed from %s to %s.", key, old, new)
 
 
-def check_files(before: Mapping[str, str], now: Mapping[str, str], *, uses_reference: bool) -> None:
+def check_files(before: Mapping[str, str], now: Mapping[str, str], *, needs_start: bool) -> None:
     for name in (name for name in before if now.get(name, before[name]) != before[name]):
-        if name == MODEL and uses_reference:
+        if name == MODEL and needs_start:
             raise ConfigError(
-                "policy.model_name: its weights have changed since the run began, so the KL term would pull towards "
-                "another model. Restore them, or start a new run_dir from a checkpoint"
+                "policy.model_name: its weights have changed since the run began, so the KL term or the adapter would "
+                "rest on another model. Restore them, or start a new run_dir from a checkpoint"
             )
         effect = "the run goes on from its own weights" if name == MODEL else "results may not be comparable"
         logger.warning("Since the checkpoint, %s has changed; %s.", name, effect)

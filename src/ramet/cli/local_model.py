@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from jinja2 import TemplateSyntaxError
 
+from ramet.cli import vllm
 from ramet.cli.inputs import Inputs
 from ramet.config.schema import PolicySettings
 from ramet.engines.base import ChatModel, Engine
@@ -16,7 +17,7 @@ from ramet.engines.local.engine import LocalEngine
 from ramet.engines.local.process import EngineProcess
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import ConfigError
-from ramet.model.loading import declared_end_ids, load_context_length, load_policy, load_tokenizer
+from ramet.model.loading import declared_end_ids, load_context_length, load_policy, load_skeleton, load_tokenizer
 from ramet.model.policy import Policy
 from ramet.model.settings import ModelSettings
 from ramet.rollout.chat import ChatFormat
@@ -46,7 +47,11 @@ async def load_trainable_model(inputs: Inputs, weights: str, stack: AsyncExitSta
     tokenizer, formats, policy = _load(inputs, weights, stack, trainable=True)
     length, generation = max(length for _, length in formats.values()), settings.generation
     engine: Engine
-    if inputs.config.grpo.max_trajectory_age_steps or generation.device or generation.own_process:
+    if generation.backend == "vllm_http":
+        publisher = vllm.open_publisher(inputs.config, policy, tokenizer, stack)
+        end_ids = declared_end_ids(policy.network.module, tokenizer)
+        engine = await vllm.open_engine(inputs.config, settings.model_name, length, end_ids, publisher, stack)
+    elif inputs.config.grpo.max_trajectory_age_steps or generation.device or generation.own_process:
         precision = str(policy.network.module.dtype).removeprefix("torch.")
         own = settings.model_copy(update={"device": generation.device or settings.device, "precision": precision})
         build = partial(_engine_with_copy, own, weights, tokenizer, length)
@@ -58,13 +63,24 @@ async def load_trainable_model(inputs: Inputs, weights: str, stack: AsyncExitSta
         engine = OwnCopy(receiver, policy)
     else:
         engine = _engine(policy, generation, tokenizer, length)
-    return LocalModel(policy, tokenizer, engine, _models(inputs, engine, policy, formats, ordered=ordered))
+    return LocalModel(
+        policy, tokenizer, engine, _models(inputs, engine, policy.network.module, formats, ordered=ordered)
+    )
 
 
 def load_frozen_model(inputs: Inputs, weights: str, stack: AsyncExitStack, *, ordered: bool) -> dict[str, ChatModel]:
     tokenizer, formats, policy = _load(inputs, weights, stack, trainable=False)
     engine = _engine(policy, inputs.config.policy.generation, tokenizer, max(length for _, length in formats.values()))
-    return _models(inputs, engine, policy, formats, ordered=ordered)
+    return _models(inputs, engine, policy.network.module, formats, ordered=ordered)
+
+
+async def open_vllm_model(inputs: Inputs, weights: str, stack: AsyncExitStack) -> dict[str, ChatModel]:
+    """For sampling alone, so this process loads no weights."""
+    tokenizer, module = _open_tokenizer(inputs.config.policy.tokenizer, weights), load_skeleton(weights)
+    formats = _formats(inputs, tokenizer, load_context_length(weights))
+    length, end_ids = max(length for _, length in formats.values()), declared_end_ids(module, tokenizer)
+    engine = await vllm.open_engine(inputs.config, weights, length, end_ids, None, stack)
+    return _models(inputs, engine, module, formats, ordered=False)
 
 
 def load_judge(name: str, device: str, stack: AsyncExitStack) -> ChatModel:
@@ -85,7 +101,9 @@ def _load(inputs: Inputs, weights: str, stack: AsyncExitStack, *, trainable: boo
     tokenizer = _open_tokenizer(settings.tokenizer, weights)
     formats = _formats(inputs, tokenizer, load_context_length(weights))
     device = settings.device if trainable else settings.generation.device or settings.device
-    policy = load_policy(settings.model_copy(update={"device": device}), weights, trainable=trainable)
+    # Outside training, `weights` are a whole model, or an adapter that is merged as it loads.
+    own = {"device": device, "lora": settings.lora if trainable else None}
+    policy = load_policy(settings.model_copy(update=own), weights, trainable=trainable)
     stack.callback(policy.close)
     module = policy.network.module
     precision, millions = str(module.dtype).removeprefix("torch."), module.num_parameters() / 1e6
@@ -102,8 +120,8 @@ def _engine_with_copy(settings: PolicySettings, weights: str, tokenizer: Any, le
     return _engine(load_policy(settings, weights, trainable=False), settings.generation, tokenizer, length)
 
 
-def _models(inputs: Inputs, engine: Engine, policy: Policy, formats: Formats, *, ordered: bool) -> dict[str, ChatModel]:
-    settings, vocabulary = inputs.config.policy, policy.network.module.get_input_embeddings().weight.shape[0]
+def _models(inputs: Inputs, engine: Engine, module: Any, formats: Formats, *, ordered: bool) -> dict[str, ChatModel]:
+    settings, vocabulary = inputs.config.policy, module.get_input_embeddings().weight.shape[0]
     if unknown := [token for token in settings.generation.stop_token_ids or () if token >= vocabulary]:
         raise ConfigError(f"policy.generation.stop_token_ids: {unknown} are not among the model's {vocabulary} tokens")
     gate = Gate(engine, settings.batch_wait_s if ordered else None)

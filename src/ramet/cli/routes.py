@@ -26,11 +26,19 @@ def is_ordered(config: Config) -> bool:
     return pick_device(config.policy).type == "cpu"
 
 
+async def start_models(inputs: Inputs, name: str, stack: AsyncExitStack, *, ordered: bool) -> Mapping[str, ChatModel]:
+    if inputs.config.policy.generation.backend != "vllm_http":
+        return open_models(inputs, name, stack, ordered=ordered)
+    from ramet.cli.local_model import open_vllm_model
+
+    return await open_vllm_model(inputs, name, stack)
+
+
 def open_models(inputs: Inputs, name: str, stack: AsyncExitStack, *, ordered: bool) -> Mapping[str, ChatModel]:
-    """The model called `name`, as each environment sees it, for sampling alone."""
+    """The model called `name`, as each environment sees it, for sampling alone and with no server to launch."""
     policy = inputs.config.policy
     generation = policy.generation
-    if generation.backend == "local":
+    if generation.backend != "openai":
         from ramet.cli.local_model import load_frozen_model
 
         return load_frozen_model(inputs, name, stack, ordered=ordered)

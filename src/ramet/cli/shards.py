@@ -166,10 +166,10 @@ async def start(opened: Shards, cluster: Cluster, site: Site, stack: AsyncExitSt
     logger.info("Starting the instances %s (%s).", ", ".join(slots), opened.plan.strategy)
     raise_file_limit()
     placement = await _placement(opened.plan.strategy, slots, site, stack)
-    await start_on(placement, opened, cluster, site, stack)
+    await _start_on(placement, opened, cluster, site, stack)
 
 
-async def start_on(placement: Placement, opened: Shards, cluster: Cluster, site: Site, stack: AsyncExitStack) -> None:
+async def _start_on(placement: Placement, opened: Shards, cluster: Cluster, site: Site, stack: AsyncExitStack) -> None:
     settings, token = site.config.env.nemo_gym, secrets.token_hex(24)
     assert settings is not None
     gateway_url = await stack.enter_async_context(site.gateway.serving(placement.address, token=token))

@@ -34,8 +34,8 @@ async def train(run: Run) -> RunResult:
         logger.info("Resuming from %s.", resumed.path)
         check_settings(run.inputs, run.folder.saved_config())
         stream.restore(resumed.state["data"])
-        uses_reference = config.loss_fn.reference_policy_kl_penalty > 0
-        check_files(resumed.state["fingerprints"], _fingerprints(run, None), uses_reference=uses_reference)
+        needs_start = config.loss_fn.reference_policy_kl_penalty > 0 or config.policy.lora is not None
+        check_files(resumed.state["fingerprints"], _fingerprints(run, None), needs_start=needs_start)
 
     trainer, watchdog = await _assemble(run, stream, checkpoints, resumed)
     if resumed:
@@ -93,7 +93,7 @@ async def _assemble(
 
 def _objective(config: Config) -> Objective:
     reference = None
-    if config.loss_fn.reference_policy_kl_penalty:
+    if config.loss_fn.reference_policy_kl_penalty and not config.policy.lora:
         reference = load_policy(config.policy, config.policy.model_name, trainable=False).network
     return Objective(config.loss, config.policy.generation.training, reference)
 

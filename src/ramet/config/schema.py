@@ -95,8 +95,10 @@ class Config(Settings):
         for key, count in repeats.items():
             if generation.validation.temperature == 0 and count > 1:
                 yield key, "is above 1, but greedy validation repeats one answer"
+        if generation.backend == "vllm_http" and self.deterministic:
+            yield "deterministic", "cannot be true with vLLM, which forms its own batches"
         if generation.backend == "openai":
-            local = ("device", "precision", "share_prefixes", "max_total_sequence_length", "batch_wait_s")
+            local = ("device", "precision", "share_prefixes", "max_total_sequence_length", "batch_wait_s", "lora")
             yield from ((f"policy.{key}", why) for key, why in self.policy.without_effect("on an endpoint", *local))
             unused = ["chat_template", "use_chat_template", *([] if self.shaping.needs_tokenizer else ["name"])]
             for key, why in self.policy.tokenizer.without_effect("on an endpoint", *unused):
@@ -123,6 +125,11 @@ class Config(Settings):
             yield "data.train", "is required"
         if mode == "serve" and self.env.nemo_gym and (self.env.nemo_gym.model_extra or {}).get("shards"):
             yield "env.nemo_gym.shards", "cannot be served, as they start for one run"
+        if mode == "serve" and self.policy.generation.backend == "vllm_http":
+            yield (
+                "policy.generation.backend",
+                "is vllm_http, which serves itself; here, give its URL with backend: openai",
+            )
         if mode == "serve" and self.env.vf:
             yield "env.vf", "cannot be served as Gym servers, since such an environment plays its episodes itself"
         for name in (name for name, settings in self.env.named.items() if settings.server and mode == "serve"):

@@ -19,6 +19,8 @@ class Request:
     seed: int
     stop_strings: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
+    family: int = 0
+    """The same for the calls of all episodes that began with one prompt."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,18 +1,50 @@
 from typing import Annotated, Literal, TypeAlias
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ramet.model.settings import Device
 from ramet.records import Sampling
-from ramet.settings import Conflicts, Keywords, Settings, Url
+from ramet.settings import AnyPath, Conflicts, Keywords, Settings, Url
 
 Share: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 
 
+class VllmSettings(Settings):
+    urls: list[Url] = Field(default_factory=list)
+    """Servers that are running already. Without any, they are launched."""
+    venv: AnyPath | None = None
+    """A venv that has vLLM. Null builds one from `package`."""
+    package: str = "vllm==0.35.0"
+    """What is installed for it."""
+    replicas: PositiveInt = 1
+    """How many servers are launched."""
+    tensor_parallel_size: PositiveInt = 1
+    """The GPUs of each. They are taken from this machine's last one down."""
+    gpu_memory_utilization: Share | None = None
+    """The share of a GPU's memory that a server takes. Lower it if the learner has that GPU too."""
+    extra_cli_args: list[Annotated[str, BeforeValidator(str)]] = Field(default_factory=list)
+    """Further arguments of `vllm serve`."""
+    variables: dict[str, Annotated[str, BeforeValidator(str)]] = Field(default_factory=dict)
+    """Environment variables for the servers."""
+    server_timeout: PositiveFloat = 600.0
+    """How long a server may take to start, to come back, or to load weights."""
+
+    def conflicts(self) -> Conflicts:
+        if self.urls:
+            yield from self.without_effect("with urls", *type(self).model_fields.keys() - {"urls", "server_timeout"})
+        elif self.venv:
+            yield from self.without_effect("with venv", "package")
+            if not (self.venv / "bin" / "vllm").exists():
+                yield "venv", f"{self.venv} has no bin/vllm"
+        if any(argument.partition("=")[0] in ("--host", "--port") for argument in self.extra_cli_args):
+            yield "extra_cli_args", "cannot move a server off its port on loopback, as its control routes take no key"
+
+
 class GenerationSettings(Settings):
-    backend: Literal["local", "openai"] = "local"
-    """The engine. `local` is Ramet's own. `openai` asks an endpoint for the model called `policy.model_name`, and
-    cannot be trained."""
+    backend: Literal["local", "vllm_http", "openai"] = "local"
+    """The engine. `local` is Ramet's own, and `vllm_http` is [vLLM](vllm.md). `openai` asks an endpoint for the model
+    called `policy.model_name`, and cannot be trained."""
+    vllm_cfg: VllmSettings = VllmSettings()
     device: Device | None = None
     """Where the local engine runs. In training it then has a copy of the weights. Null takes `policy.device`."""
     own_process: bool = False
@@ -20,11 +52,11 @@ class GenerationSettings(Settings):
     base_url: Url | None = None
     """The endpoint, up to and including `/v1`."""
     api_key: str | None = None
-    """Sent to the endpoint as a bearer token."""
+    """Sent to the endpoint, or to running vLLM servers, as a bearer token."""
     max_connections: PositiveInt = 256
-    """The most calls to the endpoint at once. A low limit on open files lowers it."""
+    """The most calls to the endpoint, or to a vLLM server, at once. A low limit on open files lowers it."""
     request_timeout_s: PositiveFloat = 600.0
-    """How long one call to the endpoint may take."""
+    """How long one such call may take."""
     extra_body: Keywords = Field(default_factory=dict)
     """Laid over each request to the endpoint, where null removes a key. `return_token_ids: true` asks vLLM for ids."""
     max_new_tokens: PositiveInt | None = None
@@ -64,11 +96,12 @@ class GenerationSettings(Settings):
     def conflicts(self) -> Conflicts:
         if self.validation.temperature == 0:
             yield from self.without_effect("when validation is greedy", "val_top_p")
-        if self.backend == "local":
-            remote = ("base_url", "api_key", "max_connections", "request_timeout_s", "extra_body")
-            yield from self.without_effect("unless backend is openai", *remote)
-        else:
-            local = ("device", "own_process", "max_batch_sequences", "max_batch_tokens", "kv_cache_gib")
-            yield from self.without_effect("on an endpoint", *local)
-            if self.base_url is None:
-                yield "base_url", "is required by the backend openai"
+        local = ("device", "own_process", "max_batch_sequences", "max_batch_tokens", "kv_cache_gib")
+        unused = {
+            "local": ("base_url", "api_key", "max_connections", "request_timeout_s", "extra_body", "vllm_cfg"),
+            "vllm_http": (*local, "base_url", "extra_body", *([] if self.vllm_cfg.urls else ["api_key"])),
+            "openai": (*local, "vllm_cfg"),
+        }
+        yield from self.without_effect(f"with backend: {self.backend}", *unused[self.backend])
+        if self.backend == "openai" and self.base_url is None:
+            yield "base_url", "is required by the backend openai"

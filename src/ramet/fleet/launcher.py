@@ -107,6 +107,8 @@ class Launcher:
     startup_timeout_s: float = 600
     secrets: Collection[str] = ()
     fleet: Fleet = field(default_factory=Fleet)
+    quiet: bool = False
+    """Keep the servers' lines out of the run's own log."""
     output: Callable[[str], Output] | None = None
     """Takes each entry's lines in place of its file in `log_dir`."""
 
@@ -154,7 +156,7 @@ class Launcher:
     async def _live(self, entry: Entry, ready: "asyncio.Future[Server]", ports: Ports, gpus: dict[str, str]) -> None:
         """One server's whole life. It ends by being cancelled."""
         path = log_file(self.log_dir, entry.name)
-        output = self.output(entry.name) if self.output else Output(entry.name, path, self.secrets)
+        output = self.output(entry.name) if self.output else Output(entry.name, path, self.secrets, quiet=self.quiet)
         url = f"http://{LOOPBACK}:{ports[entry.name]}"
         try:
             python = entry.python

@@ -41,7 +41,10 @@ class Command:
 class Output:
     """Takes the lines of a named process: to the logger with the prefix `(name)`, to its file, and to `last_lines`."""
 
-    def __init__(self, name: str, path: Path | None = None, secrets: Iterable[str] = ()) -> None:
+    def __init__(
+        self, name: str, path: Path | None = None, secrets: Iterable[str] = (), *, quiet: bool = False
+    ) -> None:
+        self._quiet = quiet
         self.name = name
         self.last_lines: deque[str] = deque(maxlen=20)
         self._path = path
@@ -50,7 +53,7 @@ class Output:
     def write(self, lines: Iterable[str]) -> None:
         lines = list(map(self.masked, lines))
         self.last_lines += lines
-        for line in lines:
+        for line in () if self._quiet else lines:
             logger.info("(%s) %s", self.name, line)
         if self._path is not None:
             self._path.parent.mkdir(parents=True, exist_ok=True)

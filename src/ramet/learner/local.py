@@ -24,7 +24,7 @@ from ramet.learner.optimizer import Optimizer
 from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.learner.tally import Tally
 from ramet.learner.tree import Tree, cut, pack, size_of
-from ramet.model.loading import save_model
+from ramet.model.loading import write_weights
 from ramet.model.network import Network
 from ramet.model.policy import Policy
 from ramet.records import Metrics, Sample, Sampling
@@ -39,7 +39,10 @@ _DEFAULT_BUDGET = {"cpu": 1280, "cuda": 8192}
 
 @dataclass(frozen=True, slots=True)
 class Objective:
-    """What the learner optimises: the loss, on the sampler's distribution, with a reference if there is a KL term."""
+    """What the learner optimises: the loss, on the sampler's distribution, with a reference if there is a KL term.
+
+    A policy with an adapter needs none, as its reference is itself without the adapter.
+    """
 
     loss: LossSettings
     sampling: Sampling
@@ -115,8 +118,9 @@ class LocalLearner:
             logger.warning("%s holds no optimiser state, so the optimiser starts anew.", folder)
 
     def _save(self, folder: Path, optimizer: bool) -> None:
-        with self._policy.in_full_precision() as module:
-            save_model(module, self._tokenizer, folder / "model")
+        with self._policy.in_full_precision():
+            write_weights(self._policy, folder / "model")
+        self._tokenizer.save_pretrained(folder / "model")
         if optimizer:
             self._optimizer.save(folder / _OPTIMIZER_FILE)
 
@@ -191,8 +195,10 @@ class LocalLearner:
 
     @torch.no_grad()
     def _reference(self, tree: Tree) -> Tensor:
-        assert self._objective.reference is not None
-        return self._logprobs(self._objective.reference, tree).unfiltered
+        if self._objective.reference is not None:
+            return self._logprobs(self._objective.reference, tree).unfiltered
+        with self._policy.adapter.disable_adapter():
+            return self._logprobs(self._network, tree).unfiltered
 
     @torch.no_grad()
     def _measure(self, samples: list[Sample]) -> list[Sample]:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ramet.errors import ConfigError
+from ramet.model import lora
 from ramet.model.network import Network
 from ramet.model.policy import Policy
 from ramet.model.settings import ModelSettings
@@ -25,6 +26,10 @@ def pick_device(settings: ModelSettings) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ConfigError(f"there is no device {device}; torch sees {torch.cuda.device_count()} GPUs")
     return device
+
+
+def precision_of(settings: ModelSettings, device: torch.device) -> str:
+    return settings.precision if settings.precision != "auto" else "bfloat16" if device.type == "cuda" else "float32"
 
 
 def load_tokenizer(name: str) -> Any:
@@ -40,10 +45,24 @@ def load_tokenizer(name: str) -> Any:
 
 def load_context_length(name: str) -> int | None:
     """The longest sequence that the model declares it can take, read without its weights."""
-    with _reading(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
-    length: int | None = getattr(config, "max_position_embeddings", None)
+    length: int | None = getattr(_load_config(name).get_text_config(), "max_position_embeddings", None)
     return length
+
+
+def load_skeleton(name: str) -> Any:
+    """The module with its configs, but without memory for its weights."""
+    config = _load_config(name)
+    with _reading(name), torch.device("meta"):
+        module = AutoModelForCausalLM.from_config(config)
+    with suppress(OSError):
+        module.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    return module
+
+
+def _load_config(name: str) -> Any:
+    with _reading(name):
+        base = lora.base_of(name)
+        return _load_config(base) if base else AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def folder_of_model(name: str) -> Path | None:
@@ -55,7 +74,11 @@ def folder_of_model(name: str) -> Path | None:
 
 
 def load_module(name: str, dtype: torch.dtype) -> Any:
+    """An adapter's folder gives its base model, with the adapter merged in."""
     with _reading(name), _without_progress_bars():
+        if base := lora.base_of(name):
+            merged = lora.saved_adapter(load_module(base, torch.float32), name).merge_and_unload()
+            return merged.to(dtype)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
@@ -68,14 +91,18 @@ def load_module(name: str, dtype: torch.dtype) -> Any:
 def load_policy(settings: ModelSettings, name: str, *, trainable: bool) -> Policy:
     """Load the weights called `name`, which is the configured model or one of its checkpoints."""
     device = pick_device(settings)
-    low = settings.precision == "bfloat16" or (settings.precision == "auto" and device.type == "cuda")
-    module = load_module(name, torch.float32)
+    module, adapter = load_module(settings.model_name if settings.lora else name, torch.float32), None
+    if settings.lora and name == settings.model_name:
+        adapter = lora.new_adapter(module, settings.lora, name)
+    elif settings.lora:
+        with _reading(name):
+            adapter = lora.saved_adapter(module, name)
     # Copy, because weights that stay mapped to their file would keep a deleted checkpoint on the disk, and sit at
     # other alignments than converted ones, which changes rounding.
     for parameter in module.parameters():
         parameter.data = parameter.data.to(device, copy=True)
     network = Network(module.to(device), share=settings.share_prefixes)
-    return Policy(network, torch.bfloat16 if low else torch.float32, trainable=trainable)
+    return Policy(network, getattr(torch, precision_of(settings, device)), trainable=trainable, adapter=adapter)
 
 
 def declared_end_ids(module: Any, tokenizer: Any) -> frozenset[int]:
@@ -89,6 +116,19 @@ def declared_end_ids(module: Any, tokenizer: Any) -> frozenset[int]:
 
 def save_model(module: Any, tokenizer: Any, folder: Path) -> None:
     """Write a folder that `from_pretrained` opens: weights, tokenizer, chat template and generation config."""
+    _save_module(module, folder)
+    tokenizer.save_pretrained(folder)
+
+
+def write_weights(policy: Policy, folder: Path) -> None:
+    """The model or its adapter, in the type that it computes in."""
+    if policy.adapter is None:
+        _save_module(policy.network.module, folder)
+    else:
+        lora.save_adapter(policy.adapter, folder)
+
+
+def _save_module(module: Any, folder: Path) -> None:
     # Transformers loads generation configs that it refuses to save, such as a temperature without `do_sample`.
     generation = module.generation_config
     module.generation_config = transformers.GenerationConfig()
@@ -98,14 +138,13 @@ def save_model(module: Any, tokenizer: Any, folder: Path) -> None:
     finally:
         module.generation_config = generation
     generation.to_json_file(folder / "generation_config.json")
-    tokenizer.save_pretrained(folder)
 
 
 @contextmanager
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError, UnpicklingError) as error:
         raise ConfigError(f"cannot load the model {name!r}: {' '.join(str(error).split())}") from error
 
 

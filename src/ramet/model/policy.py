@@ -2,14 +2,16 @@
 
 import asyncio
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ramet.model.attention import Run, TreeAttention
 from ramet.model.network import Network
 
 T = TypeVar("T")
@@ -19,21 +21,25 @@ class Policy:
     """A network that computes in `dtype`.
 
     `masters` maps parameter names to the float32 weights that updates go to. They are the parameters themselves when
-    `dtype` is float32, and there are none if the policy is not `trainable`.
+    `dtype` is float32, and there are none if the policy is not `trainable`. With an `adapter`, which is the `peft`
+    model around the network's module, only its weights ever change.
     """
 
-    def __init__(self, network: Network, dtype: torch.dtype = torch.float32, *, trainable: bool = True) -> None:
+    def __init__(
+        self, network: Network, dtype: torch.dtype = torch.float32, *, trainable: bool = True, adapter: Any = None
+    ) -> None:
         self.network = network
+        self.adapter = adapter
         self.calls = 0
         self.masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="ramet-model")
-        network.module.requires_grad_(trainable)
+        self._changing = {name for name, each in network.module.named_parameters() if each.requires_grad or not adapter}
         # Parameters only: buffers such as rotary frequencies must stay in float32.
         for name, parameter in network.module.named_parameters():
             master = parameter if parameter.dtype == dtype else parameter.data
             parameter.data = parameter.data.to(dtype)
-            if trainable:
+            if parameter.requires_grad_(trainable and name in self._changing).requires_grad:
                 self.masters[name] = master
                 if master is not parameter:
                     self._copies.append((parameter, master))
@@ -45,8 +51,17 @@ class Policy:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     def weights(self) -> dict[str, Tensor]:
-        """As the network computes with them."""
-        return {name: parameter.detach() for name, parameter in self.network.module.named_parameters()}
+        """Those that training changes, as the network computes with them."""
+        return {name: each.detach() for name, each in self.network.module.named_parameters() if name in self._changing}
+
+    @torch.no_grad()
+    def logprobs(self, token_ids: Sequence[int]) -> list[float]:
+        """Of each token after the first."""
+        network, ids = self.network, self.network.tensor(token_ids)
+        attention = TreeAttention([Run(np.arange(len(ids)), len(ids))], network.device)
+        hidden = network.on_tree(ids, attention) if network.shares else network.on_sequence(ids)[0]
+        found: list[float] = network.logits(hidden[:-1]).log_softmax(-1).gather(-1, ids[1:, None])[:, 0].tolist()
+        return found
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         for name, weight in self.weights().items():
@@ -59,13 +74,13 @@ class Policy:
             parameter.copy_(master)
 
     @contextmanager
-    def in_full_precision(self) -> Iterator[Any]:
-        """The module with the masters as its weights, for saving."""
+    def in_full_precision(self) -> Iterator[None]:
+        """In the block the module has the masters as its weights, for saving."""
         rounded = [parameter.data for parameter, _ in self._copies]
         for parameter, master in self._copies:
             parameter.data = master
         try:
-            yield self.network.module
+            yield
         finally:
             for (parameter, _), data in zip(self._copies, rounded, strict=True):
                 parameter.data = data

@@ -1,10 +1,19 @@
 from typing import Annotated, Literal, TypeAlias
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from ramet.settings import FolderOrHubName, Settings
 
 Device: TypeAlias = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+
+
+class LoraSettings(Settings):
+    dim: PositiveInt = 16
+    """The adapter's rank."""
+    alpha: PositiveFloat = 32.0
+    """Its output is scaled by `alpha / dim`."""
+    target_modules: Annotated[list[str], Field(min_length=1)] | None = None
+    """The names of the layers to adapt, such as `q_proj`. Null takes every linear layer but the output head."""
 
 
 class ModelSettings(Settings):
@@ -16,3 +25,5 @@ class ModelSettings(Settings):
     """The type to compute in; `auto` is float32 on a CPU and bfloat16 on a GPU. Updates are always in float32."""
     share_prefixes: bool = True
     """Sample and train on a prefix tree. Without it, every sequence gets plain passes of its own."""
+    lora: LoraSettings | None = None
+    """Train a low-rank adapter in place of the weights. `{}` takes the defaults."""

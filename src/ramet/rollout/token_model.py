@@ -52,11 +52,13 @@ class _TokenDialogue(Dialogue):
     def __init__(self, model: TokenModel, ticket: int | None) -> None:
         self._model = model
         self._ticket = ticket
+        self._family = 0
         self._transcript = Transcript(model.chat, model.issued if ticket is None else None)
 
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
         model, generation = self._model, self._model.generation
         prompt_text, ids = self._write(prompt)
+        self._family = self._family or hash(ids)
         limits = (model.context_length - len(ids), generation.max_new_tokens, prompt.max_new_tokens)
         request = Request(
             model.fitting(ids),
@@ -65,6 +67,7 @@ class _TokenDialogue(Dialogue):
             seed=seed,
             stop_strings=(*(generation.stop_strings or ()), *prompt.stop_strings),
             stop_token_ids=prompt.stop_token_ids.union(generation.stop_token_ids or ()),
+            family=self._family,
         )
         turn = await model.gate.generate(self._ticket, request)
         text = model.chat.decode(turn, request.stop_strings)

@@ -1,0 +1,1 @@
+"""vLLM as the engine, through its HTTP contract alone."""

@@ -1,0 +1,67 @@
+"""Writes the learner's weights for the servers, and tells whether a server runs them.
+
+vLLM answers an update with 200 whatever it has then loaded. So a server is asked how likely a fixed text is, and that
+is compared with what the learner says. An update that is smaller than the rounding cannot be seen in this way; but the
+comparison is with the last weights that could be, so updates that keep being lost add up until they are.
+"""
+
+import secrets
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from ramet.engines.vllm.replica import Replica, Weights
+from ramet.errors import RunError, describe
+from ramet.model.loading import write_weights
+from ramet.model.policy import Policy
+
+PROBE = "Question: Which is larger, 12 or 7? Answer: Twelve is, by five.\ndef add(a, b):\n    return a + b"
+
+_ROUNDING, _OTHER_MODEL = 1e-3, 0.25
+
+
+class Publisher:
+    def __init__(self, policy: Policy, folder: Path, probe: Sequence[int]) -> None:
+        self._policy = policy
+        self._folder = folder
+        self._probe = probe
+        self._run = secrets.token_hex(4)
+        self._written: list[Weights] = []
+        self._expected: dict[int, list[float]] = {}
+        self._seen: dict[Replica, list[float]] = {}
+
+    async def write(self, version: int) -> Weights:
+        """The folder is checked here, because a server does not survive being told to load a bad one."""
+        weights = Weights(version, self._folder / f"{self._run}-{version}", self._policy.adapter is not None)
+        try:
+            await self._policy.compute(write_weights, self._policy, weights.folder)
+        except Exception as error:
+            raise RunError(f"cannot write the sampler's weights to {weights.folder}: {describe(error)}") from error
+        if not any(path.stat().st_size for path in weights.folder.glob("*.safetensors")):
+            raise RunError(f"{weights.folder} holds no weights for the sampler")
+        self._expected[version] = await self._policy.compute(self._policy.logprobs, self._probe)
+        self._written.append(weights)
+        return weights
+
+    async def check(self, replica: Replica, version: int) -> None:
+        found, expected = await replica.logprobs(self._probe), self._expected[version]
+        gap, from_old = _distance(found, expected), _distance(found, self._seen.setdefault(replica, expected))
+        if gap > _OTHER_MODEL or gap > max(2 * from_old, _ROUNDING):
+            cause = "its update was lost" if from_old < gap / 2 else "check that it serves the same model and tokenizer"
+            raise RunError(
+                f"{replica.name} does not run the learner's weights of version {version}: its log-probabilities are "
+                f"off by {gap:.2g} on average, so {cause}"
+            )
+        if from_old > 2 * gap:
+            self._seen[replica] = expected
+
+    def remove_old(self, is_needed: Callable[[Weights], bool]) -> None:
+        for weights in [each for each in self._written[:-1] if not is_needed(each)]:
+            shutil.rmtree(weights.folder, ignore_errors=True)
+            self._written.remove(weights)
+            del self._expected[weights.version]
+
+
+def _distance(first: Sequence[float], second: Sequence[float]) -> float:
+    return fmean(abs(a - b) for a, b in zip(first, second, strict=True))

@@ -1,0 +1,160 @@
+"""One vLLM server: sampling by token ids, and the routes that change its weights."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ramet.engines.base import Request
+from ramet.errors import RunError, describe
+from ramet.records import FinishReason, Turn
+from ramet.web.client import Client, Unreachable
+
+_LIKELIEST = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """A version, in a folder that the servers can read."""
+
+    version: int
+    folder: Path
+    is_adapter: bool
+
+
+class Replica:
+    """`deaths` counts the server's restarts, as far as they are known. `holds` is the version that it has confirmed."""
+
+    def __init__(self, client: Client, control: Client, deaths: Callable[[], int] = lambda: 0) -> None:
+        self.name = client.name
+        self.lock = asyncio.Lock()
+        self._client = client
+        self._control = control
+        self._deaths = deaths
+        self._base = self._model = ""
+        self._holds: tuple[int, int] | None = None
+        self._adapters: set[str] = set()
+        self._in_use: Counter[str] = Counter()
+
+    @property
+    def holds(self) -> int | None:
+        return self._holds[0] if self._holds and self._holds[1] == self._deaths() else None
+
+    def confirm(self, version: int) -> None:
+        self._holds = version, self._deaths()
+
+    def forget(self) -> None:
+        """After a lost call it may be another process, with the weights that it was started on."""
+        self._holds = None
+
+    async def wait_until_up(self, seconds: float) -> int | None:
+        """Returns its context length."""
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                cards = (await self._control.get("/v1/models")).json()["data"]
+                break
+            except Unreachable as error:
+                if time.monotonic() > deadline:
+                    raise RunError(f"{self.name} was not up within {seconds:g} s: {error}") from error
+                await asyncio.sleep(0.5)
+        self._base, self._adapters = cards[0]["id"], {card["id"] for card in cards if card.get("parent")}
+        self._model = self._model if self._model in self._adapters else self._base
+        length: int | None = cards[0].get("max_model_len")
+        return length
+
+    async def generate(self, request: Request, end_ids: frozenset[int]) -> Turn:
+        """All its tokens count as of the version at its start, although an update may come in between."""
+        sampling, version = request.sampling, self.holds or 0
+        choice = await self._complete(
+            prompt=request.prompt_ids,
+            max_tokens=request.max_new_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k or -1,
+            seed=request.seed,
+            stop=request.stop_strings,
+            stop_token_ids=sorted(end_ids | request.stop_token_ids),
+            logprobs=0,
+            return_token_ids=True,
+        )
+        try:
+            ids, logprobs = tuple(choice["token_ids"]), tuple(map(float, choice["logprobs"]["token_logprobs"]))
+            reason = _reason(choice)
+        except (LookupError, TypeError) as error:
+            raise Unreachable(f"{self.name} gave no tokens or no finish ({describe(error)})") from error
+        if not ids or len(ids) != len(logprobs) or not all(map(math.isfinite, logprobs)):
+            raise RunError(f"{self.name} gave {len(ids)} tokens with the log-probabilities {logprobs!r:.100}")
+        return Turn(request.prompt_ids, ids, logprobs, (version,) * len(ids), reason)
+
+    async def chances(self, prompt: tuple[int, ...], token_ids: Sequence[int]) -> list[float]:
+        """A token that is not among the likeliest gets 0."""
+        choice = await self._complete(prompt=prompt, logprobs=_LIKELIEST, return_tokens_as_token_ids=True)
+        likeliest = choice["logprobs"]["top_logprobs"][0]
+        return [math.exp(likeliest.get(f"token_id:{token}", -math.inf)) for token in token_ids]
+
+    async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
+        """Of each token after the first."""
+        found = (await self._complete(prompt=token_ids, prompt_logprobs=0, client=self._control))["prompt_logprobs"]
+        return [each[str(token)]["logprob"] for token, each in zip(token_ids[1:], found[1:], strict=True)]
+
+    async def load(self, weights: Weights) -> None:
+        await (self._load_adapter(weights) if weights.is_adapter else self._reload(weights))
+
+    async def _reload(self, weights: Weights) -> None:
+        # A plain pause would abort the running requests, which then come back cut short with the status 200.
+        await self._order("/pause?mode=keep")
+        await self._order("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(weights.folder)})
+        # The cache does not know which weights filled it.
+        if not (await self._order("/reset_prefix_cache?reset_running_requests=true")).json()["success"]:
+            raise RunError(f"{self.name} could not empty its prefix cache, which holds state of the old weights")
+        await self._order("/resume")
+
+    async def _load_adapter(self, weights: Weights) -> None:
+        """Each version has a name of its own, so no request is paused and no cached state is mistaken."""
+        if (name := weights.folder.name) not in self._adapters:
+            await self._order("/v1/load_lora_adapter", lora_name=name, lora_path=str(weights.folder))
+        self._adapters.add(name)
+        self._model, run = name, name.rpartition("-")[0]
+        for old in [each for each in self._adapters - {name} if each.startswith(run) and not self._in_use[each]]:
+            self._adapters.remove(old)
+            await self._order("/v1/unload_lora_adapter", lora_name=old)
+
+    def uses(self, weights: Weights) -> bool:
+        return weights.folder.name in self._adapters
+
+    async def _order(self, path: str, **body: Any) -> Any:
+        answer = await self._control.post(path, body)
+        if answer.status >= 300:
+            needs = (
+                "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora" if "lora" in path else "VLLM_SERVER_DEV_MODE=1"
+            )
+            advice = f"Start it with {needs}" if answer.status == 404 else "It may be unusable until it is restarted"
+            raise RunError(f"{answer.complaint()}. {advice}")
+        return answer
+
+    async def _complete(self, client: Client | None = None, **fields: Any) -> Any:
+        # What is left out, a server may fill in from the model's generation config.
+        neutral = {"max_tokens": 1, "temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+        self._in_use[model := self._model] += 1
+        try:
+            answer = await (client or self._client).post("/v1/completions", {"model": model} | neutral | fields)
+        finally:
+            self._in_use[model] -= 1
+        if 400 <= answer.status < 500 and answer.status not in (404, 408, 429):
+            raise RunError(answer.complaint())
+        if answer.status == 404:  # A restarted server has no adapter.
+            raise Unreachable(answer.complaint())
+        return answer.json()["choices"][0]
+
+
+def _reason(choice: dict[str, Any]) -> FinishReason:
+    reasons: dict[str, FinishReason] = {
+        "length": "length",
+        "stop": "stop_string" if isinstance(choice.get("stop_reason"), str) else "end_token",
+    }
+    return reasons[choice["finish_reason"]]

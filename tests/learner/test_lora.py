@@ -1,0 +1,81 @@
+"""Adapters: what changes, what is saved, and what is exported."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import ramet
+from ramet import ConfigError
+from support.models import plain_logprobs, tiny_module, tiny_tokenizer
+
+LORA = ["policy.lora={dim: 4}", "policy.optimizer.lr=0.02"]
+IDS = torch.tensor([[5, 6, 7, 8]])
+
+
+def logits(folder):
+    return AutoModelForCausalLM.from_pretrained(folder)(IDS).logits
+
+
+def test_a_checkpoint_holds_the_adapter_that_sampled_and_exports_either_way(project, model_dir):
+    run = project.train(*LORA, "checkpointing.save_period=1")
+    saved = run.path / "checkpoints" / "step_1" / "model"
+    assert [path.name for path in saved.glob("*.safetensors")] == ["adapter_model.safetensors"]
+    (turn,) = run.rollouts()[-1]["turns"]
+    expected = plain_logprobs(AutoModelForCausalLM.from_pretrained(saved), turn["prompt_ids"], turn["token_ids"])
+    assert turn["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+
+    ramet.export(run.path, "merged", checkpoint=1)
+    ramet.export(run.path, "adapter", checkpoint=1, adapter=True)
+    assert not (project.path / "merged" / "adapter_config.json").exists()
+    assert torch.allclose(logits("merged"), logits(saved), atol=1e-4) and torch.equal(logits("adapter"), logits(saved))
+    assert not torch.allclose(logits("merged"), logits(model_dir), atol=1e-2)
+    answers = [
+        [
+            line["answer"]
+            for line in project.evaluate(f"run_dir=of-{name}", f"policy.model_name={name}").rollouts("validation")
+        ]
+        for name in ("merged", "adapter")
+    ]
+    assert answers[0] == answers[1]
+
+
+def test_the_reference_is_the_model_without_its_adapter(project, model_dir):
+    settings = [
+        *LORA,
+        "checkpointing.save_period=1",
+        "loss_fn={reference_policy_kl_penalty: 1, reference_policy_kl_type: k1}",
+    ]
+    run = project.train(*settings, "policy.activation_checkpointing=true")
+    base = AutoModelForCausalLM.from_pretrained(model_dir)
+    turns = [line["turns"][0] for line in run.rollouts() if line["step"] == 2]
+    gaps = [torch.tensor(t["logprobs"]) - plain_logprobs(base, t["prompt_ids"], t["token_ids"]).detach() for t in turns]
+    assert run.column("kl_penalty") == pytest.approx([0, float(torch.cat(gaps).mean())], abs=1e-4)
+    assert abs(run.column("kl_penalty")[1]) > 1e-3
+
+
+@pytest.mark.parametrize("mode", [[], ["policy.precision=bfloat16"], ["policy.generation.device=cpu"]], ids=str)
+def test_a_resumed_run_continues_as_if_unbroken(project, mode):
+    whole = project.train(*LORA, *mode, "grpo.max_num_steps=4", "run_dir=whole")
+    project.train(*LORA, *mode)
+    assert project.train(*LORA, *mode, "grpo.max_num_steps=4").without_timing() == whole.without_timing()
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe", "gpt2"])
+def test_other_architectures_take_an_adapter(project, architecture):
+    tiny_module(architecture).save_pretrained(project.path / "model")
+    tiny_tokenizer().save_pretrained(project.path / "model")
+    run = project.train(*LORA, "policy.model_name=model")
+    assert max(run.column("token_mult_prob_error")) < 1.001 and min(run.column("grad_norm")) > 0
+    ramet.export(run.path, "merged")
+    assert torch.allclose(logits("merged"), logits(run.path / "checkpoints" / "step_2" / "model"), atol=1e-3)
+
+
+def test_what_cannot_hold_is_refused(project):
+    with pytest.raises(ConfigError, match="no layer called 'k_porj'"):
+        project.train("policy.lora.target_modules=[q_proj, k_porj]")
+    project.train(*LORA)
+    for change in ("policy.lora={dim: 8}", "policy.lora=null"):
+        with pytest.raises(ConfigError, match=r"policy.lora.*when the checkpoint was made"):
+            project.train(change, "grpo.max_num_steps=3")
+    with pytest.raises(ConfigError, match="holds whole weights, and no adapter"):
+        ramet.export(project.train("run_dir=full").path, "out", adapter=True)

@@ -1,0 +1,108 @@
+"""A stand-in for vLLM on a real model, with the faults of the real one.
+
+It is also a program, which takes the arguments of `vllm serve`.
+"""
+
+import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+class StandIn(ThreadingHTTPServer):
+    """After a reload it samples from the old weights until its prefix cache is reset. It ignores `withheld` folders."""
+
+    request_queue_size = 256
+
+    def __init__(self, model, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.models = {"base": AutoModelForCausalLM.from_pretrained(model)}
+        self.cached = self.models["base"]
+        self.prompts, self.orders = [], []
+        self.withheld = lambda folder: False
+        self.running, self.computing = threading.Event(), threading.Lock()
+        self.running.set()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.running.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """A run that ends hangs up."""
+
+    def answer(self, path, body):
+        if path == "/v1/models":
+            cards = [{"id": name, "parent": None if name == "base" else "base"} for name in self.models]
+            return {"data": [cards[0] | {"max_model_len": 256}, *cards[1:]]}
+        if path == "/v1/completions":
+            self.running.wait()
+            with self.computing, torch.no_grad():
+                return {"choices": [self._complete(body)]}
+        self.orders.append(path)
+        with self.computing:
+            return self._obey(path, body)
+
+    def _obey(self, path, body):
+        match path.partition("?")[0]:
+            case "/pause":
+                self.running.clear()
+            case "/resume":
+                self.running.set()
+            case "/collective_rpc" if not self.withheld(folder := body["kwargs"]["weights_path"]):
+                self.models["base"] = AutoModelForCausalLM.from_pretrained(folder)
+            case "/reset_prefix_cache":
+                self.cached = self.models["base"]
+            case "/v1/load_lora_adapter":
+                self.models[body["lora_name"]] = AutoModelForCausalLM.from_pretrained(body["lora_path"])
+            case "/v1/unload_lora_adapter":
+                del self.models[body["lora_name"]]
+        return {"success": True}
+
+    def _complete(self, body):
+        ids, model = list(body["prompt"]), self.models[body["model"]]
+        if "prompt_logprobs" in body:
+            rows = model(torch.tensor([ids])).logits[0].log_softmax(-1)
+            found = [{token: {"logprob": float(row[token])}} for token, row in zip(ids[1:], rows, strict=False)]
+            return {"prompt_logprobs": [None, *found]}
+        self.prompts.append(tuple(ids))
+        model, random = self.cached if body["model"] == "base" else model, torch.Generator().manual_seed(body["seed"])
+        logprobs = []
+        while len(logprobs) < body["max_tokens"] and not (logprobs and ids[-1] in body["stop_token_ids"]):
+            row = (model(torch.tensor([ids])).logits[0, -1] / body["temperature"]).log_softmax(-1)
+            ids.append(int(row.exp().multinomial(1, generator=random)))
+            logprobs.append(float(row[ids[-1]]))
+        reason = "stop" if ids[-1] in body["stop_token_ids"] else "length"
+        return {"token_ids": ids[-len(logprobs) :], "logprobs": {"token_logprobs": logprobs}, "finish_reason": reason}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+        answer = json.dumps(self.server.answer(self.path, body) if self.path != "/" else {}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(answer)))
+        self.end_headers()
+        self.wfile.write(answer)
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print(*sys.argv[1:], flush=True)
+    StandIn(sys.argv[2], int(sys.argv[sys.argv.index("--port") + 1])).serve_forever()
