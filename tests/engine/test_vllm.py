@@ -64,13 +64,16 @@ def test_a_withheld_update_stops_the_run(project, servers):
 
 def test_a_server_with_another_model_is_told_apart(project, servers):
     servers[0].models["base"], servers[0].withheld = tiny_module(scale=0.5), lambda _: True
-    with pytest.raises(RunError, match="check that it serves the same model"):
+    with pytest.raises(RunError, match="does not run the learner's weights of version 0"):
         project.train()
     assert not servers[0].prompts
 
 
 def test_evaluation_leaves_the_servers_weights_alone(project, servers):
     assert len(project.evaluate().rollouts("validation")) == 12 and not servers[0].orders
+    servers[1].started_on = "other/model"
+    with pytest.raises(ConfigError, match=r"server 1 .* was started on other/model"):
+        project.evaluate("run_dir=again")
 
 
 @pytest.mark.parametrize(
@@ -133,15 +136,15 @@ async def exchange(url, folder):
 def replayed(recorded):
     async def answer(request):
         call = recorded.pop(0)
-        assert (request.path_qs, await request.json() if request.can_read_body else None) == (
+        assert (request.path_qs.removeprefix("/vllm"), await request.json() if request.can_read_body else None) == (
             call["path"],
             call["body"],
         )
         return web.Response(status=call["status"], text=call["reply"])
 
     async def main():
-        async with serving([web.route("*", "/{_:.+}", answer)]) as url:
-            return await exchange(url, Path("/weights"))
+        async with serving([web.route("*", "/vllm/{_:.+}", answer)]) as url:
+            return await exchange(f"{url}/vllm", Path("/weights"))
 
     return asyncio.run(main())
 
@@ -167,6 +170,7 @@ def test_a_failure_that_comes_with_the_status_200_is_noticed(path, old, new, err
     call["reply"] = call["reply"].replace(old, new)
     with pytest.raises(error):
         replayed(recorded)
+    assert error is Unreachable or not recorded  # The last call resumes the server.
 
 
 @pytest.mark.slow

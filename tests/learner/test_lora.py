@@ -68,6 +68,9 @@ def test_other_architectures_take_an_adapter(project, architecture):
     assert max(run.column("token_mult_prob_error")) < 1.001 and min(run.column("grad_norm")) > 0
     ramet.export(run.path, "merged")
     assert torch.allclose(logits("merged"), logits(run.path / "checkpoints" / "step_2" / "model"), atol=1e-3)
+    tiny_module(architecture, scale=0.1).save_pretrained(project.path / "model")
+    with pytest.raises(ConfigError, match="have changed since the adapter was trained"):
+        ramet.export(run.path, "wrong")
 
 
 def test_what_cannot_hold_is_refused(project):

@@ -21,7 +21,7 @@ class StandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.models = {"base": AutoModelForCausalLM.from_pretrained(model)}
-        self.cached = self.models["base"]
+        self.started_on, self.cached = str(model), self.models["base"]
         self.prompts, self.orders = [], []
         self.withheld = lambda folder: False
         self.running, self.computing = threading.Event(), threading.Lock()
@@ -42,7 +42,7 @@ class StandIn(ThreadingHTTPServer):
     def answer(self, path, body):
         if path == "/v1/models":
             cards = [{"id": name, "parent": None if name == "base" else "base"} for name in self.models]
-            return {"data": [cards[0] | {"max_model_len": 256}, *cards[1:]]}
+            return {"data": [cards[0] | {"max_model_len": 256, "root": self.started_on}, *cards[1:]]}
         if path == "/v1/completions":
             self.running.wait()
             with self.computing, torch.no_grad():
@@ -90,7 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
-        answer = json.dumps(self.server.answer(self.path, body) if self.path != "/" else {}).encode()
+        answer = json.dumps(self.server.answer(self.path, body) if self.path not in ("/", "/health") else {}).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(answer)))
         self.end_headers()

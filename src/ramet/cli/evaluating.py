@@ -148,7 +148,9 @@ def _finished(folder: RunFolder) -> bool:
 
 def _decisive(config: dict[str, Any]) -> object:
     """The settings that decide a rollout and its reward. Rows are compared one by one."""
-    generation = config["policy"]["generation"] | dict.fromkeys(("base_url", "max_connections", "request_timeout_s"))
+    generation = config["policy"]["generation"] | dict.fromkeys(
+        ("base_url", "max_connections", "request_timeout_s", "vllm_cfg")
+    )
     sections = [config[key] for key in ("seed", "judges", "grpo", "data")]
     sections.append([(key, value) for key, value in flattened(config["env"]) if not _PLACEMENT.fullmatch(key)])
     # A judge compares with the baseline's answers.

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from ramet.cli.fingerprints import MODEL, model_fingerprint
 from ramet.errors import ConfigError
 from ramet.loop.checkpoints import Checkpoint, Checkpoints
 from ramet.loop.run_folder import RunFolder
@@ -39,8 +40,13 @@ def export(run_dir: Path, output: Path, which: str, precision: str, *, adapter: 
 def _write_model(checkpoint: Checkpoint, precision: str, folder: Path) -> None:
     import torch
 
-    from ramet.model.loading import load_module, load_tokenizer, save_model
+    from ramet.model.loading import folder_of_model, load_module, load_tokenizer, save_model
+    from ramet.model.lora import base_of
 
+    if base := base_of(str(checkpoint.model_dir)):
+        now = model_fingerprint(folder_of_model(base))
+        if now and now != checkpoint.state["fingerprints"].get(MODEL, now):
+            raise ConfigError(f"the weights of {base} have changed since the adapter was trained on them")
     module = load_module(str(checkpoint.model_dir), getattr(torch, precision))
     if not all(parameter.isfinite().all() for parameter in module.parameters()):
         raise ConfigError(f"the weights of {checkpoint.path} do not fit {precision}")

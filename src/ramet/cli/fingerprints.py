@@ -29,9 +29,13 @@ def fingerprints(inputs: Inputs, model_folder: Path | None) -> dict[str, str]:
     found = {str(path): zlib.crc32(path.read_bytes()) for path in code_files(as_saved(inputs.config))}
     for name, tables in inputs.validation.items():
         found[f"the validation set {name!r}"] = zlib.crc32(repr([table.checksum for table in tables]).encode())
-    if model_folder is not None and (files := sorted(model_folder.glob("*.safetensors"))):
-        found[MODEL] = zlib.crc32(b"".join(probe for path in files for probe in _probes(path)))
-    return {name: f"{value:08x}" for name, value in found.items()}
+    model = model_fingerprint(model_folder)
+    return {name: f"{value:08x}" for name, value in found.items()} | ({MODEL: model} if model else {})
+
+
+def model_fingerprint(folder: Path | None) -> str | None:
+    files = sorted(folder.glob("*.safetensors")) if folder else []
+    return f"{zlib.crc32(b''.join(probe for path in files for probe in _probes(path))):08x}" if files else None
 
 
 def _probes(path: Path) -> Iterator[bytes]:

@@ -1,8 +1,8 @@
 """Attaches to a run's vLLM servers, or launches them."""
 
 import logging
-import shutil
 import sys
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -56,15 +56,24 @@ async def open_engine(
         raise ConfigError(
             f"policy.max_total_sequence_length: is {length}, but a vLLM server's max_model_len is {limit}"
         )
+    if publisher is None and settings.urls:
+        _check_served(replicas, model)
     return VllmEngine(replicas, end_ids, publisher, settings.server_timeout)
+
+
+def _check_served(replicas: Sequence[Replica], model: str) -> None:
+    for replica in replicas:
+        if model not in (replica.started_on, str(Path(replica.started_on).resolve())):
+            raise ConfigError(f"policy.model_name: is {model}, but {replica.name} was started on {replica.started_on}")
+    logger.warning("Running vLLM servers are taken as they are. If a run has trained on them, they hold its weights.")
 
 
 def open_publisher(config: Config, policy: Policy, tokenizer: Any, stack: AsyncExitStack) -> Publisher:
     assert config.run_dir is not None
-    folder = config.run_dir / "sampler"
-    shutil.rmtree(folder, ignore_errors=True)
-    stack.callback(shutil.rmtree, folder, ignore_errors=True)
-    return Publisher(policy, folder, tokenizer.encode(PROBE)[:32])
+    publisher = Publisher(policy, config.run_dir / "sampler", tokenizer.encode(PROBE)[:32])
+    publisher.clear()
+    stack.callback(publisher.clear)
+    return publisher
 
 
 async def _launch(
@@ -106,6 +115,7 @@ def _options(config: Config, length: int, *, trains: bool) -> tuple[list[str], d
         "gpu-memory-utilization": settings.gpu_memory_utilization,
     }
     switches, variables = ["--disable-uvicorn-access-log"], {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
+    variables |= {"VLLM_API_KEY": "", "VLLM_MAX_STOP_STRINGS": "64"}
     if policy.lora and trains:
         flags["max-lora-rank"] = next((rank for rank in _LORA_RANKS if rank >= policy.lora.dim), policy.lora.dim)
         flags["max-loras"] = config.grpo.max_trajectory_age_steps + 2

@@ -97,6 +97,8 @@ class Config(Settings):
                 yield key, "is above 1, but greedy validation repeats one answer"
         if generation.backend == "vllm_http" and self.deterministic:
             yield "deterministic", "cannot be true with vLLM, which forms its own batches"
+        if generation.backend == "vllm_http" and self.policy.changed("batch_wait_s"):
+            yield "policy.batch_wait_s", "has no effect with vLLM"
         if generation.backend == "openai":
             local = ("device", "precision", "share_prefixes", "max_total_sequence_length", "batch_wait_s", "lora")
             yield from ((f"policy.{key}", why) for key, why in self.policy.without_effect("on an endpoint", *local))

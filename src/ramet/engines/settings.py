@@ -36,7 +36,10 @@ class VllmSettings(Settings):
             yield from self.without_effect("with venv", "package")
             if not (self.venv / "bin" / "vllm").exists():
                 yield "venv", f"{self.venv} has no bin/vllm"
-        if any(argument.partition("=")[0] in ("--host", "--port") for argument in self.extra_cli_args):
+        flags = {argument.partition("=")[0] for argument in self.extra_cli_args}
+        if flags & {"--api-key", "--hf-token"}:
+            yield "extra_cli_args", "would show a secret on a command line; give HF_TOKEN under variables"
+        if flags & {"--host", "--port"}:
             yield "extra_cli_args", "cannot move a server off its port on loopback, as its control routes take no key"
 
 

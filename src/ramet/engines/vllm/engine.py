@@ -4,6 +4,7 @@ No request goes to a server that has not confirmed the latest weights. One that 
 first given them again, and the call is then repeated with its seed.
 """
 
+import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -21,7 +22,7 @@ from ramet.web.client import Unreachable
 
 T = TypeVar("T")
 
-_ATTEMPTS = 3
+_ATTEMPTS, _PAUSE_S = 3, 0.5
 _REMEMBERED_FAMILIES = 1 << 16
 
 
@@ -76,6 +77,7 @@ class VllmEngine:
                 replica.forget()
                 if attempt == _ATTEMPTS or not isinstance(error, Unreachable):
                     raise RunError(f"sampling failed: {error}") from error
+            await asyncio.sleep(attempt * _PAUSE_S)
         raise AssertionError
 
     async def _bring_up_to_date(self, replica: Replica) -> None:
@@ -84,9 +86,11 @@ class VllmEngine:
                 weights = self._latest
                 if replica.holds == (version := weights.version if weights else 0):
                     return
-                if replica.holds is None:
+                if unknown := replica.holds is None:
                     await replica.wait_until_up(self._patience_s)
                 if weights and self._publisher:
+                    if unknown:
+                        await self._publisher.meet(replica, version)
                     await replica.load(weights)
                     await self._publisher.check(replica, version)
                 replica.confirm(version)

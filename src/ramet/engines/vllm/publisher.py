@@ -8,6 +8,7 @@ comparison is with the last weights that could be, so updates that keep being lo
 import secrets
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
@@ -18,7 +19,8 @@ from ramet.model.policy import Policy
 
 PROBE = "Question: Which is larger, 12 or 7? Answer: Twelve is, by five.\ndef add(a, b):\n    return a + b"
 
-_ROUNDING, _OTHER_MODEL = 1e-3, 0.25
+_ROUNDING, _ANY_ROUNDING, _OTHER_MODEL = 1e-3, 0.1, 0.25
+"""Mean gaps in log-probability: of float32, beyond that of bfloat16, and of what is simply wrong."""
 
 
 class Publisher:
@@ -44,9 +46,14 @@ class Publisher:
         self._written.append(weights)
         return weights
 
+    async def meet(self, replica: Replica, version: int) -> None:
+        """Note what a server holds before its first load, if that clearly differs from what it is to hold."""
+        found, expected = await replica.logprobs(self._probe), self._expected[version]
+        self._seen[replica] = found if _distance(found, expected) > _ANY_ROUNDING else expected
+
     async def check(self, replica: Replica, version: int) -> None:
         found, expected = await replica.logprobs(self._probe), self._expected[version]
-        gap, from_old = _distance(found, expected), _distance(found, self._seen.setdefault(replica, expected))
+        gap, from_old = _distance(found, expected), _distance(found, self._seen[replica])
         if gap > _OTHER_MODEL or gap > max(2 * from_old, _ROUNDING):
             cause = "its update was lost" if from_old < gap / 2 else "check that it serves the same model and tokenizer"
             raise RunError(
@@ -55,6 +62,13 @@ class Publisher:
             )
         if from_old > 2 * gap:
             self._seen[replica] = expected
+
+    def clear(self) -> None:
+        """Remove what this run, or one that was killed, has written."""
+        for folder in self._folder.glob("[0-9a-f]" * 8 + "-[0-9]*"):
+            shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            self._folder.rmdir()
 
     def remove_old(self, is_needed: Callable[[Weights], bool]) -> None:
         for weights in [each for each in self._written[:-1] if not is_needed(each)]:

@@ -5,12 +5,14 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ramet.engines.base import Request
 from ramet.errors import RunError, describe
+from ramet.loops import uninterrupted
 from ramet.records import FinishReason, Turn
 from ramet.web.client import Client, Unreachable
 
@@ -31,6 +33,7 @@ class Replica:
 
     def __init__(self, client: Client, control: Client, deaths: Callable[[], int] = lambda: 0) -> None:
         self.name = client.name
+        self.started_on = ""
         self.lock = asyncio.Lock()
         self._client = client
         self._control = control
@@ -56,6 +59,9 @@ class Replica:
         deadline = time.monotonic() + seconds
         while True:
             try:
+                # The server outlives a crash of its engine for a moment, and lists its models all the same.
+                if (health := await self._control.get("/health")).status >= 500:
+                    raise Unreachable(health.complaint())
                 cards = (await self._control.get("/v1/models")).json()["data"]
                 break
             except Unreachable as error:
@@ -64,6 +70,7 @@ class Replica:
                 await asyncio.sleep(0.5)
         self._base, self._adapters = cards[0]["id"], {card["id"] for card in cards if card.get("parent")}
         self._model = self._model if self._model in self._adapters else self._base
+        self.started_on = str(cards[0].get("root"))
         length: int | None = cards[0].get("max_model_len")
         return length
 
@@ -77,7 +84,7 @@ class Replica:
             top_p=sampling.top_p,
             top_k=sampling.top_k or -1,
             seed=request.seed,
-            stop=request.stop_strings,
+            stop=sorted(set(request.stop_strings)),
             stop_token_ids=sorted(end_ids | request.stop_token_ids),
             logprobs=0,
             return_token_ids=True,
@@ -103,15 +110,20 @@ class Replica:
         return [each[str(token)]["logprob"] for token, each in zip(token_ids[1:], found[1:], strict=True)]
 
     async def load(self, weights: Weights) -> None:
-        await (self._load_adapter(weights) if weights.is_adapter else self._reload(weights))
+        await uninterrupted(self._load_adapter(weights) if weights.is_adapter else self._reload(weights))
 
     async def _reload(self, weights: Weights) -> None:
         # A plain pause would abort the running requests, which then come back cut short with the status 200.
         await self._order("/pause?mode=keep")
-        await self._order("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(weights.folder)})
-        # The cache does not know which weights filled it.
-        if not (await self._order("/reset_prefix_cache?reset_running_requests=true")).json()["success"]:
-            raise RunError(f"{self.name} could not empty its prefix cache, which holds state of the old weights")
+        try:
+            await self._order("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(weights.folder)})
+            # The cache does not know which weights filled it.
+            if not (await self._order("/reset_prefix_cache?reset_running_requests=true")).json()["success"]:
+                raise RunError(f"{self.name} could not empty its prefix cache, which holds state of the old weights")
+        except (RunError, Unreachable):
+            with suppress(RunError, Unreachable):
+                await self._order("/resume")
+            raise
         await self._order("/resume")
 
     async def _load_adapter(self, weights: Weights) -> None:
@@ -129,12 +141,13 @@ class Replica:
 
     async def _order(self, path: str, **body: Any) -> Any:
         answer = await self._control.post(path, body)
+        if answer.status >= 500:
+            raise Unreachable(answer.complaint())
         if answer.status >= 300:
             needs = (
                 "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora" if "lora" in path else "VLLM_SERVER_DEV_MODE=1"
             )
-            advice = f"Start it with {needs}" if answer.status == 404 else "It may be unusable until it is restarted"
-            raise RunError(f"{answer.complaint()}. {advice}")
+            raise RunError(answer.complaint() + f". Start it with {needs}" * (answer.status == 404))
         return answer
 
     async def _complete(self, client: Client | None = None, **fields: Any) -> Any:
