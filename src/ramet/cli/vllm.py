@@ -116,6 +116,8 @@ def _options(config: Config, length: int, *, trains: bool) -> tuple[list[str], d
     }
     switches, variables = ["--disable-uvicorn-access-log"], {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
     variables |= {"VLLM_API_KEY": "", "VLLM_MAX_STOP_STRINGS": "64"}
+    if pick_device(policy).type == "cpu":
+        switches.append("--no-enable-chunked-prefill")  # The CPU build crashes if it splits a prompt that has a seed.
     if policy.lora and trains:
         flags["max-lora-rank"] = next((rank for rank in _LORA_RANKS if rank >= policy.lora.dim), policy.lora.dim)
         flags["max-loras"] = config.grpo.max_trajectory_age_steps + 2
