@@ -20,6 +20,7 @@ from ramet.errors import ConfigError
 from ramet.model.loading import declared_end_ids, load_context_length, load_policy, load_skeleton, load_tokenizer
 from ramet.model.policy import Policy
 from ramet.model.settings import ModelSettings
+from ramet.model.source import PolicySource
 from ramet.rollout.chat import ChatFormat
 from ramet.rollout.gate import Gate
 from ramet.rollout.settings import TokenizerSettings
@@ -48,7 +49,7 @@ async def load_trainable_model(inputs: Inputs, weights: str, stack: AsyncExitSta
     length, generation = max(length for _, length in formats.values()), settings.generation
     engine: Engine
     if generation.backend == "vllm_http":
-        publisher = vllm.open_publisher(inputs.config, policy, tokenizer, stack)
+        publisher = vllm.open_publisher(inputs.config, PolicySource(policy), tokenizer, stack)
         end_ids = declared_end_ids(policy.network.module, tokenizer)
         engine = await vllm.open_engine(inputs.config, settings.model_name, length, end_ids, publisher, stack)
     elif inputs.config.grpo.max_trajectory_age_steps or generation.device or generation.own_process:

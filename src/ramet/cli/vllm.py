@@ -20,7 +20,7 @@ from ramet.fleet.venvs import Needs
 from ramet.loops import all_of
 from ramet.model.loading import pick_device, precision_of
 from ramet.model.lora import base_of
-from ramet.model.policy import Policy
+from ramet.model.source import Source
 from ramet.settings import secrets_in
 from ramet.web.client import Client
 from ramet.web.server import LOOPBACK
@@ -68,9 +68,9 @@ def _check_served(replicas: Sequence[Replica], model: str) -> None:
     logger.warning("Running vLLM servers are taken as they are. If a run has trained on them, they hold its weights.")
 
 
-def open_publisher(config: Config, policy: Policy, tokenizer: Any, stack: AsyncExitStack) -> Publisher:
+def open_publisher(config: Config, source: Source, tokenizer: Any, stack: AsyncExitStack) -> Publisher:
     assert config.run_dir is not None
-    publisher = Publisher(policy, config.run_dir / "sampler", tokenizer.encode(PROBE)[:32])
+    publisher = Publisher(source, config.run_dir / "sampler", tokenizer.encode(PROBE)[:32])
     publisher.clear()
     stack.callback(publisher.clear)
     return publisher

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveFloat
 from ramet.data.settings import DataSettings
 from ramet.envs.settings import ONE_SOURCE, Environments
 from ramet.evaluation.settings import EvalSettings
+from ramet.fleet.settings import ClusterSettings
 from ramet.judges.settings import GroupJudgeSettings
 from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.loop.settings import CheckpointSettings, GrpoSettings, WatchdogSettings
@@ -58,6 +59,7 @@ class Config(Settings):
     checkpointing: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
     gateway: GatewaySettings = GatewaySettings()
+    cluster: ClusterSettings = ClusterSettings()
 
     @property
     def loss(self) -> LossSettings:

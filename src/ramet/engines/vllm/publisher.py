@@ -14,8 +14,7 @@ from statistics import fmean
 
 from ramet.engines.vllm.replica import Replica, Weights
 from ramet.errors import RunError, describe
-from ramet.model.loading import write_weights
-from ramet.model.policy import Policy
+from ramet.model.source import Source
 
 PROBE = "Question: Which is larger, 12 or 7? Answer: Twelve is, by five.\ndef add(a, b):\n    return a + b"
 
@@ -24,8 +23,8 @@ _ROUNDING, _ANY_ROUNDING, _OTHER_MODEL = 1e-3, 0.1, 0.25
 
 
 class Publisher:
-    def __init__(self, policy: Policy, folder: Path, probe: Sequence[int]) -> None:
-        self._policy = policy
+    def __init__(self, source: Source, folder: Path, probe: Sequence[int]) -> None:
+        self._source = source
         self._folder = folder
         self._probe = probe
         self._run = secrets.token_hex(4)
@@ -35,14 +34,14 @@ class Publisher:
 
     async def write(self, version: int) -> Weights:
         """The folder is checked here, because a server does not survive being told to load a bad one."""
-        weights = Weights(version, self._folder / f"{self._run}-{version}", self._policy.adapter is not None)
+        weights = Weights(version, self._folder / f"{self._run}-{version}", self._source.is_adapter)
         try:
-            await self._policy.compute(write_weights, self._policy, weights.folder)
+            await self._source.write(weights.folder)
         except Exception as error:
             raise RunError(f"cannot write the sampler's weights to {weights.folder}: {describe(error)}") from error
         if not any(path.stat().st_size for path in weights.folder.glob("*.safetensors")):
             raise RunError(f"{weights.folder} holds no weights for the sampler")
-        self._expected[version] = await self._policy.compute(self._policy.logprobs, self._probe)
+        self._expected[version] = await self._source.logprobs(self._probe)
         self._written.append(weights)
         return weights
 
