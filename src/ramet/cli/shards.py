@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,10 +29,11 @@ from ramet.envs.shards.parts import Contents, Parts
 from ramet.envs.shards.plan import LOCAL, STRICT_SPREAD, Plan, ShardPlan
 from ramet.envs.shards.routing import ENVIRONMENT, route_map, routes_in
 from ramet.envs.vf.package import Member
-from ramet.errors import ConfigError
+from ramet.errors import ConfigError, ShardSetupError
 from ramet.fleet.launcher import Fleet, log_file
 from ramet.fleet.placement import LocalPlacement, Placement, RayRequest, Slot, on_ray
 from ramet.fleet.process import Output
+from ramet.fleet.ray_job import NotPlaced
 from ramet.gateway.server import Gateway
 from ramet.serving.instance import RUN_TOKEN_VARIABLE, RUN_VARIABLE
 from ramet.settings import secrets_in, unanchored
@@ -43,6 +45,7 @@ logger = logging.getLogger(__name__)
 S = TypeVar("S", bound=RouteSettings)
 
 _SHARED_KEYS = [name for name in GymSettings.model_fields if name not in RUN_KEYS]
+_ADVICE = "placement_strategy: LOCAL runs the same instances as processes of this machine"
 _OF_THIS_MACHINE = ("RAY_", "CUDA_", "SLURM_", "KUBERNETES_", "RAMET_TOKEN", "TMPDIR", "XDG_RUNTIME_DIR")
 
 
@@ -220,7 +223,17 @@ async def _placement(strategy: str, slots: Mapping[str, Slot], site: Site, stack
     request = RayRequest(
         address, settings.ray_namespace, strategy, settings.ray_gpu_nodes, settings.placement_timeout_s
     )
-    return await stack.enter_async_context(on_ray(slots, request, Output("ray", log_file(site.log_dir, "ray"))))
+    if address is None and strategy == STRICT_SPREAD and len(slots) > 1:
+        raise ShardSetupError(
+            f"STRICT_SPREAD needs {len(slots)} nodes, but without ray_head_node_address the cluster is this machine "
+            f"alone. {_ADVICE} [placement_failed]"
+        )
+    if find_spec("ray") is None:
+        raise ConfigError(f"env.nemo_gym.shards: they need Ramet's 'ray' extra; or else {_ADVICE}")
+    try:
+        return await stack.enter_async_context(on_ray(slots, request, Output("ray", log_file(site.log_dir, "ray"))))
+    except NotPlaced as error:
+        raise ShardSetupError(f"{error}{'' if address else f' {_ADVICE}'} [placement_failed]") from error
 
 
 def _contents(shard: Shard, config: Config, instances: int) -> Contents:

@@ -1,10 +1,7 @@
 """The process that talks to Ray for a run: it holds one placement group, and an actor in each of its bundles."""
 
 import asyncio
-import json
 import logging
-import os
-import signal
 import time
 from contextlib import suppress
 from typing import Any
@@ -16,10 +13,11 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ramet.errors import describe
-from ramet.fleet.placement import GRACE_S, RAY_JOB_VARIABLE, READY, RayRequest, Slot
+from ramet.fleet.placement import GRACE_S, RayRequest, Slot
 from ramet.fleet.ray_actor import Runner
+from ramet.fleet.ray_job import given_job, serve_job
 from ramet.loops import within
-from ramet.web.server import body_of, reply, serving
+from ramet.web.server import body_of, reply
 
 _NODE_ID_LABEL = "ray.io/node-id"
 
@@ -110,20 +108,14 @@ def _free() -> str:
 
 
 async def _serve(job: _Job, token: str) -> None:
-    stopped = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-    routes = [web.post("/place", job.place), web.post("/run", job.run), web.post("/stop", job.stop)]
     try:
-        async with serving(routes, token=token) as url:
-            print(f"{READY}{url}", flush=True)
-            await stopped.wait()
+        await serve_job([web.post("/place", job.place), web.post("/run", job.run), web.post("/stop", job.stop)], token)
     finally:
         await job.close()
 
 
 def main() -> None:
-    job = json.loads(os.environ.pop(RAY_JOB_VARIABLE))
+    job = given_job()
     request = RayRequest(**job["request"])
     own = {} if request.address else {"include_dashboard": False, "object_store_memory": 100 << 20}
     ray.init(request.address or "local", namespace=request.namespace, logging_level=logging.WARNING, **own)

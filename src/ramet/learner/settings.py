@@ -31,6 +31,37 @@ class SchedulerSettings(Settings):
             yield from self.without_effect("on a constant schedule", "min_lr_ratio")
 
 
+class ShardingSettings(Settings):
+    enabled: bool = False
+    """Train in `data_parallel_size` times `tensor_parallel_size` processes, each with a GPU and a shard of the model.
+    See [the sharded learner](sharding.md)."""
+    data_parallel_size: PositiveInt = 1
+    """How many trees are trained at once. FSDP2 spreads weights, gradients and optimiser state over them."""
+    tensor_parallel_size: PositiveInt = 1
+    """How many ranks share the matrix products of one tree."""
+    expert_parallel_size: PositiveInt = 1
+    """How many of the same ranks share a layer's experts. Tokens then travel to the experts, and no expert to them."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and optimiser state in main memory, and only the running layer on the GPU."""
+    timeout_s: PositiveFloat = 1800.0
+    """How long a rank waits for the others, and the run for the ranks to start."""
+    max_restarts: NonNegativeInt = 3
+    """How often in a row the run goes back to one checkpoint because a rank has died."""
+
+    @property
+    def world_size(self) -> int:
+        return self.data_parallel_size * self.tensor_parallel_size
+
+    def conflicts(self) -> Conflicts:
+        if not self.enabled:
+            yield from self.without_effect("without enabled: true", *type(self).model_fields)
+        elif (experts := self.expert_parallel_size) > 1 and experts % self.tensor_parallel_size:
+            yield "expert_parallel_size", f"must be 1 or a multiple of tensor_parallel_size, and is {experts}"
+        elif self.world_size % experts:
+            ranks = f"data_parallel_size times tensor_parallel_size, which is {self.world_size}"
+            yield "expert_parallel_size", f"is {experts}, but must divide the number of ranks: {ranks}"
+
+
 class LearnerSettings(Settings):
     train_global_batch_size: PositiveInt | None = None
     """Rollouts in one optimiser update. Null makes one update of the whole step."""
@@ -47,6 +78,7 @@ class LearnerSettings(Settings):
     """Clip the gradient to this norm."""
     optimizer: OptimizerSettings = OptimizerSettings()
     scheduler: SchedulerSettings = SchedulerSettings()
+    dtensor_v2_cfg: ShardingSettings = ShardingSettings()
 
 
 class LossSettings(Settings):
