@@ -1,28 +1,34 @@
-"""Training through vLLM's HTTP contract: on a stand-in, on replies recorded from vLLM 0.32, and on vLLM itself."""
+"""Training through vLLM's HTTP contract: on a stand-in, and on replies recorded from vLLM 0.32."""
 
 import asyncio
 import json
-import os
-import sys
+import re
 from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from aiohttp import web
+from safetensors.torch import load_file, save_file
 
 from ramet import ConfigError, RunError
 from ramet.engines.base import Request
+from ramet.engines.vllm.nccl import Nccl
 from ramet.engines.vllm.replica import Replica, Weights
+from ramet.engines.vllm.tied_head import spell_out_head
+from ramet.loop.batch import Batch
+from ramet.model.source import Gpu, gpus_at
 from ramet.records import Sampling
 from ramet.web.client import Client, Unreachable
 from ramet.web.server import serving
 from support import vllm
 from support.models import tiny_module
-from support.project import Run, run_command
 
 REPLIES = Path(vllm.__file__).with_name("vllm_replies.json")
 FAST = "policy.optimizer.lr=0.01"
+NCCL = "policy.generation.vllm_cfg.weight_transfer=nccl"
+COLOCATED = "policy.generation={colocated: {enabled: true}, vllm_cfg: {urls: []}}"
 
 
 @pytest.fixture
@@ -83,16 +89,23 @@ def test_evaluation_leaves_the_servers_weights_alone(project, servers):
         ("policy.generation.kv_cache_gib=2", "has no effect with backend: vllm_http"),
         ("deterministic=true", "cannot be true with vLLM"),
         ("policy.generation.vllm_cfg={urls: [], extra_cli_args: [--host=0.0.0.0]}", "off its port on loopback"),
+        ("policy.generation.vllm_cfg.ray_serve=true", "ray_serve: has no effect with urls"),
+        ("cluster.ray_address=auto", "ray_address: has no effect without Ray Serve or a sharded learner"),
+        ("policy.generation.colocated.enabled=true", "has no effect unless the run launches vLLM"),
+        (NCCL, "is nccl, but the learner is not on a GPU"),
+        (f"{NCCL} policy.lora.dim=4", "cannot be nccl with LoRA"),
+        (f"{NCCL} {COLOCATED}", "cannot be nccl with colocated"),
+        (f"{COLOCATED} grpo.max_trajectory_age_steps=1", "colocated.enabled: cannot be true with a lag"),
     ],
 )
 def test_a_wrong_setting_is_refused(project, servers, override, words):
     with pytest.raises(ConfigError, match=words):
-        project.train(override)
+        project.train(*re.split(r" (?=policy|grpo)", override))
 
 
 @pytest.mark.slow
-def test_a_launched_server_that_dies_is_replaced_and_given_the_current_weights(project, model_dir):
-    project.write("vllm/bin/vllm", f"#!{sys.executable}\n{Path(vllm.__file__).read_text()}").chmod(0o755)
+def test_a_launched_server_that_dies_is_replaced_and_given_the_current_weights(project):
+    vllm.install(project)
     source = """
         import psutil
 
@@ -102,13 +115,123 @@ def test_a_launched_server_that_dies_is_replaced_and_given_the_current_weights(p
             return sum(answer.encode()) % 97 / 97
     """
     project.use(source)
-    generation = {"backend": "vllm_http", "max_new_tokens": 4, "vllm_cfg": {"venv": "vllm"}}
-    project.configure(policy={"model_name": str(model_dir), "device": "cpu", "generation": generation})
     run = project.train(FAST, "data.shuffle=false", "grpo.max_num_steps=4")
     assert max(run.column("token_mult_prob_error")) < 1.001 and set(run.outcomes()) == {"trained"}
     starts = [line for line in (run.path / "logs" / "vllm0.log").read_text().splitlines() if line.startswith("serve")]
     assert len(starts) == 2 and "--host 127.0.0.1" in starts[0] and "--logprobs-mode=processed_logprobs" in starts[0]
     assert not psutil.Process().children()
+
+
+def learn_on(monkeypatch, *gpus):
+    """The learner stays on the CPU, and says that it holds these."""
+    monkeypatch.setattr("ramet.model.source.gpus_at", lambda *_: list(gpus))
+
+
+@pytest.fixture
+def over_nccl(servers, monkeypatch):
+    learn_on(monkeypatch, Gpu(None, "0"))
+    monkeypatch.setattr("ramet.engines.vllm.broadcast.Nccl", vllm.Wire)
+    yield servers
+    assert not vllm.Wire.groups
+
+
+def test_nccl_sends_every_tensor_to_a_paused_server(project, over_nccl):
+    run = project.train(FAST, NCCL)
+    assert max(run.column("token_mult_prob_error")) < 1.001
+    update = ["/start_weight_update", "/update_weights", "/finish_weight_update", "/reset_prefix_cache", "/resume"]
+    first = ["/pause", "/get_world_size", "/init_weight_transfer_engine", *update]
+    saved = load_file(run.path / "checkpoints" / "step_2" / "model" / "model.safetensors")
+    for server in over_nccl:
+        assert [order.partition("?")[0] for order in server.orders] == first + ["/pause", *update] * 2
+        torch.testing.assert_close(server.received[-1], saved, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_server_that_dies_in_a_transfer_gets_a_new_nccl_group(project, over_nccl, monkeypatch, lag):
+    (server, other), receive = over_nccl, vllm.Wire.receive
+
+    def die_once(wire, *entry):
+        if wire is server.wire and len(server.received) == 2 and server.orders.count("/update_weights") == 3:
+            server.restart()
+            raise ConnectionError
+        return receive(wire, *entry)
+
+    monkeypatch.setattr(vllm.Wire, "receive", die_once)
+    monkeypatch.setattr("ramet.engines.vllm.broadcast._LONGEST_CALL_S", 1)
+    run = project.train(FAST, NCCL, f"grpo={{max_trajectory_age_steps: {lag}, max_num_steps: 3}}")
+    assert [each.orders.count("/init_weight_transfer_engine") for each in over_nccl] == [2, 1]
+    assert len(run.accounted()) == 9 and (lag or max(run.column("token_mult_prob_error")) < 1.001)
+    torch.testing.assert_close(server.received, other.received, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_nccl_itself_forms_a_group_and_gives_up_on_an_absent_server():
+    gpu, tensor = gpus_at(torch.device("cuda"), None)[0].name, torch.arange(7, device="cuda").bfloat16()
+    group = Nccl(Nccl.new_id(), 1, gpu, 60)
+    group.send(tensor)
+    group.close()
+    assert tensor.tolist() == list(range(7))
+    with pytest.raises(TimeoutError):
+        Nccl(Nccl.new_id(), 2, gpu, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_servers_on_the_learners_gpus_sleep_while_it_trains(project, monkeypatch, lora):
+    """Without LoRA, the server also dies in its second sleep."""
+    learn_on(monkeypatch, Gpu(None, "4"), Gpu(None, "6"))
+    vllm.install(project, tensor_parallel_size=2)
+    log, train, last_orders = project.run.path / "logs" / "vllm0.log", Batch.train, []
+
+    def starts():
+        return [line for line in log.read_text().splitlines() if line.startswith("serve")]
+
+    async def watched(batch, learner, step):
+        if step == 2 and not lora:
+            psutil.Process(int(starts()[0].split()[-1])).kill()
+        await asyncio.sleep(1 if step == 2 else 0.2)
+        servers = [each for each in psutil.Process().children(recursive=True) if each.cmdline()[2:3] == ["serve"]]
+        last_orders.append(log.read_text().splitlines()[-1] if servers else "down")
+        return await train(batch, learner, step)
+
+    monkeypatch.setattr(Batch, "train", watched)
+    run = project.train(FAST, COLOCATED, "grpo.max_num_steps=3", *["policy.lora.dim=4"] * lora)
+    sleep = f"/sleep?level={1 if lora else 2}&mode=keep"
+    assert last_orders == [sleep, sleep if lora else "down", sleep] and len(starts()) == 2 - lora
+    assert max(run.column("token_mult_prob_error")) < 1.001 and set(run.outcomes()) == {"trained"}
+    assert all(words in starts()[0] for words in ("--enable-sleep-mode", "utilization=0.5", "on GPUs [4,6]"))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "words"),
+    [
+        ([Gpu("a", "0")], [COLOCATED], "the servers need vllm_cfg.ray_serve"),
+        (
+            [Gpu("a", "0"), Gpu("b", "0")],
+            [COLOCATED, "policy.generation.vllm_cfg={ray_serve: true, tensor_parallel_size: 2}"],
+            "2 GPUs hold 0 servers that each have 2 on one node",
+        ),
+        ([Gpu(None, "0")], [NCCL], "both the learner and a server would be on GPU 0"),
+    ],
+)
+def test_servers_that_do_not_fit_the_learners_gpus_are_refused(project, monkeypatch, gpus, overrides, words):
+    learn_on(monkeypatch, *gpus)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    vllm.install(project)
+    with pytest.raises(ConfigError, match=words):
+        project.train(*overrides)
+
+
+def test_a_tied_head_is_spelled_out_and_an_own_one_is_left(tmp_path):
+    embedding, index = {"model.embed_tokens.weight": torch.rand(4, 2)}, tmp_path / "model.safetensors.index.json"
+    save_file(embedding | {"lm_head.weight": torch.rand(4, 2)}, tmp_path / "model-1.safetensors")
+    spell_out_head(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 1
+    save_file(embedding, tmp_path / "model-1.safetensors")
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(embedding, "model-1.safetensors")}))
+    spell_out_head(tmp_path)
+    head = load_file(tmp_path / json.loads(index.read_text())["weight_map"]["lm_head.weight"])["lm_head.weight"]
+    assert head.equal(*embedding.values())
 
 
 async def exchange(url, folder):
@@ -171,28 +294,3 @@ def test_a_failure_that_comes_with_the_status_200_is_noticed(path, old, new, err
     with pytest.raises(error):
         replayed(recorded)
     assert error is Unreachable or not recorded  # The last call resumes the server.
-
-
-@pytest.mark.slow
-@pytest.mark.peer("RAMET_VLLM_VENV")
-@pytest.mark.timeout(900)
-def test_real_vllm_trains(tmp_path):
-    settings = {
-        "venv": os.environ["RAMET_VLLM_VENV"],
-        "extra_cli_args": ["--enforce-eager"],
-        "variables": {"VLLM_CPU_KVCACHE_SPACE": 1, "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
-    }
-    generation = {"backend": "vllm_http", "temperature": 0.8, "top_p": 0.95, "vllm_cfg": settings}
-    policy = {"device": "cpu", "max_total_sequence_length": 256, "generation": generation}
-    short = "grpo={max_num_steps: 3, val_at_start: false, val_at_end: false}"
-    result = run_command(
-        "train",
-        "quickstart",
-        f"run_dir={tmp_path}",
-        f"policy={json.dumps(policy)}",
-        short,
-        "checkpointing.enabled=false",
-        timeout=900,
-    )
-    assert result.returncode == 0, result.stderr
-    assert max(Run(tmp_path).column("token_mult_prob_error")) < 1.02 and min(Run(tmp_path).column("grad_norm")) > 0

@@ -3,13 +3,47 @@
 It is also a program, which takes the arguments of `vllm serve`.
 """
 
+import base64
 import json
+import os
+import queue
+import secrets
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import ClassVar
 
 import torch
 from transformers import AutoModelForCausalLM
+
+WORKERS = 2
+
+
+class Wire:
+    """In place of NCCL, within one process. Like NCCL it is joined by all at once, and carries nothing but bytes."""
+
+    groups: ClassVar = {}
+
+    @classmethod
+    def new_id(cls):
+        cls.groups[made := secrets.token_bytes(128)] = threading.Barrier(2), queue.Queue(1)
+        return made
+
+    def __init__(self, group_id, size, gpu=None, patience_s=10):
+        assert size == 1 + WORKERS
+        self._id, self._patience_s = group_id, patience_s
+        joined, self._queue = self.groups[group_id]
+        joined.wait(patience_s)
+
+    def send(self, tensor):
+        self._queue.put(tensor.detach().flatten().view(torch.uint8).clone(), timeout=self._patience_s)
+
+    def receive(self, dtype, shape):
+        return self._queue.get(timeout=self._patience_s).view(getattr(torch, dtype)).reshape(shape)
+
+    def close(self):
+        del self.groups[self._id]
 
 
 class StandIn(ThreadingHTTPServer):
@@ -25,6 +59,13 @@ class StandIn(ThreadingHTTPServer):
         self.prompts, self.orders = [], []
         self.withheld = lambda folder: False
         self.running, self.computing = threading.Event(), threading.Lock()
+        self.running.set()
+        self.asleep, self.wire, self.received = set(), None, []
+
+    def restart(self):
+        """As a new process on the same port."""
+        self.cached = self.models["base"] = AutoModelForCausalLM.from_pretrained(self.started_on)
+        self.wire = None
         self.running.set()
 
     def __enter__(self):
@@ -48,6 +89,8 @@ class StandIn(ThreadingHTTPServer):
             with self.computing, torch.no_grad():
                 return {"choices": [self._complete(body)]}
         self.orders.append(path)
+        if __name__ == "__main__":
+            print(path, flush=True)
         with self.computing:
             return self._obey(path, body)
 
@@ -57,6 +100,31 @@ class StandIn(ThreadingHTTPServer):
                 self.running.clear()
             case "/resume":
                 self.running.set()
+            case "/is_sleeping":
+                return {"is_sleeping": bool(self.asleep)}
+            case "/sleep":
+                self.running.clear()
+                self.asleep = {"weights", "kv_cache"}
+                if "level=2" in path:
+                    self.cached = self.models["base"] = None
+            case "/wake_up":
+                self.asleep -= {path.partition("tags=")[2]} if "tags=" in path else self.asleep
+                if not self.asleep:
+                    self.running.set()
+            case "/collective_rpc" | "/v1/load_lora_adapter" if "weights" in self.asleep:
+                raise MemoryError
+            case "/get_world_size":
+                return {"world_size": WORKERS}
+            case "/init_weight_transfer_engine":
+                info = body["init_info"]
+                assert (info["rank_offset"], info["packed"]) == (1, False)
+                self.wire = Wire(base64.b64decode(info["nccl_unique_id_b64"], validate=True), info["world_size"])
+            case "/update_weights":
+                entries = zip(*map(body["update_info"].get, ("names", "dtype_names", "shapes")), strict=True)
+                self.received.append({name: self.wire.receive(dtype, shape) for name, dtype, shape in entries})
+            case "/finish_weight_update":
+                self.models["base"] = AutoModelForCausalLM.from_pretrained(self.started_on)
+                assert not self.models["base"].load_state_dict(self.received[-1], strict=False).unexpected_keys
             case "/collective_rpc" if not self.withheld(folder := body["kwargs"]["weights_path"]):
                 self.models["base"] = AutoModelForCausalLM.from_pretrained(folder)
             case "/reset_prefix_cache":
@@ -102,7 +170,14 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+def install(project, **settings):
+    """Make this program the project's vLLM."""
+    project.write("vllm/bin/vllm", f"#!{sys.executable}\n{Path(__file__).read_text()}").chmod(0o755)
+    generation = {"backend": "vllm_http", "max_new_tokens": 4, "vllm_cfg": {"venv": "vllm", **settings}}
+    project.configure(policy={"model_name": str(project.model_dir), "device": "cpu", "generation": generation})
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    print(*sys.argv[1:], flush=True)
+    print(*sys.argv[1:], f"on GPUs [{os.environ.get('CUDA_VISIBLE_DEVICES', '')}] as {os.getpid()}", flush=True)
     StandIn(sys.argv[2], int(sys.argv[sys.argv.index("--port") + 1])).serve_forever()

@@ -1,33 +1,27 @@
 """Attaches to a run's vLLM servers, or launches them."""
 
+import asyncio
 import logging
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ramet.cli.vllm_launch import Launch
 from ramet.config.schema import Config
+from ramet.engines.settings import GenerationSettings
+from ramet.engines.vllm.broadcast import Broadcast
 from ramet.engines.vllm.engine import VllmEngine
 from ramet.engines.vllm.publisher import PROBE, Publisher
 from ramet.engines.vllm.replica import Replica
 from ramet.errors import ConfigError, NotScored, RunError
-from ramet.fleet.gpus import share_out
-from ramet.fleet.launcher import Entry, Fleet, Launcher, Ports
-from ramet.fleet.process import Command
-from ramet.fleet.venvs import Needs
 from ramet.loops import all_of
-from ramet.model.loading import pick_device, precision_of
 from ramet.model.lora import base_of
 from ramet.model.source import Source
-from ramet.settings import secrets_in
 from ramet.web.client import Client
-from ramet.web.server import LOOPBACK
 
 logger = logging.getLogger(__name__)
-
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 async def open_engine(
@@ -37,17 +31,16 @@ async def open_engine(
     generation, settings = config.policy.generation, config.policy.generation.vllm_cfg
     if base_of(model):
         raise ConfigError(f"policy.model_name: vLLM cannot start on the adapter {model}; `ramet export` merges it")
-    servers = [(url.removesuffix("/v1"), Fleet()) for url in settings.urls]
-    servers = servers or await _launch(config, model, length, stack, trains=publisher is not None)
-    replicas = []
-    for number, (url, fleet) in enumerate(servers):
-        connect = partial(Client, url, f"the vLLM server {number} at {url}", token=generation.api_key)
-        sampling = connect(connections=generation.max_connections, timeout_s=generation.request_timeout_s)
-        # Of its own, or an update would queue behind the requests that it has paused.
-        control = connect(timeout_s=settings.server_timeout)
-        for client in (sampling, control):
-            stack.push_async_callback(client.close)
-        replicas.append(Replica(sampling, control, partial(getattr, fleet, "deaths")))
+    source, gpus_free = publisher.source if publisher else None, None
+    if source and generation.colocated.enabled:
+        (gpus_free := asyncio.Event()).set()
+        await source.free_memory()
+    connect = partial(_connect, generation, stack)
+    replicas = [
+        connect(number, url.removesuffix("/v1"), generation.api_key, lambda: 0)
+        for number, url in enumerate(settings.urls)
+    ]
+    replicas = replicas or await Launch(config, source, gpus_free, connect).replicas(model, length, stack)
     try:
         limits = await all_of(replica.wait_until_up(settings.server_timeout) for replica in replicas)
     except (NotScored, RunError, LookupError) as error:
@@ -58,7 +51,25 @@ async def open_engine(
         )
     if publisher is None and settings.urls:
         _check_served(replicas, model)
-    return VllmEngine(replicas, end_ids, publisher, settings.server_timeout)
+    return VllmEngine(replicas, end_ids, publisher, settings.server_timeout, gpus_free)
+
+
+def _connect(
+    generation: GenerationSettings,
+    stack: AsyncExitStack,
+    number: int,
+    url: str,
+    token: str | None,
+    deaths: Callable[[], int],
+) -> Replica:
+    where = "on Ray Serve" if generation.vllm_cfg.ray_serve else f"at {url}"
+    connect = partial(Client, url, f"the vLLM server {number} {where}", token=token)
+    sampling = connect(connections=generation.max_connections, timeout_s=generation.request_timeout_s)
+    # Of its own, or an update would queue behind the requests that it has paused.
+    control = connect(timeout_s=generation.vllm_cfg.server_timeout)
+    for client in (sampling, control):
+        stack.push_async_callback(client.close)
+    return Replica(sampling, control, deaths)
 
 
 def _check_served(replicas: Sequence[Replica], model: str) -> None:
@@ -70,60 +81,13 @@ def _check_served(replicas: Sequence[Replica], model: str) -> None:
 
 def open_publisher(config: Config, source: Source, tokenizer: Any, stack: AsyncExitStack) -> Publisher:
     assert config.run_dir is not None
-    publisher = Publisher(source, config.run_dir / "sampler", tokenizer.encode(PROBE)[:32])
+    settings, broadcast = config.policy.generation.vllm_cfg, None
+    if settings.weight_transfer == "nccl":
+        if not source.gpus:
+            raise ConfigError("policy.generation.vllm_cfg.weight_transfer: is nccl, but the learner is not on a GPU")
+        broadcast = Broadcast(source, settings.server_timeout)
+        stack.push_async_callback(broadcast.close)
+    publisher = Publisher(source, config.run_dir / "sampler", tokenizer.encode(PROBE)[:32], broadcast)
     publisher.clear()
     stack.callback(publisher.clear)
     return publisher
-
-
-async def _launch(
-    config: Config, model: str, length: int, stack: AsyncExitStack, *, trains: bool
-) -> list[tuple[str, Fleet]]:
-    settings = config.policy.generation.vllm_cfg
-    names = [f"vllm{number}" for number in range(settings.replicas)]
-    gpus = share_out(dict.fromkeys(names, settings.tensor_parallel_size))
-    python = settings.venv / "bin" / "python" if settings.venv else Needs(sys.executable, [settings.package])
-    flags, variables = _options(config, length, trains=trains)
-
-    async def launch(name: str) -> tuple[str, Fleet]:
-        def command(python: Path, ports: Ports) -> Command:
-            arguments = ["serve", model, "--host", LOOPBACK, "--port", str(ports[name]), *flags]
-            return Command([python.with_name("vllm"), *arguments], variables | gpus[name] | settings.variables)
-
-        assert config.run_dir is not None
-        hidden = secrets_in(config.model_dump())
-        launcher = Launcher(
-            config.run_dir / "logs", startup_timeout_s=settings.server_timeout, secrets=hidden, quiet=True
-        )
-        return (await stack.enter_async_context(launcher.running([Entry(name, command, python)])))[
-            name
-        ].url, launcher.fleet
-
-    logger.info("Starting %s; the logs have their output.", ", ".join(names))
-    return await all_of(map(launch, names))
-
-
-def _options(config: Config, length: int, *, trains: bool) -> tuple[list[str], dict[str, str]]:
-    policy, settings = config.policy, config.policy.generation.vllm_cfg
-    flags: dict[str, object] = {
-        "dtype": precision_of(policy, pick_device(policy)),
-        "max-model-len": length,
-        "tensor-parallel-size": settings.tensor_parallel_size,
-        "logprobs-mode": "processed_logprobs",
-        "generation-config": "vllm",
-        "tokenizer": policy.tokenizer.name,
-        "gpu-memory-utilization": settings.gpu_memory_utilization,
-    }
-    switches, variables = ["--disable-uvicorn-access-log"], {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
-    variables |= {"VLLM_API_KEY": "", "VLLM_MAX_STOP_STRINGS": "64"}
-    if pick_device(policy).type == "cpu":
-        switches.append("--no-enable-chunked-prefill")  # The CPU build crashes if it splits a prompt that has a seed.
-    if policy.lora and trains:
-        flags["max-lora-rank"] = next((rank for rank in _LORA_RANKS if rank >= policy.lora.dim), policy.lora.dim)
-        flags["max-loras"] = config.grpo.max_trajectory_age_steps + 2
-        switches.append("--enable-lora")
-        variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-    elif trains:
-        variables["VLLM_SERVER_DEV_MODE"] = "1"
-    given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-    return [*given, *switches, *settings.extra_cli_args], variables

@@ -144,6 +144,9 @@ class Config(Settings):
                     yield key, f"is odd, but the judge {name} pairs neighbours"
                 elif count < 2:
                     yield key, f"is 1, but the judge {name} compares a prompt's rollouts with each other"
+        if not (self.policy.generation.vllm_cfg.ray_serve or (mode == "train" and self.policy.dtensor_v2_cfg.enabled)):
+            for key, why in self.cluster.without_effect("without Ray Serve or a sharded learner", "ray_address"):
+                yield f"cluster.{key}", why
         if mode == "train":
             yield from self._training_conflicts()
 
@@ -160,6 +163,12 @@ class Config(Settings):
         policy, grpo = self.policy, self.grpo
         if policy.generation.backend == "openai":
             yield "policy.generation.backend", "is openai, but an endpoint's weights cannot be trained"
+            if policy.changed("dtensor_v2_cfg"):
+                yield "policy.dtensor_v2_cfg", "has no effect on an endpoint"
+        if policy.generation.colocated.enabled and grpo.max_trajectory_age_steps:
+            yield "policy.generation.colocated.enabled", "cannot be true with a lag, which samples while it learns"
+        if policy.lora and policy.generation.vllm_cfg.weight_transfer == "nccl":
+            yield "policy.generation.vllm_cfg.weight_transfer", "cannot be nccl with LoRA, whose adapters are files"
         if policy.generation.temperature == 0:
             yield "policy.generation.temperature", "is 0, so all rollouts of a prompt would be the same"
         if grpo.max_trajectory_age_steps and self.deterministic:

@@ -8,20 +8,26 @@ from ramet.settings import AnyPath, Conflicts, Keywords, Settings, Url
 
 Share: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 
+VLLM_PACKAGE = "vllm==0.35.0"
+
 
 class VllmSettings(Settings):
     urls: list[Url] = Field(default_factory=list)
     """Servers that are running already. Without any, they are launched."""
     venv: AnyPath | None = None
     """A venv that has vLLM. Null builds one from `package`."""
-    package: str = "vllm==0.35.0"
+    package: str = VLLM_PACKAGE
     """What is installed for it."""
+    ray_serve: bool = False
+    """Launch them as a Ray Serve deployment: on the cluster at `cluster.ray_address`, or else on this machine."""
     replicas: PositiveInt = 1
     """How many servers are launched."""
     tensor_parallel_size: PositiveInt = 1
-    """The GPUs of each. They are taken from this machine's last one down."""
+    """The GPUs of each. On this machine they are taken from the last one down."""
     gpu_memory_utilization: Share | None = None
-    """The share of a GPU's memory that a server takes. Lower it if the learner has that GPU too."""
+    """The share of a GPU's memory that a server takes. Null is vLLM's default, or 0.5 with `colocated`."""
+    weight_transfer: Literal["folder", "nccl"] = "folder"
+    """How weights reach the servers: through the run folder, or from GPU to GPU."""
     extra_cli_args: list[Annotated[str, BeforeValidator(str)]] = Field(default_factory=list)
     """Further arguments of `vllm serve`."""
     variables: dict[str, Annotated[str, BeforeValidator(str)]] = Field(default_factory=dict)
@@ -31,7 +37,8 @@ class VllmSettings(Settings):
 
     def conflicts(self) -> Conflicts:
         if self.urls:
-            yield from self.without_effect("with urls", *type(self).model_fields.keys() - {"urls", "server_timeout"})
+            for_launching = type(self).model_fields.keys() - {"urls", "weight_transfer", "server_timeout"}
+            yield from self.without_effect("with urls", *for_launching)
         elif self.venv:
             yield from self.without_effect("with venv", "package")
             if not (self.venv / "bin" / "vllm").exists():
@@ -43,11 +50,17 @@ class VllmSettings(Settings):
             yield "extra_cli_args", "cannot move a server off its port on loopback, as its control routes take no key"
 
 
+class ColocatedSettings(Settings):
+    enabled: bool = False
+    """Launch the vLLM servers on the learner's GPUs, where they sleep while it trains."""
+
+
 class GenerationSettings(Settings):
     backend: Literal["local", "vllm_http", "openai"] = "local"
     """The engine. `local` is Ramet's own, and `vllm_http` is [vLLM](vllm.md). `openai` asks an endpoint for the model
     called `policy.model_name`, and cannot be trained."""
     vllm_cfg: VllmSettings = VllmSettings()
+    colocated: ColocatedSettings = ColocatedSettings()
     device: Device | None = None
     """Where the local engine runs. In training it then has a copy of the weights. Null takes `policy.device`."""
     own_process: bool = False
@@ -106,5 +119,9 @@ class GenerationSettings(Settings):
             "openai": (*local, "vllm_cfg"),
         }
         yield from self.without_effect(f"with backend: {self.backend}", *unused[self.backend])
+        if self.colocated.enabled and (self.backend != "vllm_http" or self.vllm_cfg.urls):
+            yield "colocated.enabled", "has no effect unless the run launches vLLM servers"
+        if self.colocated.enabled and self.vllm_cfg.weight_transfer == "nccl":
+            yield "vllm_cfg.weight_transfer", "cannot be nccl with colocated, as NCCL cannot send from a GPU to itself"
         if self.backend == "openai" and self.base_url is None:
             yield "base_url", "is required by the backend openai"

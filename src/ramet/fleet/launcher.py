@@ -111,6 +111,8 @@ class Launcher:
     """Keep the servers' lines out of the run's own log."""
     output: Callable[[str], Output] | None = None
     """Takes each entry's lines in place of its file in `log_dir`."""
+    before_restart: Callable[[], Awaitable[object]] | None = None
+    """A server that has died stays down until this returns."""
 
     @asynccontextmanager
     async def running(self, entries: Sequence[Entry]) -> AsyncIterator[dict[str, Server]]:
@@ -173,6 +175,9 @@ class Launcher:
                     death = f"{await _death(process, url, entry.patience_s)}. {output.tail()}"
                     logger.warning("The server %s is being restarted: it %s", entry.name, death)
                     with self.fleet.restarting(entry.name):
+                        if self.before_restart:
+                            await life.aclose()
+                            await self.before_restart()
                         process = await _restarted(
                             start, life, f"the server {entry.name} cannot be restarted. It had {death}"
                         )

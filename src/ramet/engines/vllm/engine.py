@@ -2,13 +2,17 @@
 
 No request goes to a server that has not confirmed the latest weights. One that has lost a call or been restarted is
 first given them again, and the call is then repeated with its seed.
+
+A load that needs the learner's GPU or its very tensors must not meet a learning step, so such a step holds every
+server's lock.
 """
 
 import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from itertools import cycle
 from typing import TypeVar
 
@@ -27,16 +31,25 @@ _REMEMBERED_FAMILIES = 1 << 16
 
 
 class VllmEngine:
-    """Without a `publisher`, the servers keep the weights that they have. `patience_s` is for one to come back."""
+    """Without a `publisher`, the servers keep the weights that they have. `patience_s` is for one to come back.
+
+    Servers that share the learner's GPUs come with `gpus_free`. It is clear while they sleep, and none may start then.
+    """
 
     def __init__(
-        self, replicas: Sequence[Replica], end_ids: frozenset[int], publisher: Publisher | None, patience_s: float
+        self,
+        replicas: Sequence[Replica],
+        end_ids: frozenset[int],
+        publisher: Publisher | None,
+        patience_s: float,
+        gpus_free: asyncio.Event | None,
     ) -> None:
         self.busy_seconds = 0.0
         self._replicas = replicas
         self._end_ids = end_ids
         self._publisher = publisher
         self._patience_s = patience_s
+        self._gpus_free = gpus_free
         self._latest: Weights | None = None
         self._turns = cycle(replicas)
         self._homes: OrderedDict[int, Replica] = OrderedDict()
@@ -62,11 +75,29 @@ class VllmEngine:
 
     @asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
-        yield
-        if self._publisher is not None and (self._latest is None or self._latest.version != version):
-            self._latest = await self._publisher.write(version)
-            await all_of(self._on(replica, _nothing) for replica in self._replicas)
-            self._publisher.remove_old(lambda weights: any(each.uses(weights) for each in self._replicas))
+        publisher = self._publisher
+        if publisher is None or (self._latest and self._latest.version == version):
+            yield
+            return
+        async with self._making_way(publisher):
+            yield
+            self._latest = await publisher.publish(version)
+            if self._gpus_free:
+                await publisher.source.free_memory()
+        await all_of(self._on(replica, _nothing) for replica in self._replicas)
+        publisher.remove_old(lambda weights: any(each.uses(weights) for each in self._replicas))
+
+    @asynccontextmanager
+    async def _making_way(self, publisher: Publisher) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            if self._gpus_free and self._latest:
+                sleep = partial(Replica.sleep, keep_weights=self._latest.is_adapter)
+                await all_of(self._on(replica, sleep) for replica in self._replicas)
+                self._gpus_free.clear()
+                stack.callback(self._gpus_free.set)
+            for replica in self._replicas if self._gpus_free or publisher.broadcast else ():
+                await stack.enter_async_context(replica.lock)
+            yield
 
     async def _on(self, replica: Replica, call: Callable[[Replica], Awaitable[T]]) -> T:
         for attempt in range(1, _ATTEMPTS + 1):
@@ -81,19 +112,22 @@ class VllmEngine:
         raise AssertionError
 
     async def _bring_up_to_date(self, replica: Replica) -> None:
-        while replica.holds != (self._latest.version if self._latest else 0):
+        while not self._is_ready(replica):
             async with replica.lock:
-                weights = self._latest
-                if replica.holds == (version := weights.version if weights else 0):
+                if self._is_ready(replica):
                     return
                 if unknown := replica.holds is None:
                     await replica.wait_until_up(self._patience_s)
+                    replica.is_asleep = bool(self._gpus_free) and (await replica.ask("/is_sleeping"))["is_sleeping"]
+                weights, deaths = self._latest, replica.deaths()
                 if weights and self._publisher:
                     if unknown:
-                        await self._publisher.meet(replica, version)
-                    await replica.load(weights)
-                    await self._publisher.check(replica, version)
-                replica.confirm(version)
+                        await self._publisher.meet(replica, weights.version)
+                    await self._publisher.give(replica, weights)
+                replica.confirm(weights.version if weights else 0, deaths)
+
+    def _is_ready(self, replica: Replica) -> bool:
+        return replica.holds == (self._latest.version if self._latest else 0) and not replica.is_asleep
 
     def _count(self, change: int) -> None:
         now = time.perf_counter()

@@ -1,18 +1,22 @@
-"""Writes the learner's weights for the servers, and tells whether a server runs them.
+"""Gives the servers the learner's weights, and tells whether a server runs them.
 
 vLLM answers an update with 200 whatever it has then loaded. So a server is asked how likely a fixed text is, and that
 is compared with what the learner says. An update that is smaller than the rounding cannot be seen in this way; but the
 comparison is with the last weights that could be, so updates that keep being lost add up until they are.
 """
 
+import asyncio
 import secrets
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from ramet.engines.vllm.broadcast import Broadcast
 from ramet.engines.vllm.replica import Replica, Weights
+from ramet.engines.vllm.tied_head import spell_out_head
 from ramet.errors import RunError, describe
 from ramet.model.source import Source
 
@@ -23,8 +27,11 @@ _ROUNDING, _ANY_ROUNDING, _OTHER_MODEL = 1e-3, 0.1, 0.25
 
 
 class Publisher:
-    def __init__(self, source: Source, folder: Path, probe: Sequence[int]) -> None:
-        self._source = source
+    """With a `broadcast`, nothing is written, and a server gets whatever the learner holds at that moment."""
+
+    def __init__(self, source: Source, folder: Path, probe: Sequence[int], broadcast: Broadcast | None) -> None:
+        self.source = source
+        self.broadcast = broadcast
         self._folder = folder
         self._probe = probe
         self._run = secrets.token_hex(4)
@@ -32,25 +39,38 @@ class Publisher:
         self._expected: dict[int, list[float]] = {}
         self._seen: dict[Replica, list[float]] = {}
 
-    async def write(self, version: int) -> Weights:
-        """The folder is checked here, because a server does not survive being told to load a bad one."""
-        weights = Weights(version, self._folder / f"{self._run}-{version}", self._source.is_adapter)
-        try:
-            await self._source.write(weights.folder)
-        except Exception as error:
-            raise RunError(f"cannot write the sampler's weights to {weights.folder}: {describe(error)}") from error
-        if not any(path.stat().st_size for path in weights.folder.glob("*.safetensors")):
-            raise RunError(f"{weights.folder} holds no weights for the sampler")
-        self._expected[version] = await self._source.logprobs(self._probe)
+    async def publish(self, version: int) -> Weights:
+        weights = Weights(version, self._folder / f"{self._run}-{version}", self.source.is_adapter)
+        if self.broadcast is None:
+            await self._write(weights.folder)
+        self._expected[version] = await self.source.logprobs(self._probe)
         self._written.append(weights)
         return weights
 
-    async def meet(self, replica: Replica, version: int) -> None:
-        """Note what a server holds before its first load, if that clearly differs from what it is to hold."""
-        found, expected = await replica.logprobs(self._probe), self._expected[version]
-        self._seen[replica] = found if _distance(found, expected) > _ANY_ROUNDING else expected
+    async def _write(self, folder: Path) -> None:
+        """The folder is checked here, because a server does not survive being told to load a bad one."""
+        try:
+            await self.source.write(folder)
+            if not self.source.gpus:
+                await asyncio.to_thread(spell_out_head, folder)
+        except Exception as error:
+            raise RunError(f"cannot write the sampler's weights to {folder}: {describe(error)}") from error
+        if not any(path.stat().st_size for path in folder.glob("*.safetensors")):
+            raise RunError(f"{folder} holds no weights for the sampler")
 
-    async def check(self, replica: Replica, version: int) -> None:
+    async def meet(self, replica: Replica, version: int) -> None:
+        """For a server that may be a new process. What it holds is noted, if that clearly differs from the version."""
+        if self.broadcast:
+            await self.broadcast.disconnect(replica)
+        if not replica.is_asleep:
+            found, expected = await replica.logprobs(self._probe), self._expected[version]
+            self._seen[replica] = found if _distance(found, expected) > _ANY_ROUNDING else expected
+
+    async def give(self, replica: Replica, weights: Weights) -> None:
+        await replica.load(weights, partial(self.broadcast.send, replica) if self.broadcast else None)
+        await self._check(replica, weights.version)
+
+    async def _check(self, replica: Replica, version: int) -> None:
         found, expected = await replica.logprobs(self._probe), self._expected[version]
         gap, from_old = _distance(found, expected), _distance(found, self._seen[replica])
         if gap > _OTHER_MODEL or gap > max(2 * from_old, _ROUNDING):

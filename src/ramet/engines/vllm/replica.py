@@ -4,9 +4,10 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,14 @@ from ramet.engines.base import Request
 from ramet.errors import RunError, describe
 from ramet.loops import uninterrupted
 from ramet.records import FinishReason, Turn
-from ramet.web.client import Client, Unreachable
+from ramet.web.client import Answer, Client, Unreachable
 
 _LIKELIEST = 20
 
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    """A version, in a folder that the servers can read."""
+    """A version, in a folder that the servers can read unless it is sent to them."""
 
     version: int
     folder: Path
@@ -35,24 +36,34 @@ class Replica:
         self.name = client.name
         self.started_on = ""
         self.lock = asyncio.Lock()
+        self.is_asleep = False
+        self.deaths = deaths
         self._client = client
         self._control = control
-        self._deaths = deaths
         self._base = self._model = ""
         self._holds: tuple[int, int] | None = None
         self._adapters: set[str] = set()
         self._in_use: Counter[str] = Counter()
+        self._calls: set[asyncio.Timeout] = set()
 
     @property
     def holds(self) -> int | None:
-        return self._holds[0] if self._holds and self._holds[1] == self._deaths() else None
+        return self._holds[0] if self._holds and self._holds[1] == self.deaths() else None
 
-    def confirm(self, version: int) -> None:
-        self._holds = version, self._deaths()
+    def confirm(self, version: int, deaths: int) -> None:
+        """For the process that ran after so many deaths."""
+        self._holds = version, deaths
 
     def forget(self) -> None:
         """After a lost call it may be another process, with the weights that it was started on."""
         self._holds = None
+
+    def move(self, url: str) -> None:
+        """To its replacement. Open calls fail now: a node that has died may never answer, and none may go on to a
+        server that has the weights that it was started on."""
+        self._client.url = self._control.url = url
+        for call in (call for call in self._calls if not call.expired()):
+            call.reschedule(0)
 
     async def wait_until_up(self, seconds: float) -> int | None:
         """Returns its context length."""
@@ -60,9 +71,9 @@ class Replica:
         while True:
             try:
                 # The server outlives a crash of its engine for a moment, and lists its models all the same.
-                if (health := await self._control.get("/health")).status >= 500:
+                if (health := await self._call(self._control.get("/health"))).status >= 500:
                     raise Unreachable(health.complaint())
-                cards = (await self._control.get("/v1/models")).json()["data"]
+                cards = (await self._call(self._control.get("/v1/models"))).json()["data"]
                 break
             except Unreachable as error:
                 if time.monotonic() > deadline:
@@ -109,53 +120,87 @@ class Replica:
         found = (await self._complete(prompt=token_ids, prompt_logprobs=0, client=self._control))["prompt_logprobs"]
         return [each[str(token)]["logprob"] for token, each in zip(token_ids[1:], found[1:], strict=True)]
 
-    async def load(self, weights: Weights) -> None:
-        await uninterrupted(self._load_adapter(weights) if weights.is_adapter else self._reload(weights))
+    async def sleep(self, *, keep_weights: bool) -> None:
+        """It gives up its GPU memory until the next `load`."""
+        await self.order(f"/sleep?level={1 if keep_weights else 2}&mode=keep")
+        self.is_asleep = True
 
-    async def _reload(self, weights: Weights) -> None:
+    async def load(self, weights: Weights, send: Callable[[], Awaitable[None]] | None = None) -> None:
+        """`send` takes the place of the folder."""
+        await uninterrupted(self._load(weights, send or partial(self._read, weights.folder)))
+
+    async def _load(self, weights: Weights, fill: Callable[[], Awaitable[None]]) -> None:
+        if weights.is_adapter:
+            if self.is_asleep:
+                await self.order("/wake_up")
+            await self._load_adapter(weights)
+        elif self.is_asleep:
+            # The cache comes last, which leaves room for the loading. With it, the server resumes.
+            await self.order("/wake_up?tags=weights")
+            await fill()
+            await self._empty_cache()
+            await self.order("/wake_up?tags=kv_cache")
+        else:
+            await self._reload(fill)
+        self.is_asleep = False
+
+    async def _reload(self, fill: Callable[[], Awaitable[None]]) -> None:
         # A plain pause would abort the running requests, which then come back cut short with the status 200.
-        await self._order("/pause?mode=keep")
+        await self.order("/pause?mode=keep")
         try:
-            await self._order("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(weights.folder)})
-            # The cache does not know which weights filled it.
-            if not (await self._order("/reset_prefix_cache?reset_running_requests=true")).json()["success"]:
-                raise RunError(f"{self.name} could not empty its prefix cache, which holds state of the old weights")
+            await fill()
+            await self._empty_cache()
         except (RunError, Unreachable):
             with suppress(RunError, Unreachable):
-                await self._order("/resume")
+                await self.order("/resume")
             raise
-        await self._order("/resume")
+        await self.order("/resume")
+
+    async def _read(self, folder: Path) -> None:
+        await self.order("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(folder)})
+
+    async def _empty_cache(self) -> None:
+        """It does not know which weights filled it."""
+        if not (await self.order("/reset_prefix_cache?reset_running_requests=true")).json()["success"]:
+            raise RunError(f"{self.name} could not empty its prefix cache, which holds state of the old weights")
 
     async def _load_adapter(self, weights: Weights) -> None:
         """Each version has a name of its own, so no request is paused and no cached state is mistaken."""
         if (name := weights.folder.name) not in self._adapters:
-            await self._order("/v1/load_lora_adapter", lora_name=name, lora_path=str(weights.folder))
+            await self.order("/v1/load_lora_adapter", lora_name=name, lora_path=str(weights.folder))
         self._adapters.add(name)
         self._model, run = name, name.rpartition("-")[0]
         for old in [each for each in self._adapters - {name} if each.startswith(run) and not self._in_use[each]]:
             self._adapters.remove(old)
-            await self._order("/v1/unload_lora_adapter", lora_name=old)
+            await self.order("/v1/unload_lora_adapter", lora_name=old)
 
     def uses(self, weights: Weights) -> bool:
         return weights.folder.name in self._adapters
 
-    async def _order(self, path: str, **body: Any) -> Any:
-        answer = await self._control.post(path, body)
-        if answer.status >= 500:
-            raise Unreachable(answer.complaint())
-        if answer.status >= 300:
-            needs = (
-                "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora" if "lora" in path else "VLLM_SERVER_DEV_MODE=1"
-            )
-            raise RunError(answer.complaint() + f". Start it with {needs}" * (answer.status == 404))
-        return answer
+    async def order(self, path: str, **body: Any) -> Answer:
+        return _accepted(path, await self._call(self._control.post(path, body)))
+
+    async def ask(self, path: str) -> Any:
+        return _accepted(path, await self._call(self._control.get(path))).json()
+
+    async def _call(self, call: Awaitable[Answer]) -> Answer:
+        try:
+            async with asyncio.timeout(None) as limit:
+                self._calls.add(limit)
+                try:
+                    return await call
+                finally:
+                    self._calls.remove(limit)
+        except TimeoutError as error:
+            raise Unreachable(f"{self.name} has been replaced") from error
 
     async def _complete(self, client: Client | None = None, **fields: Any) -> Any:
         # What is left out, a server may fill in from the model's generation config.
         neutral = {"max_tokens": 1, "temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
         self._in_use[model := self._model] += 1
         try:
-            answer = await (client or self._client).post("/v1/completions", {"model": model} | neutral | fields)
+            body = {"model": model} | neutral | fields
+            answer = await self._call((client or self._client).post("/v1/completions", body))
         finally:
             self._in_use[model] -= 1
         if 400 <= answer.status < 500 and answer.status not in (404, 408, 429):
@@ -163,6 +208,15 @@ class Replica:
         if answer.status == 404:  # A restarted server has no adapter.
             raise Unreachable(answer.complaint())
         return answer.json()["choices"][0]
+
+
+def _accepted(path: str, answer: Answer) -> Answer:
+    if answer.status >= 500:
+        raise Unreachable(answer.complaint())
+    if answer.status >= 300:
+        needs = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora" if "lora" in path else "VLLM_SERVER_DEV_MODE=1"
+        raise RunError(answer.complaint() + f". Start it with {needs}" * (answer.status == 404))
+    return answer
 
 
 def _reason(choice: dict[str, Any]) -> FinishReason:

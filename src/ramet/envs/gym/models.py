@@ -5,8 +5,7 @@ stays Gym's own server, in front of the engines that are started here.
 """
 
 import json
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +16,7 @@ from ramet.envs.gym.settings import GymSettings
 from ramet.errors import ConfigError
 from ramet.fleet.launcher import Entry, Ports
 from ramet.fleet.process import Command
-from ramet.fleet.venvs import Needs
+from ramet.fleet.vllm import VllmServer
 from ramet.settings import is_secret
 from ramet.web.server import LOOPBACK
 
@@ -77,25 +76,18 @@ class HostedModel:
 
     def entries(self) -> Iterator[Entry]:
         """All but Gym's own server."""
-        venv = self.settings.vllm_venv
-        python = venv / "bin" / "python" if venv else Needs(sys.executable, [self.settings.vllm_package])
+        flags = [flag for key, value in self.arguments.items() for flag in _flags(key, value)]
+        variables = {key: str(value) for key, value in self.variables.items()}
+        venv = str(self.settings.vllm_venv) if self.settings.vllm_venv else None
+        server = VllmServer(self.entry.fields["model"], flags, variables, venv, self.settings.vllm_package, "mp")
         for name in self._engine_names():
-            yield Entry(name, self._vllm(name), python, gpus=self.gpus_each)
+            yield server.entry(name, self.gpus_each)
         if not self.is_served_by_gym:
             gpus = self.count * (self.settings.spinup_backend == "local")
             yield Entry(self.entry.name, self._own_server, port=self.entry.fields.get("port"), gpus=gpus)
 
     def _engine_names(self) -> list[str]:
         return [f"{self.entry.name}/engine{n}" for n in range(self.count) if self.settings.spinup_backend == "vllm"]
-
-    def _vllm(self, name: str) -> Callable[[Path, Ports], Command]:
-        def command(python: Path, ports: Ports) -> Command:
-            own = {"host": LOOPBACK, "port": ports[name], "distributed_executor_backend": "mp"}
-            flags = [flag for key, value in {**self.arguments, **own}.items() for flag in _flags(key, value)]
-            variables = {"VLLM_HOST_IP": LOOPBACK} | {key: str(value) for key, value in self.variables.items()}
-            return Command([python.with_name("vllm"), "serve", self.entry.fields["model"], *flags], variables)
-
-        return command
 
     def _own_server(self, python: Path, ports: Ports) -> Command:
         fields = self.entry.fields

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
+from ramet.engines.settings import VLLM_PACKAGE
 from ramet.envs.route_settings import RouteSettings
 from ramet.settings import AnyPath, Conflicts, Url, folder_of, map_leaves, near_config
 
@@ -58,7 +59,7 @@ class GymSettings(RouteSettings):
     its arguments."""
     vllm_venv: AnyPath | None = None
     """A venv that has vLLM, for those engines. Null builds one from `vllm_package`."""
-    vllm_package: str = "vllm==0.35.0"
+    vllm_package: str = VLLM_PACKAGE
     """What is installed for them."""
     routing: Literal["least_in_flight", "round_robin"] = "least_in_flight"
     """Which replica of a shard gets the next group."""

@@ -1,0 +1,107 @@
+"""Sends the learner's weights from its GPU to a server's, through vLLM's routes for a weight transfer.
+
+Each server has an NCCL group of its own with the learner's first process, so one that dies takes no other with it.
+"""
+
+import asyncio
+import base64
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ramet.engines.vllm.nccl import Nccl
+from ramet.engines.vllm.replica import Replica
+from ramet.errors import RametError, describe
+from ramet.model.source import Source
+from ramet.web.client import Unreachable
+
+_LONGEST_CALL_S = 120
+
+_GROUPS: dict[bytes, Nccl] = {}
+"""In the learner's first process."""
+
+
+class Broadcast:
+    def __init__(self, source: Source, patience_s: float) -> None:
+        self._source = source
+        self._patience_s = min(patience_s, _LONGEST_CALL_S)
+        self._groups: dict[Replica, bytes] = {}
+        self._turn = asyncio.Lock()
+
+    async def send(self, replica: Replica) -> None:
+        """To a server that is paused."""
+        async with self._turn:
+            if replica not in self._groups:
+                await self._connect(replica)
+            names, dtypes, shapes = zip(*await self._source.manifest(), strict=True)
+            await replica.order("/start_weight_update")
+            await _both(
+                replica.order("/update_weights", update_info={"names": names, "dtype_names": dtypes, "shapes": shapes}),
+                self._source.hand(partial(_send, self._groups[replica])),
+                f"the weights could not be sent to {replica.name}",
+            )
+            await replica.order("/finish_weight_update")
+
+    async def disconnect(self, replica: Replica) -> None:
+        if (group := self._groups.pop(replica, None)) is not None:
+            await self._source.call(partial(_leave, group))
+
+    async def close(self) -> None:
+        with suppress(RametError):  # A learner that has died took its groups with it.
+            for replica in list(self._groups):
+                await self.disconnect(replica)
+
+    async def _connect(self, replica: Replica) -> None:
+        size = 1 + (await replica.ask("/get_world_size"))["world_size"]
+        group = self._groups[replica] = await self._source.call(Nccl.new_id)
+        info = {"nccl_unique_id_b64": base64.b64encode(group).decode(), "rank_offset": 1, "world_size": size}
+        join = partial(Nccl, group, size, self._source.gpus[0].name, self._patience_s)
+        await _both(
+            replica.order("/init_weight_transfer_engine", init_info=info | {"packed": False}),
+            self._source.call(partial(_enter, group, join)),
+            f"no NCCL group could be formed with {replica.name}",
+        )
+
+
+async def _both(server: Awaitable[Any], learner: Awaitable[str | None], complaint: str) -> None:
+    """Each waits for the other. The learner's side is never cut short, since its other ranks take part."""
+    order = asyncio.ensure_future(server)
+    try:
+        if (failure := await learner) and not order.done():
+            raise Unreachable(f"{complaint}: {failure}")
+        await order
+        if failure:
+            raise Unreachable(f"{complaint}: {failure}")
+    finally:
+        order.cancel()
+        await asyncio.gather(order, return_exceptions=True)
+
+
+# These run in the learner. They return a failure, because it is the server's, and the learner is to go on.
+
+
+def _enter(group: bytes, join: Callable[[], Nccl]) -> str | None:
+    try:
+        _GROUPS[group] = join()
+    except Exception as error:
+        return describe(error)
+    return None
+
+
+def _send(group: bytes, tensors: Iterator[tuple[str, Tensor]]) -> str | None:
+    failure = None
+    for name, tensor in tensors:  # To the end, as the other ranks gather every one.
+        try:
+            if failure is None:
+                _GROUPS[group].send(tensor)
+        except Exception as error:
+            failure = f"{describe(error)}, at {name}"
+    return failure
+
+
+def _leave(group: bytes) -> None:
+    if group in _GROUPS:
+        _GROUPS.pop(group).close()

@@ -1,0 +1,91 @@
+"""The sending end of an NCCL group, on the library that torch has loaded.
+
+`torch.cuda.nccl` cannot abort a call, and one whose receiver has died would hold the learner's GPU for ever.
+"""
+
+import ctypes
+import os
+import threading
+from concurrent.futures import Future
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ramet.errors import RunError
+
+_BYTE, _FLOAT32, _SUM = 1, 7, 0
+
+
+class _Id(ctypes.Structure):
+    _fields_ = (("internal", ctypes.c_ubyte * 128),)
+
+
+class Nccl:
+    """Rank 0 of a group of `size`, on the GPU that `CUDA_VISIBLE_DEVICES` calls `gpu`. A call has `patience_s`."""
+
+    @staticmethod
+    def new_id() -> bytes:
+        _call("ncclGetUniqueId", ctypes.byref(made := _Id()))
+        return bytes(made)
+
+    def __init__(self, group_id: bytes, size: int, gpu: str, patience_s: float) -> None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self._device = torch.device("cuda", visible.split(",").index(gpu) if visible else int(gpu))
+        self._patience_s = patience_s
+        self._handle = ctypes.c_void_p()
+        self._closed = threading.Lock()
+        # Until it has joined there is nothing to abort, so a thread that is never answered is left behind.
+        joined: Future[None] = Future()
+        threading.Thread(target=self._join, args=(group_id, size, joined), daemon=True).start()
+        joined.result(patience_s)
+        # vLLM's workers greet a new group with this.
+        zero = torch.zeros(1, dtype=torch.float32, device=self._device)
+        self._run("ncclAllReduce", zero, 1, _FLOAT32, _SUM)
+
+    def send(self, tensor: Tensor) -> None:
+        self._run("ncclBroadcast", tensor.to(self._device).contiguous(), tensor.nbytes, _BYTE, 0)
+
+    def close(self) -> None:
+        if self._closed.acquire(blocking=False):
+            _library().ncclCommAbort(self._handle)
+
+    def _join(self, group_id: bytes, size: int, joined: "Future[None]") -> None:
+        try:
+            torch.cuda.set_device(self._device)
+            _call("ncclCommInitRank", ctypes.byref(self._handle), size, _Id.from_buffer_copy(group_id), 0)
+            joined.set_result(None)
+        except Exception as error:
+            joined.set_exception(error)
+
+    def _run(self, collective: str, tensor: Tensor, count: int, *options: int) -> None:
+        """In place, and to its end."""
+        if not self._closed.locked():
+            data, stream = ctypes.c_void_p(tensor.data_ptr()), torch.cuda.current_stream(self._device)
+            watchdog = threading.Timer(self._patience_s, self.close)
+            watchdog.start()
+            try:
+                with torch.cuda.device(self._device):
+                    where = self._handle, ctypes.c_void_p(stream.cuda_stream)
+                    _call(collective, data, data, ctypes.c_size_t(count), *options, *where)
+                    stream.synchronize()
+            finally:
+                watchdog.cancel()
+        if self._closed.locked():
+            raise TimeoutError(f"{collective} was not answered within {self._patience_s:g} s")
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL("libnccl.so.2")
+    except OSError as error:
+        raise RunError(f"this build of torch brings no NCCL library ({error})") from error
+    library.ncclGetErrorString.restype = ctypes.c_char_p
+    return library
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if code := getattr(_library(), name)(*arguments):
+        raise RunError(f"{name} failed: {_library().ncclGetErrorString(code).decode()}")
