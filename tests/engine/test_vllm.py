@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import pickle
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,7 +19,7 @@ from ramet.engines.vllm.nccl import Nccl
 from ramet.engines.vllm.replica import Replica, Weights
 from ramet.engines.vllm.tied_head import spell_out_head
 from ramet.loop.batch import Batch
-from ramet.model.source import Gpu, gpus_at
+from ramet.model.source import Gpu, PolicySource, gpus_at
 from ramet.records import Sampling
 from ramet.web.client import Client, Unreachable
 from ramet.web.server import serving
@@ -131,6 +132,12 @@ def learn_on(monkeypatch, *gpus):
 def over_nccl(servers, monkeypatch):
     learn_on(monkeypatch, Gpu(None, "0"))
     monkeypatch.setattr("ramet.engines.vllm.broadcast.Nccl", vllm.Wire)
+
+    def pickling(method):
+        return lambda source, function: method(source, pickle.loads(pickle.dumps(function)))
+
+    for name in ("call", "hand"):
+        monkeypatch.setattr(PolicySource, name, pickling(getattr(PolicySource, name)))
     yield servers
     assert not vllm.Wire.groups
 

@@ -30,6 +30,7 @@ from ramet.web.server import Refusal, body_of, reply, serving
 logger = logging.getLogger(__name__)
 
 ANY_NODE, THIS_NODE = "any", "here"
+REPORT_PERIOD_S = 0.25
 
 _SILENCE_S, _CALL_S, _BUILD_S = 3, 180, 3600
 
@@ -136,7 +137,10 @@ async def deployed(
         async with serving(routes, (await _ask(ray, "/address"))["address"], token=token) as url:
             await _ask(ray, "/deploy", url=url, token=token)
             await seating.wait_until_up(ray)
-            yield token
+            try:
+                yield token
+            finally:
+                await asyncio.sleep(2 * REPORT_PERIOD_S)  # For the last lines of the logs.
 
 
 async def _ask(ray: Client, path: str, **body: str) -> dict[str, str]:

@@ -12,6 +12,7 @@ from typing import Any
 from aiohttp import web
 
 from ramet.errors import ConfigError, NotScored, RametError
+from ramet.fleet.deployment import REPORT_PERIOD_S
 from ramet.fleet.launcher import Fleet, Launcher
 from ramet.fleet.process import Output
 from ramet.fleet.vllm import VllmServer
@@ -20,7 +21,7 @@ from ramet.web.client import Client, Unreachable
 from ramet.web.relay import Relay
 from ramet.web.server import Refusal, serving
 
-_PERIOD_S, _ATTEMPTS = 0.25, 40
+_ATTEMPTS = 40
 
 
 class Orphaned(Exception):
@@ -53,12 +54,12 @@ class Tenant:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._run.close)
             while (job := await self._tell("/claim", {})) is None:
-                await asyncio.sleep(_PERIOD_S)
+                await asyncio.sleep(REPORT_PERIOD_S)
             os.environ.update(job["variables"])
             hosting = asyncio.create_task(self._host(job, output := _Unsent(job["name"])))
             stack.push_async_callback(cancel, [hosting])
             while not hosting.done():
-                await asyncio.wait([hosting], timeout=_PERIOD_S)
+                await asyncio.wait([hosting], timeout=REPORT_PERIOD_S)
                 failure = hosting.exception() if hosting.done() else None
                 try:
                     if (await self._tell("/report", self._news(output, failure)))["may_start"]:
@@ -111,5 +112,5 @@ class Tenant:
                     return answer.json()
             except Unreachable:
                 pass
-            await asyncio.sleep(_PERIOD_S)
+            await asyncio.sleep(REPORT_PERIOD_S)
         raise Orphaned
