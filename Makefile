@@ -7,7 +7,7 @@ PARALLEL := --numprocesses auto --maxprocesses 4
 UV_INSTALL := $(BIN)/uv pip install --quiet
 CLASSIC_EXAMPLES := $(filter-out %/v1_tasks/,$(wildcard examples/verifiers/*/))
 
-.PHONY: demo test test-slow test-ray test-gpu lint docs bench bench-gym lock
+.PHONY: demo test test-slow test-ray test-vllm test-gpu lint docs bench bench-gym lock
 
 demo: .venv/.installed
 	$(BIN)/ramet train quickstart
@@ -15,14 +15,18 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -m "not slow" $(PARALLEL) --dist worksteal
 
-test-slow: .venv/.installed-dev .venv-gym/.installed .venv-vf-classic/.installed .venv-vf-v1/.installed
+test-slow: .venv/.installed-dev .venv-gym/.installed .venv-vf-classic/.installed .venv-vf-v1/.installed .venv-vllm/.installed
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include "*.json" --include "*.txt" --include model.safetensors
 	RAMET_GYM_VENV=$(CURDIR)/.venv-gym RAMET_VF_CLASSIC_VENV=$(CURDIR)/.venv-vf-classic RAMET_VF_V1_VENV=$(CURDIR)/.venv-vf-v1 \
-		OMP_NUM_THREADS=1 $(BIN)/pytest -m "slow and not ray" $(PARALLEL) --dist worksteal
+		RAMET_VLLM_VENV=$(CURDIR)/.venv-vllm OMP_NUM_THREADS=1 $(BIN)/pytest -m "slow and not ray" $(PARALLEL) --dist worksteal
 
 # In a network of their own, where Ray can reach nothing and its nodes get namespaces. It needs root and iproute2.
 test-ray: .venv/.installed-dev
-	unshare --net sh -c 'ip link set lo up && $(BIN)/pytest -m ray'
+	unshare --net sh -c 'ip link set lo up && $(BIN)/pytest -m "ray and not thorough"'
+
+# All tests of vLLM, with those that CI has no time for.
+test-vllm: .venv/.installed-dev .venv-vllm/.installed
+	RAMET_VLLM_VENV=$(CURDIR)/.venv-vllm unshare --net sh -c 'ip link set lo up && $(BIN)/pytest tests/engine/test_vllm*.py'
 
 # With the interpreter at hand, since a GPU machine comes with its own build of torch.
 test-gpu:

@@ -103,6 +103,7 @@ def cluster(three_nodes, project, monkeypatch):
     return three_nodes
 
 
+@pytest.mark.thorough
 def test_a_placement_that_cannot_be_met_fails_at_its_deadline(cluster, project):
     vllm.install(project, ray_serve=True, tensor_parallel_size=GPUS + 1)
     with pytest.raises(RunError, match=r"could not place the vLLM servers within 1 s. Wanted: 1 replicas with 3 GPUs"):
@@ -110,6 +111,7 @@ def test_a_placement_that_cannot_be_met_fails_at_its_deadline(cluster, project):
     assert on_serve(cluster, "ray.util.list_named_actors(all_namespaces=True)") == []
 
 
+@pytest.mark.thorough
 def test_a_run_that_is_killed_with_its_ray_client_leaves_nothing(cluster, project):
     vllm.install(project, ray_serve=True)
     with subprocess.Popen(command("train", project.config), stdout=subprocess.DEVNULL) as process:
