@@ -36,6 +36,10 @@ class RunError(RametError):
     """A run started and could not go on."""
 
 
+class LearnerLost(RunError):
+    """A rank of the learner is gone, and the weights in memory with it."""
+
+
 class ShardConfigError(ConfigError, ValueError):
     """A sharded config is wrong. This is found before anything starts."""
 

@@ -9,6 +9,7 @@ import pytest
 from ramet import ShardSetupError
 from support.cluster import ADDRESSES, CPUS, GPUS, HEAD, running_cluster
 from support.project import eventually
+from support.sharded import SMOOTH, TWO_RANKS, assert_same
 from support.shards import exit_code_after, held, leftovers, listed, meanwhile, sharded, use_where
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
@@ -83,6 +84,12 @@ def test_replicas_are_spread_over_nodes_and_give_the_same_rewards(cluster, proje
         run, "CUDA_VISIBLE_DEVICES"
     ) == {""}
     assert all("graded" in (run.path / "logs" / "pool" / name / "main.log").read_text() for name in "012")
+
+
+def test_a_learners_ranks_span_nodes(cluster, project):
+    expected = project.train("run_dir=reference", SMOOTH)
+    ranks = f"policy.dtensor_v2_cfg.data_parallel_size={CPUS + 1}"
+    assert_same(project.train(SMOOTH, TWO_RANKS, ranks, f"cluster.ray_address={HEAD}"), expected)
 
 
 def test_packed_shards_share_the_node_whose_gpus_they_may_take(cluster, counting):

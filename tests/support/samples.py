@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ramet.learner.local import LocalLearner, Objective
+from ramet.learner.local import LocalLearner
+from ramet.learner.passes import Objective
 from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.records import Sample, Sampling, Turn
 from support.models import VOCABULARY, gradient, plain_logprobs, tiny_tokenizer

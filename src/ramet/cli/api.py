@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 
-from ramet.cli import evaluating, exporting
+from ramet.cli import evaluating, exporting, restarts, torchrun
 from ramet.cli.run import opened, running, switch_off_telemetry
 from ramet.config.load import ConfigSource
 from ramet.loops import run_async, until_terminated
@@ -18,15 +18,9 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool = 
     Raises `ConfigError` if the config or a file that it names is wrong, and `RunError` if the run fails.
     Ctrl-C and SIGTERM save a checkpoint, and then raise `KeyboardInterrupt` and `SystemExit`.
     """
-
-    async def main() -> RunResult:
-        async with running(config, overrides, "train", quiet=quiet) as run:
-            # Imported only now, so that a wrong config is reported without waiting for torch.
-            from ramet.cli import training
-
-            return await training.train(run)
-
-    return run_async(until_terminated(main()))
+    changes = [overrides] if isinstance(overrides, str) else list(overrides)
+    with torchrun.joined() as launcher:
+        return run_async(until_terminated(restarts.train(config, changes, launcher, quiet=quiet)))
 
 
 def evaluate(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool = False) -> RunResult:

@@ -1,4 +1,4 @@
-"""The policy in this process: its weights, its engine, and each environment's prompt format and context length."""
+"""The policy: its learner, its engine, and each environment's prompt format and context length."""
 
 import logging
 from contextlib import AsyncExitStack, closing
@@ -10,6 +10,8 @@ from jinja2 import TemplateSyntaxError
 
 from ramet.cli import vllm
 from ramet.cli.inputs import Inputs
+from ramet.cli.learning import Learning, announce, open_learner
+from ramet.cli.run import Run
 from ramet.config.schema import PolicySettings
 from ramet.engines.base import ChatModel, Engine
 from ramet.engines.local.copy import OwnCopy, Receiver
@@ -17,10 +19,10 @@ from ramet.engines.local.engine import LocalEngine
 from ramet.engines.local.process import EngineProcess
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import ConfigError
+from ramet.loop.checkpoints import Checkpoint
 from ramet.model.loading import declared_end_ids, load_context_length, load_policy, load_skeleton, load_tokenizer
 from ramet.model.policy import Policy
 from ramet.model.settings import ModelSettings
-from ramet.model.source import PolicySource
 from ramet.rollout.chat import ChatFormat
 from ramet.rollout.gate import Gate
 from ramet.rollout.settings import TokenizerSettings
@@ -35,52 +37,53 @@ _ASSUMED_CONTEXT = 8192
 
 
 @dataclass(frozen=True, slots=True)
-class LocalModel:
-    policy: Policy
-    tokenizer: Any
+class TrainableModel:
+    learning: Learning
     engine: Engine
     by_environment: dict[str, ChatModel]
 
 
-async def load_trainable_model(inputs: Inputs, weights: str, stack: AsyncExitStack, *, ordered: bool) -> LocalModel:
+async def load_trainable_model(run: Run, resumed: Checkpoint | None, steps: int, *, ordered: bool) -> TrainableModel:
     """The engine shares the learner's weights, unless it has to run beside the learner or somewhere else."""
-    settings = inputs.config.policy
-    tokenizer, formats, policy = _load(inputs, weights, stack, trainable=True)
-    length, generation = max(length for _, length in formats.values()), settings.generation
+    inputs, stack, config, settings = run.inputs, run.stack, run.inputs.config, run.inputs.config.policy
+    weights, generation = str(resumed.model_dir) if resumed else settings.model_name, settings.generation
+    tokenizer, formats, length = _prepare(inputs, weights)
+    learning = await open_learner(run, tokenizer, resumed.path if resumed else None, steps)
     engine: Engine
     if generation.backend == "vllm_http":
-        publisher = vllm.open_publisher(inputs.config, PolicySource(policy), tokenizer, stack)
-        end_ids = declared_end_ids(policy.network.module, tokenizer)
-        engine = await vllm.open_engine(inputs.config, settings.model_name, length, end_ids, publisher, stack)
-    elif inputs.config.grpo.max_trajectory_age_steps or generation.device or generation.own_process:
-        precision = str(policy.network.module.dtype).removeprefix("torch.")
-        own = settings.model_copy(update={"device": generation.device or settings.device, "precision": precision})
-        build = partial(_engine_with_copy, own, weights, tokenizer, length)
+        publisher = vllm.open_publisher(config, learning.source, tokenizer, stack)
+        end_ids = declared_end_ids(learning.module, tokenizer)
+        engine = await vllm.open_engine(config, settings.model_name, length, end_ids, publisher, stack)
+    elif learning.policy and not (config.grpo.max_trajectory_age_steps or generation.device or generation.own_process):
+        engine = _engine(learning.policy, generation, tokenizer, length)
+    else:
+        own = {"device": generation.device or settings.device, "precision": learning.precision}
+        build = partial(_engine_with_copy, settings.model_copy(update=own), weights, tokenizer, length)
         receiver: Receiver
         if generation.own_process:
             receiver = await stack.enter_async_context(EngineProcess.running(build))
         else:
             receiver = stack.enter_context(closing(build()))
-        engine = OwnCopy(receiver, policy)
-    else:
-        engine = _engine(policy, generation, tokenizer, length)
-    return LocalModel(
-        policy, tokenizer, engine, _models(inputs, engine, policy.network.module, formats, ordered=ordered)
-    )
+        engine = OwnCopy(receiver, learning.original)
+    return TrainableModel(learning, engine, _models(inputs, engine, learning.module, formats, ordered=ordered))
 
 
 def load_frozen_model(inputs: Inputs, weights: str, stack: AsyncExitStack, *, ordered: bool) -> dict[str, ChatModel]:
-    tokenizer, formats, policy = _load(inputs, weights, stack, trainable=False)
-    engine = _engine(policy, inputs.config.policy.generation, tokenizer, max(length for _, length in formats.values()))
+    """`weights` are a whole model, or an adapter that is merged as it loads."""
+    settings = inputs.config.policy
+    tokenizer, formats, length = _prepare(inputs, weights)
+    own = {"device": settings.generation.device or settings.device, "lora": None}
+    policy = load_policy(settings.model_copy(update=own), weights, trainable=False)
+    stack.callback(policy.close)
+    announce(weights, policy)
+    engine = _engine(policy, settings.generation, tokenizer, length)
     return _models(inputs, engine, policy.network.module, formats, ordered=ordered)
 
 
 async def open_vllm_model(inputs: Inputs, weights: str, stack: AsyncExitStack) -> dict[str, ChatModel]:
     """For sampling alone, so this process loads no weights."""
-    tokenizer, module = _open_tokenizer(inputs.config.policy.tokenizer, weights), load_skeleton(weights)
-    formats = _formats(inputs, tokenizer, load_context_length(weights))
-    length, end_ids = max(length for _, length in formats.values()), declared_end_ids(module, tokenizer)
-    engine = await vllm.open_engine(inputs.config, weights, length, end_ids, None, stack)
+    (tokenizer, formats, length), module = _prepare(inputs, weights), load_skeleton(weights)
+    engine = await vllm.open_engine(inputs.config, weights, length, declared_end_ids(module, tokenizer), None, stack)
     return _models(inputs, engine, module, formats, ordered=False)
 
 
@@ -96,20 +99,11 @@ def load_judge(name: str, device: str, stack: AsyncExitStack) -> ChatModel:
     )
 
 
-def _load(inputs: Inputs, weights: str, stack: AsyncExitStack, *, trainable: bool) -> tuple[Any, Formats, Policy]:
-    """All that can be checked without the weights is checked before they load."""
-    settings = inputs.config.policy
-    tokenizer = _open_tokenizer(settings.tokenizer, weights)
+def _prepare(inputs: Inputs, weights: str) -> tuple[Any, Formats, int]:
+    """All that can be checked before the weights load: the tokenizer, the formats and the longest context."""
+    tokenizer = _open_tokenizer(inputs.config.policy.tokenizer, weights)
     formats = _formats(inputs, tokenizer, load_context_length(weights))
-    device = settings.device if trainable else settings.generation.device or settings.device
-    # Outside training, `weights` are a whole model, or an adapter that is merged as it loads.
-    own = {"device": device, "lora": settings.lora if trainable else None}
-    policy = load_policy(settings.model_copy(update=own), weights, trainable=trainable)
-    stack.callback(policy.close)
-    module = policy.network.module
-    precision, millions = str(module.dtype).removeprefix("torch."), module.num_parameters() / 1e6
-    logger.info("Loaded %s: %.1fM parameters, %s on %s.", weights, millions, precision, policy.network.device)
-    return tokenizer, formats, policy
+    return tokenizer, formats, max(length for _, length in formats.values())
 
 
 def _engine(policy: Policy, generation: GenerationSettings, tokenizer: Any, length: int) -> LocalEngine:

@@ -12,6 +12,7 @@ from pathlib import Path
 from rich.console import Console
 
 from ramet.cli.inputs import Inputs, open_inputs
+from ramet.cli.torchrun import Torchrun
 from ramet.config.load import ConfigSource, name_of
 from ramet.config.schema import Mode
 from ramet.errors import RametError, RunError, describe
@@ -31,6 +32,7 @@ class Run:
     stack: AsyncExitStack
     started: float
     """By `time.monotonic`."""
+    torchrun: Torchrun | None = None
 
 
 def switch_off_telemetry() -> None:
@@ -56,17 +58,26 @@ async def opened(
 
 
 @asynccontextmanager
-async def running(source: ConfigSource, overrides: Iterable[str], mode: Mode, *, quiet: bool) -> AsyncIterator[Run]:
-    started = time.monotonic()
+async def running(
+    source: ConfigSource,
+    overrides: Iterable[str],
+    mode: Mode,
+    *,
+    quiet: bool,
+    after: Run | None = None,
+    torchrun: Torchrun | None = None,
+) -> AsyncIterator[Run]:
+    """A run that comes `after` another has its folder, and what is left of its time."""
+    started = after.started if after else time.monotonic()
     async with opened(source, overrides, mode, quiet=quiet) as (inputs, display, stack):
         limit = inputs.config.max_saved_rollouts_gib
-        path = inputs.config.run_dir or _new_run_dir(name_of(source))
+        path = after.folder.path if after else inputs.config.run_dir or _new_run_dir(name_of(source))
         folder = stack.enter_context(RunFolder(path, int(limit * 2**30) if limit else None))
         stack.enter_context(_logging_to(folder.path / "logs" / "ramet.log"))
         folder.gauges = inputs.cluster.take_metrics if inputs.cluster else dict
         logger.info("Run folder: %s", folder.path)
         inputs.config = inputs.config.model_copy(update={"run_dir": folder.path})
-        yield Run(inputs, folder, display, stack, started)
+        yield Run(inputs, folder, display, stack, started, torchrun)
 
 
 def _new_run_dir(name: str) -> Path:

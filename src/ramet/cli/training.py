@@ -5,20 +5,19 @@ from contextlib import AsyncExitStack
 
 from ramet.cli.fingerprints import MODEL, check_files, check_settings, fingerprints
 from ramet.cli.hosting import host
+from ramet.cli.learning import check_launch
 from ramet.cli.local_model import load_trainable_model
 from ramet.cli.routes import is_ordered, manager_for, validation_plan
 from ramet.cli.run import Run
 from ramet.config.saved import as_saved
-from ramet.config.schema import Config
 from ramet.data.stream import TaskStream
-from ramet.learner.local import LocalLearner, Objective
 from ramet.loop.checkpoints import Checkpoint, Checkpoints
 from ramet.loop.collector import Collector
 from ramet.loop.time_limit import TimeLimit
 from ramet.loop.trainer import Trainer, planned_steps
 from ramet.loop.validation import Validator
 from ramet.loop.watchdog import Watchdog
-from ramet.model.loading import folder_of_model, load_policy
+from ramet.model.loading import folder_of_model
 from ramet.records import Outcome, RunResult
 
 logger = logging.getLogger(__name__)
@@ -26,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 async def train(run: Run) -> RunResult:
     config = run.inputs.config
+    check_launch(run)
     checkpoints = Checkpoints(run.folder.path, config.checkpointing)
     stream = TaskStream(
         run.inputs.train, seed=config.seed, shuffle=config.data.shuffle, max_epochs=config.grpo.max_num_epochs
@@ -64,15 +64,12 @@ async def _assemble(
     servers = await run.stack.enter_async_context(AsyncExitStack())
     await host(run.inputs, run.folder.path, servers, ordered=ordered)
     run.display.working(f"loading {weights}")
-    model = await load_trainable_model(run.inputs, weights, run.stack, ordered=ordered)
+    model = await load_trainable_model(run, resumed, steps, ordered=ordered)
     manager = manager_for(run.inputs, run.stack, model.by_environment, ordered=ordered)
     # Environments stop before the engine, or their last requests would meet a dead one.
     run.stack.push_async_callback(servers.aclose)
-    learner = LocalLearner(model.policy, model.tokenizer, config.policy, _objective(config), steps)
-    if resumed:
-        learner.restore(resumed.path)
     watchdog = Watchdog(
-        run.display, config.stall_watchdog, manager.awaited, lambda: (model.policy.calls, model.engine.busy_seconds)
+        run.display, config.stall_watchdog, manager.awaited, lambda: (model.learning.pulse(), model.engine.busy_seconds)
     )
     plan, budget = validation_plan(run.inputs, ordered=ordered), config.checkpointing.budget_s
     trainer = Trainer(
@@ -80,7 +77,7 @@ async def _assemble(
         loss=config.loss,
         collector=Collector(stream, manager, config.policy.generation.training, grpo, watchdog),
         engine=model.engine,
-        learner=learner,
+        learner=model.learning.learner,
         validator=Validator(plan, manager, run.folder, watchdog) if run.inputs.validation else None,
         folder=run.folder,
         checkpoints=checkpoints,
@@ -89,13 +86,6 @@ async def _assemble(
         fingerprints=_fingerprints(run, resumed),
     )
     return trainer, watchdog
-
-
-def _objective(config: Config) -> Objective:
-    reference = None
-    if config.loss_fn.reference_policy_kl_penalty and not config.policy.lora:
-        reference = load_policy(config.policy, config.policy.model_name, trainable=False).network
-    return Objective(config.loss, config.policy.generation.training, reference)
 
 
 def _fingerprints(run: Run, resumed: Checkpoint | None) -> dict[str, str]:

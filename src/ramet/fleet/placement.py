@@ -14,9 +14,9 @@ from ramet.fleet.process import Command, Output, run
 from ramet.fleet.ray_job import NotPlaced, ray_job
 from ramet.loops import uninterrupted, within
 from ramet.web.client import Client
-from ramet.web.server import LOOPBACK
+from ramet.web.server import LOCAL_NODE, LOOPBACK, NODE_VARIABLE
 
-NODE_VARIABLE, ADDRESS_VARIABLE = "RAMET_NODE", "RAMET_NODE_ADDRESS"
+ADDRESS_VARIABLE = "RAMET_NODE_ADDRESS"
 GRACE_S = 8
 """Of a placed command, which stops processes of its own that have less."""
 
@@ -58,7 +58,7 @@ class LocalPlacement:
         self._gpus = share_out({name: slot.gpus for name, slot in slots.items()})
 
     async def run(self, slot: str, module: str, variables: Mapping[str, str], output: Output) -> str:
-        code = await run(command_for(module, {**variables, **self._gpus[slot]}, "local", LOOPBACK), output.write)
+        code = await run(command_for(module, {**variables, **self._gpus[slot]}, LOCAL_NODE, LOOPBACK), output.write)
         return f"exited with code {code}. {output.tail()}"
 
 

@@ -1,26 +1,32 @@
 """AdamW on the policy's float32 weights, with a schedule, clipping, and state that is saved without pickle."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from ramet.errors import ConfigError
 from ramet.learner.settings import LearnerSettings
 from ramet.model.policy import Policy
+from ramet.model.stored import Stored
+
+STEM = "optimizer"
 
 
 class Optimizer:
+    """A rank of a sharded learner overrides what it owns of the weights, and the norm."""
+
     def __init__(self, policy: Policy, settings: LearnerSettings, total_steps: int) -> None:
         self._policy = policy
         self._settings = settings
         self._total_steps = total_steps
+        self._weights = self._own_weights()
         adamw = settings.optimizer
         self._adamw = torch.optim.AdamW(
-            policy.masters.values(),
+            self._weights.values(),
             lr=adamw.lr,
             betas=(adamw.betas[0], adamw.betas[1]),
             eps=adamw.eps,
@@ -39,11 +45,10 @@ class Optimizer:
 
     def apply(self, step: int) -> float:
         """Apply the accumulated gradient unless it is not finite, drop it, and return its norm before clipping."""
-        weights = [weight for weight in self._policy.masters.values() if weight.grad is not None]
-        norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+        norm = self._norm()
         if norm.isfinite():
             if (limit := self._settings.max_grad_norm) is not None and norm > limit:
-                torch.nn.utils.clip_grads_with_norm_(weights, limit, norm)
+                torch.nn.utils.clip_grads_with_norm_(self._weights.values(), limit, norm)
             self._adamw.param_groups[0]["lr"] = self.learning_rate(step)
             self._adamw.step()
             self._policy.refresh()
@@ -54,21 +59,35 @@ class Optimizer:
         self._adamw.zero_grad()
         self._policy.network.module.zero_grad()
 
-    def save(self, path: Path) -> None:
-        tensors = {
-            f"{name}/{part}": tensor
-            for name, weight in self._policy.masters.items()
-            for part, tensor in self._adamw.state.get(weight, {}).items()
-        }
-        save_file(tensors, path)
+    def save(self, folder: Path) -> None:
+        save_file({f"{name}/{part}": tensor for name, part, tensor in self._state()}, folder / f"{STEM}.safetensors")
 
-    def load(self, path: Path) -> None:
-        """Take the moments from the file. The hyperparameters stay those of the config."""
-        try:
-            tensors: dict[str, Tensor] = load_file(path)
-        except (OSError, SafetensorError) as error:
-            raise ConfigError(f"cannot read {path}: {error}") from error
-        for key, tensor in tensors.items():
+    def load(self, folder: Path) -> None:
+        """Take the moments from a checkpoint of any number of ranks. The hyperparameters stay those of the config."""
+        if not has_state(folder):
+            return
+        stored = Stored(folder, STEM)
+        for key in stored:
             name, _, part = key.rpartition("/")
-            weight = self._policy.masters[name]
-            self._adamw.state[weight][part] = tensor.to(weight.device, copy=True)
+            if name not in self._weights:
+                raise ConfigError(f"{folder} holds optimiser state for {name}, which is not a weight that is trained")
+            weight, tensor = self._weights[name], stored[key]
+            own = tensor if part == "step" else self._own_part(name, tensor)
+            self._adamw.state[weight][part] = own.to(weight.device, copy=True).contiguous()
+
+    def _state(self) -> Iterator[tuple[str, str, Tensor]]:
+        for name, weight in self._weights.items():
+            yield from ((name, part, tensor) for part, tensor in sorted(self._adamw.state.get(weight, {}).items()))
+
+    def _own_weights(self) -> dict[str, Tensor]:
+        return self._policy.masters
+
+    def _own_part(self, name: str, whole: Tensor) -> Tensor:
+        return whole
+
+    def _norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm([each.grad for each in self._weights.values() if each.grad is not None])
+
+
+def has_state(folder: Path) -> bool:
+    return any(folder.glob(f"{STEM}*.safetensors*"))

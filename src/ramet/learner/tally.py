@@ -42,7 +42,7 @@ class Tally:
         if loss.out_of_bounds is not None:
             values["is_oob_ratio"] = loss.out_of_bounds
         for name, value in values.items():
-            self._values[name].append(value.double())
+            self._values[name].append(value.double().cpu())
 
     def merge(self, other: "Tally") -> None:
         for name, parts in other._values.items():

@@ -1,5 +1,7 @@
 """Packs samples into prefix trees, and cuts a batch into trees that fit a token budget."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -59,30 +61,64 @@ def size_of(sample: Sample, *, share: bool) -> int:
     return len(pack([sample], share=share).token_ids)
 
 
+class _Line:
+    """Samples in the order of their openings, in which neighbours share the most."""
+
+    def __init__(self, samples: Sequence[Sample], share: bool) -> None:
+        openings = [_inputs(sample.turns[0]) for sample in samples]
+        self.order = sorted(range(len(samples)), key=openings.__getitem__)
+        neighbours = pairwise(np.array(openings[index]) for index in self.order)
+        self.shared = [0, *(common_length(first, second) if share else 0 for first, second in neighbours)]
+        sizes = [size_of(samples[index], share=share) for index in self.order]
+        self._nodes = [0, *accumulate(size - overlap for size, overlap in zip(sizes, self.shared, strict=False))]
+
+    def nodes(self, start: int, end: int) -> int:
+        """The most that the samples from `start` to before `end` need together."""
+        return self._nodes[end] - self._nodes[start] + self.shared[start]
+
+    def fewest(self, budget: int) -> list[tuple[int, int]]:
+        """The starts and ends of as few micro-batches as the budget allows."""
+        starts = [0]
+        for index in range(1, len(self.order)):
+            if self.nodes(starts[-1], index + 1) > budget:
+                starts.append(index)
+        return list(pairwise([*starts, len(self.order)]))
+
+
 def cut(samples: Sequence[Sample], budget: int, *, share: bool) -> list[list[int]]:
     """Split the samples' indices into micro-batches of at most `budget` nodes, repeating as few nodes as possible.
 
     A sample is never split, because its loss may couple its tokens; one that exceeds the budget goes alone.
     """
-    openings = [_inputs(sample.turns[0]) for sample in samples]
-    order = sorted(range(len(samples)), key=openings.__getitem__)
-    neighbours = pairwise(np.array(openings[index]) for index in order)
-    shared = [0, *(common_length(first, second) if share else 0 for first, second in neighbours)]
-    sizes = [size_of(samples[index], share=share) for index in order]
-    nodes = [0, *accumulate(size - overlap for size, overlap in zip(sizes, shared, strict=False))]
-
+    line = _Line(samples, share)
     # best[end] is the least waste of any cutting of order[:end], and where its last micro-batch starts.
     best = [(0, 0)]
-    for end in range(1, len(order) + 1):
+    for end in range(1, len(samples) + 1):
         options: list[tuple[int, int]] = []
         for start in reversed(range(end)):
-            if options and nodes[end] - nodes[start] + shared[start] > budget:
+            if options and line.nodes(start, end) > budget:
                 break
-            options.append((best[start][0] + shared[start] + _PASS_COST, start))
+            options.append((best[start][0] + line.shared[start] + _PASS_COST, start))
         best.append(min(options))
 
-    batches, end = [], len(order)
+    batches, end = [], len(samples)
     while end:
-        batches.append(order[best[end][1] : end])
+        batches.append(line.order[best[end][1] : end])
         end = best[end][1]
     return batches[::-1]
+
+
+def deal(samples: Sequence[Sample], budget: int, ranks: int) -> list[list[list[int]]]:
+    """Each rank's micro-batches. All have equally many, of which the last may be empty.
+
+    Ranks compute in lockstep, so a round lasts as long as its largest tree. There are as few rounds as the budget
+    allows, the largest tree is as small as it then can be, and trees of like size go in one round.
+    """
+    if not samples:
+        return [[] for _ in range(ranks)]
+    line = _Line(samples, share=True)
+    places = ranks * math.ceil(len(line.fewest(budget)) / ranks)
+    least = bisect_left(range(budget), True, key=lambda nodes: len(line.fewest(nodes)) <= places)
+    spans = sorted(line.fewest(least), key=lambda span: -line.nodes(*span))
+    batches = [line.order[start:end] for start, end in spans] + [[] for _ in range(places - len(spans))]
+    return [batches[rank::ranks] for rank in range(ranks)]

@@ -2,10 +2,14 @@
 
 A token attends to its ancestors and to itself. The tokens of a forward pass are cut into blocks of neighbours, and
 each block gets only the keys on its own paths, so the work follows the paths and not the square of the tree.
+
+Along a long path, the blocks' keys and masks together would still grow with that square. They are then made for one
+block at a time, and made again in the backward pass, so that memory stays linear in the tree.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "ramet_tree"
@@ -24,6 +29,9 @@ KeyValues: TypeAlias = tuple[Tensor, Tensor]
 _FETCH_COST = 8
 _CALL_COST = {"cpu": 1 << 12, "cuda": 1 << 20}
 _MAX_RUN = {"cpu": 128, "cuda": 1024}
+_MAX_QUERIES = {"cpu": 256, "cuda": 1024}
+# The most keys, over all blocks, that are kept from layer to layer and for the backward pass.
+_KEPT_KEYS, _KEPT_KEYS_PER_TOKEN = 1 << 14, 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,18 +70,24 @@ class _Block:
     def keys(self) -> Indices:
         return np.concatenate([run.path[shared:] for run, shared in self.runs])
 
-    def visible(self, window: int | None) -> NDArray[np.bool_]:  # [queries, keys]
-        key_depths = np.concatenate([np.arange(shared, len(run.path)) for run, shared in self.runs])
-        on_path = np.zeros(self.num_keys, dtype=bool)
+    def mask(self, window: int | None, like: Tensor) -> Tensor:  # [queries, keys]
+        """Additive, since SDPA would convert a boolean one once per layer and keep every copy for the backward pass."""
+        # Every query sees the first `trunk` keys.
+        later = (shared for _, shared in self.runs[1:])
+        trunk = 0 if window else min(*(len(run.path) - run.length for run, _ in self.runs), *later, self.num_keys)
+        key_depths = np.concatenate([np.arange(max(shared, trunk), len(run.path)) for run, shared in self.runs])
+        on_path = np.zeros(len(key_depths), dtype=bool)
         rows, start = [], 0
         for run, shared in self.runs:
-            end = start + len(run.path) - shared
+            end = start + len(run.path) - max(shared, trunk)
             on_path &= key_depths < shared
             on_path[start:end] = True
             distance = run.depths[:, None] - key_depths
             rows.append(on_path & (distance >= 0) & (distance < (window or len(run.path))))
             start = end
-        return np.concatenate(rows)
+        mask = like.new_zeros(self.num_queries, self.num_keys)
+        mask[:, trunk:].masked_fill_(torch.from_numpy(~np.concatenate(rows)).to(like.device), -torch.inf)
+        return mask
 
 
 def _cost(queries: int, keys: int) -> int:
@@ -96,7 +110,8 @@ def _blocks(runs: Sequence[Run], device_type: str) -> list[_Block]:
             shared = common_length(block.runs[-1][0].path, run.path)
             together = _cost(block.num_queries + run.length, block.num_keys + len(run.path) - shared)
             apart = _cost(block.num_queries, block.num_keys) + _cost(run.length, len(run.path))
-            if together <= apart + _CALL_COST[device_type]:
+            fits = block.num_queries + run.length <= _MAX_QUERIES[device_type]
+            if fits and together <= apart + _CALL_COST[device_type]:
                 block.add(run, shared)
                 continue
         blocks.append(_Block())
@@ -117,10 +132,12 @@ class TreeAttention:
         self.positions = torch.from_numpy(np.concatenate([run.depths for run in runs])).to(device)
         self._store = store
         self._blocks = _blocks(runs, device.type)
-        self._keys = torch.from_numpy(np.concatenate([block.keys() for block in self._blocks])).to(device)
         self._query_counts = [block.num_queries for block in self._blocks]
         self._key_counts = [block.num_keys for block in self._blocks]
+        self._keys: Tensor | None = None
         self._masks: dict[int | None, list[Tensor]] = {}
+        if sum(self._key_counts) <= _KEPT_KEYS_PER_TOKEN * len(self.positions) + _KEPT_KEYS:
+            self._keys = torch.from_numpy(np.concatenate([block.keys() for block in self._blocks])).to(device)
 
     def __call__(
         self,
@@ -132,29 +149,34 @@ class TreeAttention:
     ) -> Tensor:  # [tokens, heads, value_width]
         if self._store is not None:
             key, value = self._store(key, value)
+        queries = query.split(self._query_counts)
+        if self._keys is None:
+            attend = partial(checkpoint, _gather_and_attend, use_reentrant=False, preserve_rng_state=False)
+            attend = attend if torch.is_grad_enabled() else partial(_gather_and_attend)
+            pairs = zip(self._blocks, queries, strict=True)
+            return torch.cat([attend(block, part, key, value, scale, window) for block, part in pairs])
         if window not in self._masks:
-            self._masks[window] = [_additive(block.visible(window), query) for block in self._blocks]
-        # With key heads as the batch and the query heads that share one as heads, every SDPA kernel takes grouped
-        # queries together with a mask, and no key is copied for each head.
-        query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
-        keys, values = (
-            tensor.index_select(0, self._keys).transpose(0, 1)[:, None].split(self._key_counts, dim=2)
-            for tensor in (key, value)
-        )
-        heads = (-1, query.shape[1], -1, -1)
-        outputs = [
-            scaled_dot_product_attention(q, k.expand(heads), v.expand(heads), mask, scale=scale).permute(2, 0, 1, 3)
-            for q, k, v, mask in zip(
-                query.split(self._query_counts, dim=2), keys, values, self._masks[window], strict=True
-            )
-        ]
-        return torch.cat(outputs).flatten(1, 2)
+            self._masks[window] = [block.mask(window, query) for block in self._blocks]
+        keys, values = (tensor.index_select(0, self._keys).split(self._key_counts) for tensor in (key, value))
+        parts = zip(queries, keys, values, self._masks[window], strict=True)
+        return torch.cat([_attend_block(*part, scale) for part in parts])
 
 
-def _additive(visible: NDArray[np.bool_], like: Tensor) -> Tensor:
-    # SDPA would convert a boolean mask itself, but once per layer, and keep every copy for the backward pass.
-    hidden = torch.from_numpy(~visible).to(like.device)
-    return like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+def _gather_and_attend(
+    block: _Block, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+) -> Tensor:
+    keys = torch.from_numpy(block.keys()).to(key.device)
+    return _attend_block(
+        query, key.index_select(0, keys), value.index_select(0, keys), block.mask(window, query), scale
+    )
+
+
+def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    # With key heads as the batch and the query heads that share one as heads, every SDPA kernel takes grouped queries
+    # together with a mask, and no key is copied for each head.
+    query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
+    key, value = (tensor.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for tensor in (key, value))
+    return scaled_dot_product_attention(query, key, value, mask, scale=scale).permute(2, 0, 1, 3).flatten(1, 2)
 
 
 def _configured_window(layer: Any) -> int | None:

@@ -1,11 +1,21 @@
-"""From the tensors of a module to those of the Hugging Face layout, which has each expert's matrices apart."""
+"""Between a module's tensors and the Hugging Face layout, which vLLM and users load.
 
-from collections.abc import Iterable, Iterator
+They differ for a mixture of experts: the module stacks a layer's experts, and fuses their gate and up matrices, while
+the files have a tensor for each matrix of each expert.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
+
+from ramet.errors import ConfigError
+
+_EXPERT = re.compile(r"\.experts\.(\d+)\.")
+_LEFT_OVER = r"rotary_emb\.inv_freq$"
 
 
 class Entry(NamedTuple):
@@ -28,3 +38,70 @@ def manifest(module: Any, weights: Iterable[tuple[str, Tensor]]) -> list[Entry]:
         Entry(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
         for name, tensor in published(module, empty)
     ]
+
+
+class Reader:
+    """Gives parts of a module's tensors from `stored` ones, which must be exactly those that the module has."""
+
+    def __init__(self, module: Any, stored: Mapping[str, Tensor], model_name: str) -> None:
+        self._stored = stored
+        self._model_name = model_name
+        state = module.state_dict()
+        tied = getattr(module, "all_tied_weights_keys", None) or {}
+        self._parts = {name: self._parts_of(module, name, each) for name, each in state.items() if name not in tied}
+        shapes = {part.name: part.shape for parts in self._parts.values() for part in parts}
+        ignored = [_LEFT_OVER, *(module._keys_to_ignore_on_load_unexpected or ())]
+        unknown = stored.keys() - shapes.keys() - tied.keys()
+        self._refuse("it lacks", shapes.keys() - stored.keys())
+        self._refuse(
+            f"{type(module).__name__} has no place for",
+            {n for n in unknown if not any(re.search(i, n) for i in ignored)},
+        )
+        self._refuse(
+            "its config gives another shape to",
+            {n for n in stored if stored[n].shape != shapes.get(n, stored[n].shape)},
+        )
+        for name, source in tied.items():
+            self._parts[name] = self._parts[source]
+
+    def read(self, name: str, region: tuple[slice, ...]) -> Tensor:
+        """Of a layer's experts, only those in the region are read."""
+        parts = self._parts[name]
+        if len(parts) == 1:
+            return self._stored[parts[0].name][region]
+        experts = [torch.cat([self._stored[part.name] for part in each]) for each in _by_expert(parts)[region[0]]]
+        return torch.stack(experts)[(slice(None), *region[1:])]
+
+    def _parts_of(self, module: Any, name: str, weight: Tensor) -> list[Entry]:
+        if name in self._stored:
+            return [Entry(name, "", tuple(weight.shape))]
+        parts = manifest(module, [(name, weight)])
+        if [part.shape for part in parts] != [weight.shape] and not _is_stacked(module, name, weight):
+            raise ConfigError(f"cannot load the model {self._model_name!r} in shards: {name} is stored in another form")
+        return parts
+
+    def _refuse(self, problem: str, names: set[str]) -> None:
+        if names:
+            raise ConfigError(
+                f"cannot load the model {self._model_name!r}: {problem} {len(names)} weights, such as {min(names)}"
+            )
+
+
+def _by_expert(parts: Iterable[Entry]) -> list[list[Entry]]:
+    experts: dict[int, list[Entry]] = {}
+    for part in parts:
+        experts.setdefault(int(found[1]) if (found := _EXPERT.search(part.name)) else -1, []).append(part)
+    return [experts[number] for number in sorted(experts)]
+
+
+def _is_stacked(module: Any, name: str, weight: Tensor) -> bool:
+    """Whether `Reader.read` undoes what `published` does to the weight, tried on a small one."""
+    if weight.ndim != 3:
+        return False
+    trial = torch.arange(24.0).view(2, 4, 3)
+    parts = dict(published(module, [(name, trial)]))
+    experts = _by_expert(Entry(part, "", ()) for part in parts)
+    return len(experts) == 2 and all(
+        torch.equal(torch.cat([parts[part.name] for part in each]), expected)
+        for each, expected in zip(experts, trial, strict=True)
+    )

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from safetensors import SafetensorError
+from torch.nn import Parameter
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ramet.errors import ConfigError
@@ -52,11 +55,16 @@ def load_context_length(name: str) -> int | None:
 def load_skeleton(name: str) -> Any:
     """The module with its configs, but without memory for its weights."""
     config = _load_config(name)
-    with _reading(name), torch.device("meta"):
-        module = AutoModelForCausalLM.from_config(config)
+    # Not `torch.device("meta")`, which would also take the values of buffers such as rotary frequencies.
+    with _reading(name), register_module_parameter_registration_hook(_without_memory):  # type: ignore[arg-type]
+        module = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with suppress(OSError):
         module.generation_config = transformers.GenerationConfig.from_pretrained(name)
     return module
+
+
+def _without_memory(_: torch.nn.Module, __: str, weight: Parameter) -> Parameter:
+    return weight if weight.is_meta else Parameter(weight.to("meta"), weight.requires_grad)
 
 
 def _load_config(name: str) -> Any:
@@ -71,6 +79,12 @@ def folder_of_model(name: str) -> Path | None:
         found = str(Path(name, "config.json")) if Path(name).is_dir() else try_to_load_from_cache(name, "config.json")
         return Path(found).parent if isinstance(found, str) else None
     return None
+
+
+def fetch_weights(name: str) -> Path:
+    """The folder with the model's safetensors files, which are downloaded if need be."""
+    with _reading(name):
+        return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["model*.safetensors*"]))
 
 
 def load_module(name: str, dtype: torch.dtype) -> Any:
@@ -91,18 +105,24 @@ def load_module(name: str, dtype: torch.dtype) -> Any:
 def load_policy(settings: ModelSettings, name: str, *, trainable: bool) -> Policy:
     """Load the weights called `name`, which is the configured model or one of its checkpoints."""
     device = pick_device(settings)
-    module, adapter = load_module(settings.model_name if settings.lora else name, torch.float32), None
-    if settings.lora and name == settings.model_name:
-        adapter = lora.new_adapter(module, settings.lora, name)
-    elif settings.lora:
-        with _reading(name):
-            adapter = lora.saved_adapter(module, name)
+    module = load_module(settings.model_name if settings.lora else name, torch.float32)
+    adapter = add_adapter(module, settings, name)
     # Copy, because weights that stay mapped to their file would keep a deleted checkpoint on the disk, and sit at
     # other alignments than converted ones, which changes rounding.
     for parameter in module.parameters():
         parameter.data = parameter.data.to(device, copy=True)
     network = Network(module.to(device), share=settings.share_prefixes)
     return Policy(network, getattr(torch, precision_of(settings, device)), trainable=trainable, adapter=adapter)
+
+
+def add_adapter(module: Any, settings: ModelSettings, name: str) -> Any:
+    """With LoRA, the adapter in the checkpoint `name`, or a new one if that is the configured model."""
+    if settings.lora is None:
+        return None
+    if name == settings.model_name:
+        return lora.new_adapter(module, settings.lora, name)
+    with _reading(name):
+        return lora.saved_adapter(module, name)
 
 
 def declared_end_ids(module: Any, tokenizer: Any) -> frozenset[int]:
@@ -118,6 +138,14 @@ def save_model(module: Any, tokenizer: Any, folder: Path) -> None:
     """Write a folder that `from_pretrained` opens: weights, tokenizer, chat template and generation config."""
     _save_module(module, folder)
     tokenizer.save_pretrained(folder)
+
+
+def save_configs(module: Any, folder: Path, dtype: torch.dtype) -> None:
+    """All that `save_pretrained` writes beside weights of that type."""
+    config = copy(module.config)
+    config.dtype, config.architectures = dtype, [type(module).__name__.removeprefix("FSDP")]
+    config.save_pretrained(folder)
+    module.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def write_weights(policy: Policy, folder: Path) -> None:

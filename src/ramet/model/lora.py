@@ -1,6 +1,7 @@
 """Low-rank adapters, through `peft`. It changes a stock module in place, so all else treats that as any other."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,15 @@ def saved_adapter(module: Any, folder: str) -> Any:
     return _peft().PeftModel.from_pretrained(module, folder, is_trainable=True)
 
 
-def save_adapter(adapter: Any, folder: Path) -> None:
-    adapter.save_pretrained(folder, save_embedding_layers=False)
+def name_in_base(name: str) -> str:
+    """What a weight of an adapted module was called before."""
+    return name.replace(".base_layer.", ".")
+
+
+def save_adapter(adapter: Any, folder: Path, weights: Mapping[str, torch.Tensor] | None = None) -> None:
+    """`weights` stand in for the adapter's own, under their names in the adapted module."""
+    state = weights and {f"base_model.model.{name}": weight for name, weight in weights.items()}
+    adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # An empty model card.
 
 

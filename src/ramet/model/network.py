@@ -17,16 +17,19 @@ _TREE_LAYERS = {"full_attention", "sliding_attention"}
 
 
 class Network:
-    """Runs a float32 `module` on prefix trees if it is asked to and the module proves able; `shares` tells which."""
+    """Runs a `module` on prefix trees if it is asked to and the module proves able; `shares` tells which.
 
-    def __init__(self, module: Any, *, share: bool = True) -> None:
+    `device` is where it computes, if its weights are kept somewhere else.
+    """
+
+    def __init__(self, module: Any, *, share: bool = True, device: torch.device | None = None) -> None:
         # Evaluation mode for good: with dropout, the learner's distribution would not be the sampler's.
         self.module = module.eval()
-        self.device: torch.device = module.device
+        self.device: torch.device = device or module.device
         self._head: torch.nn.Module = module.get_output_embeddings()
         self.shares = False
         with torch.no_grad():
-            self._head_is_last = self._check_head()
+            self.head_is_last = self._check_head()
             obstacle = self._switch_to_trees() if share else None
         if obstacle:
             logger.warning(
@@ -54,7 +57,7 @@ class Network:
         return seen[0], output
 
     def logits(self, hidden: Tensor) -> Tensor:  # [tokens, width] -> float32 [tokens, vocabulary]
-        logits: Tensor = self._head(hidden) if self._head_is_last else self._through_module(hidden)
+        logits: Tensor = self._head(hidden) if self.head_is_last else self._through_module(hidden)
         return logits.float()
 
     def _call(self, token_ids: Tensor, before_head: Callable[[Tensor], Tensor], **arguments: Any) -> Any:
@@ -88,7 +91,8 @@ class Network:
         try:
             self.module.set_attn_implementation(IMPLEMENTATION)
             found = self.on_tree(token_ids, TreeAttention(runs, self.device))[branch]
-            self.shares = bool((found - expected).norm() <= 1e-4 * expected.norm())
+            rounding = 1e-4 if found.dtype == torch.float32 else 0.1
+            self.shares = bool((found - expected).norm() <= rounding * expected.norm())
             return None if self.shares else "a trial tree gave other values than a plain pass"
         except Exception as error:
             return f"a trial tree failed ({describe(error)})"

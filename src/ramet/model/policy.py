@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,7 +34,9 @@ class Policy:
         self.calls = 0
         self.masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="ramet-model")
+        # The current GPU is each thread's own, and collectives on Python objects go through it.
+        on_device = partial(torch.cuda.set_device, network.device) if network.device.index is not None else None
+        self._thread = ThreadPoolExecutor(1, "ramet-model", on_device)
         self._changing = {name for name, each in network.module.named_parameters() if each.requires_grad or not adapter}
         # Parameters only: buffers such as rotary frequencies must stay in float32.
         for name, parameter in network.module.named_parameters():
@@ -53,6 +56,9 @@ class Policy:
     def weights(self) -> dict[str, Tensor]:
         """Those that training changes, as the network computes with them."""
         return {name: each.detach() for name, each in self.network.module.named_parameters() if name in self._changing}
+
+    async def snapshot(self) -> Mapping[str, Tensor]:
+        return self.weights()
 
     @torch.no_grad()
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:

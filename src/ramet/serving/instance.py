@@ -24,12 +24,12 @@ from ramet.envs.shards.instance import REPORT_PERIOD_S, Report
 from ramet.envs.shards.parts import Contents, Parts
 from ramet.errors import NotScored, RametError, RunError
 from ramet.fleet.launcher import Fleet, Server
-from ramet.fleet.placement import ADDRESS_VARIABLE, NODE_VARIABLE
+from ramet.fleet.placement import ADDRESS_VARIABLE
 from ramet.fleet.process import Output
 from ramet.loops import all_of, run_async, within
 from ramet.web.client import Client, Unreachable, raise_file_limit
 from ramet.web.relay import Relay
-from ramet.web.server import Refusal, serving
+from ramet.web.server import NODE_VARIABLE, Refusal, serving
 
 RUN_VARIABLE, RUN_TOKEN_VARIABLE = "RAMET_RUN_URL", "RAMET_RUN_TOKEN"
 

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 TOKEN_VARIABLE = "RAMET_TOKEN"
+NODE_VARIABLE, LOCAL_NODE = "RAMET_NODE", "local"
+"""Tells a placed process the id of its Ray node, or that it has none."""
 MAX_BODY_BYTES = 32 << 20
 HEALTH_PATHS = ("/", "/health", "/healthz", "/livez", "/readyz")
 

@@ -1,5 +1,6 @@
 """An engine with its own copy of the weights, which samples on while the learner changes them."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Protocol
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ramet.engines.base import Request
 from ramet.errors import RunError
-from ramet.model.policy import Policy, checksum
+from ramet.model.policy import checksum
 from ramet.records import Turn
 
 
@@ -25,13 +26,19 @@ class Receiver(Protocol):
         """Sample as `version` from now on, with these weights if any are given. Returns the checksum of all it has."""
 
 
+class Original(Protocol):
+    async def snapshot(self) -> Mapping[str, Tensor]:
+        """The learner's weights that training changes, in the type that it computes in."""
+
+
 class OwnCopy:
     """An `Engine`. Sampling stops only while the weights are copied, and a version counts only once they match."""
 
-    def __init__(self, receiver: Receiver, source: Policy) -> None:
+    def __init__(self, receiver: Receiver, original: Original) -> None:
         self._receiver = receiver
-        self._source = source
+        self._original = original
         self._version: int | None = None
+        self._checksum = 0
 
     @property
     def busy_seconds(self) -> float:
@@ -46,10 +53,12 @@ class OwnCopy:
     @asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
         yield
-        weights = self._source.weights()
+        weights = None
+        if version != self._version:
+            weights = await self._original.snapshot()
+            self._checksum = await asyncio.to_thread(checksum, weights)
         # Both were loaded from one folder, so the first version needs no copy.
-        confirmed = await self._receiver.load(version, None if self._version in (None, version) else weights)
-        if confirmed != await self._source.compute(checksum, weights):
+        if self._checksum != await self._receiver.load(version, None if self._version is None else weights):
             raise RunError(
                 f"the sampler does not hold the learner's weights of version {version}, so its update was lost"
             )

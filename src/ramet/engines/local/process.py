@@ -5,11 +5,9 @@ Calls go over that private socket. Those of one pass of the event loop travel to
 
 import asyncio
 import os
-import pickle
 import shutil
 import signal
 import socket
-import struct
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -26,37 +24,13 @@ from ramet.engines.base import Request
 from ramet.engines.local.engine import LocalEngine
 from ramet.errors import RametError, RunError, describe
 from ramet.records import Turn
-
-_HEADER = struct.Struct("!Q")
-
-
-class _Channel:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self.writer = reader, writer
-        self._outbox: list[Any] = []
-
-    def send(self, message: Any) -> None:
-        if not self._outbox:
-            asyncio.get_running_loop().call_soon(self._flush)
-        self._outbox.append(message)
-
-    async def messages(self) -> AsyncIterator[Any]:
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            while True:
-                (size,) = _HEADER.unpack(await self._reader.readexactly(_HEADER.size))
-                for message in pickle.loads(await self._reader.readexactly(size)):
-                    yield message
-
-    def _flush(self) -> None:
-        data, self._outbox = pickle.dumps(self._outbox), []
-        if not self.writer.is_closing():
-            self.writer.write(_HEADER.pack(len(data)) + data)
+from ramet.web.channel import Channel
 
 
 class EngineProcess:
     """A `Receiver`."""
 
-    def __init__(self, channel: _Channel, process: asyncio.subprocess.Process, folder: str) -> None:
+    def __init__(self, channel: Channel, process: asyncio.subprocess.Process, folder: str) -> None:
         self.busy_seconds = 0.0
         self._channel = channel
         self._process = process
@@ -79,7 +53,7 @@ class EngineProcess:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,
             )
-        engine = cls(channel := _Channel(*await asyncio.open_connection(sock=ours)), process, folder)
+        engine = cls(channel := Channel(*await asyncio.open_connection(sock=ours)), process, folder)
         listening = asyncio.create_task(engine._listen())
         try:
             await engine._call("build", build)
@@ -136,7 +110,7 @@ class EngineProcess:
 class _Child:
     engine: LocalEngine | None = None
 
-    def __init__(self, channel: _Channel) -> None:
+    def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._jobs: dict[int, asyncio.Task[None]] = {}
 
@@ -163,7 +137,7 @@ class _Child:
 
 
 async def _main(descriptor: int, folder: str) -> None:
-    await _Child(_Channel(*await asyncio.open_connection(sock=socket.socket(fileno=descriptor)))).serve()
+    await _Child(Channel(*await asyncio.open_connection(sock=socket.socket(fileno=descriptor)))).serve()
     shutil.rmtree(folder, ignore_errors=True)  # The run may have been killed.
     os._exit(0)  # Without waiting for a forward pass.
 

@@ -1,0 +1,59 @@
+"""Loads a rank's shard of a model. The module is built on the meta device, so no rank ever holds all of it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ramet.errors import ConfigError
+from ramet.learner.sharded.mesh import KEY, Mesh, replace_tensor, spread
+from ramet.learner.sharded.shards import own_part, region_of
+from ramet.model import layout, lora
+from ramet.model.loading import add_adapter, fetch_weights, load_skeleton, precision_of
+from ramet.model.network import Network
+from ramet.model.policy import Policy
+from ramet.model.settings import ModelSettings
+from ramet.model.stored import Stored
+
+
+def load_shard(settings: ModelSettings, name: str, mesh: Mesh, *, trainable: bool) -> Policy:
+    """As `load_policy` does. The policy's `masters` are this rank's shards."""
+    base, dtype = settings.model_name if settings.lora else name, getattr(torch, precision_of(settings, mesh.device))
+    module = load_skeleton(base)
+    reader = layout.Reader(module, Stored(fetch_weights(base), "model"), base)
+    adapter, given = None, {}
+    if settings.lora:
+        # An adapter is made where its layer is. The layers' memory is never touched, and so costs nothing.
+        _move(module, "cpu")
+        adapter = add_adapter(module, settings, name)
+        given = {name: each.detach() for name, each in module.named_parameters() if each.requires_grad}
+        _move(module, "meta")
+    if not trainable:
+        for weight in module.requires_grad_(False).parameters():
+            weight.data = weight.data.to(dtype)
+
+    spread(module, mesh, dtype)
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    module.to_empty(device="cpu" if mesh.settings.cpu_offload else mesh.device)
+    for key, buffer in buffers.items():
+        replace_tensor(module, key, buffer.to(mesh.device))
+    for key, tensor in module.state_dict().items():
+        if (part := own_part(tensor)).numel():
+            region = region_of(tensor)
+            part.copy_(given[key][region] if key in given else reader.read(lora.name_in_base(key), region))
+
+    network = Network(module, device=mesh.device)
+    module.reshard()
+    if not network.shares or not network.head_is_last:
+        obstacle = "it changes its logits after the output head" if network.shares else "it cannot run on a prefix tree"
+        raise ConfigError(f"{KEY}: {type(module).__name__} cannot be sharded, as {obstacle}")
+    return Policy(network, torch.float32 if trainable else dtype, trainable=trainable, adapter=adapter)
+
+
+def _move(module: Any, device: str) -> None:
+    """Give the weights new memory, and leave the buffers and the ties as they are."""
+    moved: dict[Tensor, Tensor] = {}
+    for name, weight in list(module.named_parameters(remove_duplicate=False)):
+        if weight not in moved:
+            moved[weight] = torch.nn.Parameter(torch.empty(weight.shape, device=device), weight.requires_grad)
+        replace_tensor(module, name, moved[weight])

@@ -1,0 +1,147 @@
+"""A rank's process. It runs the calls of the run one after another, and exits once the run hangs up."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import pickle
+import signal
+import socket
+import struct
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from ramet.errors import ConfigError, LearnerLost, RametError, RunError, describe
+from ramet.learner.local import is_out_of_memory
+from ramet.learner.passes import Objective
+from ramet.learner.sharded.job import GREETING, TICKET_VARIABLE, Job, Ticket
+from ramet.learner.sharded.learner import RankLearner
+from ramet.learner.sharded.loading import load_shard
+from ramet.learner.sharded.mesh import KEY, make_mesh
+from ramet.learner.sharded.source import RankSource
+from ramet.model.loading import pick_device, precision_of
+from ramet.model.policy import Policy
+from ramet.model.source import Gpu, gpus_at
+from ramet.web.channel import Channel
+from ramet.web.server import LOCAL_NODE, NODE_VARIABLE
+
+logger = logging.getLogger(__name__)
+
+_PULSE_S = 1.0
+_GET_ADDRESS = 0x8915  # SIOCGIFADDR
+
+
+class _Rank:
+    def __init__(self, ticket: Ticket, channel: Channel) -> None:
+        self._ticket = ticket
+        self._channel = channel
+        self._policy: Policy | None = None
+        self._turn = asyncio.Lock()
+
+    async def serve(self) -> None:
+        tasks = {asyncio.create_task(self._pulse())}
+        async for number, call in self._channel.messages():
+            tasks.add(task := asyncio.create_task(self._answer(number, call)))
+            task.add_done_callback(tasks.discard)
+
+    async def _pulse(self) -> None:
+        while True:
+            await asyncio.sleep(_PULSE_S)
+            self._channel.send((None, self._policy.calls if self._policy else 0))
+
+    async def _answer(self, number: int, call: bytes) -> None:
+        async with self._turn:
+            try:
+                method, arguments, keywords = pickle.loads(call)
+                value = await self._run(method, *arguments, **keywords)
+                # All ranks find the same, so only the first says what.
+                self._channel.send((number, value if method == "start" or not self._ticket.rank else None))
+            except Exception as error:
+                logger.exception("A call has failed.")
+                self._channel.send((number, _in_words(error, self._ticket.rank)))
+
+    async def _run(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        if self._policy is None:
+            return await asyncio.to_thread(self._start, *arguments)
+        if method in ("measure", "train", "save"):
+            value = await getattr(self._learner, method)(*arguments, **keywords)
+        else:
+            value = await self._policy.compute(getattr(self._source, method), *arguments)
+        await self._policy.compute(self._policy.network.module.reshard)
+        return value
+
+    def _start(self, job: Job, store_port: int) -> list[Gpu]:
+        ticket, settings = self._ticket, job.learner.dtensor_v2_cfg
+        if not job.run_dir.is_dir():
+            raise ConfigError(f"run_dir: {socket.gethostname()} has no {job.run_dir}, which every rank must share")
+        device, backend = pick_device(job.model), "gloo"
+        if device.type == "cuda":
+            torch.cuda.set_device(device := torch.device("cuda", ticket.gpu))
+            backend = "cpu:gloo,cuda:nccl"
+        timeout = timedelta(seconds=settings.timeout_s)
+        store = dist.TCPStore(ticket.host, store_port, timeout=timeout)  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=ticket.rank, world_size=settings.world_size, timeout=timeout)
+
+        mesh = make_mesh(settings, device)
+        policy, reference = load_shard(job.model, job.weights, mesh, trainable=True), None
+        if job.loss.reference_policy_kl_penalty and not job.model.lora:
+            reference = load_shard(job.model, job.model.model_name, mesh, trainable=False).network
+        objective = Objective(job.loss, job.sampling, reference)
+        self._learner = RankLearner(policy, job.tokenizer, job.learner, objective, job.total_steps, mesh)
+        if job.checkpoint:
+            self._learner.restore(job.checkpoint)
+        self._source = RankSource(policy, getattr(torch, precision_of(job.model, device)))
+        self._policy = policy
+        node = os.environ.get(NODE_VARIABLE, LOCAL_NODE)
+        return gpus_at(device, None if node == LOCAL_NODE else node)
+
+
+def _in_words(error: Exception, rank: int) -> Exception:
+    if isinstance(error, RametError):
+        return error
+    if is_out_of_memory(error):
+        return RunError(
+            f"rank {rank} of the learner ran out of memory. Lower policy.micro_batch_tokens, or set "
+            f"policy.activation_checkpointing or {KEY}.cpu_offload, or use more ranks ({describe(error):.200})"
+        )
+    # gloo raises a plain `RuntimeError`.
+    if isinstance(error, dist.DistError) or "gloo" in str(error):
+        return LearnerLost(f"rank {rank} of the learner has lost the others ({describe(error):.300})")
+    return RunError(f"rank {rank} of the learner failed: {describe(error)}")
+
+
+def _interface_with(address: str) -> str | None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                found = fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(found[20:24]) == address:
+                    return name
+    return None
+
+
+async def _serve(ticket: Ticket) -> None:
+    reader, writer = await asyncio.open_connection(ticket.host, ticket.port)
+    # The ranks listen only where they reach the run, which on one machine is loopback.
+    if interface := _interface_with(writer.get_extra_info("sockname")[0]):
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, interface)
+    writer.write(GREETING.pack(ticket.token.encode(), ticket.rank))
+    await _Rank(ticket, Channel(reader, writer)).serve()
+    os._exit(0)  # Without waiting for a collective that will never end.
+
+
+def main(ticket: Ticket) -> NoReturn:
+    # A job scheduler signals every process, and the run still needs this one to finish its step and to save.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    asyncio.run(_serve(ticket))
+    raise AssertionError
+
+
+if __name__ == "__main__":
+    main(Ticket.read(os.environ.pop(TICKET_VARIABLE)))

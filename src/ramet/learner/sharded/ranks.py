@@ -1,0 +1,195 @@
+"""The sharded learner, as the run sees it.
+
+Every call goes to every rank, in one order. It returns once all have answered, and fails as soon as one fails or is
+gone. The ranks may then be anywhere in a collective, so every later call fails in the same way.
+"""
+
+import asyncio
+import hmac
+import pickle
+import secrets
+import shutil
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any, Self, TypeAlias, TypeVar, cast
+
+from torch import Tensor
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from ramet.errors import LearnerLost, RametError, RunError
+from ramet.learner.base import Update
+from ramet.learner.sharded.job import GREETING, Job, Ticket
+from ramet.learner.sharded.source import COPY_STEM, Outcome
+from ramet.loops import cancel, within
+from ramet.model.layout import Entry
+from ramet.model.source import Gpu
+from ramet.model.stored import Stored
+from ramet.records import Sample
+from ramet.web.channel import Channel
+
+T = TypeVar("T")
+
+Start: TypeAlias = Callable[[Ticket, int], Awaitable[str]]
+"""Runs a rank's process until it ends, and says how it has."""
+
+_CAUSE_S = 2.0
+
+
+@dataclass(slots=True)
+class _Call:
+    answers: dict[int, Any] = field(default_factory=dict)
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Ranks:
+    """A `Learner`, and a `Source` of its weights. `calls` rises while the ranks compute."""
+
+    def __init__(self, job: Job) -> None:
+        self.is_adapter = job.model.lora is not None
+        self.gpus: list[Gpu] = []
+        self.calls = 0
+        self._size = job.learner.dtensor_v2_cfg.world_size
+        self._copy = job.run_dir / "sampler"
+        self._token = secrets.token_hex(16)
+        self._channels: dict[int, Channel] = {}
+        self._joined = _Call()
+        self._open = {0: self._joined}
+        self._numbers = count(1)
+        self._failure: RametError | None = None
+        self._endings: list[asyncio.Task[None]] = []
+
+    @classmethod
+    @asynccontextmanager
+    async def running(cls, job: Job, host: str, start: Start) -> AsyncIterator[Self]:
+        """`host` is the address at which the ranks reach this machine."""
+        ranks, timeout_s = cls(job), job.learner.dtensor_v2_cfg.timeout_s
+        async with AsyncExitStack() as stack:
+            stack.callback(shutil.rmtree, ranks._copy, ignore_errors=True)
+            server = await asyncio.start_server(ranks._admit, host, 0, backlog=4096)
+            stack.callback(server.close)
+            ticket = Ticket(host, server.sockets[0].getsockname()[1], ranks._token)
+            lives = [asyncio.create_task(ranks._live(rank, start(ticket, rank))) for rank in range(ranks._size)]
+            stack.push_async_callback(cancel, lives)
+            stack.callback(ranks._hang_up)
+            store = _store_at(host)
+            try:
+                await within(timeout_s, ranks._answers(ranks._joined))
+                server.close()
+                ranks.gpus = [gpu for own in await ranks._ask_all("start", job, store.port) for gpu in own]
+            except TimeoutError as error:
+                absent = sorted(set(range(ranks._size)) - ranks._channels.keys())
+                raise RunError(f"the learner's ranks {absent} did not start within {timeout_s:g} s") from error
+            except LearnerLost as error:
+                raise RunError(f"the learner could not start: {error}") from None
+            yield ranks
+
+    async def measure(self, samples: Sequence[Sample]) -> list[Sample]:
+        return list(await self._ask("measure", samples))
+
+    async def train(self, samples: Sequence[Sample], step: int) -> Update:
+        update: Update = await self._ask("train", samples, step)
+        return update
+
+    async def save(self, folder: Path, *, optimizer: bool) -> None:
+        await self._ask("save", folder, optimizer=optimizer)
+
+    async def write(self, folder: Path) -> None:
+        await self._ask("write", folder)
+
+    async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
+        return list(await self._ask("logprobs", token_ids))
+
+    async def manifest(self) -> list[Entry]:
+        return list(await self._ask("manifest"))
+
+    async def hand(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
+        outcome: Outcome[T] = await self._ask("hand", taker)
+        return _result(outcome)
+
+    async def call(self, function: Callable[[], T]) -> T:
+        outcome: Outcome[T] = await self._ask("call", function)
+        return _result(outcome)
+
+    async def free_memory(self) -> None:
+        await self._ask("free_memory")
+
+    async def snapshot(self) -> Mapping[str, Tensor]:
+        """As `Policy.snapshot`. It holds until the next one."""
+        shutil.rmtree(self._copy, ignore_errors=True)
+        await self._ask("write_copy", self._copy)
+        return Stored(self._copy, COPY_STEM)
+
+    async def _ask(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        return (await self._ask_all(method, *arguments, **keywords))[0]
+
+    async def _ask_all(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
+        if self._failure is not None:
+            raise self._failure
+        message = (number := next(self._numbers)), pickle.dumps((method, arguments, keywords))
+        call = self._open[number] = _Call()
+        for channel in self._channels.values():
+            channel.send(message)
+        return await self._answers(call)
+
+    async def _answers(self, call: _Call) -> list[Any]:
+        await call.done.wait()
+        if self._failure is not None:
+            raise self._failure
+        return [call.answers[rank] for rank in range(self._size)]
+
+    async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(TimeoutError, asyncio.IncompleteReadError, OSError):
+            token, rank = GREETING.unpack(await within(60, reader.readexactly(GREETING.size)))
+            if hmac.compare_digest(token, self._token.encode()):
+                await self._listen(rank, Channel(reader, writer))
+        writer.close()
+
+    async def _listen(self, rank: int, channel: Channel) -> None:
+        self._channels[rank] = channel
+        self._note(0, rank, None)
+        async for number, value in channel.messages():
+            if number is None:
+                self.calls = max(self.calls, value)
+            elif isinstance(value, RametError):
+                self._fail(value, 2 * _CAUSE_S if isinstance(value, LearnerLost) else 0)
+            else:
+                self._note(number, rank, value)
+        self._fail(LearnerLost(f"rank {rank} of the learner has died"), _CAUSE_S)
+
+    def _note(self, number: int, rank: int, value: Any) -> None:
+        (call := self._open[number]).answers[rank] = value
+        if len(call.answers) == self._size:
+            self._open.pop(number).done.set()
+
+    async def _live(self, rank: int, life: Awaitable[str]) -> None:
+        self._fail(LearnerLost(f"rank {rank} of the learner {await life}"))
+
+    def _fail(self, failure: RametError, after_s: float = 0) -> None:
+        """One fault shows in many ways. Those that tell less wait, so that the one that names the cause comes first."""
+        if after_s:
+            asyncio.get_running_loop().call_later(after_s, self._fail, failure)
+            return
+        self._failure = self._failure or failure
+        for call in self._open.values():
+            call.done.set()
+
+    def _hang_up(self) -> None:
+        for channel in self._channels.values():
+            channel.writer.transport.abort()
+
+
+def _result(outcome: Outcome[T]) -> T:
+    if outcome[1] is not None:
+        raise outcome[1]
+    return cast(T, outcome[0])
+
+
+def _store_at(host: str) -> Any:
+    """Where the ranks meet. Left to itself, it would listen on every interface."""
+    listener = socket.create_server((host, 0), backlog=4096)
+    port = listener.getsockname()[1]
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

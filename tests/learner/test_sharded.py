@@ -1,0 +1,155 @@
+"""Any mesh must give what one process gives, and write what plain `transformers` reads."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from ramet import ConfigError
+from ramet.learner.tree import deal, pack
+from ramet.model import layout
+from ramet.model.loading import load_skeleton
+from ramet.model.stored import Stored
+from support.models import VOCABULARY, flat, relative_error, tiny_module
+from support.ranks import STEPS, Case, in_ranks, take_steps
+from support.samples import random_samples, sample
+
+KL = {"reference_policy_kl_penalty": 0.5}
+RECOMPUTED = {"activation_checkpointing": True}
+TWICE = {"passes_per_batch": 2}
+
+
+@pytest.fixture
+def dense(tmp_path):
+    """Its head is tied, and no number of ranks divides its vocabulary."""
+    tiny_module("qwen3", tie_word_embeddings=True, vocab_size=VOCABULARY + 1).save_pretrained(tmp_path / "dense")
+    return tmp_path / "dense"
+
+
+@pytest.fixture
+def moe(tmp_path):
+    tiny_module("qwen3-moe").save_pretrained(tmp_path / "moe")
+    return tmp_path / "moe"
+
+
+def opened(folder):
+    """Its weights and its logits for one text."""
+    module, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not found["missing_keys"] and not found["unexpected_keys"]
+    return flat(module.parameters()), module(torch.arange(5, 25)[None]).logits
+
+
+def compare(cases, folder, tolerance=1e-4):
+    """Three steps in ranks against three in this process."""
+    for name, found in in_ranks(cases, folder).items():
+        case, plain = cases[name], folder / f"plain {name}"
+        expected = take_steps(replace(case, resumed=None), plain, sharded=False)[-len(found) :]
+        for key in ("loss", "grad_norm", "kl_penalty", "approx_entropy", "probs_ratio_max"):
+            values, wanted = ([step[key] for step in steps] for steps in (found, expected))
+            assert values == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10), (name, key)
+        (weights, logits), (wanted, wanted_logits) = (
+            opened(each / str(STEPS) / "model") for each in (folder / name, plain)
+        )
+        before = opened(plain / "1" / "model")[0]
+        assert relative_error(weights - before, wanted - before) < 10 * tolerance, name
+        assert relative_error(logits.detach(), wanted_logits.detach()) < tolerance, name
+
+
+@pytest.mark.slow
+def test_every_mesh_equals_one_process_and_resumes_on_any_other(dense, moe, tmp_path):
+    two = {
+        "fsdp": Case(dense, (2, 1, 1)),
+        "tensor": Case(dense, (1, 2, 1)),
+        "fsdp, offloaded, with a reference": Case(dense, (2, 1, 1), RECOMPUTED | TWICE, KL, offload=True),
+        "fsdp, lora": Case(dense, (2, 1, 1), {"lora": {"dim": 3}}, KL),
+        "moe, fsdp": Case(moe, (2, 1, 1)),
+        "moe, tensor": Case(moe, (1, 2, 1)),
+        "moe, experts": Case(moe, (2, 1, 2)),
+        "moe, tensor and experts": Case(moe, (1, 2, 2)),
+    }
+    compare(two, tmp_path / "2")
+
+    def saved(name):
+        return tmp_path / "2" / name / str(STEPS - 1)
+
+    four = {
+        "fsdp": Case(dense, (4, 1, 1)),
+        "fsdp and tensor": Case(dense, (2, 2, 1)),
+        "moe, experts": Case(moe, (4, 1, 4)),
+        "moe, fsdp and experts": Case(moe, (4, 1, 2), RECOMPUTED),
+        "moe, all three": Case(moe, (2, 2, 2), TWICE, KL),
+        "moe, experts across tensor groups": Case(moe, (2, 2, 4), RECOMPUTED),
+        "resumed": Case(dense, (2, 2, 1), resumed=saved("fsdp")),
+        "resumed from one process": Case(dense, (4, 1, 1), resumed=saved("plain fsdp")),
+        "moe, resumed": Case(moe, (2, 2, 2), resumed=saved("moe, experts")),
+        "lora, resumed": replace(two["fsdp, lora"], mesh=(4, 1, 1), resumed=saved("fsdp, lora")),
+    }
+    compare(four, tmp_path / "4")
+
+    for name in ("tensor", "moe, experts"):
+        take_steps(replace(two[name], resumed=saved(name)), tmp_path / "1" / name, sharded=False)
+        found, expected = (opened(tmp_path / ranks / name / str(STEPS) / "model")[0] for ranks in "12")
+        before = opened(saved(name) / "model")[0]
+        assert relative_error(found - before, expected - before) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_rank_computes_in_bfloat16_and_updates_in_float32(dense, moe, tmp_path, device):
+    policy = {"precision": "bfloat16", "device": device, "optimizer": {"lr": 1e-5}}
+    cases = {"dense": Case(dense, policy=policy, loss=KL), "moe": Case(moe, policy=policy, offload=True)}
+    for name, found in in_ranks(cases, tmp_path / "ranks").items():
+        expected = take_steps(cases[name], tmp_path / f"plain {name}", sharded=False)
+        assert found[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=0.05)
+        change = opened(tmp_path / "ranks" / name / "1" / "model")[0] - opened(cases[name].model)[0]
+        assert change.abs().median() == pytest.approx(1e-5, rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_ranks_get_every_sample_once_in_equally_many_rounds(seed):
+    random = Random(seed)
+    samples, budget, ranks = random_samples(random), random.randint(1, 80), random.randint(1, 5)
+    dealt = deal(samples, budget, ranks)
+    batches = [batch for own in dealt for batch in own]
+    assert sorted(index for batch in batches for index in batch) == list(range(len(samples)))
+    assert len({len(own) for own in dealt}) == 1 and all(dealt[0])
+    for batch in (batch for batch in batches if len(batch) > 1):
+        assert len(pack([samples[index] for index in batch], share=True).token_ids) <= budget
+
+
+def test_ranks_are_balanced_by_distinct_tokens_and_not_by_rollouts():
+    shared = [sample([1] * 80, [rollout, 1, 2]) for rollout in range(10)]
+    apart = [sample([2 + rollout] * 48, [1, 2, 3]) for rollout in range(2)]
+    assert sorted(deal(shared + apart, 1000, 2)) == [[list(range(10))], [[10, 11]]]
+
+
+def test_state_dicts_convert_both_ways(moe):
+    module, stored = tiny_module("qwen3-moe"), load_file(moe / "model.safetensors")
+    published = dict(layout.published(module, module.state_dict().items()))
+    assert "model.layers.1.mlp.experts.3.up_proj.weight" in published and published.keys() == stored.keys()
+    assert all(torch.equal(published[name], stored[name]) for name in stored)
+    reader = layout.Reader(load_skeleton(str(moe)), stored, "moe")
+    for name, weight in module.state_dict().items():
+        region = (slice(1, 3), slice(2, None))[: weight.ndim]
+        assert torch.equal(reader.read(name, region), weight[region])
+
+
+EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda tensors: tensors.pop(EXPERT), f"lacks 1 weights, such as {EXPERT}"),
+        (lambda tensors: tensors.update(value_head=torch.ones(1)), "no place for 1 weights, such as value_head"),
+        (lambda tensors: tensors.update({EXPERT: torch.ones(1)}), f"another shape to 1 weights, such as {EXPERT}"),
+    ],
+    ids=["missing", "unknown", "misshapen"],
+)
+def test_a_wrong_tensor_is_an_error(moe, change, words):
+    change(tensors := load_file(moe / "model.safetensors"))
+    save_file(tensors, moe / "other.safetensors")
+    with pytest.raises(ConfigError, match=words):
+        layout.Reader(load_skeleton(str(moe)), Stored(moe, "other"), "moe")

@@ -1,0 +1,73 @@
+"""Whole runs with a sharded learner: on this machine, and under torchrun."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from ramet import ConfigError, RunError
+from support import vllm
+from support.models import tiny_module, tiny_tokenizer
+from support.sharded import KILLING, SMOOTH, TWO_RANKS, assert_same
+
+STEPS = ["grpo.max_num_steps=4", "data.shuffle=false", "checkpointing={save_period: 2}", SMOOTH]
+
+
+@pytest.mark.slow
+def test_a_dead_rank_takes_the_run_back_to_its_checkpoint_and_changes_nothing(project):
+    expected = project.train("run_dir=plain", *STEPS)
+    project.use(KILLING)
+    run = project.train(TWO_RANKS, *STEPS)
+    assert "goes back to its last checkpoint, because rank 1 of the learner exited with code 137" in run.log()
+    assert "Resuming from" in run.log() and len(run.accounted()) == 12
+    assert_same(run, expected)
+    assert set((project.path / "listening").read_text().split()) == {"127.0.0.1"}
+    assert not psutil.Process().children() and not (run.path / "sampler").exists()
+
+
+@pytest.mark.slow
+def test_without_restarts_a_dead_rank_ends_the_run_and_one_process_resumes_it(project):
+    expected = project.train("run_dir=plain", *STEPS)
+    project.use(KILLING)
+    with pytest.raises(RunError, match="rank 1 of the learner exited"):
+        project.train(TWO_RANKS, "policy.dtensor_v2_cfg.max_restarts=0", *STEPS)
+    assert project.run.checkpoints() == ["step_2"] and not psutil.Process().children()
+    assert_same(project.train(*STEPS), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.ray  # For its network: torchrun's own store listens on every interface.
+def test_experts_under_torchrun_train_with_vllm(project):
+    tiny_module("qwen3-moe", scale=0.1).save_pretrained(model := project.path / "moe")
+    tiny_tokenizer().save_pretrained(model)
+    with vllm.StandIn(model) as server:
+        generation = {"backend": "vllm_http", "max_new_tokens": 4, "vllm_cfg": {"urls": [server.url]}}
+        policy = {"model_name": str(model), "device": "cpu", "optimizer": {"lr": 0.01}, "generation": generation}
+        project.configure(policy=policy)
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+        train = ["-m", "ramet", "train", project.config, TWO_RANKS, "policy.dtensor_v2_cfg.expert_parallel_size=2"]
+        result = subprocess.run([*torchrun, *train], capture_output=True, text=True, timeout=250)
+    assert result.returncode == 0, result.stderr
+    run = project.run
+    assert max(run.column("token_mult_prob_error")) < 1.001 and min(run.column("grad_norm")) > 0
+    assert len(run.accounted()) == 6 and run.checkpoints() == ["step_2"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "others", "words"),
+    [
+        ("data_parallel_size: 3, expert_parallel_size: 2", [], "must divide the number of ranks.*which is 3"),
+        ("tensor_parallel_size: 4, expert_parallel_size: 2", [], "a multiple of tensor_parallel_size"),
+        ("tensor_parallel_size: 4", [], r"is 4, which does not divide the model's num_key_value_heads \(2\)"),
+        ("data_parallel_size: 2, expert_parallel_size: 2", [], "LlamaForCausalLM has no plan"),
+        ("tensor_parallel_size: 2", ["policy.lora={}"], "LoRA"),
+        ("cpu_offload: true", [], "has no effect on a CPU"),
+        ("data_parallel_size: 2", ["policy.share_prefixes=false"], "share_prefixes"),
+        ("data_parallel_size: 2", ["policy.device=cuda:1"], "each rank has a GPU of its own"),
+    ],
+)
+def test_an_impossible_mesh_is_refused_before_a_rank_starts(project, settings, others, words):
+    with pytest.raises(ConfigError, match=words):
+        project.train(f"policy.dtensor_v2_cfg={{enabled: true, {settings}}}", *others)
+    assert not list(project.run.path.glob("logs/rank*"))
