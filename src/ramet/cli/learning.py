@@ -27,7 +27,7 @@ from ramet.learner.sharded.job import TICKET_VARIABLE, Job, Ticket
 from ramet.model.loading import load_policy, load_skeleton, pick_device, precision_of
 from ramet.model.policy import Policy
 from ramet.model.source import PolicySource, Source
-from ramet.settings import Conflicts, secrets_in
+from ramet.settings import secrets_in
 from ramet.web.server import LOOPBACK
 
 logger = logging.getLogger(__name__)
@@ -62,8 +62,6 @@ def check_launch(run: Run) -> None:
     """Refuse ranks that cannot be started, before anything else is."""
     config, settings = run.inputs.config, run.inputs.config.policy.dtensor_v2_cfg
     ranks = f"data_parallel_size times tensor_parallel_size is {settings.world_size}"
-    if problems := [f"policy.{key}: {why}" for key, why in _unshardable(config)]:
-        raise ConfigError(*problems)
     if run.torchrun:
         if run.torchrun.world_size != settings.world_size:
             raise ConfigError(f"{_KEY}: torchrun has started {run.torchrun.world_size} processes, but {ranks}")
@@ -79,16 +77,6 @@ def check_launch(run: Run) -> None:
         raise ConfigError(f"{_KEY}: {ranks}, and each needs a GPU, but this machine has {gpus}")
     if settings.cpu_offload and pick_device(config.policy).type == "cpu":
         raise ConfigError(f"{_KEY}.cpu_offload: has no effect on a CPU")
-
-
-def _unshardable(config: Config) -> Conflicts:
-    policy, settings = config.policy, config.policy.dtensor_v2_cfg
-    if settings.enabled and not policy.share_prefixes:
-        yield "share_prefixes", "cannot be false with a sharded learner, whose ranks each make one pass at a time"
-    if settings.enabled and ":" in policy.device:
-        yield "device", f"cannot be {policy.device} with a sharded learner, where each rank has a GPU of its own"
-    for key in settings.changed("tensor_parallel_size", "expert_parallel_size") if policy.lora else ():
-        yield f"dtensor_v2_cfg.{key}", "must be 1 with LoRA, as the model's plans do not know its adapters"
 
 
 def announce(weights: str, policy: Policy) -> None:

@@ -33,7 +33,14 @@ class GatewaySettings(Settings):
 
 
 class PolicySettings(LearnerSettings, RolloutSettings, ModelSettings):
-    pass
+    def sharding_conflicts(self) -> Conflicts:
+        sharding = self.dtensor_v2_cfg
+        if sharding.enabled and not self.share_prefixes:
+            yield "share_prefixes", "cannot be false with a sharded learner, whose ranks each make one pass at a time"
+        if sharding.enabled and ":" in self.device:
+            yield "device", f"cannot be {self.device} with a sharded learner, where each rank has a GPU of its own"
+        for key in sharding.changed("tensor_parallel_size", "expert_parallel_size") if self.lora else ():
+            yield f"dtensor_v2_cfg.{key}", "must be 1 with LoRA, as the model's plans do not know its adapters"
 
 
 class Config(Settings):
@@ -165,6 +172,7 @@ class Config(Settings):
             yield "policy.generation.backend", "is openai, but an endpoint's weights cannot be trained"
             if policy.changed("dtensor_v2_cfg"):
                 yield "policy.dtensor_v2_cfg", "has no effect on an endpoint"
+        yield from ((f"policy.{key}", why) for key, why in policy.sharding_conflicts())
         if policy.generation.colocated.enabled and grpo.max_trajectory_age_steps:
             yield "policy.generation.colocated.enabled", "cannot be true with a lag, which samples while it learns"
         if policy.lora and policy.generation.vllm_cfg.weight_transfer == "nccl":
