@@ -5,20 +5,29 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-_QWEN3 = {"vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
+_QWEN3 = {"vocab_size": 151936, "head_dim": 128, "max_position_embeddings": 40960}
+_DENSE = {"model_type": "qwen3", "num_key_value_heads": 8, "tie_word_embeddings": True}
+_EXPERTS = {"model_type": "qwen3_moe", "num_key_value_heads": 4, "num_experts": 128, "moe_intermediate_size": 768}
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHAPES = {
-    "qwen3-0.6b": {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16},
-    "qwen3-4b": {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_attention_heads": 32},
+    "qwen3-0.6b": (_DENSE, (1024, 3072, 28, 16)),
+    "qwen3-4b": (_DENSE, (2560, 9728, 36, 32)),
+    "qwen3-30b-a3b": (_EXPERTS, (2048, 6144, 48, 32)),
 }
 
 
-def write_random_model(shape: str, tokenizer_name: str, folder: Path, device: str) -> Path:
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
-    tokens = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    config = AutoConfig.for_model("qwen3", **_QWEN3, **SHAPES[shape], **tokens, tie_word_embeddings=True)
+def random_module(shape: str, device: str, dtype: torch.dtype, **changes):
+    kind, sizes = SHAPES[shape]
+    config = AutoConfig.for_model(**_QWEN3 | kind | dict(zip(_SIZES, sizes, strict=True)) | changes)
     torch.manual_seed(0)
     with torch.device(device):
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def write_random_model(shape: str, tokenizer_name: str, folder: Path, device: str, **changes) -> Path:
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    tokens = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    random_module(shape, device, torch.bfloat16, **tokens, **changes).save_pretrained(folder)
     torch.cuda.empty_cache()
     tokenizer.save_pretrained(folder)
     return folder

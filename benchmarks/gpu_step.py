@@ -1,0 +1,114 @@
+"""A step on a GPU, beside `generate` with a padded backward pass. It downloads nothing, and needs no peer's venv."""
+
+import argparse
+import asyncio
+import gc
+from collections.abc import Callable
+from functools import partial
+from random import Random
+from statistics import median
+
+import torch
+from hardware import Arithmetic, matmul_rate, timed
+from random_model import SHAPES, random_module
+
+from ramet.engines.base import Request
+from ramet.engines.local.engine import LocalEngine
+from ramet.engines.settings import GenerationSettings
+from ramet.learner.local import LocalLearner
+from ramet.learner.passes import Objective
+from ramet.learner.settings import LearnerSettings, LossSettings
+from ramet.model.network import Network
+from ramet.model.policy import Policy
+from ramet.records import Sample, Sampling
+
+ROLLOUTS = 8
+Prompts = list[tuple[int, ...]]
+
+
+def advantage(index: int) -> float:
+    return index % 2 - 0.5
+
+
+def ramet_steps(module, dtype: torch.dtype, options: argparse.Namespace) -> Callable[[Prompts], None]:
+    policy, runner = Policy(Network(module), dtype), asyncio.Runner()
+    length = options.prompt_tokens + options.new_tokens
+    engine = LocalEngine(policy, GenerationSettings(), context_length=length, end_ids=frozenset(), decode=str)
+    learner = LocalLearner(policy, None, LearnerSettings(), Objective(LossSettings(), Sampling()), options.steps)
+
+    async def step(prompts: Prompts) -> None:
+        requests = [Request(prompt, options.new_tokens, Sampling(), seed) for seed, prompt in enumerate(prompts)]
+        turns = await asyncio.gather(*map(engine.generate, requests))
+        async with engine.updating(1):
+            await learner.train([Sample((turn,), 0.0, advantage(index)) for index, turn in enumerate(turns)], 1)
+
+    return lambda prompts: runner.run(step(prompts))
+
+
+def plain_steps(module, dtype: torch.dtype, options: argparse.Namespace) -> Callable[[Prompts], None]:
+    optimizer, new = torch.optim.AdamW(module.parameters(), lr=5e-6, fused=True), options.new_tokens
+    autocast = partial(torch.autocast, options.device, dtype, enabled=dtype != torch.float32)
+
+    def step(prompts: Prompts) -> None:
+        ids = torch.tensor(prompts, device=options.device)
+        with autocast():
+            ids = module.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, do_sample=True, top_k=0)
+        advantages = torch.tensor([advantage(index) for index in range(len(ids))], device=options.device)
+        for part, weights in zip(ids.split(options.micro_batch), advantages.split(options.micro_batch), strict=True):
+            with autocast():
+                logits = module(part[:, :-1], logits_to_keep=new, use_cache=False).logits
+            logprobs = logits.float().log_softmax(-1).gather(-1, part[:, -new:, None])[..., 0]
+            (-(weights[:, None] * logprobs).sum() / (len(ids) * new)).backward()
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def measure(steps_of: Callable, options: argparse.Namespace) -> tuple[float, Arithmetic, str]:
+    """The median step after the first, and the peak memory."""
+    on_gpu, random = options.device == "cuda", Random(0)
+    depth = {"num_hidden_layers": options.layers} if options.layers else {}
+    module = random_module(options.shape, options.device, torch.float32, **depth)
+    step = steps_of(module, torch.bfloat16 if on_gpu else torch.float32, options)
+    seconds = []
+    for _ in range(1 + options.steps):
+        prompts = [tuple(random.choices(range(1000), k=options.prompt_tokens)) for _ in range(options.prompts)]
+        seconds.append(timed(partial(step, [each for each in prompts for _ in range(ROLLOUTS)]), options.device))
+    memory = f"{torch.cuda.max_memory_allocated() / 2**30:.1f} GiB" if on_gpu else ""
+    return median(seconds[1:]), Arithmetic.of(module), memory
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen3-0.6b")
+    parser.add_argument("--layers", type=int, help="fewer layers, for a shape that one GPU cannot train")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
+    parser.add_argument("--prompts", type=int, default=8)
+    parser.add_argument("--prompt-tokens", type=int, default=2048)
+    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--micro-batch", type=int, default=4, help="sequences in one padded pass")
+    parser.add_argument("--steps", type=int, default=3)
+    options = parser.parse_args()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
+
+    prompt, new, rate = options.prompt_tokens, options.new_tokens, matmul_rate(options.device)
+    tokens = options.prompts * (prompt + ROLLOUTS * new)
+    keys = options.prompts * (prompt**2 / 2 + ROLLOUTS * new * (prompt + new / 2))
+    print(f"Matrices multiply at {rate / 1e12:.3g} TFLOP/s.\n")
+    print("| System | A step | Ramet's speed beside it | Share of the limit | GPU memory |", "|---" * 5 + "|", sep="\n")
+    found = {}
+    for name, steps_of in {"Ramet": ramet_steps, "`generate`, padded": plain_steps}.items():
+        found[name], arithmetic, memory = measure(steps_of, options)
+        seconds, share = found[name], arithmetic.step(tokens, keys) / rate / found[name]
+        print(f"| {name} | {seconds:.2f} s | {seconds / found['Ramet']:.1f} times | {share:.0%} | {memory} |")
+        gc.collect()
+        if options.device == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+
+
+if __name__ == "__main__":
+    main()
