@@ -219,6 +219,8 @@ def test_servers_on_the_learners_gpus_sleep_while_it_trains(project, monkeypatch
             "2 GPUs hold 0 servers that each have 2 on one node",
         ),
         ([Gpu(None, "0")], [NCCL], "both the learner and a server would be on GPU 0"),
+        ([Gpu(None, "0")], [], "would fill GPU 0, which the learner needs"),
+        ([Gpu(None, "0")], ["policy.generation.vllm_cfg.ray_serve=true"], "would fill GPU 0"),
     ],
 )
 def test_servers_that_do_not_fit_the_learners_gpus_are_refused(project, monkeypatch, gpus, overrides, words):

@@ -66,6 +66,7 @@ def test_every_mesh_equals_one_process_and_resumes_on_any_other(dense, moe, tmp_
         "fsdp, offloaded, with a reference": Case(dense, (2, 1, 1), RECOMPUTED | TWICE, KL, offload=True),
         "fsdp, lora": Case(dense, (2, 1, 1), {"lora": {"dim": 3}}, KL),
         "moe, fsdp": Case(moe, (2, 1, 1)),
+        "moe, lora": Case(moe, (2, 1, 1), {"lora": {"dim": 3}}),
         "moe, tensor": Case(moe, (1, 2, 1)),
         "moe, experts": Case(moe, (2, 1, 2)),
         "moe, tensor and experts": Case(moe, (1, 2, 2)),

@@ -1,5 +1,7 @@
 """Whole runs with a sharded learner: on this machine, and under torchrun."""
 
+import os
+import signal
 import subprocess
 import sys
 
@@ -7,6 +9,7 @@ import psutil
 import pytest
 
 from ramet import ConfigError, RunError
+from ramet.learner.sharded.ranks import Ranks
 from support import vllm
 from support.models import tiny_module, tiny_tokenizer
 from support.sharded import KILLING, SMOOTH, TWO_RANKS, assert_same
@@ -34,6 +37,27 @@ def test_without_restarts_a_dead_rank_ends_the_run_and_one_process_resumes_it(pr
         project.train(TWO_RANKS, "policy.dtensor_v2_cfg.max_restarts=0", *STEPS)
     assert project.run.checkpoints() == ["step_2"] and not psutil.Process().children()
     assert_same(project.train(*STEPS), expected)
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_is_noticed_and_a_run_that_is_told_to_stop_does_not_restart(project, monkeypatch):
+    train = Ranks.train
+
+    async def freezing(ranks, samples, step):
+        os.kill(os.getpid(), signal.SIGTERM)
+        children = psutil.Process().children(recursive=True)
+        next(each for each in children if each.cmdline()[1:] == ["-P", "-m", "ramet.learner.sharded.rank"]).suspend()
+        return await train(ranks, samples, step)
+
+    async def impatient(ranks, rank, channel, listen=Ranks._listen):
+        ranks._timeout_s = 10
+        await listen(ranks, rank, channel)
+
+    monkeypatch.setattr(Ranks, "train", freezing)
+    monkeypatch.setattr(Ranks, "_listen", impatient)
+    with pytest.raises(RunError, match="rank 0 of the learner has been silent for 10 s"):
+        project.train("policy.dtensor_v2_cfg.enabled=true")
+    assert "goes back" not in project.run.log() and not psutil.Process().children()
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ The weights in memory are gone then, so the data, the records and the sampler mu
 does, and so the run is simply closed and opened again.
 """
 
+import asyncio
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -35,13 +36,18 @@ async def train(
                 return await training.train(run)
         except RunError as error:
             # Only torchrun can start its processes again, which it does with --max-restarts.
-            if run is None or launcher or (loss := _loss_behind(error)) is None:
+            if run is None or launcher or _is_told_to_stop() or (loss := _loss_behind(error)) is None:
                 raise
             config = run.inputs.config
             latest = Checkpoints(run.folder.path, config.checkpointing).latest()
             restarts[step := latest.step if latest else 0] += 1
             if not config.checkpointing.enabled or restarts[step] > config.policy.dtensor_v2_cfg.max_restarts:
                 raise
+
+
+def _is_told_to_stop() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
 
 
 def _loss_behind(error: BaseException | None) -> LearnerLost | None:

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ramet.cli.vllm_launch import Launch
+from ramet.cli.vllm_launch import NCCL_INTERFACE, Launch
 from ramet.config.schema import Config
 from ramet.engines.settings import GenerationSettings
 from ramet.engines.vllm.broadcast import Broadcast
@@ -85,6 +86,9 @@ def open_publisher(config: Config, source: Source, tokenizer: Any, stack: AsyncE
     if settings.weight_transfer == "nccl":
         if not source.gpus:
             raise ConfigError("policy.generation.vllm_cfg.weight_transfer: is nccl, but the learner is not on a GPU")
+        if not (settings.urls or config.cluster.ray_address or NCCL_INTERFACE in os.environ):
+            os.environ[NCCL_INTERFACE] = "lo"
+            stack.callback(os.environ.pop, NCCL_INTERFACE)
         broadcast = Broadcast(source, settings.server_timeout)
         stack.push_async_callback(broadcast.close)
     publisher = Publisher(source, config.run_dir / "sampler", tokenizer.encode(PROBE)[:32], broadcast)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
@@ -23,6 +24,8 @@ from ramet.model.source import Gpu, Source
 from ramet.settings import secrets_in
 
 logger = logging.getLogger(__name__)
+
+NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _SHARED_MEMORY = 0.5
@@ -90,7 +93,7 @@ class Launch:
                     "vllm_cfg.ray_serve: true to get there"
                 )
             return _divided(learner, count, size)
-        if settings.ray_serve:
+        if self.config.cluster.ray_address and settings.ray_serve:
             return [[]] * count
         given = share_out({_name(number): size for number in range(count)}).values()
         shares = [[Gpu(None, name) for name in each[VISIBLE].split(",")] if each else [] for each in given]
@@ -99,7 +102,12 @@ class Launch:
                 f"policy.generation.vllm_cfg.weight_transfer: NCCL cannot send from a GPU to itself, and both the "
                 f"learner and a server would be on GPU {learner[0].name}"
             )
-        return [*shares]
+        if not settings.gpu_memory_utilization and (taken := [g.name for each in shares for g in each if g in learner]):
+            raise ConfigError(
+                f"policy.generation.vllm_cfg: a server would fill GPU {taken[0]}, which the learner needs. Set "
+                "policy.generation.colocated.enabled, or leave it room with gpu_memory_utilization"
+            )
+        return [[]] * count if settings.ray_serve else [*shares]
 
     def _server(self, model: str, length: int) -> VllmServer:
         policy, settings = self.config.policy, self.config.policy.generation.vllm_cfg
@@ -116,6 +124,8 @@ class Launch:
         }
         switches = ["--disable-uvicorn-access-log"]
         variables = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_API_KEY": "", "VLLM_MAX_STOP_STRINGS": "64"}
+        if settings.weight_transfer != "nccl" or not self.config.cluster.ray_address:
+            variables[NCCL_INTERFACE] = os.environ.get(NCCL_INTERFACE, "lo")
         if device.type == "cpu":
             switches.append("--no-enable-chunked-prefill")  # The CPU build crashes if it splits a seeded prompt.
         elif self.gpus_free:  # The CPU build refuses the flag, and only pauses when told to sleep.

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from aiohttp import web
 from ray.exceptions import RayError
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ramet.errors import describe
@@ -27,6 +27,7 @@ class _Job:
         self._request = request
         self._slots = slots
         self._group: Any = None
+        self._bundles = list(range(len(slots)))
         self._actors: dict[str, Any] = {}
 
     async def place(self, _: web.Request) -> web.Response:
@@ -49,12 +50,14 @@ class _Job:
             if time.monotonic() > deadline:
                 limit = f"{request.strategy} within {request.timeout_s:g} s"
                 return self._refusal(f"the instances could not be placed as {limit}")
+        if len(set(self._slots.values())) == 1:  # Neighbouring ranks talk the most, so they are to share a node.
+            self._bundles.sort(key=placement_group_table(self._group)["bundles_to_node_id"].get)
         return reply({"address": ray.util.get_node_ip_address()})
 
     async def run(self, request: web.Request) -> web.Response:
         body = await body_of(request)
         slot = self._slots[name := body["slot"]]
-        where = PlacementGroupSchedulingStrategy(self._group, list(self._slots).index(name))
+        where = PlacementGroupSchedulingStrategy(self._group, self._bundles[list(self._slots).index(name)])
         options = {"num_cpus": slot.cpus, "num_gpus": slot.gpus, "scheduling_strategy": where}
         await self._stop(name)
         actor = self._actors[name] = ray.remote(Runner).options(**options).remote()

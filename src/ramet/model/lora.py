@@ -47,7 +47,7 @@ def saved_adapter(module: Any, folder: str) -> Any:
 
 def name_in_base(name: str) -> str:
     """What a weight of an adapted module was called before."""
-    return name.replace(".base_layer.", ".")
+    return name.replace(".base_layer", "")
 
 
 def save_adapter(adapter: Any, folder: Path, weights: Mapping[str, torch.Tensor] | None = None) -> None:

@@ -22,8 +22,8 @@ from ramet.model.source import Source
 
 PROBE = "Question: Which is larger, 12 or 7? Answer: Twelve is, by five.\ndef add(a, b):\n    return a + b"
 
-_ROUNDING, _ANY_ROUNDING, _OTHER_MODEL = 1e-3, 0.1, 0.25
-"""Mean gaps in log-probability: of float32, beyond that of bfloat16, and of what is simply wrong."""
+_ROUNDING, _CPU_ROUNDING, _OTHER_MODEL = 1e-3, 0.1, 0.25
+"""Mean gaps in log-probability: of float32, beyond that of a small model in bfloat16, and of what is simply wrong."""
 
 
 class Publisher:
@@ -64,7 +64,8 @@ class Publisher:
             await self.broadcast.disconnect(replica)
         if not replica.is_asleep:
             found, expected = await replica.logprobs(self._probe), self._expected[version]
-            self._seen[replica] = found if _distance(found, expected) > _ANY_ROUNDING else expected
+            clearly = _OTHER_MODEL if self.source.gpus else _CPU_ROUNDING
+            self._seen[replica] = found if _distance(found, expected) > clearly else expected
 
     async def give(self, replica: Replica, weights: Weights) -> None:
         await replica.load(weights, partial(self.broadcast.send, replica) if self.broadcast else None)

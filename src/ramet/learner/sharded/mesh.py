@@ -5,6 +5,7 @@ first axis of each, and the model's own plans along the second.
 """
 
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -38,11 +39,17 @@ class Mesh:
 def make_mesh(settings: ShardingSettings, device: torch.device) -> Mesh:
     """In every rank of the process group. The axes have the names that `transformers` looks for."""
     data, tensor, experts = settings.data_parallel_size, settings.tensor_parallel_size, settings.expert_parallel_size
-    dense = init_device_mesh(device.type, (1, data, tensor), mesh_dim_names=("pp", "fsdp", "tp"))
+
+    def with_axes(**sizes: int) -> DeviceMesh:
+        mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in mesh.get_all_groups():  # They do not inherit it.
+            group.set_timeout(timedelta(seconds=settings.timeout_s))
+        return mesh
+
+    dense = with_axes(pp=1, fsdp=data, tp=tensor)
     if experts == 1:
         return Mesh(settings, device, dense, dense)
-    shape = (dist.get_world_size() // experts, experts)
-    return Mesh(settings, device, dense, init_device_mesh(device.type, shape, mesh_dim_names=("efsdp", "ep")))
+    return Mesh(settings, device, dense, with_axes(efsdp=dist.get_world_size() // experts, ep=experts))
 
 
 def check_fit(module: Any, settings: ShardingSettings) -> None:

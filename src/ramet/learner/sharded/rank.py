@@ -37,6 +37,7 @@ _GET_ADDRESS = 0x8915  # SIOCGIFADDR
 
 class _Rank:
     def __init__(self, ticket: Ticket, channel: Channel) -> None:
+        self.is_dismissed = False
         self._ticket = ticket
         self._channel = channel
         self._policy: Policy | None = None
@@ -67,6 +68,9 @@ class _Rank:
     async def _run(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         if self._policy is None:
             return await asyncio.to_thread(self._start, *arguments)
+        if method == "dismiss":
+            self.is_dismissed = True
+            return None
         if method in ("measure", "train", "save"):
             value = await getattr(self._learner, method)(*arguments, **keywords)
         else:
@@ -124,22 +128,24 @@ def _interface_with(address: str) -> str | None:
     return None
 
 
-async def _serve(ticket: Ticket) -> None:
+async def _serve(ticket: Ticket, linger_s: float) -> None:
     reader, writer = await asyncio.open_connection(ticket.host, ticket.port)
     # The ranks listen only where they reach the run, which on one machine is loopback.
     if interface := _interface_with(writer.get_extra_info("sockname")[0]):
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, interface)
     writer.write(GREETING.pack(ticket.token.encode(), ticket.rank))
-    await _Rank(ticket, Channel(reader, writer)).serve()
-    os._exit(0)  # Without waiting for a collective that will never end.
+    await (rank := _Rank(ticket, Channel(reader, writer))).serve()
+    await asyncio.sleep(0 if rank.is_dismissed else linger_s)
+    os._exit(not rank.is_dismissed)  # Without waiting for a collective that will never end.
 
 
-def main(ticket: Ticket) -> NoReturn:
+def main(ticket: Ticket, linger_s: float = 0) -> NoReturn:
+    """If the run has failed, so does the rank, after `linger_s`."""
     # A job scheduler signals every process, and the run still needs this one to finish its step and to save.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    asyncio.run(_serve(ticket))
+    asyncio.run(_serve(ticket, linger_s))
     raise AssertionError
 
 

@@ -13,6 +13,7 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Self, TypeAlias, TypeVar, cast
@@ -53,6 +54,7 @@ class Ranks:
         self.gpus: list[Gpu] = []
         self.calls = 0
         self._size = job.learner.dtensor_v2_cfg.world_size
+        self._timeout_s = job.learner.dtensor_v2_cfg.timeout_s
         self._copy = job.run_dir / "sampler"
         self._token = secrets.token_hex(16)
         self._channels: dict[int, Channel] = {}
@@ -86,6 +88,8 @@ class Ranks:
             except LearnerLost as error:
                 raise RunError(f"the learner could not start: {error}") from None
             yield ranks
+            with suppress(RametError):
+                await ranks._ask("dismiss")
 
     async def measure(self, samples: Sequence[Sample]) -> list[Sample]:
         return list(await self._ask("measure", samples))
@@ -151,13 +155,19 @@ class Ranks:
     async def _listen(self, rank: int, channel: Channel) -> None:
         self._channels[rank] = channel
         self._note(0, rank, None)
+        silence = LearnerLost(f"rank {rank} of the learner has been silent for {self._timeout_s:g} s")
+        set_alarm = partial(asyncio.get_running_loop().call_later, self._timeout_s, self._fail, silence)
+        alarm = set_alarm()
         async for number, value in channel.messages():
+            alarm.cancel()
+            alarm = set_alarm()
             if number is None:
                 self.calls = max(self.calls, value)
             elif isinstance(value, RametError):
                 self._fail(value, 2 * _CAUSE_S if isinstance(value, LearnerLost) else 0)
             else:
                 self._note(number, rank, value)
+        alarm.cancel()
         self._fail(LearnerLost(f"rank {rank} of the learner has died"), _CAUSE_S)
 
     def _note(self, number: int, rank: int, value: Any) -> None:

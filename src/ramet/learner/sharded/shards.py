@@ -35,7 +35,8 @@ def own_part(tensor: Tensor) -> Tensor:
 def like(weight: Tensor, part: Tensor) -> Tensor:
     """The tensor that is sharded as `weight` is, and of which this rank has `part`."""
     assert isinstance(weight, DTensor)
-    return DTensor.from_local(part, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride())
+    # Not `from_local`, which would move an offloaded part to the GPU.
+    return DTensor(part, weight._spec, requires_grad=False)
 
 
 def copies_of(weight: Tensor) -> int:

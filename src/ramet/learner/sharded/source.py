@@ -44,9 +44,19 @@ class RankSource:
         return [entry._replace(dtype=dtype) for entry in layout.manifest(self._module, self._policy.masters.items())]
 
     def hand(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> Outcome[T]:
-        whole = shards.gathered(self._policy.masters.items(), self._dtype)
-        outcome = self.call(partial(taker, layout.published(self._module, whole)))
+        failures = []
+
+        def gather() -> Iterator[tuple[str, Tensor]]:
+            """Its own error is the learner's, and must not pass for the taker's."""
+            try:
+                yield from shards.gathered(self._policy.masters.items(), self._dtype)
+            except Exception as error:
+                failures.append(error)
+
+        outcome = self.call(partial(taker, layout.published(self._module, whole := gather())))
         deque(whole, maxlen=0)  # The other ranks gather all of them, however many were taken.
+        if failures:
+            raise failures[0]
         return outcome
 
     def call(self, function: Callable[[], T]) -> Outcome[T]:
