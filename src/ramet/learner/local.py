@@ -16,9 +16,10 @@ from ramet.learner.base import Update
 from ramet.learner.loss import Totals
 from ramet.learner.optimizer import Optimizer
 from ramet.learner.passes import Objective, Passes, Work
+from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings
 from ramet.learner.tally import Tally
-from ramet.learner.tree import cut, pack, size_of
+from ramet.learner.tree import cut, pack, shared_prefixes, size_of
 from ramet.model.loading import write_weights
 from ramet.model.policy import Policy
 from ramet.records import Metrics, Sample
@@ -111,8 +112,10 @@ class LocalLearner:
     async def _accumulate(self, learn: Callable[..., None], samples: list[Sample], totals: Totals) -> Work:
         async def own_share() -> Work:
             work = Work(Tally(self._loss))
-            for indices in self._own_batches(samples):
-                await self._policy.compute(learn, [samples[index] for index in indices], totals, work)
+            batches = [[samples[index] for index in indices] for indices in self._own_batches(samples)]
+            prefixes = self._prefixes(batches)
+            for batch in batches:
+                await self._policy.compute(learn, batch, totals, work, prefixes)
             return work
 
         work, *others = await self._from_all(await self._within_memory(own_share, samples))
@@ -122,9 +125,10 @@ class LocalLearner:
 
     async def _measure_all(self, samples: Sequence[Sample]) -> list[Sample]:
         own: dict[int, Sample] = {}
-        for indices in self._own_batches(samples):
-            results = await self._policy.compute(self._passes.measure, [samples[index] for index in indices])
-            own |= zip(indices, results, strict=True)
+        cuts = self._own_batches(samples)
+        prefixes = self._prefixes(batches := [[samples[index] for index in indices] for indices in cuts])
+        for indices, batch in zip(cuts, batches, strict=True):
+            own |= zip(indices, await self._policy.compute(self._passes.measure, batch, prefixes), strict=True)
         measured = {index: sample for share in await self._from_all(own) for index, sample in share.items()}
         return [measured[index] for index in range(len(samples))]
 
@@ -165,6 +169,9 @@ class LocalLearner:
 
     def _own_batches(self, samples: Sequence[Sample]) -> list[list[int]]:
         return cut(samples, self._budget_for(samples), share=self._network.shares)
+
+    def _prefixes(self, batches: list[list[Sample]]) -> Prefixes:
+        return Prefixes(shared_prefixes(batches) if self._network.shares else ())
 
     async def _from_all(self, own: T) -> list[T]:
         """What each of those that have micro-batches of their own has found."""

@@ -11,11 +11,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ramet.errors import ConfigError
+from ramet.learner.fused import fused_forwards
 from ramet.learner.logprobs import Logprobs, tree_logprobs
 from ramet.learner.loss import Tokens, Totals, kl_estimate, policy_loss
+from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.learner.tally import Tally
 from ramet.learner.tree import Tree, pack
+from ramet.model.layers import computing_with
 from ramet.model.network import Network
 from ramet.model.policy import Policy
 from ramet.records import Sample, Sampling, Turn
@@ -63,29 +66,40 @@ class Passes:
         self._network = policy.network
         self._chunk_size = settings.logprob_chunk_size
         self._objective = objective
+        self._forwards = {**fused_forwards(self._network.module)}
+        if objective.reference is not None:
+            self._forwards |= fused_forwards(objective.reference.module)
         if settings.activation_checkpointing:
             _checkpoint_layers(self._network.module)
 
-    @torch.no_grad()
-    def measure(self, samples: list[Sample]) -> list[Sample]:
-        if not samples:
-            return self.measure([_FILLER])[:0]
+    def measure(self, samples: list[Sample], prefixes: Prefixes) -> list[Sample]:
+        with torch.no_grad(), computing_with(self._forwards):
+            measured = self._measure(samples or [_FILLER], prefixes)
+            prefixes.advance()
+        return measured[: len(samples)]
+
+    def learn(self, samples: list[Sample], totals: Totals, work: Work, prefixes: Prefixes | None = None) -> None:
+        with computing_with(self._forwards):
+            self._learn(samples, totals, work, prefixes := prefixes or Prefixes())
+            work.nodes -= prefixes.advance()
+
+    def _measure(self, samples: list[Sample], prefixes: Prefixes) -> list[Sample]:
         tree = pack(samples, share=self._network.shares)
-        logprobs = self._logprobs(self._network, tree)
+        logprobs = self._logprobs("policy", self._network, tree, prefixes)
 
         def split(values: Tensor) -> list[tuple[float, ...]]:
             return [tuple(part.tolist()) for part in values.cpu().split([sample.num_sampled for sample in samples])]
 
         samples = [replace(s, prev_logprobs=part) for s, part in zip(samples, split(logprobs.policy), strict=True)]
         if self._objective.loss.use_kl_in_reward:
-            kl = kl_estimate(self._objective.loss, self._reference(tree) - logprobs.unfiltered)
+            kl = kl_estimate(self._objective.loss, self._reference(tree, prefixes) - logprobs.unfiltered)
             samples = [replace(sample, reference_kl=part) for sample, part in zip(samples, split(kl), strict=True)]
         return samples
 
-    def learn(self, samples: list[Sample], totals: Totals, work: Work) -> None:
+    def _learn(self, samples: list[Sample], totals: Totals, work: Work, prefixes: Prefixes) -> None:
         tree = pack(samples or [_FILLER], share=self._network.shares)
-        reference = self._reference(tree) if self._objective.loss.kl_in_loss else None
-        logprobs = self._logprobs(self._network, tree)
+        reference = self._reference(tree, prefixes) if self._objective.loss.kl_in_loss else None
+        logprobs = self._logprobs("policy", self._network, tree, prefixes)
         if not samples:
             if logprobs.unfiltered.requires_grad:
                 logprobs.unfiltered.backward(torch.zeros_like(logprobs.unfiltered))
@@ -100,15 +114,15 @@ class Passes:
         work.nodes += len(tree.token_ids)
         work.passes += 1
 
-    def _logprobs(self, network: Network, tree: Tree) -> Logprobs:
-        return tree_logprobs(network, tree, self._objective.sampling, self._chunk_size)
+    def _logprobs(self, role: str, network: Network, tree: Tree, prefixes: Prefixes) -> Logprobs:
+        return tree_logprobs(network, tree, prefixes.longest(role, network), self._objective.sampling, self._chunk_size)
 
     @torch.no_grad()
-    def _reference(self, tree: Tree) -> Tensor:
+    def _reference(self, tree: Tree, prefixes: Prefixes) -> Tensor:
         if self._objective.reference is not None:
-            return self._logprobs(self._objective.reference, tree).unfiltered
+            return self._logprobs("reference", self._objective.reference, tree, prefixes).unfiltered
         with self._policy.adapter.disable_adapter():
-            return self._logprobs(self._network, tree).unfiltered
+            return self._logprobs("reference", self._network, tree, prefixes).unfiltered
 
 
 def _tokens(samples: list[Sample], logprobs: Logprobs, reference: Tensor | None) -> Tokens:

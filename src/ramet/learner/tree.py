@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -13,6 +13,7 @@ from ramet.records import Sample, Turn
 
 # What one more pass costs, in tokens: it reads every weight and adds to every gradient, however small it is.
 _PASS_COST = 64
+_SHORTEST_PREFIX = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,12 @@ class Tree:
     runs: list[Run]
     predictors: Indices  # [sampled tokens]
     targets: Indices  # [sampled tokens]
+
+    def after(self, length: int) -> "Tree":
+        """Without its first nodes, which must be on every path and predict nothing. Paths still count them."""
+        first, *others = self.runs
+        runs = [Run(first.path, first.length - length), *others]
+        return replace(self, token_ids=self.token_ids[length:], runs=runs, predictors=self.predictors - length)
 
 
 def _inputs(turn: Turn) -> tuple[int, ...]:
@@ -106,6 +113,31 @@ def cut(samples: Sequence[Sample], budget: int, *, share: bool) -> list[list[int
         batches.append(line.order[best[end][1] : end])
         end = best[end][1]
     return batches[::-1]
+
+
+def shared_prefixes(batches: Sequence[Sequence[Sample]]) -> list[list[tuple[int, ...]]]:
+    """For each micro-batch, the prefixes that are worth keeping for it and its neighbours, from the shortest on."""
+    stems = [_stem(batch) for batch in batches]
+    shared = [common_length(first, second) for first, second in pairwise(stems)]
+    found: list[list[tuple[int, ...]]] = [[] for _ in batches]
+    spans = [(0, len(batches), 0)]
+    while spans:
+        start, end, depth = spans.pop()
+        breaks = [index + 1 for index in range(start, end - 1) if shared[index] < depth + _SHORTEST_PREFIX]
+        for first, last in pairwise([start, *breaks, end]):
+            if last - first > 1:
+                prefix = tuple(stems[first][: min(shared[first : last - 1])].tolist())
+                spans.append((first, last, len(prefix)))
+                for own in found[first:last]:
+                    own.append(prefix)
+    return found
+
+
+def _stem(samples: Sequence[Sample]) -> Indices:
+    """What all their prompts begin with, short of a token that predicts a sampled one."""
+    openings = [turn.prompt_ids[:-1] for sample in samples for turn in sample.turns]
+    first, last = np.array(min(openings), dtype=np.int64), np.array(max(openings), dtype=np.int64)
+    return first[: common_length(first, last)]
 
 
 def deal(samples: Sequence[Sample], budget: int, ranks: int) -> list[list[list[int]]]:

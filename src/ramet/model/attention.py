@@ -10,7 +10,7 @@ block at a time, and made again in the backward pass, so that memory stays linea
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -24,9 +24,11 @@ IMPLEMENTATION = "ramet_tree"
 
 Indices: TypeAlias = NDArray[np.int64]
 KeyValues: TypeAlias = tuple[Tensor, Tensor]
+Store: TypeAlias = Callable[[object, Tensor, Tensor], KeyValues]
+"""Is given a layer with its new keys and values, and returns the ones that the paths index."""
 
 # Costs in query-key pairs: fetching one key, and making one attention call.
-_FETCH_COST = 8
+FETCH_COST = 8
 _CALL_COST = {"cpu": 1 << 12, "cuda": 1 << 20}
 _MAX_RUN = {"cpu": 128, "cuda": 1024}
 _MAX_QUERIES = {"cpu": 256, "cuda": 1024}
@@ -44,6 +46,22 @@ class Run:
     @property
     def depths(self) -> Indices:
         return np.arange(len(self.path) - self.length, len(self.path))
+
+
+class Attention(Protocol):
+    """That of one forward pass."""
+
+    positions: Tensor
+
+    def __call__(
+        self,
+        layer: object,
+        query: Tensor,  # [tokens, heads, width]
+        key: Tensor,  # [tokens, kv_heads, width]
+        value: Tensor,  # [tokens, kv_heads, value_width]
+        scale: float | None,
+        window: int | None,
+    ) -> Tensor: ...  # [tokens, heads, value_width]
 
 
 def common_length(first: Indices, second: Indices) -> int:
@@ -91,7 +109,7 @@ class _Block:
 
 
 def _cost(queries: int, keys: int) -> int:
-    return keys * (queries + _FETCH_COST)
+    return keys * (queries + FETCH_COST)
 
 
 def _shorten(runs: Sequence[Run], limit: int) -> Iterator[Run]:
@@ -120,15 +138,9 @@ def _blocks(runs: Sequence[Run], device_type: str) -> list[_Block]:
 
 
 class TreeAttention:
-    """The attention of one forward pass, whose tokens are those of `runs`, in order.
+    """The pass's tokens are those of `runs`, in order. Paths index these, unless there is a `store`."""
 
-    Paths index the pass's own tokens, unless there is a `store`. That is called once for each layer with the new keys
-    and values, and returns the ones that the paths index.
-    """
-
-    def __init__(
-        self, runs: Sequence[Run], device: torch.device, store: Callable[[Tensor, Tensor], KeyValues] | None = None
-    ) -> None:
+    def __init__(self, runs: Sequence[Run], device: torch.device, store: Store | None = None) -> None:
         self.positions = torch.from_numpy(np.concatenate([run.depths for run in runs])).to(device)
         self._store = store
         self._blocks = _blocks(runs, device.type)
@@ -140,15 +152,10 @@ class TreeAttention:
             self._keys = torch.from_numpy(np.concatenate([block.keys() for block in self._blocks])).to(device)
 
     def __call__(
-        self,
-        query: Tensor,  # [tokens, heads, width]
-        key: Tensor,  # [tokens, kv_heads, width]
-        value: Tensor,  # [tokens, kv_heads, value_width]
-        scale: float | None,
-        window: int | None,
-    ) -> Tensor:  # [tokens, heads, value_width]
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
         if self._store is not None:
-            key, value = self._store(key, value)
+            key, value = self._store(layer, key, value)
         queries = query.split(self._query_counts)
         if self._keys is None:
             attend = partial(checkpoint, _gather_and_attend, use_reentrant=False, preserve_rng_state=False)
@@ -195,7 +202,7 @@ def _attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    tree_attention: TreeAttention,
+    tree_attention: Attention,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
@@ -204,7 +211,7 @@ def _attend(
             raise ValueError(f"its attention uses {option}")
     window = options["sliding_window"] if "sliding_window" in options else _configured_window(layer)
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return tree_attention(query, key, value, scaling, window)[None], None
+    return tree_attention(layer, query, key, value, scaling, window)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

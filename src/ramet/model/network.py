@@ -1,7 +1,7 @@
 """A stock causal language model, split at its output head so that logits are made only where they are needed."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ramet.errors import describe
-from ramet.model.attention import IMPLEMENTATION, Run, TreeAttention
+from ramet.model.attention import IMPLEMENTATION, Attention, Run, Store, TreeAttention
+from ramet.model.tiles import TiledAttention
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,16 @@ class Network:
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.device)
 
-    def on_tree(self, token_ids: Tensor, attention: TreeAttention) -> Tensor:  # [tokens] -> [tokens, width]
+    def attention(self, runs: Sequence[Run], store: Store | None = None) -> Attention:
+        """For a tree whose nodes are in depth-first order."""
+        return TiledAttention(runs, store) if self.device.type == "cpu" else TreeAttention(runs, self.device, store)
+
+    def on_chain(self, token_ids: Sequence[int]) -> Tensor:  # -> [tokens, width]
+        """The head's input at each token of one sequence."""
+        ids, runs = self.tensor(token_ids), [Run(np.arange(len(token_ids)), len(token_ids))]
+        return self.on_tree(ids, self.attention(runs)) if self.shares else self.on_sequence(ids)[0]
+
+    def on_tree(self, token_ids: Tensor, attention: Attention) -> Tensor:  # [tokens] -> [tokens, width]
         """The head's input at each token of a tree."""
         return self.on_sequence(token_ids, **_tree_arguments(attention))[0]
 
@@ -90,7 +100,7 @@ class Network:
         original = self.module.config._attn_implementation
         try:
             self.module.set_attn_implementation(IMPLEMENTATION)
-            found = self.on_tree(token_ids, TreeAttention(runs, self.device))[branch]
+            found = self.on_tree(token_ids, self.attention(runs))[branch]
             rounding = 1e-4 if found.dtype == torch.float32 else 0.1
             self.shares = bool((found - expected).norm() <= rounding * expected.norm())
             return None if self.shares else "a trial tree gave other values than a plain pass"
@@ -101,5 +111,5 @@ class Network:
                 self.module.set_attn_implementation(original)
 
 
-def _tree_arguments(attention: TreeAttention) -> dict[str, Any]:
+def _tree_arguments(attention: Attention) -> dict[str, Any]:
     return {"position_ids": attention.positions[None], "tree_attention": attention}

@@ -8,11 +8,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ramet.model.attention import Run, TreeAttention
 from ramet.model.network import Network
 
 T = TypeVar("T")
@@ -63,9 +61,7 @@ class Policy:
     @torch.no_grad()
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """Of each token after the first."""
-        network, ids = self.network, self.network.tensor(token_ids)
-        attention = TreeAttention([Run(np.arange(len(ids)), len(ids))], network.device)
-        hidden = network.on_tree(ids, attention) if network.shares else network.on_sequence(ids)[0]
+        network, ids, hidden = self.network, self.network.tensor(token_ids), self.network.on_chain(token_ids)
         found: list[float] = network.logits(hidden[:-1]).log_softmax(-1).gather(-1, ids[1:, None])[:, 0].tolist()
         return found
 

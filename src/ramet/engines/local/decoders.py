@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from ramet.engines.local.decoding import attention_for
 from ramet.engines.local.scheduler import Scheduler
 from ramet.engines.local.sequence import Sequence
 from ramet.model.attention import KeyValues, Run, TreeAttention
@@ -48,19 +49,20 @@ class TreeDecoder:
         slots = self._network.tensor(list(plan.rows))
         layers = count()
 
-        def store(key: Tensor, value: Tensor) -> KeyValues:
+        def store(_: object, key: Tensor, value: Tensor) -> KeyValues:
             layer = next(layers)
             return self._write((layer, "key"), slots, key), self._write((layer, "value"), slots, value)
 
-        attention = TreeAttention(plan.runs, self._network.device, store)
+        attention = attention_for(plan.runs, self._network.device, store)
         self.computed_tokens += len(plan.token_ids)
         return self._network.on_tree(self._network.tensor(plan.token_ids), attention), plan.ready
 
     def _write(self, name: tuple[int, str], slots: Tensor, new: Tensor) -> Tensor:  # -> [slots, kv_heads, width]
-        pool = self._pools.get(name, new[:0])
-        if len(pool) < (needed := self._scheduler.cache.size):
+        pool, needed = self._pools.get(name), self._scheduler.cache.size
+        if pool is None or pool.shape[0] < needed:
             grown = new.new_empty(min(2 * needed, self._capacity), *new.shape[1:])
-            grown[: len(pool)] = pool
+            if pool is not None:
+                grown[: len(pool)] = pool
             pool = self._pools[name] = grown
         return pool.index_copy_(0, slots, new)
 
@@ -106,7 +108,7 @@ def bytes_per_token(network: Network) -> int:
         return int(2 * config.num_hidden_layers * config.hidden_size * network.module.dtype.itemsize)
     sizes = []
 
-    def measure(key: Tensor, value: Tensor) -> KeyValues:
+    def measure(_: object, key: Tensor, value: Tensor) -> KeyValues:
         sizes.append(key.nbytes + value.nbytes)
         return key, value
 

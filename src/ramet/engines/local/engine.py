@@ -13,17 +13,21 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import islice
+from typing import TypeVar
 
 import torch
 
 from ramet.engines.base import Request
 from ramet.engines.local.decoders import Decoder, PlainDecoder, TreeDecoder, bytes_per_token
+from ramet.engines.local.packing import PackedWeights
 from ramet.engines.local.sampler import draw
 from ramet.engines.local.sequence import Sequence
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import ConfigError, RunError, describe
 from ramet.model.policy import Policy, checksum
 from ramet.records import Sampling, Turn
+
+T = TypeVar("T")
 
 _GIB = 1 << 30
 _DEFAULT_CACHE_GIB = 4
@@ -52,6 +56,7 @@ class LocalEngine:
             else partial(PlainDecoder, network, capacity)
         )
         self._decoder = self._new_decoder()
+        self._packed = PackedWeights(network)
         self._policy = policy
         self._max_sequences = settings.max_batch_sequences
         self._context_length = context_length
@@ -87,7 +92,7 @@ class LocalEngine:
         try:
             async with self._weights:
                 while waiting := [sequence for sequence in sequences if sequence not in found]:
-                    found |= await self._policy.compute(self._weigh, decoder, waiting, list(token_ids))
+                    found |= await self._compute(self._weigh, decoder, waiting, list(token_ids))
         except Exception as error:
             raise RunError(f"reading probabilities failed: {describe(error)}") from error
         return [found[sequence] for sequence in sequences]
@@ -96,6 +101,7 @@ class LocalEngine:
     async def updating(self, version: int) -> AsyncIterator[None]:
         async with self._weights:
             self._decoder.clear()
+            self._packed.clear()
             yield
             self._version = version
 
@@ -127,7 +133,7 @@ class LocalEngine:
             self._decoder.clear()
 
     async def _step(self, batch: list[Sequence]) -> None:
-        for sequence, token, logprob in await self._policy.compute(self._sample, batch):
+        for sequence, token, logprob in await self._compute(self._sample, batch):
             if math.isnan(logprob):
                 raise FloatingPointError("the model's output is not a number")
             sequence.append(token, logprob, self._version)
@@ -142,7 +148,13 @@ class LocalEngine:
             self._decoder.release(sequence)
         return list(islice(self._pending, self._max_sequences))
 
-    @torch.inference_mode()
+    async def _compute(self, function: Callable[..., T], *arguments: object) -> T:
+        def run() -> T:
+            with torch.inference_mode(), self._packed.in_use():
+                return function(*arguments)
+
+        return await self._policy.compute(run)
+
     def _weigh(self, decoder: Decoder, batch: list[Sequence], token_ids: list[int]) -> dict[Sequence, list[float]]:
         hidden, ready = decoder.advance(batch)
         for sequence in ready:
@@ -152,7 +164,6 @@ class LocalEngine:
         logits = self._policy.network.logits(hidden[list(ready.values())])
         return dict(zip(ready, logits.double().softmax(-1)[:, token_ids].tolist(), strict=True))
 
-    @torch.inference_mode()
     def _sample(self, batch: list[Sequence]) -> list[tuple[Sequence, int, float]]:
         hidden, ready = self._decoder.advance(batch)
         alike: defaultdict[Sampling, list[Sequence]] = defaultdict(list)

@@ -11,6 +11,7 @@ from torch import Tensor
 from ramet.learner.local import LocalLearner
 from ramet.learner.optimizer import STEM, Optimizer
 from ramet.learner.passes import Objective
+from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings
 from ramet.learner.sharded import shards
 from ramet.learner.sharded.mesh import Mesh
@@ -81,6 +82,10 @@ class RankLearner(LocalLearner):
 
     def _own_batches(self, samples: Sequence[Sample]) -> list[list[int]]:
         return deal(samples, self._budget_for(samples), self._mesh.settings.data_parallel_size)[self._mesh.data_rank]
+
+    def _prefixes(self, batches: list[list[Sample]]) -> Prefixes:
+        """None is kept, as a pass of its own would put this rank out of step with the others."""
+        return Prefixes()
 
     async def _from_all(self, own: T) -> list[T]:
         found = [own] * self._mesh.settings.data_parallel_size

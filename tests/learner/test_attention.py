@@ -1,0 +1,64 @@
+"""Every way to attend over a tree, against one dense mask."""
+
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+
+from ramet.engines.local.decoding import attention_for
+from ramet.learner.tree import pack
+from ramet.model import attention, tiles
+from ramet.model.attention import Run, TreeAttention
+from ramet.model.tiles import TiledAttention
+from support.samples import random_samples
+
+CPU = torch.device("cpu")
+
+
+def inputs_for(runs, random):
+    keys, queries = 1 + max(run.path.max() for run in runs), sum(run.length for run in runs)
+    torch.manual_seed(random.randrange(1000))
+    shapes = (queries, 4, 8), (keys, 2, 8), (keys, 2, random.choice([8, 6]))
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+def dense(runs, query, key, value, window):
+    paths = [run.path[: depth + 1][-(window or 0) :] for run in runs for depth in run.depths]
+    seen = torch.tensor(np.array([np.isin(np.arange(len(key)), path) for path in paths]))
+    scores = 0.4 * torch.einsum("qhw,khw->hqk", query, key.repeat_interleave(2, 1))
+    return torch.einsum(
+        "hqk,khw->qhw", scores.masked_fill(~seen, -torch.inf).softmax(-1), value.repeat_interleave(2, 1)
+    )
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("kind", ["tiles", "blocks", "blocks made again"])
+def test_values_and_gradients_over_a_tree(kind, seed, monkeypatch):
+    random = Random(seed)
+    monkeypatch.setattr(tiles, "_CALL_COST", random.choice([0, 30, 2048]))
+    monkeypatch.setattr(tiles, "_MAX_MASKED", random.choice([3, 16, 256]))
+    monkeypatch.setattr(attention, "_KEPT_KEYS", 1 << 14 if kind == "blocks" else -(1 << 30))
+    samples, window = random_samples(random), random.choice([None, None, 1, 4, 1000])
+    tree = pack(samples, share=True)
+    common = min(attention.common_length(tree.runs[0].path[:-1], run.path) for run in tree.runs)
+    runs = tree.after(random.choice([0, random.randint(0, common)])).runs
+    inputs = inputs_for(runs, random)
+
+    found = (TiledAttention(runs) if kind == "tiles" else TreeAttention(runs, CPU))(None, *inputs, 0.4, window)
+    expected = dense(runs, *inputs, window)
+    torch.testing.assert_close(found, expected)
+    direction = torch.randn_like(found)
+    gradients = [torch.autograd.grad(each, inputs, direction) for each in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_one_new_token_on_each_path(seed):
+    random = Random(seed)
+    whole = pack(random_samples(random), share=True).runs
+    slots = np.random.default_rng(seed).permutation(1 + whole[-1].path[-1])
+    runs = [Run(slots[run.path], 1) for run in random.sample(whole, k=random.randint(1, len(whole)))]
+    (query, key, value), window = inputs_for(runs, random), random.choice([None, 3])
+    found = attention_for(runs, CPU, lambda *_: (key, value))(None, query, key[:1], value[:1], 0.4, window)
+    torch.testing.assert_close(found, dense(runs, query, key, value, window))
