@@ -7,7 +7,7 @@ PARALLEL := --numprocesses auto --maxprocesses 4
 UV_INSTALL := $(BIN)/uv pip install --quiet
 CLASSIC_EXAMPLES := $(filter-out %/v1_tasks/,$(wildcard examples/verifiers/*/))
 
-.PHONY: demo test test-slow test-ray test-vllm test-gpu lint docs bench bench-gym lock
+.PHONY: demo test test-slow test-ray test-vllm test-gpu lint docs bench bench-gpu bench-gym lock
 
 demo: .venv/.installed
 	$(BIN)/ramet train quickstart
@@ -41,11 +41,21 @@ lint: .venv/.installed-dev
 docs: .venv/.installed
 	$(BIN)/python -m ramet.config.reference > docs/config.md
 
-bench: .venv/.installed .venv-trl/.installed
+bench: .venv/.installed .venv-trl/.installed .venv-vllm/.installed
 	$(BIN)/python benchmarks/step_time.py --trl-python .venv-trl/bin/python
-	$(BIN)/python benchmarks/sampling.py
+	$(BIN)/python benchmarks/step_profile.py
+	$(BIN)/python benchmarks/sampling.py --vllm-python .venv-vllm/bin/python
+	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/long_tree.py
+	$(BIN)/python benchmarks/time_to_learn.py --trl-python .venv-trl/bin/python
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/replicas.py
+
+# The larger shapes have as many layers as 80 GB can train.
+bench-gpu:
+	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) benchmarks/gpu_step.py --shape qwen3-0.6b
+	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) benchmarks/gpu_step.py --shape qwen3-4b --layers 18
+	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) benchmarks/gpu_step.py --shape qwen3-30b-a3b --layers 3
 
 # Gym's launcher starts Ray, which listens on every interface, so this runs in a network of its own. It needs root.
 bench-gym: .venv/.installed-dev .venv-gym/.installed

@@ -11,38 +11,17 @@ from statistics import median
 import torch
 from hardware import Arithmetic, matmul_rate, timed
 from random_model import SHAPES, random_module
+from steps import ROLLOUTS, Steps, advantage
 
-from ramet.engines.base import Request
-from ramet.engines.local.engine import LocalEngine
-from ramet.engines.settings import GenerationSettings
-from ramet.learner.local import LocalLearner
-from ramet.learner.passes import Objective
-from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.model.network import Network
 from ramet.model.policy import Policy
-from ramet.records import Sample, Sampling
 
-ROLLOUTS = 8
 Prompts = list[tuple[int, ...]]
 
 
-def advantage(index: int) -> float:
-    return index % 2 - 0.5
-
-
 def ramet_steps(module, dtype: torch.dtype, options: argparse.Namespace) -> Callable[[Prompts], None]:
-    policy, runner = Policy(Network(module), dtype), asyncio.Runner()
-    length = options.prompt_tokens + options.new_tokens
-    engine = LocalEngine(policy, GenerationSettings(), context_length=length, end_ids=frozenset(), decode=str)
-    learner = LocalLearner(policy, None, LearnerSettings(), Objective(LossSettings(), Sampling()), options.steps)
-
-    async def step(prompts: Prompts) -> None:
-        requests = [Request(prompt, options.new_tokens, Sampling(), seed) for seed, prompt in enumerate(prompts)]
-        turns = await asyncio.gather(*map(engine.generate, requests))
-        async with engine.updating(1):
-            await learner.train([Sample((turn,), 0.0, advantage(index)) for index, turn in enumerate(turns)], 1)
-
-    return lambda prompts: runner.run(step(prompts))
+    steps, runner = Steps(Policy(Network(module), dtype)), asyncio.Runner()
+    return lambda prompts: runner.run(steps.learn(runner.run(steps.sample(prompts, options.new_tokens))))
 
 
 def plain_steps(module, dtype: torch.dtype, options: argparse.Namespace) -> Callable[[Prompts], None]:
@@ -50,7 +29,7 @@ def plain_steps(module, dtype: torch.dtype, options: argparse.Namespace) -> Call
     autocast = partial(torch.autocast, options.device, dtype, enabled=dtype != torch.float32)
 
     def step(prompts: Prompts) -> None:
-        ids = torch.tensor(prompts, device=options.device)
+        ids = torch.tensor(prompts, device=options.device).repeat_interleave(ROLLOUTS, 0)
         with autocast():
             ids = module.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, do_sample=True, top_k=0)
         advantages = torch.tensor([advantage(index) for index in range(len(ids))], device=options.device)
@@ -75,7 +54,7 @@ def measure(steps_of: Callable, options: argparse.Namespace) -> tuple[float, Ari
     seconds = []
     for _ in range(1 + options.steps):
         prompts = [tuple(random.choices(range(1000), k=options.prompt_tokens)) for _ in range(options.prompts)]
-        seconds.append(timed(partial(step, [each for each in prompts for _ in range(ROLLOUTS)]), options.device))
+        seconds.append(timed(partial(step, prompts), options.device))
     memory = f"{torch.cuda.max_memory_allocated() / 2**30:.1f} GiB" if on_gpu else ""
     return median(seconds[1:]), Arithmetic.of(module), memory
 

@@ -9,13 +9,11 @@ from random import Random
 
 import torch
 from random_model import random_module
+from steps import Steps
 
-from ramet.learner.local import LocalLearner
-from ramet.learner.passes import Objective
-from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.model.network import Network
 from ramet.model.policy import Policy
-from ramet.records import Sample, Sampling, Turn
+from ramet.records import Turn
 
 TINY = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -27,14 +25,13 @@ def peak_mib() -> float:
 
 def train(tokens: int) -> str:
     policy, random = Policy(Network(random_module("qwen3-0.6b", "cpu", torch.float32, **TINY, **HEADS))), Random(0)
-    settings = LearnerSettings(micro_batch_tokens=tokens)
-    learner = LocalLearner(policy, None, settings, Objective(LossSettings(), Sampling()), 1)
+    steps = Steps(policy, micro_batch_tokens=tokens)
     prompt, length = tuple(random.choices(range(256), k=tokens // 2)), tokens // 8
     answers = [tuple(random.choices(range(256), k=length)) for _ in range(4)]
     turns = [Turn(prompt, answer, (0.0,) * length, (0,) * length, "length") for answer in answers]
     before, started = peak_mib(), time.perf_counter()
-    update = asyncio.run(learner.train([Sample((turn,), 0.0, index - 1.5) for index, turn in enumerate(turns)], 1))
-    assert update.metrics["num_micro_batches"] == 1 and update.metrics["grad_norm"] > 0
+    metrics = asyncio.run(steps.learn(turns))
+    assert metrics["num_micro_batches"] == 1 and metrics["grad_norm"] > 0
     grown = peak_mib() - before
     return f"| {tokens:,} | {time.perf_counter() - started:.1f} s | {grown:.0f} MiB | {1024 * grown / tokens:.1f} KiB |"
 

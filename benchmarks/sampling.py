@@ -1,42 +1,50 @@
-"""Sampling alone: the local engine beside both ways that `transformers` has. The method is in docs/speed.md."""
+"""Sampling alone: the local engine beside vLLM and both ways of `transformers`. The method is in docs/speed.md."""
 
 import argparse
 import asyncio
 import json
+import os
+import subprocess
 import time
-from pathlib import Path
+from functools import partial
 
 import torch
+from runs import ENVIRONMENT, HERE, MODEL, WORKLOADS, read_lines
+from steps import ROLLOUTS, Steps
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from ramet.cli.allocator import keep_freed_memory
-from ramet.engines.base import Request
-from ramet.engines.local.engine import LocalEngine
-from ramet.engines.settings import GenerationSettings
 from ramet.model.loading import load_module, load_policy, load_tokenizer
 from ramet.model.settings import ModelSettings
-from ramet.records import Sampling
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS = Path(__file__).parent / "workloads" / "long-prompt.jsonl"
-PROMPTS, ROLLOUTS = 4, 8
+PROMPTS = 4
+VLLM = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
+}
 
 
 def local_engine(prompts: list[list[int]], length: int) -> tuple[int, float]:
-    policy = load_policy(ModelSettings(model_name=MODEL, device="cpu"), MODEL, trainable=False)
-    engine = LocalEngine(policy, GenerationSettings(), context_length=1024, end_ids=frozenset(), decode=str)
-
-    async def sample():
-        requests = [Request(tuple(prompt), length, Sampling(), seed) for seed, prompt in enumerate(prompts)]
-        return await asyncio.gather(*map(engine.generate, requests))
-
+    steps = Steps(load_policy(ModelSettings(model_name=MODEL, device="cpu"), MODEL, trainable=False))
     started = time.perf_counter()
-    return sum(len(turn.token_ids) for turn in asyncio.run(sample())), time.perf_counter() - started
+    turns = asyncio.run(steps.sample(prompts, length))
+    return sum(len(turn.token_ids) for turn in turns), time.perf_counter() - started
+
+
+def vllm(python: str, prompts: list[list[int]], length: int) -> tuple[int, float]:
+    job, variables = json.dumps([MODEL, prompts, ROLLOUTS, length]), os.environ | ENVIRONMENT | VLLM
+    output = subprocess.check_output([python, HERE / "vllm_sampling.py"], input=job, text=True, env=variables)
+    _, tokens, seconds = next(line for line in output.splitlines() if line.startswith("Sampled")).split()
+    return int(tokens), float(seconds)
 
 
 def generate(prompts: list[list[int]], length: int) -> tuple[int, float]:
     module = load_module(MODEL, torch.float32)
-    batch = load_tokenizer(MODEL).pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
+    batch = load_tokenizer(MODEL).pad({"input_ids": prompts * ROLLOUTS}, padding_side="left", return_tensors="pt")
     started = time.perf_counter()
     output = module.generate(**batch, max_new_tokens=length, do_sample=True, top_k=0, eos_token_id=None)
     return output.numel() - batch["input_ids"].numel(), time.perf_counter() - started
@@ -48,25 +56,25 @@ def generate_batch(prompts: list[list[int]], length: int) -> tuple[int, float]:
     # Only whole pages are shared, and a page of the default size is longer than these prompts.
     batching = ContinuousBatchingConfig(page_size=16, num_blocks=1024, max_batch_tokens=256)
     started = time.perf_counter()
-    outputs = module.generate_batch(prompts, sampling, batching)
+    outputs = module.generate_batch([each for each in prompts for _ in range(ROLLOUTS)], sampling, batching)
     return sum(len(output.generated_tokens) for output in outputs.values()), time.perf_counter() - started
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--new-tokens", type=int, default=64)
-    length = parser.parse_args().new_tokens
+    parser.add_argument("--vllm-python", help="an interpreter that has a CPU build of vLLM")
+    options = parser.parse_args()
     keep_freed_memory()
-    rows = map(json.loads, ROWS.read_text(encoding="utf-8").splitlines()[:PROMPTS])
-    conversations = [row["responses_create_params"]["input"] for row in rows for _ in range(ROLLOUTS)]
-    prompts = load_tokenizer(MODEL).apply_chat_template(conversations, add_generation_prompt=True)["input_ids"]
+    chats = [row["responses_create_params"]["input"] for row in read_lines(WORKLOADS / "long-prompt.jsonl")[:PROMPTS]]
+    prompts = load_tokenizer(MODEL).apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
 
-    samplers = {"Ramet": local_engine, "`generate`": generate, "`generate_batch`": generate_batch}
-    rates = {}
+    peer = {"vLLM": partial(vllm, options.vllm_python)} if options.vllm_python else {}
+    samplers, rates = {"Ramet": local_engine, **peer, "`generate`": generate, "`generate_batch`": generate_batch}, {}
     print("| Sampler | Tokens/s | Ramet's speed beside it |", "|---|---|---|", sep="\n")
     for name, sampler in samplers.items():
-        tokens, seconds = sampler(prompts, length)
-        assert tokens == len(prompts) * length
+        tokens, seconds = sampler(prompts, options.new_tokens)
+        assert tokens == PROMPTS * ROLLOUTS * options.new_tokens
         rates[name] = tokens / seconds
         print(f"| {name} | {rates[name]:.0f} | {rates['Ramet'] / rates[name]:.1f} times |", flush=True)
 

@@ -1,15 +1,17 @@
-"""TRL's side of `step_time.py`, run in TRL's own interpreter. Writes the same `metrics.jsonl` as a Ramet run."""
+"""TRL's side of a comparison, run in TRL's own interpreter. Writes the same `metrics.jsonl` as a Ramet run."""
 
 import argparse
 import json
 import time
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from datasets import Dataset
+from runs import read_lines
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads.rewards import hashed
+from workloads.rewards import exact_word, hashed
 
 PROMPTS, ROLLOUTS, MICRO_BATCH = 4, 8, 8
 
@@ -33,25 +35,55 @@ class Timer(TrainerCallback):
             line = {"seconds": self.seconds, "gen_tokens_per_sample/mean": logs["completions/mean_length"]}
             if torch.cuda.is_initialized():
                 line["max_gpu_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
-            with self.path.open("a") as file:
-                print(json.dumps(line), file=file)
+            append(self.path, {"split": "train", **line})
 
 
-def reward(completions, **_) -> list[float]:
-    return [hashed(completion[0]["content"], {}) for completion in completions]
+class Validation(TrainerCallback):
+    """Greedy, as Ramet's is. It ends the run at the goal."""
+
+    def __init__(self, path: Path, new_tokens: int, rows: str, period: str, goal: str) -> None:
+        self.path, self.new_tokens, self.rows = path, new_tokens, read_lines(Path(rows))
+        self.period, self.goal = int(period), float(goal)
+
+    def on_step_end(self, _, state, control, *, model, processing_class, **__) -> None:
+        if state.global_step % self.period:
+            return
+        tokenizer, rewards = processing_class, []
+        for rows in (self.rows[start : start + 16] for start in range(0, len(self.rows), 16)):
+            texts = tokenizer.apply_chat_template(list(map(chat_of, rows)), add_generation_prompt=True, tokenize=False)
+            batch = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt")
+            ids = model.generate(**batch, max_new_tokens=self.new_tokens, do_sample=False, use_cache=True)
+            answers = tokenizer.batch_decode(ids[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
+            rewards += map(exact_word, answers, rows)
+        append(self.path, {"split": "validation", "step": state.global_step, "reward": fmean(rewards)})
+        control.should_training_stop |= fmean(rewards) >= self.goal
+
+
+def append(path: Path, line: dict) -> None:
+    with path.open("a") as file:
+        print(json.dumps(line), file=file)
+
+
+def chat_of(row: dict) -> list[dict]:
+    return row["responses_create_params"]["input"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run_dir", type=Path)
     parser.add_argument("model")
     parser.add_argument("device")
     parser.add_argument("rows", type=Path)
     parser.add_argument("max_new_tokens", type=int)
     parser.add_argument("steps", type=int)
-    parser.add_argument("run_dir", type=Path)
+    parser.add_argument("--learn", nargs=3, metavar=("ROWS", "PERIOD", "GOAL"), help="the quickstart, validated so")
     options = parser.parse_args()
+    score, metrics = exact_word if options.learn else hashed, options.run_dir / "metrics.jsonl"
 
-    rows = map(json.loads, options.rows.read_text(encoding="utf-8").splitlines())
+    def reward(completions, row, **_) -> list[float]:
+        return [score(completion[0]["content"], each) for completion, each in zip(completions, row, strict=True)]
+
+    validation = [Validation(metrics, options.max_new_tokens, *options.learn)] if options.learn else []
     config = GRPOConfig(
         output_dir=str(options.run_dir),
         model_init_kwargs={"dtype": "float32"},
@@ -64,9 +96,10 @@ def main() -> None:
         max_completion_length=options.max_new_tokens,
         temperature=1.0,
         beta=0.0,
-        learning_rate=1e-6,
+        learning_rate=1e-5 if options.learn else 1e-6,
+        lr_scheduler_type="constant",
         max_steps=options.steps,
-        shuffle_dataset=False,
+        shuffle_dataset=bool(options.learn),
         seed=0,
         logging_steps=1,
         save_strategy="no",
@@ -77,8 +110,8 @@ def main() -> None:
         model=options.model,
         reward_funcs=reward,
         args=config,
-        train_dataset=Dataset.from_list([{"prompt": row["responses_create_params"]["input"]} for row in rows]),
-        callbacks=[Timer(options.run_dir / "metrics.jsonl")],
+        train_dataset=Dataset.from_list([{"prompt": chat_of(row), "row": row} for row in read_lines(options.rows)]),
+        callbacks=[Timer(metrics), *validation],
     ).train()
 
 

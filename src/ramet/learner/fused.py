@@ -50,7 +50,7 @@ class _Linear(Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         _, for_bias, for_inputs = ctx.needs_input_grad
-        _learn(ctx.weight, *ctx.saved_tensors, gradient := gradient.contiguous())
+        _learn(ctx.weight, ctx.saved_tensors[0], gradient := gradient.contiguous())
         of_inputs = linear(gradient, ctx.weight.T) if for_inputs else None
         return None, _rows(gradient).sum(0) if for_bias else None, of_inputs
 
@@ -86,7 +86,7 @@ class _RmsNorm(Function):
             torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
         )
         ctx.save_for_backward(weight, inputs, scale)
-        return (inputs * scale).mul_(weight)
+        return inputs.mul(scale).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,6 @@
 """The log-probabilities of a tree's sampled tokens."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +54,8 @@ def _chunk_logprobs(
     targets: Tensor,  # [tokens]
 ) -> Tensor:  # [2, tokens]
     if not sampling.truncates:
-        picked: Tensor = _Picked.apply(network.logits(hidden), sampling.temperature, rows, targets)
+        pick: Callable[..., Tensor] = _Picked.apply
+        picked = pick(network.logits(hidden), sampling.temperature, rows, targets)
         return picked.expand(2, -1)
     logprobs = distribution.logprobs(network.logits(hidden), sampling.temperature)
     # Not `logprobs[rows, targets]`: its backward pass adds repeated entries in an order that varies between runs.

@@ -46,8 +46,8 @@ class Prefix:
 
     def finish(self) -> None:
         """Its one backward pass."""
-        if reached := [(whole, cut.grad) for whole, cut in self._cuts if cut.grad is not None]:
-            torch.autograd.backward(*zip(*reached, strict=True))
+        if reached := {whole: cut.grad for whole, cut in self._cuts if cut.grad is not None}:
+            torch.autograd.backward(list(reached), list(reached.values()))
 
     def _cut(self, tensor: Tensor) -> Tensor:
         self._cuts.append((tensor, tensor.detach().requires_grad_(tensor.requires_grad)))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from ramet.model.attention import FETCH_COST, Attention, Run, Store, TreeAttention, common_length
+from ramet.model.attention import FETCH_COST, Attention, Indices, Run, Store, TreeAttention, common_length
 
 
 def attention_for(runs: Sequence[Run], device: torch.device, store: Store) -> Attention:
@@ -22,8 +22,9 @@ def attention_for(runs: Sequence[Run], device: torch.device, store: Store) -> At
     lengths = np.array([len(run.path) for run in runs])
     shared = np.array([0, *(common_length(first.path, second.path) for first, second in pairwise(runs))])
 
-    def keys(size: int) -> np.ndarray:
-        return np.add.reduceat(lengths - shared, starts := np.arange(0, len(runs), size)) + shared[starts]
+    def keys(size: int) -> Indices:
+        starts = np.arange(0, len(runs), size)
+        return np.asarray(np.add.reduceat(lengths - shared, starts) + shared[starts])
 
     sizes = [min(1 << power, len(runs)) for power in range(len(runs).bit_length() + 1)]
     size = min(sizes, key=lambda size: len(counts := keys(size)) * counts.max() * (size + FETCH_COST))
@@ -62,7 +63,7 @@ class _Teams:
         group = heads // key_heads
         query = query.view(teams, size, key_heads, group, -1).transpose(1, 2).flatten(2, 3)
         result = scaled_dot_product_attention(query, key, value, self._mask(window, group, query), scale=scale)
-        return result.unflatten(2, (size, group)).transpose(1, 2).reshape(teams * size, heads, -1)[:tokens]
+        return torch.unflatten(result, 2, (size, group)).transpose(1, 2).reshape(teams * size, heads, -1)[:tokens]
 
     def _mask(self, window: int | None, group: int, like: Tensor) -> Tensor:  # [teams, 1, size * group, keys]
         if (window, group) not in self._masks:
