@@ -19,6 +19,14 @@ from transformers import AutoModelForCausalLM
 
 WORKERS = 2
 
+_LOADING = threading.Lock()
+
+
+def _load(folder):
+    """While it loads, transformers patches its own classes, and two threads at once would leave them so."""
+    with _LOADING:
+        return AutoModelForCausalLM.from_pretrained(folder)
+
 
 class Wire:
     """In place of NCCL, within one process. Like NCCL it is joined by all at once, and carries nothing but bytes."""
@@ -54,7 +62,7 @@ class StandIn(ThreadingHTTPServer):
     def __init__(self, model, port=0):
         super().__init__(("127.0.0.1", port), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.models = {"base": AutoModelForCausalLM.from_pretrained(model)}
+        self.models = {"base": _load(model)}
         self.started_on, self.cached = str(model), self.models["base"]
         self.prompts, self.orders = [], []
         self.withheld = lambda folder: False
@@ -64,7 +72,7 @@ class StandIn(ThreadingHTTPServer):
 
     def restart(self):
         """As a new process on the same port."""
-        self.cached = self.models["base"] = AutoModelForCausalLM.from_pretrained(self.started_on)
+        self.cached = self.models["base"] = _load(self.started_on)
         self.wire = None
         self.running.set()
 
@@ -123,14 +131,14 @@ class StandIn(ThreadingHTTPServer):
                 entries = zip(*map(body["update_info"].get, ("names", "dtype_names", "shapes")), strict=True)
                 self.received.append({name: self.wire.receive(dtype, shape) for name, dtype, shape in entries})
             case "/finish_weight_update":
-                self.models["base"] = AutoModelForCausalLM.from_pretrained(self.started_on)
+                self.models["base"] = _load(self.started_on)
                 assert not self.models["base"].load_state_dict(self.received[-1], strict=False).unexpected_keys
             case "/collective_rpc" if not self.withheld(folder := body["kwargs"]["weights_path"]):
-                self.models["base"] = AutoModelForCausalLM.from_pretrained(folder)
+                self.models["base"] = _load(folder)
             case "/reset_prefix_cache":
                 self.cached = self.models["base"]
             case "/v1/load_lora_adapter":
-                self.models[body["lora_name"]] = AutoModelForCausalLM.from_pretrained(body["lora_path"])
+                self.models[body["lora_name"]] = _load(body["lora_path"])
             case "/v1/unload_lora_adapter":
                 del self.models[body["lora_name"]]
         return {"success": True}
