@@ -9,7 +9,7 @@ from random import Random
 from statistics import median
 
 import torch
-from hardware import Arithmetic, matmul_rate, timed
+from hardware import Tree, arithmetic, matmul_rate, timed
 from random_model import SHAPES, random_module
 from steps import ROLLOUTS, Steps, advantage
 
@@ -45,8 +45,8 @@ def plain_steps(module, dtype: torch.dtype, options: argparse.Namespace) -> Call
     return step
 
 
-def measure(steps_of: Callable, options: argparse.Namespace) -> tuple[float, Arithmetic, str]:
-    """The median step after the first, and the peak memory."""
+def measure(steps_of: Callable, tree: Tree, options: argparse.Namespace) -> tuple[float, float, str]:
+    """The median step after the first, the FLOP that it needs, and the peak memory."""
     on_gpu, random = options.device == "cuda", Random(0)
     depth = {"num_hidden_layers": options.layers} if options.layers else {}
     module = random_module(options.shape, options.device, torch.float32, **depth)
@@ -56,7 +56,7 @@ def measure(steps_of: Callable, options: argparse.Namespace) -> tuple[float, Ari
         prompts = [tuple(random.choices(range(1000), k=options.prompt_tokens)) for _ in range(options.prompts)]
         seconds.append(timed(partial(step, prompts), options.device))
     memory = f"{torch.cuda.max_memory_allocated() / 2**30:.1f} GiB" if on_gpu else ""
-    return median(seconds[1:]), Arithmetic.of(module), memory
+    return median(seconds[1:]), arithmetic(module, tree), memory
 
 
 def main() -> None:
@@ -74,14 +74,14 @@ def main() -> None:
         parser.error("torch sees no GPU")
 
     prompt, new, rate = options.prompt_tokens, options.new_tokens, matmul_rate(options.device)
-    tokens = options.prompts * (prompt + ROLLOUTS * new)
-    keys = options.prompts * (prompt**2 / 2 + ROLLOUTS * new * (prompt + new / 2))
+    group = prompt + ROLLOUTS * new, ROLLOUTS * new, prompt**2 / 2 + ROLLOUTS * new * (prompt + new / 2)
+    tree = Tree(*(options.prompts * each for each in group))
     print(f"Matrices multiply at {rate / 1e12:.3g} TFLOP/s.\n")
     print("| System | A step | Ramet's speed beside it | Share of the limit | GPU memory |", "|---" * 5 + "|", sep="\n")
     found = {}
     for name, steps_of in {"Ramet": ramet_steps, "`generate`, padded": plain_steps}.items():
-        found[name], arithmetic, memory = measure(steps_of, options)
-        seconds, share = found[name], arithmetic.step(tokens, keys) / rate / found[name]
+        found[name], flop, memory = measure(steps_of, tree, options)
+        seconds, share = found[name], flop / rate / found[name]
         print(f"| {name} | {seconds:.2f} s | {seconds / found['Ramet']:.1f} times | {share:.0%} | {memory} |")
         gc.collect()
         if options.device == "cuda":

@@ -8,9 +8,9 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
-from hardware import Arithmetic
+from hardware import arithmetic, tree_of
 from random_model import write_random_model
-from runs import MODEL, WORKLOADS, Run, read_lines, train
+from runs import MODEL, WORKLOADS, Run, train
 
 from ramet.model.loading import load_skeleton
 
@@ -48,34 +48,19 @@ def run_at(size: Size, folder: Path, *overrides: str, rewrite: bool = False, new
     return train(folder, f"grpo.max_num_steps={size.steps}", *overrides, config=path)
 
 
-def tree_of(run: Run) -> tuple[int, int, int]:
-    """In the last step: the distinct tokens, those of them that predict a sampled one, and the keys that all see."""
-    nodes, predictors, keys = {}, set(), 0
-    for rollout in read_lines(max((run.folder / "rollouts").iterdir())):
-        ids = []
-        for turn in rollout["turns"]:
-            ids, node = ids[: turn["kept"]] + turn["prompt_ids"] + turn["token_ids"], -1
-            for depth, token in enumerate(ids[:-1], 1):
-                keys += depth * ((node, token) not in nodes)
-                node = nodes.setdefault((node, token), len(nodes))
-                if depth >= len(ids) - len(turn["token_ids"]):
-                    predictors.add(node)
-    return len(nodes), len(predictors), keys
-
-
 def axes(scratch: Path) -> None:
     model = write_random_model("qwen3-0.6b", MODEL, scratch / "model", "cpu", **SMALL, **HEADS)
-    arithmetic, head = Arithmetic.of(load_skeleton(str(model))), 2 * SMALL["hidden_size"] * SMALL["vocab_size"]
+    module = load_skeleton(str(model))
     sizes = {"usual": Size()} | {name: replace(Size(), **{name: 10 * value}) for name, value in vars(Size()).items()}
     print("| Ten times the | Distinct tokens | Arithmetic | A step | Time | Peak memory |", "|---" * 6 + "|", sep="\n")
     for name, size in sizes.items():
         run = run_at(size, scratch / name, f"policy.model_name={model}")
-        (tokens, predictors, keys), seconds = tree_of(run), median(line["seconds"] for line in run.lines()[-3:])
-        work = arithmetic.step(tokens, keys) - 4 * head * (tokens - predictors)
+        tree, seconds = tree_of(run.rollouts(size.steps)), median(line["seconds"] for line in run.lines()[-3:])
+        work = arithmetic(module, tree)
         if name == "usual":
             usual_work, usual_seconds = work, seconds
         print(
-            f"| {name} | {tokens:,} | {work / usual_work:.1f} times | {seconds:.1f} s | "
+            f"| {name} | {tree.tokens:,} | {work / usual_work:.1f} times | {seconds:.1f} s | "
             f"{seconds / usual_seconds:.1f} times | {run.peak_gib:.2f} GiB |",
             flush=True,
         )
@@ -83,7 +68,10 @@ def axes(scratch: Path) -> None:
 
 def long_prompt(scratch: Path) -> None:
     run = run_at(Size(prompts=1, rollouts=16, prompt_tokens=4000, rows=2, steps=2), scratch / "long")
-    print(f"A prompt of 4,000 tokens with 16 rollouts: {tree_of(run)[0]:,} distinct tokens, {run}", flush=True)
+    print(
+        f"A prompt of 4,000 tokens with 16 rollouts: {tree_of(run.rollouts(2)).tokens:,} distinct tokens, {run}",
+        flush=True,
+    )
 
 
 def branching(scratch: Path) -> None:

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -26,21 +26,32 @@ def matmul_rate(device: str = "cpu") -> float:
     return 2 * size**3 / min(timed(way, device) for way in ways for _ in range(10))
 
 
-@dataclass(frozen=True)
-class Arithmetic:
-    """FLOP in one pass: for a token, and for each key that a token attends to."""
+class Tree(NamedTuple):
+    """A step's distinct tokens, those of them that predict a sampled one, and the keys that all attend to."""
 
-    token: int
-    key: int
+    tokens: float
+    predictors: float
+    keys: float
 
-    @classmethod
-    def of(cls, module) -> "Arithmetic":
-        config, weights = module.config, module.get_output_embeddings().weight.numel()
-        for name, weight in module.named_parameters():
-            if ".layers." in name and weight.ndim > 1:
-                weights += weight[: config.num_experts_per_tok].numel() if weight.ndim == 3 else weight.numel()
-        return cls(2 * weights, 4 * config.num_hidden_layers * config.num_attention_heads * config.head_dim)
 
-    def step(self, tokens: float, keys: float = 0) -> float:
-        """One pass to sample and three to learn."""
-        return 4 * (self.token * tokens + self.key * keys)
+def arithmetic(module, tree: Tree) -> float:
+    """A step's FLOP, at one pass to sample and three to learn."""
+    config, head = module.config, module.get_output_embeddings().weight.numel()
+    matrices = [weight for name, weight in module.named_parameters() if ".layers." in name and weight.ndim > 1]
+    body = sum((each[: config.num_experts_per_tok] if each.ndim == 3 else each).numel() for each in matrices)
+    key = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    return 4 * 2 * (body * tree.tokens + head * tree.predictors + key * tree.keys)
+
+
+def tree_of(rollouts: list[dict]) -> Tree:
+    nodes, predictors, keys = {}, set(), 0
+    for rollout in rollouts:
+        ids = []
+        for turn in rollout["turns"]:
+            ids, node = ids[: turn["kept"]] + turn["prompt_ids"] + turn["token_ids"], -1
+            for depth, token in enumerate(ids[:-1], 1):
+                keys += depth * ((node, token) not in nodes)
+                node = nodes.setdefault((node, token), len(nodes))
+                if depth >= len(ids) - len(turn["token_ids"]):
+                    predictors.add(node)
+    return Tree(len(nodes), len(predictors), keys)

@@ -9,6 +9,7 @@ from random import Random
 
 import torch
 from random_model import random_module
+from runs import peak_gib
 from steps import Steps
 
 from ramet.model.network import Network
@@ -20,7 +21,7 @@ HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 def peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return 1024 * peak_gib(resource.getrusage(resource.RUSAGE_SELF))
 
 
 def train(tokens: int) -> str:

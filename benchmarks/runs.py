@@ -30,6 +30,9 @@ class Run:
     def lines(self, split: str = "train") -> list[dict]:
         return [line for line in read_lines(self.folder / "metrics.jsonl") if line["split"] == split]
 
+    def rollouts(self, step: int) -> list[dict]:
+        return read_lines(self.folder / "rollouts" / f"train_{step:06d}.jsonl")
+
     def median(self, name: str) -> float:
         return median(line[name] for line in self.lines())
 
@@ -45,6 +48,10 @@ def read_lines(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
+def peak_gib(usage) -> float:
+    return usage.ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
+
+
 def measure(command: list[object], folder: Path) -> Run:
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(list(map(str, command)), env=os.environ | ENVIRONMENT, stdout=output, stderr=output)
@@ -53,7 +60,7 @@ def measure(command: list[object], folder: Path) -> Run:
         if process.returncode:
             output.seek(0)
             sys.exit(f"{' '.join(process.args)} failed:\n{output.read()[-4000:]}")
-    run = Run(folder, usage.ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20))
+    run = Run(folder, peak_gib(usage))
     print(f"{folder.name}: steps of", *(f"{line['seconds']:.1f}" for line in run.lines()), "s", file=sys.stderr)
     return run
 

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from hardware import Arithmetic, matmul_rate
+from hardware import arithmetic, matmul_rate, tree_of
 from random_model import SHAPES, write_random_model
 from runs import MAX_NEW_TOKENS, MODEL, WORKLOADS, train, train_trl, workload
 
@@ -23,8 +23,9 @@ def compare(name: str, model: str, options: argparse.Namespace, scratch: Path) -
     arguments = [model, device, WORKLOADS / f"{name}.jsonl", MAX_NEW_TOKENS[name], steps]
     trl = train_trl(options.trl_python, scratch / f"trl-{name}", *arguments)
 
-    arithmetic, lengths = Arithmetic.of(load_skeleton(model)), "gen_tokens_per_sample/mean"
-    share = median(arithmetic.step(line["num_learner_tokens"]) / rate / line["seconds"] for line in ramet.lines())
+    module, lengths = load_skeleton(model), "gen_tokens_per_sample/mean"
+    trees = {line["seconds"]: tree_of(ramet.rollouts(line["step"]))._replace(keys=0) for line in ramet.lines()}
+    share = median(arithmetic(module, tree) / rate / seconds for seconds, tree in trees.items())
     return (
         f"| `{name}` | {ramet} | {trl} | {trl.median('seconds') / ramet.median('seconds'):.1f} times | "
         f"{ramet.peak_gib / trl.peak_gib:.0%} | {ramet.median('num_learner_tokens'):,.0f} | {rate / 1e9:.0f} | "

@@ -1,13 +1,16 @@
 """What makes a step fast must leave its result alone."""
 
 import asyncio
+import gc
 from random import Random
 
 import pytest
 import torch
 
 from ramet.engines.local import packing
+from ramet.learner import passes
 from ramet.learner.fused import fused_forwards
+from ramet.learner.prefix import Prefix
 from ramet.learner.tree import pack
 from ramet.model import products
 from ramet.model.layers import computing_with
@@ -104,3 +107,28 @@ def test_a_prefix_is_computed_once_for_all_its_micro_batches(architecture, recom
     assert relative_error(found, expected) < 1e-4 and apart["kl_penalty"] == pytest.approx(together["kl_penalty"], 1e-4)
     # Only a prompt's last token, which predicts, is there for each rollout.
     assert computed / 2 == apart["num_learner_tokens"] == len(pack(samples, share=True).token_ids) + 4
+
+
+def test_no_prefix_outlives_its_update_or_a_shortage_of_memory(monkeypatch):
+    loss, failures = passes.policy_loss, [MemoryError()]
+
+    def failing_once(*arguments):
+        if failures:
+            raise failures.pop()
+        return loss(*arguments)
+
+    monkeypatch.setattr(passes, "policy_loss", failing_once)
+    learner = learner_for(tiny_policy("sliding"), micro_batch_tokens=110, activation_checkpointing=True)
+    assert train(learner, long_prompts(Random(0)))[0].metrics["num_out_of_memory"] == 1
+    gc.collect()
+    assert not [each for each in gc.get_objects() if type(each) is Prefix]
+
+
+def test_a_rotary_embedding_that_follows_the_length_keeps_its_gradient():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "factor": 4.0}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64, **factors}
+    together, apart = (
+        train(learner_for(tiny_policy(rope_parameters=rope), micro_batch_tokens=size), long_prompts(Random(0)))[1][0]
+        for size in (10_000, 1)
+    )
+    assert relative_error(apart, together) < 1e-4

@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -113,9 +114,9 @@ class LocalLearner:
         async def own_share() -> Work:
             work = Work(Tally(self._loss))
             batches = [[samples[index] for index in indices] for indices in self._own_batches(samples)]
-            prefixes = self._prefixes(batches)
-            for batch in batches:
-                await self._policy.compute(learn, batch, totals, work, prefixes)
+            with closing(self._prefixes(batches)) as prefixes:
+                for batch in batches:
+                    await self._policy.compute(learn, batch, totals, work, prefixes)
             return work
 
         work, *others = await self._from_all(await self._within_memory(own_share, samples))
@@ -171,7 +172,7 @@ class LocalLearner:
         return cut(samples, self._budget_for(samples), share=self._network.shares)
 
     def _prefixes(self, batches: list[list[Sample]]) -> Prefixes:
-        return Prefixes(shared_prefixes(batches) if self._network.shares else ())
+        return Prefixes(shared_prefixes(batches) if self._network.splits else ())
 
     async def _from_all(self, own: T) -> list[T]:
         """What each of those that have micro-batches of their own has found."""

@@ -31,7 +31,11 @@ class Prefix:
             return key, value
 
         attention = network.attention([Run(np.arange(self.length), self.length - start)], hold)
-        network.on_tree(network.tensor(token_ids[start:]), attention)
+        try:
+            network.on_tree(network.tensor(token_ids[start:]), attention)
+        except BaseException:
+            self.drop()
+            raise
         is_first_pass = False
 
     def store(self) -> Store:
@@ -48,6 +52,11 @@ class Prefix:
         """Its one backward pass."""
         if reached := {whole: cut.grad for whole, cut in self._cuts if cut.grad is not None}:
             torch.autograd.backward(list(reached), list(reached.values()))
+        self.drop()
+
+    def drop(self) -> None:
+        """Its graph refers back to it, in a cycle that the garbage collector cannot see."""
+        self._held, self._cuts = defaultdict(list), []
 
     def _cut(self, tensor: Tensor) -> Tensor:
         self._cuts.append((tensor, tensor.detach().requires_grad_(tensor.requires_grad)))
@@ -74,5 +83,12 @@ class Prefixes:
         kept = [own for own, next_ in zip(present, self._plan[0] if self._plan else (), strict=False) if own == next_]
         for held in self._held.values():
             while len(held) > len(kept):
-                held.pop().finish()
+                held[-1].finish()
+                held.pop()
         return len(kept[-1]) if kept else 0
+
+    def close(self) -> None:
+        """Free what a failed pass has left."""
+        for held in self._held.values():
+            while held:
+                held.pop().drop()

@@ -62,10 +62,10 @@ def is_gated_mlp(layer: Any) -> bool:
 
 @torch.no_grad()
 def _computes(layer: Module, width: int, function: Callable[[Tensor], Tensor]) -> bool:
-    """The rows' sizes lie far apart, to show an epsilon as well as a limit on large values."""
+    """The rows' sizes lie far apart, to show an epsilon as well as a limit on large values. Their mean is not 0."""
     if len(signature(layer.forward).parameters) != 1:
         return False
-    rows = torch.arange(3 * width).sin().view(1, 3, width) * torch.tensor([[1e-3], [1], [1e3]])
+    rows = torch.arange(3 * width).sin().add(0.5).view(1, 3, width) * torch.tensor([[1e-3], [1], [1e3]])
     try:
         expected = function(rows)
         return bool(((layer(rows) - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)).all())

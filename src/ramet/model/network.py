@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,12 @@ class Network:
                 type(module).__name__,
                 obstacle,
             )
+
+    @cached_property
+    def splits(self) -> bool:
+        """Whether a prefix can have a pass of its own. Some rotary embeddings depend on a pass's last position."""
+        kinds = " ".join(str(getattr(layer, "rope_type", "")) for layer in self.module.modules())
+        return self.shares and "longrope" not in kinds and "dynamic" not in kinds
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.device)

@@ -32,7 +32,7 @@ def packed(weight: Tensor) -> Tensor:
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.is_mkldnn or (_PREFERS_ONEDNN and rows.numel()):
         result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-        return result
+        return result.detach()  # It is a view, which autograd would not let a model change in place.
     result = torch.nn.functional.linear(rows, weight)
     return result if bias is None else result.add_(bias)
 

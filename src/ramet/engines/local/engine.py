@@ -101,7 +101,7 @@ class LocalEngine:
     async def updating(self, version: int) -> AsyncIterator[None]:
         async with self._weights:
             self._decoder.clear()
-            self._packed.clear()
+            await self._policy.compute(self._packed.clear)  # Behind a cancelled call that may still be packing.
             yield
             self._version = version
 
