@@ -4,10 +4,14 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 
 PARALLEL := --numprocesses auto --maxprocesses 4
+WITH_PEERS := RAMET_GYM_VENV=$(CURDIR)/.venv-gym RAMET_VLLM_VENV=$(CURDIR)/.venv-vllm \
+	RAMET_VF_CLASSIC_VENV=$(CURDIR)/.venv-vf-classic RAMET_VF_V1_VENV=$(CURDIR)/.venv-vf-v1
+# A network of its own, where Ray can reach nothing and its nodes get namespaces. It needs root and iproute2.
+ISOLATED := unshare --net sh -c 'ip link set lo up && exec "$$@"' --
 UV_INSTALL := $(BIN)/uv pip install --quiet
 CLASSIC_EXAMPLES := $(filter-out %/v1_tasks/,$(wildcard examples/verifiers/*/))
 
-.PHONY: demo test test-slow test-ray test-vllm test-gpu lint docs bench bench-gpu bench-gym lock
+.PHONY: demo test test-slow test-ray test-thorough peers test-gpu lint docs bench bench-gpu bench-gym lock
 
 demo: .venv/.installed
 	$(BIN)/ramet train quickstart
@@ -15,18 +19,20 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -m "not slow" $(PARALLEL) --dist worksteal
 
-test-slow: .venv/.installed-dev .venv-gym/.installed .venv-vf-classic/.installed .venv-vf-v1/.installed .venv-vllm/.installed
-	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include "*.json" --include "*.txt" --include model.safetensors
-	RAMET_GYM_VENV=$(CURDIR)/.venv-gym RAMET_VF_CLASSIC_VENV=$(CURDIR)/.venv-vf-classic RAMET_VF_V1_VENV=$(CURDIR)/.venv-vf-v1 \
-		RAMET_VLLM_VENV=$(CURDIR)/.venv-vllm OMP_NUM_THREADS=1 $(BIN)/pytest -m "slow and not ray" $(PARALLEL) --dist worksteal
+test-slow: peers
+	$(WITH_PEERS) $(BIN)/pytest -m "slow and not ray and not thorough" $(PARALLEL) --dist worksteal
 
-# In a network of their own, where Ray can reach nothing and its nodes get namespaces. It needs root and iproute2.
+# In two halves at once, since these tests mostly wait. Only one may start the cluster of three nodes.
 test-ray: .venv/.installed-dev
-	unshare --net sh -c 'ip link set lo up && $(BIN)/pytest -m "ray and not thorough"'
+	$(ISOLATED) $(BIN)/pytest -m "ray and not thorough" tests/shards & half=$$!; \
+		$(ISOLATED) $(BIN)/pytest -m "ray and not thorough" --ignore tests/shards; other=$$?; wait $$half && exit $$other
 
-# All tests of vLLM, with those that CI has no time for.
-test-vllm: .venv/.installed-dev .venv-vllm/.installed
-	RAMET_VLLM_VENV=$(CURDIR)/.venv-vllm unshare --net sh -c 'ip link set lo up && $(BIN)/pytest tests/engine/test_vllm*.py'
+test-thorough: peers
+	$(WITH_PEERS) $(BIN)/pytest -m "thorough and not ray" $(PARALLEL) --dist worksteal
+	$(WITH_PEERS) $(ISOLATED) $(BIN)/pytest -m "thorough and ray"
+
+peers: .venv/.installed-dev .venv-gym/.installed .venv-vf-classic/.installed .venv-vf-v1/.installed .venv-vllm/.installed
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include "*.json" --include "*.txt" --include model.safetensors
 
 # With the interpreter at hand, since a GPU machine comes with its own build of torch.
 test-gpu:
@@ -57,9 +63,9 @@ bench-gpu:
 	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) benchmarks/gpu_step.py --shape qwen3-4b --layers 18
 	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) benchmarks/gpu_step.py --shape qwen3-30b-a3b --layers 3
 
-# Gym's launcher starts Ray, which listens on every interface, so this runs in a network of its own. It needs root.
+# Gym's launcher starts Ray, which listens on every interface.
 bench-gym: .venv/.installed-dev .venv-gym/.installed
-	unshare --net sh -c 'ip link set lo up && $(BIN)/python benchmarks/rollout_rate.py --gym-venv .venv-gym'
+	$(ISOLATED) $(BIN)/python benchmarks/rollout_rate.py --gym-venv .venv-gym
 
 # pyproject.toml gives torch a range; the lock holds the release that the tests and the benchmarks run on.
 lock: | .venv/.installed

@@ -3,6 +3,8 @@ import signal
 
 # Before any Hugging Face library is imported. The slow tests' model is downloaded by `make test-slow`.
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# Tiny models gain nothing from more threads, and on a busy machine they lose much.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import psutil
 import pytest
@@ -14,7 +16,6 @@ from support.families import set_up_counting
 from support.models import END, END_OF_TURN, tiny_module, tiny_tokenizer
 from support.project import Project
 
-# Tiny models gain nothing from more threads, and on a busy machine they lose much.
 torch.set_num_threads(1)
 # A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

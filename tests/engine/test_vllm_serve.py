@@ -123,6 +123,7 @@ def test_a_run_that_is_killed_with_its_ray_client_leaves_nothing(cluster, projec
     assert not psutil.pid_exists(starts(project, 0)[0][2])
 
 
+@pytest.mark.thorough
 def test_a_replica_whose_node_dies_comes_back_on_another_with_the_current_weights(cluster, project, monkeypatch):
     on_serve(cluster, OTHERS)
     vllm.install(project, ray_serve=True, replicas=2, tensor_parallel_size=GPUS)

@@ -113,7 +113,7 @@ def true_reward(line):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300 + 10 * STEPS)
-@pytest.mark.parametrize("lag", [0, 2])
+@pytest.mark.parametrize("lag", [pytest.param(0, marks=pytest.mark.thorough), 2])
 def test_no_hang_no_orphan_no_lost_prompt_and_no_false_reward(chaos, lag):
     random = Random(SEED)
     for step in [*sorted(random.sample(range(4, STEPS - 3), STEPS // 15)), STEPS + 1]:

@@ -27,6 +27,7 @@ def on_a_terminal(*arguments):
     return b"".join(chunks).decode()
 
 
+@pytest.mark.slow
 def test_train_export_and_eval(project, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")  # Which the answers of a random model are not.
     trained = run_command("train", project.config, *VALIDATED)
@@ -40,6 +41,7 @@ def test_train_export_and_eval(project, monkeypatch):
     assert f"reward {project.run.column('reward', 'validation')[-1]:.3f}" in evaluated.stdout
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_panel_that_data_cannot_restyle(project):
     project.write_rows("train.jsonl", [{"prompt": "[bold]Hi\x1b]0;title\x07"}] * 6)
     project.use("import time\ndef custom(answer, row):\n  time.sleep(0.7)\n  return len(answer.encode())")

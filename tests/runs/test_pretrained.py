@@ -18,6 +18,7 @@ def test_the_quickstart_teaches_its_task(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
+@pytest.mark.thorough
 def test_the_tools_recipe_trains_on_its_tool_calls(tmp_path):
     """Two steps only, as the whole recipe takes ten minutes."""
     short = ["grpo={max_num_steps: 2, val_at_start: false, val_at_end: false}", "checkpointing.enabled=false"]

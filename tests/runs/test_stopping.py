@@ -156,6 +156,7 @@ if "KILL" in os.environ:
 """
 
 
+@pytest.mark.slow
 def test_a_kill_while_saving_leaves_the_checkpoint_before(project, monkeypatch):
     """Failure mode 29."""
     project.use(KILLED_WHILE_SAVING)
@@ -207,7 +208,7 @@ def test_the_timing_of_replies_changes_no_bit(project, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kl", [0, 0.1])
+@pytest.mark.parametrize("kl", [0, pytest.param(0.1, marks=pytest.mark.thorough)])
 def test_kills_at_random_points_change_no_bit(project, monkeypatch, kl):
     project.use(JITTERY, "type")
     monkeypatch.setenv("JITTER", "0.02")

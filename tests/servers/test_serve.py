@@ -84,6 +84,7 @@ def test_the_agent_and_the_head_server(project, endpoint):
     assert status.returncode == 1 and {each["status"] for each in json.loads(status.stdout)} == {"connection_error"}
 
 
+@pytest.mark.slow
 def test_a_served_local_model_extends_the_ids_that_a_caller_brings(project):
     with project.serving() as urls, openai.OpenAI(base_url=f"{urls['policy_model']}/v1", api_key="unused") as client:
 

@@ -108,6 +108,10 @@ class Cluster:
             kill_tree(node.pid)
             node.wait()
         self._log.close()
+        # A dead node's namespace, and with it its link, lasts as long as it has unanswered connections.
+        for index in range(1, len(ADDRESSES)):
+            with suppress(subprocess.CalledProcessError):
+                _ip(f"link del node{index}")
         _ip("link del ramet0")
 
 

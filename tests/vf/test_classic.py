@@ -182,6 +182,7 @@ def test_the_models_faults_are_scored_and_those_of_the_infrastructure_are_not(pr
     assert "sesame" not in (run.path / "config.yaml").read_text() and lines["chat"]["row"]["made"] == "2020-01-02"
 
 
+@pytest.mark.thorough
 def test_a_worker_that_freezes_is_replaced(project, endpoint):
     use(project, FAULTY, {"prompts": ["freeze"]}, timeout_s=1, group_timeout_s=200)
     project.ask(endpoint)
@@ -229,6 +230,7 @@ def test_three_families_train_in_one_run_by_weight(counting):
     assert max(run.column("token_mult_prob_error")) < 1.001
 
 
+@pytest.mark.thorough
 def test_the_librarys_reasoning_gym_environment_runs_unmodified(project, endpoint):
     name = "verifiers.envs.integrations.reasoninggym_env:ReasoningGymEnv"
     config = {"gym": "chain_sum", "num_train_examples": 4, "num_eval_examples": 3}

@@ -88,6 +88,7 @@ def test_known_answers_get_their_rewards_as_in_the_librarys_own_evaluation(known
         assert line["reward"] == reward and metrics.items() <= line["metrics"].items()
 
 
+@pytest.mark.thorough
 def test_a_real_model_trains_on_exact_tokens_and_the_librarys_rewards(known, project):
     """The model has learned each good and bad rollout, and so gives both."""
     api, entries, lines, transcripts = known

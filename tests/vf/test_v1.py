@@ -147,6 +147,7 @@ def test_the_librarys_simulated_user_is_played_by_the_policy_but_not_trained_on(
     assert (line["reward"], len(line["turns"]), line["metrics"]["user_turns"]) == (1, 2, 3)
 
 
+@pytest.mark.thorough
 def test_the_librarys_gym_taskset_runs_unmodified(counting):
     reference = counting.train("run_dir=reference", "data.shuffle=false").rollouts()
     with counting.serving(config=counting.write("served.yaml", "env: {main: {type: counter}}")) as urls:
