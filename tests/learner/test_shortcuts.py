@@ -2,8 +2,10 @@
 
 import asyncio
 import gc
+import sys
 from random import Random
 
+import psutil
 import pytest
 import torch
 
@@ -18,6 +20,7 @@ from ramet.model.network import Network
 from ramet.records import Sample
 from support.engines import engine_for, request
 from support.models import ARCHITECTURES, END, gradient, plain_logprobs, relative_error, tiny_module, tiny_policy
+from support.project import eventually
 from support.samples import learner_for, sample, train, turn
 
 needs_onednn = pytest.mark.skipif(not products.HAS_ONEDNN, reason="needs oneDNN on x86")
@@ -132,3 +135,20 @@ def test_a_rotary_embedding_that_follows_the_length_keeps_its_gradient():
         for size in (10_000, 1)
     )
     assert relative_error(apart, together) < 1e-4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="is about GNU OpenMP")
+def test_the_thread_that_has_loaded_a_model_keeps_no_workers():
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    policy = tiny_policy()
+    torch.set_num_threads(3)
+    try:
+        before = threads()
+        torch.ones(1 << 20).sum()
+        workers = threads() - before
+    finally:
+        torch.set_num_threads(1)
+    asyncio.run(policy.compute(int))
+    assert workers and eventually(lambda: not workers & threads())

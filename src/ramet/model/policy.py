@@ -1,10 +1,12 @@
 """The policy's weights, which an engine and a learner may share, and the one thread that computes with them."""
 
 import asyncio
+import ctypes
+import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -48,6 +50,8 @@ class Policy:
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run the function off the event loop. Calls never overlap, and they run in the order they were made."""
+        if not self.calls:
+            _dismiss_workers()
         self.calls += 1
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
@@ -95,6 +99,15 @@ def checksum(weights: Mapping[str, Tensor]) -> int:
     """Of some thousand values from each tensor, bit for bit, on whatever device."""
     samples = (weight.flatten()[:: weight.numel() // 1021 + 1] for _, weight in sorted(weights.items()))
     return zlib.crc32(b"".join(sample.float().cpu().numpy().tobytes() for sample in samples))
+
+
+def _dismiss_workers() -> None:
+    """End the OpenMP threads that loading has left to this thread.
+
+    With more of them than cores, GNU OpenMP lets the model's sleep after every operator, and a step is a tenth slower.
+    """
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(1)
 
 
 def _accumulate_in(master: Tensor) -> Callable[[Tensor], None]:
