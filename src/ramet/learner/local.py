@@ -164,9 +164,12 @@ class LocalLearner:
     def _budget_for(self, samples: Sequence[Sample]) -> int:
         if self._budget is not None:
             return self._budget
+        network, budget = self._network, _DEFAULT_BUDGET[self._network.device.type]
+        if network.device.type == "cpu" and samples and len(pack(samples, share=network.shares).token_ids) > budget:
+            budget //= 2  # It has to be cut anyway, and smaller passes are as fast in less memory.
         # A long prompt must be held anyway. Room beside it lets its rollouts share it.
-        longest = max((size_of(sample, share=self._network.shares) for sample in samples), default=0)
-        return max(_DEFAULT_BUDGET[self._network.device.type], longest * 3 // 2)
+        longest = max((size_of(sample, share=network.shares) for sample in samples), default=0)
+        return max(budget, longest * 3 // 2)
 
     def _own_batches(self, samples: Sequence[Sample]) -> list[list[int]]:
         return cut(samples, self._budget_for(samples), share=self._network.shares)

@@ -69,7 +69,8 @@ class LearnerSettings(Settings):
     """How many times a step goes over its rollouts."""
     micro_batch_tokens: PositiveInt | None = None
     """The most distinct tokens in one forward and backward pass; a longer rollout gets a pass of its own. Null is
-    1,280 on a CPU and 8,192 on a GPU, or one and a half times the longest rollout if that is more."""
+    8,192 on a GPU; on a CPU 1,280 if one pass then takes all, and else 640; or one and a half times the longest
+    rollout if that is more."""
     logprob_chunk_size: PositiveInt = 1024
     """The most positions whose logits exist at once."""
     activation_checkpointing: bool = False
