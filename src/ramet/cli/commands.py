@@ -107,6 +107,55 @@ def export(
     print(f"Wrote step {step} to {output} in {precision}.")
 
 
+@app.command()
+def check(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    static: Annotated[bool, typer.Option("--static", help="Load no model, and sample nothing.")] = False,
+) -> None:
+    """Try a config on a few prompts, and say whether it will learn."""
+    from ramet.cli import checking
+
+    keep_freed_memory()
+    with _exit_codes():
+        run_async(checking.check(config, overrides or (), static=static))
+
+
+@app.command()
+def view(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders, or folders of runs.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes a free one.")] = 0,
+    export: Annotated[Path | None, typer.Option(help="Write one HTML file, and serve nothing.")] = None,
+) -> None:
+    """Show runs in a browser: curves, the diagnosis, the ledger and every rollout."""
+    from ramet.cli import viewing
+
+    with _exit_codes(), suppress(KeyboardInterrupt):
+        viewing.view(runs, port, export)
+
+
+@app.command()
+def convert(
+    recipe: Annotated[Path, typer.Argument(help="A NeMo RL GRPO recipe.")],
+    overrides: Overrides = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The file to write, if not stdout.")] = None,
+) -> None:
+    """Turn a NeMo RL recipe into a config, and list what it leaves behind."""
+    from ramet.cli import converting
+
+    with _exit_codes():
+        converting.convert(recipe, overrides or (), output)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(help="Where to write it.")] = Path()) -> None:
+    """Write a small environment with tools, and its data, config and test."""
+    from ramet.cli import starter
+
+    with _exit_codes():
+        starter.init(folder)
+
+
 @contextmanager
 def _exit_codes() -> Iterator[None]:
     try:
