@@ -107,6 +107,7 @@ async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep
             folder.resume(config, 0, {"metrics.jsonl": 0, "ledger.jsonl": 0})
         else:
             folder.start(config)
+        folder.write_tokenizer(run.inputs.tokenizer)
         (folder.path / "rollouts").mkdir(exist_ok=True)
         earlier = stack.enter_context(closing(FinishedGroups(folder.rollouts_path("validation", 0), plan.count)))
         if len(earlier):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from ramet.cli import verifiers
 from ramet.cli.shards import Shards, open_shards
@@ -44,6 +45,8 @@ class Inputs:
     fleet: Fleet = field(default_factory=Fleet)
     train: list[Table] = field(default_factory=list)
     validation: dict[str, list[Table]] = field(default_factory=dict)
+    tokenizer: Any = None
+    """The policy's, once a model that samples token ids has been opened."""
 
     @cached_property
     def _lengths(self) -> LengthPenalty | None:

@@ -101,7 +101,7 @@ def load_judge(name: str, device: str, stack: AsyncExitStack) -> ChatModel:
 
 def _prepare(inputs: Inputs, weights: str) -> tuple[Any, Formats, int]:
     """All that can be checked before the weights load: the tokenizer, the formats and the longest context."""
-    tokenizer = _open_tokenizer(inputs.config.policy.tokenizer, weights)
+    tokenizer = inputs.tokenizer = _open_tokenizer(inputs.config.policy.tokenizer, weights)
     formats = _formats(inputs, tokenizer, load_context_length(weights))
     return tokenizer, formats, max(length for _, length in formats.values())
 

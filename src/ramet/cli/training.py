@@ -43,6 +43,7 @@ async def train(run: Run) -> RunResult:
         run.folder.resume(as_saved(config), resumed.step, resumed.state["record_sizes"])
     else:
         run.folder.start(as_saved(config))
+    run.folder.write_tokenizer(run.inputs.tokenizer)
     try:
         async with watchdog.watching():
             await trainer.run()

@@ -13,15 +13,16 @@ from filelock import FileLock, Timeout
 
 from ramet.encoding import dumps
 from ramet.errors import ConfigError, RunError
-from ramet.loop.saved_rollouts import identity
+from ramet.loop.saved_rollouts import identity, read_lines
 from ramet.records import FORMAT_VERSION, Metrics, Outcome, Task
 
 logger = logging.getLogger(__name__)
 
 REFERENCES = "references.jsonl"
 
+_TOKENIZER = "tokenizer.json"
 _LOGS = ("metrics.jsonl", "ledger.jsonl")
-_CONTENTS = ("config.yaml", *_LOGS, "rollouts", "comparison.json", REFERENCES)
+_CONTENTS = ("config.yaml", *_LOGS, "rollouts", "comparison.json", REFERENCES, _TOKENIZER, "tensorboard", "wandb")
 
 
 class RunFolder:
@@ -32,6 +33,8 @@ class RunFolder:
         self.path = path
         self.gauges: Callable[[], Metrics] = dict
         """Adds to each line of the metrics what belongs to no rollout."""
+        self.listeners: list[Callable[[Mapping[str, Any]], None]] = []
+        """Each is given every line of the metrics, once it is written."""
         self._rollouts_limit = rollouts_limit
         self._sizes: dict[Path, int] | None = None
         self._unsynced: list[Path] = []
@@ -98,8 +101,21 @@ class RunFolder:
                     fsync(path)
         return {name: (self.path / name).stat().st_size for name in _LOGS}
 
+    def write_tokenizer(self, tokenizer: Any) -> None:
+        """So that the rollouts' ids can be read without the model. Only the `tokenizers` library has such a file."""
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            with _writing(self.path):
+                replace_file(self.path / _TOKENIZER, backend.to_str().encode())
+
+    def read_metrics(self) -> Iterator[dict[str, Any]]:
+        if (path := self.path / "metrics.jsonl").exists():
+            yield from (line for _, _, line in read_lines(path, torn_end=True))
+
     def write_metrics(self, split: str, step: int, metrics: Metrics) -> None:
-        _append(self.path / "metrics.jsonl", [{"split": split, "step": step, **metrics, **self.gauges()}])
+        line = {"split": split, "step": step, **metrics, **self.gauges()}
+        _append(self.path / "metrics.jsonl", [line])
+        for listener in self.listeners:
+            listener(line)
 
     def write_ledger(self, step: int, endings: Iterable[tuple[Task, Outcome, str | None]]) -> None:
         lines = ({**identity(task), "step": step, "outcome": outcome, "reason": why} for task, outcome, why in endings)
