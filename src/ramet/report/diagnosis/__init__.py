@@ -1,0 +1,43 @@
+"""Why a run does or does not learn, in words.
+
+Findings are a function of `metrics.jsonl` and the saved config alone, so the terminal, `ramet check` and the viewer
+agree, and any run folder can be diagnosed later.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ramet.report.diagnosis import faults, signal, timing, trends
+from ramet.report.diagnosis.case import Case, Finding, Rule
+
+__all__ = ["Case", "Finding", "diagnose", "findings"]
+
+# Causes come before their effects.
+_RULES: tuple[Rule, ...] = (
+    faults.sampler_mismatch,
+    faults.lost_prompts,
+    faults.judge_failures,
+    faults.tool_errors,
+    faults.truncation,
+    signal.judge_bias,
+    signal.no_spread,
+    signal.entropy_collapse,
+    signal.rare_environment,
+    trends.shaping_gamed,
+    trends.idle_growth,
+    trends.no_progress,
+    timing.time_spent,
+)
+
+
+def findings(case: Case) -> list[Finding]:
+    """What holds at the latest step, warnings first."""
+    found = [finding for rule in _RULES for finding in rule(case)]
+    return sorted(found, key=lambda finding: finding.severity != "warning")
+
+
+def diagnose(lines: Iterable[Mapping[str, Any]], config: Mapping[str, Any]) -> list[Finding]:
+    case = Case(config)
+    for line in lines:
+        case.add(line)
+    return findings(case)

@@ -1,0 +1,76 @@
+"""What a rule is given, and what it returns."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from ramet.report.diagnosis.history import History, Span, Values
+
+Severity: TypeAlias = Literal["warning", "note"]
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    topic: str
+    title: str
+    evidence: str
+    advice: str
+    """Names the settings to change. Empty if there is nothing to do."""
+    env: str | None
+    metric: str
+    """The full name of the metric that shows it."""
+    steps: tuple[int, int]
+    severity: Severity = "warning"
+
+    @classmethod
+    def at(
+        cls, span: Span, topic: str, metric: str, title: str, evidence: str, advice: str, severity: Severity = "warning"
+    ) -> "Finding":
+        return cls(topic, title, evidence, advice, span.env, span.full_name(metric), span.steps, severity)
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """A run so far."""
+
+    config: Mapping[str, Any]
+    patience: int = 5
+    """For how many steps a state must last."""
+    train: History = field(default_factory=History)
+    validation: History = field(default_factory=History)
+
+    def add(self, line: Mapping[str, Any]) -> None:
+        (self.train if line.get("split") == "train" else self.validation).add(line)
+
+    def setting(self, key: str) -> Any:
+        value: Any = self.config
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        return value
+
+    def trained(self) -> list[Span]:
+        """Each environment's steps."""
+        return [self.train.span(env) for env in self.train.environments]
+
+    def played(self) -> list[Span]:
+        """Each environment's steps or, where nothing was trained, its evaluation."""
+        return self.trained() or [self.validation.span(env) for env in self.validation.environments]
+
+    def lately(self, span: Span, counts: Values, needed: float) -> Span:
+        return span.latest(self.patience, counts, needed)
+
+
+Rule: TypeAlias = Callable[[Case], Iterable[Finding]]
+
+
+def judges_of(span: Span) -> list[str]:
+    return sorted({name.rpartition("/")[0] for name in span.names("judge/") if name.rpartition("/")[2][:4] == "num_"})
+
+
+def is_mastered(span: Span) -> bool:
+    """Whether the reward has gone nine tenths of the way from the worst that any rollout got to the best."""
+    run = span.history.span()
+    lowest, highest = run.known("total_reward/min"), run.known("total_reward/max")
+    if not len(lowest) or (width := highest.max() - lowest.min()) == 0:
+        return False
+    return bool(span.mean("reward") >= highest.max() - width / 10)

@@ -1,0 +1,47 @@
+"""The rule on where the time goes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ramet.report.diagnosis.case import Case, Finding
+
+_WAITING = "waiting for environments and judges"
+_WORTH_SAVING_S = 2.0
+
+
+def time_spent(case: Case) -> Iterator[Finding]:
+    """With a lag the engine also works while the learner does. Only what a step waits for is counted."""
+    run = case.train.span()
+    collecting = run.total("timing/rollouts")
+    sampling = float(np.nansum(np.minimum(run.values("timing/sampling"), run.values("timing/rollouts"))))
+    parts = {
+        "sampling": sampling,
+        "learning": run.total("timing/learning"),
+        _WAITING: collecting - sampling,
+        "validating": case.validation.span().total("seconds"),
+    }
+    if not len(run) or not (total := sum(parts.values())):
+        return
+    largest, *_ = ranked = sorted(parts, key=lambda part: -parts[part])
+    shares = ", ".join(f"{parts[part] / total:.0%} {part}" for part in ranked if parts[part] >= total / 200)
+    evidence = f"A step takes {run.total('seconds') / len(run):.1f} s. Of {total:.0f} s in all, {shares}."
+    if parts[largest] < total / 2 or len(run) < case.patience:
+        yield Finding.at(run, "time", "seconds", "Where the time goes", evidence, "", "note")
+    elif largest == _WAITING and parts[largest] >= _WORTH_SAVING_S:
+        yield Finding.at(run, "waiting", "timing/rollouts", "The model mostly waits", evidence, _advice(case, largest))
+    else:
+        yield Finding.at(run, "time", "seconds", "Where the time goes", evidence, _advice(case, largest), "note")
+
+
+def _advice(case: Case, part: str) -> str:
+    lag = case.setting("grpo.max_trajectory_age_steps")
+    if part == _WAITING:
+        overlap = f"Raise grpo.max_trajectory_age_steps from {lag or 0} to keep the model busy meanwhile"
+        return f"{overlap}, or the max_concurrency of the environment or the judge if calls queue there."
+    if part == "validating" and case.setting("grpo.val_period"):
+        return "Raise grpo.val_period, or lower grpo.max_val_samples."
+    on_gpu = len(case.train.span().known("max_gpu_memory_gib")) > 0
+    if part == "sampling" and on_gpu and case.setting("policy.generation.backend") == "local":
+        return "On a GPU, policy.generation.backend: vllm_http may sample faster."
+    return ""

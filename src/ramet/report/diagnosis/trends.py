@@ -1,0 +1,82 @@
+"""Rules on where a run is heading. They compare the first third of a span with its last."""
+
+from collections.abc import Iterator
+
+from ramet.records import Outcome
+from ramet.report.diagnosis.case import Case, Finding, is_mastered, judges_of
+from ramet.report.diagnosis.history import Span, Trend
+
+_FEW_STEPS = 12
+_STEPS_TO_MOVE = 60
+# In standard errors. A rule is tried again after every step, so what it reports must be far beyond chance.
+_CLEAR, _POSSIBLE = 4.0, 1.5
+
+
+def _spans(whole: Span) -> list[Span]:
+    """The later half as well, since a run may gain at first and go astray afterwards."""
+    return [span for span in (whole, whole[len(whole) // 2 :]) if len(span) >= _FEW_STEPS]
+
+
+def _has_gained(case: Case, span: Span, reward: Trend) -> bool:
+    """A judge's rewards are relative to their group, so only its win rate can show a gain."""
+    validations = case.validation.span(span.env)[-1:]
+    wins = (validations.mean(f"judge/{judge}/win_rate") for judge in judges_of(span))
+    return reward.score >= _POSSIBLE or any(rate > 0.6 for rate in wins)
+
+
+def shaping_gamed(case: Case) -> Iterator[Finding]:
+    for whole in case.trained():
+        for span in _spans(whole) if whole.names("shaping/") else ():
+            raw, shaped = Trend.of(span, "reward"), Trend.of(span, "shaped_reward")
+            stages = {stage: Trend.of(span, f"shaping/{stage}") for stage in span.names("shaping/")}
+            stage = max(stages, key=lambda name: stages[name].change)
+            rising = shaped.score >= _POSSIBLE and stages[stage].score >= _CLEAR
+            if rising and raw.change < shaped.change / 4 and not _has_gained(case, span, raw):
+                evidence = (
+                    f"Over {span.when} the shaped reward went {shaped}, and the raw one {raw}. "
+                    f"What {stage} adds went {stages[stage]}."
+                )
+                advice = (
+                    f"The model is learning the shaping, not the task. Unless that is meant, weaken shaping.{stage}."
+                )
+                title = "The shaped reward rises, and the raw one does not"
+                severity = "note" if is_mastered(span[-case.patience :]) else "warning"
+                yield Finding.at(span, "shaping_gamed", "shaped_reward", title, evidence, advice, severity)
+                break
+
+
+def idle_growth(case: Case) -> Iterator[Finding]:
+    metric = "gen_tokens_per_sample/mean"
+    for whole in case.trained():
+        for span in _spans(whole):
+            length, reward = Trend.of(span, metric), Trend.of(span, "reward")
+            if length.score >= _CLEAR and length.after > 1.3 * length.before and not _has_gained(case, span, reward):
+                evidence = f"Over {span.when} they went {length} tokens, and the reward {reward}."
+                advice = (
+                    "Look for padding and repetition in `ramet view`. shaping.length_penalty or shaping.reward_shaping "
+                    "puts a price on length."
+                )
+                yield Finding.at(span, "length_growth", metric, "Answers grow without gain", evidence, advice)
+                break
+
+
+def no_progress(case: Case) -> Iterator[Finding]:
+    for whole in case.trained():
+        if judges_of(whole) or is_mastered(whole[-case.patience :]):
+            continue
+        fallen = [span for span in _spans(whole) if Trend.of(span, "reward").score <= -_CLEAR]
+        with_signal = int((whole.prompts(Outcome.TRAINED) > 0).sum())
+        if fallen:
+            evidence = f"Over {fallen[0].when} it went {Trend.of(fallen[0], 'reward')}."
+            advice = (
+                "Go back to an earlier checkpoint, and lower policy.optimizer.lr or raise grpo.num_prompts_per_step. "
+                "If the rows get harder as they go, set data.shuffle."
+            )
+            yield Finding.at(fallen[0], "falling", "reward", "The reward is falling", evidence, advice)
+        elif with_signal >= _STEPS_TO_MOVE and (reward := Trend.of(whole, "reward")).score < _POSSIBLE:
+            evidence = f"{with_signal} steps had a signal, yet over {whole.when} it went {reward}."
+            advice = (
+                "See in `ramet view` whether the better answers get the higher rewards. If so, raise "
+                f"policy.optimizer.lr from {case.setting('policy.optimizer.lr')}, or grpo.num_prompts_per_step."
+            )
+            yield Finding.at(whole, "flat", "reward", "The reward does not rise", evidence, advice)
