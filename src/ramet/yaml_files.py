@@ -1,5 +1,6 @@
 """Reading and merging YAML mappings, with errors in words."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,17 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ramet.errors import ConfigError
 
+_NO_BREAK = "\N{NO-BREAK SPACE}"
+_FALSE_SPACES = {"\t": "a tab", _NO_BREAK: "a no-break space"}
+
 
 def read_mapping(path: Path, where: str | None = None) -> dict[str, Any]:
     """With its interpolations unresolved. `where` stands for the file in errors."""
     where = where or str(path)
     try:
         text = path.read_text(encoding="utf-8-sig")
+        if line := next(_lines_laid_out_with_no_break_spaces(text), None):
+            raise ConfigError(f"{where}: line {line} has a no-break space, where YAML needs plain spaces")
         if not isinstance(yaml.compose(text), yaml.MappingNode | None):
             raise ConfigError(f"{where}: a config should be a mapping of keys to values")
         values: Any = OmegaConf.to_container(OmegaConf.create(text))
@@ -23,7 +29,7 @@ def read_mapping(path: Path, where: str | None = None) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise ConfigError(f"{where} is not UTF-8 text; save the file as UTF-8") from error
     except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise ConfigError(f"{where}: {explain(error)}") from error
+        raise ConfigError(f"{where}: {explain(error)}{_false_space(text, error)}") from error
     return dict(values)
 
 
@@ -36,6 +42,27 @@ def merge(base: Any, over: Any) -> Any:
 
 def explain(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}: {error.problem}"
+        problem = f"{error.context}, {error.problem}" if str(error.problem).startswith("but ") else error.problem
+        return f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}: {problem}"
     key = getattr(error, "full_key", None)
     return (f"{key}: " if key else "") + str(error).splitlines()[0]
+
+
+def _false_space(text: str, error: Exception) -> str:
+    """These cannot be seen in an editor, and the parser may only stumble on the line after them."""
+    if not (isinstance(error, yaml.MarkedYAMLError) and error.problem_mark):
+        return ""
+    lines = list(enumerate(text.splitlines(), 1))[: error.problem_mark.line + 1]
+    for number, line in reversed(lines[-2:]):
+        for character, name in _FALSE_SPACES.items():
+            if character in line:
+                return f"; line {number} has {name}, where YAML needs plain spaces"
+    return ""
+
+
+def _lines_laid_out_with_no_break_spaces(text: str) -> Iterator[int]:
+    """Text copied from a web page has them. YAML takes them for letters, and so reads other keys without an error."""
+    for token in yaml.scan(text) if _NO_BREAK in text else ():
+        is_bare = isinstance(token, yaml.ScalarToken) and token.plain
+        if is_bare and (token.value.startswith(_NO_BREAK) or f":{_NO_BREAK}" in token.value):
+            yield token.start_mark.line + 1

@@ -4,18 +4,18 @@ A reader yields (place, row), where the place is a line or row number as a perso
 that is wrong in itself it yields a `BadInput` and goes on. If the source cannot be read any further, it raises one.
 """
 
-import csv
 import gzip
 import json
 import re
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
+from ramet.data.delimited import read_delimited
+from ramet.data.rows import PROMPT_FIELDS
 from ramet.data.settings import SourceSettings
 from ramet.errors import BadInput, describe
 
@@ -33,9 +33,17 @@ def read(source: SourceSettings) -> tuple[str, Rows]:
     suffix = Path(source.path.name.lower().removesuffix(".gz")).suffix
     if suffix == ".parquet":
         return "row", _parquet(source.path)
-    if suffix not in _TEXT_READERS:
-        raise BadInput(f"the name should end in {', '.join(_TEXT_READERS)} or .parquet")
-    return "line", _text(source.path, _TEXT_READERS[suffix])
+    prompt_columns = [source.columns[field] for field in PROMPT_FIELDS if field in source.columns] or PROMPT_FIELDS
+    readers: dict[str, Callable[[IO[str]], Rows]] = {
+        ".jsonl": _json_lines,
+        ".ndjson": _json_lines,
+        ".json": _json,
+        ".csv": partial(read_delimited, prompt_columns=prompt_columns, delimiters=",\t;"),
+        ".tsv": partial(read_delimited, prompt_columns=prompt_columns, delimiters="\t,;"),
+    }
+    if suffix not in readers:
+        raise BadInput(f"the name should end in {', '.join(readers)} or .parquet")
+    return "line", _text(source.path, readers[suffix])
 
 
 def _text(path: Path, reader: Callable[[IO[str]], Rows]) -> Rows:
@@ -53,6 +61,8 @@ def _text(path: Path, reader: Callable[[IO[str]], Rows]) -> Rows:
 
 def _json_lines(file: IO[str]) -> Rows:
     for number, line in enumerate(file, 1):
+        if number == 1 and (line.lstrip().startswith("[") or line.strip() == "{"):
+            raise BadInput("line 1 is no whole object; an array, or rows of several lines, need a name ending in .json")
         if line.strip():
             try:
                 yield number, json.loads(line)
@@ -122,43 +132,6 @@ def _json(file: IO[str]) -> Rows:
         raise BadInput(f"line {text.line} is not valid JSON (Expecting ',' or ']')")
     if text.peek():
         raise BadInput(f"line {text.line} is not valid JSON (Extra data)")
-
-
-def _table(file: IO[str]) -> Rows:
-    opening = [file.readline()]
-    while opening[-1] and not opening[-1].strip():
-        opening.append(file.readline())
-    csv.field_size_limit(2**31 - 1)
-    # A header of one column has no delimiter to go by. A comma then shows up as one cell too many, if it is unquoted.
-    delimiter = max(",\t;", key=opening[-1].count)
-    spaced = f"{delimiter} " in opening[-1]
-    reader = csv.reader(chain(opening, file), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    header: list[str] = []
-    line = 1
-    try:
-        for cells in reader:
-            if not any(cell.strip() for cell in cells):
-                pass
-            elif not header:
-                header = [cell.strip() for cell in cells]
-                if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
-                    raise BadInput(f"the header on line {line} names the column {repeated[0]!r} twice")
-            elif len(cells) != len(header):
-                yield line, BadInput(f"{len(cells)} cells, but the header has {len(header)}: {header}")
-            else:
-                yield line, {name: cell for name, cell in zip(header, cells, strict=True) if name}
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise BadInput(f"line {line} is not valid CSV ({error})") from error
-
-
-_TEXT_READERS: dict[str, Callable[[IO[str]], Rows]] = {
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": _json,
-    ".csv": _table,
-    ".tsv": _table,
-}
 
 
 def _extra(module: str, extra: str) -> Any:

@@ -9,6 +9,8 @@ from ramet.chat.messages import messages_of, tools_of, unquoted, without_token_f
 from ramet.errors import BadInput
 from ramet.records import Prompt, Row
 
+PROMPT_FIELDS = ("prompt", "messages", "responses_create_params")
+
 
 def with_columns(row: Any, columns: Mapping[str, str]) -> Row:
     if not isinstance(row, dict):
