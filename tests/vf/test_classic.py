@@ -207,6 +207,17 @@ def test_a_worker_that_is_killed_is_restarted(project, endpoint):
     assert run.column("reward", "validation") == [1.25] and "custom is being restarted" in run.log()
 
 
+def test_an_environment_is_loaded_once_and_what_it_says_meanwhile_is_logged(project, endpoint):
+    use(
+        project, f"{FAULTY}\nprint('loading', file=open('loads', 'a', 1))\nprint('almost there')", {"prompts": ["fine"]}
+    )
+    project.ask(endpoint)
+    endpoint.script = last_text
+    run = project.evaluate()
+    assert run.column("reward", "validation") == [1.25] and (project.path / "loads").read_text() == "loading\n"
+    assert "almost there" in (run.path / "logs" / "custom.log").read_text() and not psutil.Process().children()
+
+
 def test_three_families_train_in_one_run_by_weight(counting):
     words = vf.entry("classic", "mixed_group", {"num_train": 3, "num_eval": 1}, max_rollout_turns=2)
     counting.write_rows("plain.jsonl", [{"prompt": "Say anything"}])

@@ -16,6 +16,7 @@ from ramet.envs.services import Hosted, Services
 from ramet.fleet.launcher import Server
 from ramet.gateway.server import Gateway
 from ramet.loop.run_folder import replace_file
+from ramet.loops import all_of
 from ramet.serving.head import instance
 from ramet.settings import secrets_in
 from ramet.web.server import LOOPBACK
@@ -29,6 +30,7 @@ async def host(inputs: Inputs, folder: Path, stack: AsyncExitStack, *, ordered: 
     """`folder` lists the servers for as long as they run."""
     sharded = inputs.shards.routes if inputs.shards else {}
     packages = [each.package for name, each in inputs.vf.items() if name not in sharded]
+    await all_of(each.package.close() for name, each in inputs.vf.items() if name in sharded)  # Instances load theirs.
     hosted = [each for each in (*inputs.environments.values(), inputs.gym, *packages) if isinstance(each, Hosted)]
     if not hosted and not sharded:
         return

@@ -1,12 +1,8 @@
 """A model entry of a Gym config that Ramet serves itself, from its local engine or in front of vLLM's."""
 
 import asyncio
-import json
-import logging
-import os
-import sys
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
@@ -15,8 +11,7 @@ from ramet.chat.messages import mapping_of, text_of
 from ramet.engines.base import ChatModel
 from ramet.engines.endpoint import Endpoint
 from ramet.engines.settings import GenerationSettings
-from ramet.envs.group_server import JOB_VARIABLE
-from ramet.errors import ConfigError
+from ramet.fleet.jobs import run_job
 from ramet.gateway.server import Caller, Gateway, Stranger
 from ramet.loops import run_async
 from ramet.records import Message, Prompt, Reply, Sampling
@@ -69,15 +64,5 @@ async def _serve(job: dict[str, Any]) -> None:
         await asyncio.Event().wait()
 
 
-def main() -> None:
-    logging.basicConfig(format="%(levelname)s %(message)s")
-    try:
-        with suppress(KeyboardInterrupt):
-            run_async(_serve(json.loads(os.environ.pop(JOB_VARIABLE))))
-    except ConfigError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-
-
 if __name__ == "__main__":
-    main()
+    run_job(lambda job: run_async(_serve(job)))

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ramet.config.schema import Config
 from ramet.data.settings import DataSettings, SourceSettings
-from ramet.envs.vf.package import Member, VerifiersPackage, rows_file
+from ramet.envs.vf.package import Member, VerifiersPackage
+from ramet.envs.vf.worker.files import rows_file
 from ramet.errors import ConfigError
 from ramet.fleet.venvs import default_cache
 from ramet.loops import all_of

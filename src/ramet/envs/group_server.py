@@ -9,6 +9,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, ExitStack
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,6 @@ from ramet.seeds import seed_of
 from ramet.settings import masked, secrets_in
 from ramet.web.client import Client, within_file_limit
 
-JOB_VARIABLE = "RAMET_ENVIRONMENT"
-
 
 class GroupServer:
     def __init__(self, name: str, settings: RouteSettings) -> None:
@@ -36,6 +35,7 @@ class GroupServer:
         """One group takes its slots at a time, or several could each hold too few."""
         self._stack = AsyncExitStack()
 
+    @cached_property
     def folder_with_ramet(self) -> str:
         """For the search path of another interpreter. Ramet's own folder may hold every package of this one."""
         folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="ramet-"))
@@ -73,9 +73,8 @@ class GroupServer:
                 **fields,
             }
             body = (await self._client.post("/run_group", request)).json()
-        return [_taken_over(*pair, self.secrets) for pair in zip(episodes, body["results"], strict=True)], body[
-            "together"
-        ]
+        results = [_taken_over(*pair, self.secrets) for pair in zip(episodes, body["results"], strict=True)]
+        return results, body["together"]
 
     async def close(self) -> None:
         await self._stack.aclose()

@@ -1,6 +1,5 @@
 """A Ramet environment in a process of its own."""
 
-import json
 import re
 import sys
 from collections.abc import Sequence
@@ -9,10 +8,11 @@ from importlib import metadata
 from pathlib import Path
 
 from ramet.envs.base import Environment, Episode, Reward, managed
-from ramet.envs.group_server import JOB_VARIABLE, GroupServer
+from ramet.envs.group_server import GroupServer
 from ramet.envs.services import Services
 from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import ConfigError
+from ramet.fleet.jobs import job_variable
 from ramet.fleet.launcher import Entry, Ports
 from ramet.fleet.process import Command
 from ramet.fleet.venvs import Needs, needs_of
@@ -33,12 +33,12 @@ class RemoteEnvironment(Environment):
         return self._together
 
     def entries(self, gateway_url: str) -> Sequence[Entry]:
-        search_path = [self._server.folder_with_ramet()] if self._needs else sys.path
+        search_path = [self._server.folder_with_ramet] if self._needs else sys.path
         settings = self._settings.model_dump(mode="json")
 
         def command(python: Path, ports: Ports) -> Command:
             job = {"name": self._name, "settings": settings, "port": ports[self._name], "gateway_url": gateway_url}
-            variables = {JOB_VARIABLE: json.dumps(job), "PYTHONPATH": ":".join(search_path)}
+            variables = job_variable(job) | {"PYTHONPATH": ":".join(search_path)}
             return Command([python, "-P", "-m", "ramet.serving.host"], variables)
 
         return [Entry(self._name, command, self._needs or Path(sys.executable), patience_s=self._settings.timeout_s)]

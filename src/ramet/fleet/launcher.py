@@ -5,7 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from ramet.errors import ConfigError, RametError, RunError
 from ramet.fleet import venvs
 from ramet.fleet.gpus import share_out
 from ramet.fleet.ports import PortRange, check_free, reserved
-from ramet.fleet.process import Command, Output, Process, running
+from ramet.fleet.process import Command, Output, Process, Write, running
 from ramet.loops import cancel
 from ramet.web.client import Client, Unreachable
 from ramet.web.server import LOOPBACK
@@ -42,6 +42,7 @@ class Entry:
     port: int | None = None
     patience_s: float | None = None
     gpus: int = 0
+    run: Callable[[Command, Write], AbstractAsyncContextManager[Process]] = running
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,8 +108,6 @@ class Launcher:
     startup_timeout_s: float = 600
     secrets: Collection[str] = ()
     fleet: Fleet = field(default_factory=Fleet)
-    quiet: bool = False
-    """Keep the servers' lines out of the run's own log."""
     output: Callable[[str], Output] | None = None
     """Takes each entry's lines in place of its file in `log_dir`."""
     before_restart: Callable[[], Awaitable[object]] | None = None
@@ -158,7 +157,7 @@ class Launcher:
     async def _live(self, entry: Entry, ready: "asyncio.Future[Server]", ports: Ports, gpus: dict[str, str]) -> None:
         """One server's whole life. It ends by being cancelled."""
         path = log_file(self.log_dir, entry.name)
-        output = self.output(entry.name) if self.output else Output(entry.name, path, self.secrets, quiet=self.quiet)
+        output = self.output(entry.name) if self.output else Output(entry.name, path, self.secrets)
         url = f"http://{LOOPBACK}:{ports[entry.name]}"
         try:
             python = entry.python
@@ -189,7 +188,7 @@ class Launcher:
     async def _started(self, entry: Entry, command: Command, url: str, output: Output, life: AsyncExitStack) -> Process:
         """On the same port each time, which stays reserved, so that nobody has to learn a new address."""
         await life.aclose()
-        process = await life.enter_async_context(running(command, output.write))
+        process = await life.enter_async_context(entry.run(command, output.write))
         await self._wait_until_ready(entry, url, process.exited, output)
         return process
 

@@ -5,14 +5,17 @@ import logging
 import os
 import sys
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 
 from ramet.settings import masked
 
 logger = logging.getLogger(__name__)
+
+Write: TypeAlias = Callable[[list[str]], None]
 
 _KEEPER = Path(__file__).with_name("keeper.py")
 _LONGEST_LINE = 1 << 16
@@ -38,42 +41,39 @@ class Command:
     """How long it has to stop at SIGINT, before it is killed."""
 
 
+@dataclass(slots=True)
 class Output:
-    """Takes the lines of a named process: to the logger with the prefix `(name)`, to its file, and to `last_lines`."""
+    """Takes the lines of a named process, without their secrets, and keeps the last ones.
 
-    def __init__(
-        self, name: str, path: Path | None = None, secrets: Iterable[str] = (), *, quiet: bool = False
-    ) -> None:
-        self._quiet = quiet
-        self.name = name
-        self.last_lines: deque[str] = deque(maxlen=20)
-        self._path = path
-        self._secrets = list(secrets)
+    They also go to its file, to `forward`, and unless it is `quiet`, to the logger with the prefix `(name)`.
+    """
+
+    name: str
+    path: Path | None = None
+    secrets: Collection[str] = field(default=(), repr=False)
+    _: KW_ONLY
+    quiet: bool = False
+    forward: Write = lambda _: None
+    last_lines: deque[str] = field(default_factory=lambda: deque(maxlen=20))
 
     def write(self, lines: Iterable[str]) -> None:
         lines = list(map(self.masked, lines))
         self.last_lines += lines
-        for line in () if self._quiet else lines:
+        self.forward(lines)
+        for line in () if self.quiet else lines:
             logger.info("(%s) %s", self.name, line)
-        if self._path is not None:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("a", encoding="utf-8") as file:
+        if self.path is not None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a", encoding="utf-8") as file:
                 file.writelines(f"{line}\n" for line in lines)
-
-    def remember(self, lines: Iterable[str]) -> None:
-        """Only for `tail`."""
-        self.last_lines += map(self.masked, lines)
 
     def tail(self) -> str:
         lines = "".join(f"\n  ({self.name}) {line:.500}" for line in self.last_lines)
-        return (
-            f"Its last lines{f' (all are in {self._path})' if self._path else ''}:{lines}"
-            if lines
-            else "It wrote nothing."
-        )
+        where = f" (all are in {self.path})" if self.path else ""
+        return f"Its last lines{where}:{lines}" if lines else "It wrote nothing."
 
     def masked(self, line: str) -> str:
-        return masked(line.removeprefix(f"({self.name}) "), self._secrets)  # Gym's servers write the name themselves.
+        return masked(line.removeprefix(f"({self.name}) "), self.secrets)  # Gym's servers write the name themselves.
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +85,7 @@ class Process:
 
 
 @asynccontextmanager
-async def running(command: Command, write: Callable[[list[str]], None]) -> AsyncIterator[Process]:
+async def running(command: Command, write: Write) -> AsyncIterator[Process]:
     """The command runs in a process group of its own. It and all that it started end with the block."""
     keeper = await asyncio.create_subprocess_exec(
         *(sys.executable, "-I", "-S", _KEEPER, str(command.grace_s), *command.arguments),
@@ -106,12 +106,12 @@ async def running(command: Command, write: Callable[[list[str]], None]) -> Async
         exited.cancel()
 
 
-async def run(command: Command, write: Callable[[list[str]], None]) -> int:
+async def run(command: Command, write: Write) -> int:
     async with running(command, write) as process:
         return await asyncio.shield(process.exited)
 
 
-async def _follow(keeper: asyncio.subprocess.Process, write: Callable[[list[str]], None]) -> int:
+async def _follow(keeper: asyncio.subprocess.Process, write: Write) -> int:
     assert keeper.stdout is not None
     unfinished = b""
     while chunk := await keeper.stdout.read(_LONGEST_LINE):

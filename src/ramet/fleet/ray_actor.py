@@ -22,9 +22,9 @@ class Runner:
         """The exit code, and the last lines."""
         gpus = {VISIBLE: ",".join(map(str, ray.get_gpu_ids()))}
         node, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-        output = Output(module)
+        output = Output(module, quiet=True)
         self._running = [
-            asyncio.create_task(run(command_for(module, {**variables, **gpus}, node, address), output.remember))
+            asyncio.create_task(run(command_for(module, {**variables, **gpus}, node, address), output.write))
         ]
         await asyncio.wait(self._running)
         return -1 if self._running[0].cancelled() else self._running[0].result(), list(output.last_lines)

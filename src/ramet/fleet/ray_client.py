@@ -13,9 +13,10 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ramet.errors import describe
+from ramet.fleet.jobs import given_job
 from ramet.fleet.placement import GRACE_S, RayRequest, Slot
 from ramet.fleet.ray_actor import Runner
-from ramet.fleet.ray_job import given_job, serve_job
+from ramet.fleet.ray_job import serve_job
 from ramet.loops import within
 from ramet.web.server import body_of, reply
 

@@ -5,8 +5,6 @@ way, the job ends too and Ray frees all that it held.
 """
 
 import asyncio
-import json
-import os
 import secrets
 import signal
 import sys
@@ -20,11 +18,11 @@ from aiohttp import web
 
 from ramet.errors import RunError
 from ramet.fleet.gpus import share_out
+from ramet.fleet.jobs import job_variable
 from ramet.fleet.process import Command, Output, running
 from ramet.web.client import Client
 from ramet.web.server import serving
 
-_JOB_VARIABLE = "RAMET_RAY_JOB"
 _READY = "Ramet's Ray client is at "
 _GRACE_S = 24
 
@@ -37,11 +35,11 @@ class NotPlaced(RunError):
 async def ray_job(
     module: str, job: Mapping[str, Any], address: str | None, timeout_s: float, output: Output, gpus: int = 0
 ) -> AsyncIterator[Client]:
-    """Run the module, which calls `given_job` and `serve_job`. Without an `address`, the cluster that it starts stays
-    on loopback and sees `gpus` of this machine's GPUs."""
+    """Run the module, which calls `serve_job` with the `token` of its `given_job`. Without an `address`, the cluster
+    that it starts stays on loopback and sees `gpus` of this machine's GPUs."""
     async with AsyncExitStack() as stack:
         token = secrets.token_hex(16)
-        variables = {_JOB_VARIABLE: json.dumps({**job, "token": token})}
+        variables = job_variable({**job, "token": token})
         if address is None:
             variables |= _on_loopback(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ramet-ray-"))))
             variables |= share_out({"the Ray cluster": gpus})["the Ray cluster"]
@@ -62,12 +60,6 @@ async def ray_job(
         client = Client(url.result(), "Ray's client", token=token, connections=None, timeout_s=None)
         stack.push_async_callback(client.close)
         yield client
-
-
-def given_job() -> dict[str, Any]:
-    """In the job's process, once: what `ray_job` was given, and the `token` for `serve_job`."""
-    job: dict[str, Any] = json.loads(os.environ.pop(_JOB_VARIABLE))
-    return job
 
 
 async def serve_job(routes: Iterable[web.RouteDef], token: str) -> None:

@@ -11,7 +11,8 @@ from aiohttp import web
 from ray import serve
 
 from ramet.fleet.deployment import ANY_NODE, THIS_NODE
-from ramet.fleet.ray_job import given_job, serve_job
+from ramet.fleet.jobs import given_job
+from ramet.fleet.ray_job import serve_job
 from ramet.fleet.serve_actor import VllmReplica
 from ramet.web.server import body_of, reply
 

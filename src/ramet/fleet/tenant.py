@@ -4,8 +4,8 @@ import asyncio
 import os
 import secrets
 from collections import deque
-from collections.abc import Iterable
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +28,6 @@ class Orphaned(Exception):
     """The run has gone."""
 
 
-class _Unsent(Output):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.lines: deque[str] = deque(maxlen=10_000)
-
-    def write(self, lines: Iterable[str]) -> None:
-        self.lines += (lines := list(lines))
-        self.remember(lines)
-
-
 class Tenant:
     """`node` is which seats it may take, and `address` where its relay listens, behind the token."""
 
@@ -48,6 +38,7 @@ class Tenant:
         self._fleet = Fleet()
         self._may_start = asyncio.Event()
         self._relay_url: str | None = None
+        self._unsent: deque[str] = deque(maxlen=10_000)
 
     async def live(self) -> None:
         """Returns once it has lost its seat or its server."""
@@ -56,19 +47,20 @@ class Tenant:
             while (job := await self._tell("/claim", {})) is None:
                 await asyncio.sleep(REPORT_PERIOD_S)
             os.environ.update(job["variables"])
-            hosting = asyncio.create_task(self._host(job, output := _Unsent(job["name"])))
+            hosting = asyncio.create_task(self._host(job))
             stack.push_async_callback(cancel, [hosting])
             while not hosting.done():
                 await asyncio.wait([hosting], timeout=REPORT_PERIOD_S)
                 failure = hosting.exception() if hosting.done() else None
                 try:
-                    if (await self._tell("/report", self._news(output, failure)))["may_start"]:
+                    if (await self._tell("/report", self._news(failure)))["may_start"]:
                         self._may_start.set()
                 except NotScored:
                     return
 
-    def _news(self, output: _Unsent, failure: BaseException | None) -> dict[str, Any]:
-        lines, output.lines = list(output.lines), deque(maxlen=output.lines.maxlen)
+    def _news(self, failure: BaseException | None) -> dict[str, Any]:
+        lines = list(self._unsent)
+        self._unsent.clear()
         return {
             "url": f"{self._relay_url}/{self._fleet.deaths}" if self._relay_url and not self._fleet.down else None,
             "lines": lines,
@@ -76,16 +68,16 @@ class Tenant:
             "is_config_error": isinstance(failure, ConfigError),
         }
 
-    async def _host(self, job: dict[str, Any], output: Output) -> None:
+    async def _host(self, job: dict[str, Any]) -> None:
         launcher = Launcher(
             Path(),
             startup_timeout_s=job["startup_timeout_s"],
             fleet=self._fleet,
-            output=lambda _: output,
+            output=partial(Output, quiet=True, forward=self._unsent.extend),
             before_restart=self._permission,
         )
         async with AsyncExitStack() as stack:
-            entry = VllmServer(**job["server"]).entry(output.name)
+            entry = VllmServer(**job["server"]).entry(job["name"])
             servers = await stack.enter_async_context(launcher.running([entry]))
             stack.push_async_callback((relay := Relay()).close)
 
@@ -93,7 +85,7 @@ class Tenant:
                 _, life, path = request.raw_path.split("/", 2)
                 if life != str(self._fleet.deaths):
                     raise Refusal(503, "this server has died")
-                return await relay.pass_on(request, f"{servers[output.name].url}/{path}")
+                return await relay.pass_on(request, f"{servers[entry.name].url}/{path}")
 
             routes = [web.route("*", r"/{life:\d+}/{path:.*}", pass_on)]
             self._relay_url = await stack.enter_async_context(serving(routes, self._self["address"], token=self._token))

@@ -2,19 +2,17 @@
 
 import asyncio
 import json
-import logging
-import os
 import sys
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from typing import Any
 
 from aiohttp import web
 
 from ramet.engines.base import Dialogue
-from ramet.envs.group_server import JOB_VARIABLE
 from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.settings import EnvironmentSettings
-from ramet.errors import BadInput, ConfigError, EpisodeOver, OutOfContext, RametError, complaint
+from ramet.errors import BadInput, EpisodeOver, OutOfContext, complaint
+from ramet.fleet.jobs import run_job
 from ramet.loops import run_async
 from ramet.records import Prompt, Reply, Sampling, Task, Turn
 from ramet.rollout.episode import Route
@@ -48,26 +46,24 @@ class _Relay(Dialogue):
             self.closing = asyncio.create_task(self._gateway.post(f"{self._path}/close", {}))
 
 
-async def host(name: str, settings: EnvironmentSettings, port: int, gateway_url: str) -> None:
+async def _serve(job: dict[str, Any]) -> None:
+    own = {"server": False, "requirements": None, "max_concurrency": None}
+    name, settings = job["name"], EnvironmentSettings.model_validate(job["settings"] | own)
     async with AsyncExitStack() as stack:
         environment = EnvironmentLoader(stack).load(name, settings)
         route = Route(environment, NoModel(), sys.maxsize, settings.timeout_s, settings.group_timeout_s)
         manager = RolloutManager({name: route}, seed=0)
-        gateway = Client(gateway_url, "the gateway", connections=None, timeout_s=None)
+        gateway = Client(job["gateway_url"], "the gateway", connections=None, timeout_s=None)
         stack.push_async_callback(gateway.close)
 
         async def run_group(request: web.Request) -> web.Response:
             body = await body_of(request)
             relays = [_Relay(gateway, rollout, ordered=body["ordered"]) for rollout in body["rollouts"]]
             task = Task("", name, Prompt(tuple(body["messages"]), tuple(body["tools"])), body["row"])
-            return reply(
-                {
-                    "results": await _play(manager, task, relays, body["indices"]),
-                    "together": environment._scores_together,
-                }
-            )
+            results = await _play(manager, task, relays, body["indices"])
+            return reply({"results": results, "together": environment._scores_together})
 
-        await stack.enter_async_context(serving([web.post("/run_group", run_group)], port=port))
+        await stack.enter_async_context(serving([web.post("/run_group", run_group)], port=job["port"]))
         await asyncio.Event().wait()
 
 
@@ -86,18 +82,5 @@ async def _play(manager: RolloutManager, task: Task, relays: list[_Relay], indic
     return results or [{"error": record.skipped}] * len(relays)
 
 
-def main() -> None:
-    job = json.loads(os.environ.pop(JOB_VARIABLE))
-    logging.basicConfig(format="%(levelname)s %(message)s")
-    own = {"server": False, "requirements": None, "max_concurrency": None}
-    settings = EnvironmentSettings.model_validate(job["settings"] | own)
-    try:
-        with suppress(KeyboardInterrupt):
-            run_async(host(job["name"], settings, job["port"], job["gateway_url"]))
-    except RametError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)
-
-
 if __name__ == "__main__":
-    main()
+    run_job(lambda job: run_async(_serve(job)))

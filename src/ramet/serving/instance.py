@@ -9,9 +9,10 @@ import logging
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -67,16 +68,6 @@ class _Logs:
         return bool(self._unsent)
 
 
-class _SentOutput(Output):
-    def __init__(self, name: str, secrets: Iterable[str], logs: _Logs) -> None:
-        super().__init__(name, secrets=secrets)
-        self._logs = logs
-
-    def write(self, lines: Iterable[str]) -> None:
-        self.last_lines += (masked := list(map(self.masked, lines)))
-        self._logs.add(self.name, masked)
-
-
 class _Host:
     def __init__(self, run: Client, token: str, job: dict[str, Any]) -> None:
         self._run = run
@@ -113,15 +104,15 @@ class _Host:
             gateway_url = await stack.enter_async_context(serving([web.route("*", "/{_:.+}", to_gateway)]))
             routes = [web.route("*", r"/servers/{number:\d+}/{_:.*}", to_server)]
             self._relay_url = await stack.enter_async_context(serving(routes, self._address, token=self._token))
-            launcher = replace(
-                launcher_for(contents.variables, Path(), job["secrets"], self._fleet),
-                output=lambda name: _SentOutput(name, job["secrets"], self._logs),
-            )
+            launcher = replace(launcher_for(contents.variables, Path(), (), self._fleet), output=self._output)
             self._fleet.on_restart = lambda server: self._restarted.update({server.name: server})
             self._fleet.on_change = self._news.set
             self._servers = await stack.enter_async_context(launcher.running(parts.entries(gateway_url)))
             self._news.set()
             await self._fleet.failed()
+
+    def _output(self, name: str) -> Output:
+        return Output(name, secrets=self._job["secrets"], quiet=True, forward=partial(self._logs.add, name))
 
     def _check_deaths_are_known(self) -> None:
         if self._known_deaths != self._fleet.deaths:

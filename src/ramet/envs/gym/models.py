@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from ramet.envs.group_server import JOB_VARIABLE
 from ramet.envs.gym.entries import MODELS, GymEntry
 from ramet.envs.gym.settings import GymSettings
 from ramet.errors import ConfigError
+from ramet.fleet.jobs import job_variable
 from ramet.fleet.launcher import Entry, Ports
 from ramet.fleet.process import Command
 from ramet.fleet.vllm import VllmServer
@@ -102,7 +102,7 @@ class HostedModel:
             if self.entry.implementation == GENRM
             else [],
         }
-        return Command([python, "-P", "-m", "ramet.cli.model_server"], {JOB_VARIABLE: json.dumps(job)})
+        return Command([python, "-P", "-m", "ramet.cli.model_server"], job_variable(job))
 
 
 def _flags(key: str, value: Any) -> list[str]:

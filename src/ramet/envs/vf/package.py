@@ -1,12 +1,11 @@
 """One entry of `env.vf`: its rows, its worker, and an environment for each member of its group.
 
-The worker runs twice. First it only writes out the rows and its members' names, so that all is checked before a model
-loads. Then it serves under the launcher. It keeps nothing between groups, so it can be restarted and replicated.
+The worker first writes out the rows and its members' names, so that all is checked before a model loads. It then waits
+until the launcher takes it over as a server. It keeps nothing between groups, so it can be restarted and replicated.
 """
 
 import asyncio
 import json
-import logging
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -15,16 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from ramet.envs.base import Environment, Episode, Reward, managed
-from ramet.envs.group_server import JOB_VARIABLE, GroupServer
+from ramet.envs.group_server import GroupServer
 from ramet.envs.services import Services
 from ramet.envs.vf.settings import VerifiersSettings
+from ramet.envs.vf.worker import files
 from ramet.errors import BadInput, ConfigError
 from ramet.fleet import venvs
+from ramet.fleet.jobs import job_variable
 from ramet.fleet.launcher import Entry, Ports
-from ramet.fleet.process import Command, Output, run
+from ramet.fleet.process import Command, Output, Process
+from ramet.fleet.standby import Standby
+from ramet.loops import within
 from ramet.records import Row
-
-logger = logging.getLogger(__name__)
 
 _LOADING_TIMEOUT_S = 3600
 # A library that draws its rows from unseeded sets must still give the same ones when a run resumes.
@@ -72,22 +73,32 @@ class VerifiersPackage:
         self.settings = settings
         self._server = GroupServer(name, settings)
         self._job = {"name": name, "tokenizer": tokenizer, "settings": settings.model_dump(mode="json")}
+        self._standby = Standby(self._wake)
 
     async def describe(self, folder: Path, venv_dir: Path) -> dict[str, Member]:
-        """The members by name. Their rows are written to `rows_file`."""
+        """The members by name. Their rows are written to `files.rows_file`."""
+        self._folder = folder
         output = Output(self.name, secrets=self._server.secrets)
         if isinstance(python := self._python(), venvs.Needs):
             python = await venvs.interpreter_for(python, venv_dir, output)
+        output.quiet = True
+        worker = await self._standby.start(self._command(python, {}, folder=str(folder)), output.write)
         try:
-            async with asyncio.timeout(_LOADING_TIMEOUT_S):
-                code = await run(self._command(python, folder=str(folder)), output.remember)
+            members = await within(_LOADING_TIMEOUT_S, self._members(worker, output))
         except TimeoutError as error:
             raise ConfigError(f"it did not load within {_LOADING_TIMEOUT_S} s. {output.tail()}") from error
-        if code or not (path := folder / "description.json").exists():
-            raise ConfigError(f"loading {self.settings.environment_name} failed. {output.tail()}")
-        if "error" in (described := json.loads(path.read_bytes())):
-            raise ConfigError(output.masked(described["error"]))
-        return {name: Member(**fields) for name, fields in described["members"].items()}
+        return {name: Member(**fields) for name, fields in members.items()}
+
+    async def _members(self, worker: Process, output: Output) -> Any:
+        while not (path := self._folder / files.MEMBERS).exists():
+            if (await asyncio.wait([worker.exited], timeout=files.POLL_PERIOD_S))[0]:
+                if (error := self._folder / files.ERROR).exists():
+                    raise ConfigError(output.masked(json.loads(error.read_bytes())))
+                raise ConfigError(f"loading {self.settings.environment_name} failed. {output.tail()}")
+        return json.loads(path.read_bytes())
+
+    def _wake(self, command: Command) -> None:
+        files.publish(self._folder / files.PLACE, command.variables[files.PLACE_VARIABLE])
 
     def environments(self, members: Mapping[str, Member]) -> dict[str, Environment]:
         in_turns = self.settings.rollouts_per_episode > 1
@@ -101,14 +112,17 @@ class VerifiersPackage:
 
     def entries(self, gateway_url: str) -> Sequence[Entry]:
         def command(python: Path, ports: Ports) -> Command:
-            return self._command(python, port=ports[self.name], gateway_url=gateway_url)
+            return self._command(python, {files.PLACE_VARIABLE: json.dumps([ports[self.name], gateway_url])})
 
-        return [Entry(self.name, command, self._python(), patience_s=self.settings.timeout_s)]
+        return [
+            Entry(self.name, command, self._python(), patience_s=self.settings.timeout_s, run=self._standby.running)
+        ]
 
     async def connect(self, services: Services) -> None:
         self._server.connect(services)
 
     async def close(self) -> None:
+        await self._standby.close()
         await self._server.close()
 
     def _python(self) -> Path | venvs.Needs:
@@ -120,14 +134,10 @@ class VerifiersPackage:
         declared = (path.read_text("utf-8", "replace") for each in projects for path in each.glob("pyproject.toml"))
         return venvs.Needs(settings.python or sys.executable, lines, fingerprint="\n".join(declared))
 
-    def _command(self, python: Path, **job: Any) -> Command:
+    def _command(self, python: Path, place: dict[str, str], **job: str) -> Command:
         source = self.settings.environment_name.partition(":")[0]
         beside = [str(Path(source).parent)] if source.endswith(".py") else []
-        search_path = [self._server.folder_with_ramet(), *beside, self.settings.variables.get("PYTHONPATH", "")]
-        variables = _VARIABLES | self.settings.variables | {JOB_VARIABLE: json.dumps(self._job | job)}
+        search_path = [self._server.folder_with_ramet, *beside, self.settings.variables.get("PYTHONPATH", "")]
+        variables = _VARIABLES | self.settings.variables | place | job_variable(self._job | job)
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
         return Command([python, "-P", "-m", "ramet.envs.vf.worker"], variables)
-
-
-def rows_file(folder: Path, split: str) -> Path:
-    return folder / f"{split}.jsonl"

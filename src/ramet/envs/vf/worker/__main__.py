@@ -1,11 +1,11 @@
-"""Loads an environment, and then describes it or serves it."""
+"""Loads an environment, describes it if it is given a folder, and serves it."""
 
 import asyncio
 import json
-import logging
 import os
 import random
 import signal
+import socket
 import sys
 import traceback
 from collections import Counter, defaultdict
@@ -13,32 +13,51 @@ from contextlib import AsyncExitStack
 from datetime import date, time
 from functools import partial
 from pathlib import Path
+from time import sleep
 from typing import Any
 
 import aiohttp
 from aiohttp import web
 
+from ramet.envs.vf.worker import files
 from ramet.envs.vf.worker.base import Adapter, Group, Job, Rollout, failed
 from ramet.envs.vf.worker.loading import load
 from ramet.errors import ConfigError, describe
+from ramet.fleet.jobs import run_job
 
+_LOOPBACK = "127.0.0.1"
 _MAX_BODY_BYTES = 256 << 20
 
 
-def main() -> None:
-    job = Job(**json.loads(os.environ.pop("RAMET_ENVIRONMENT")))
-    logging.basicConfig(format="%(levelname)s %(message)s")
-    _seed(0)
-    if job.folder is None:
-        adapter = load(job)
+def main(given: dict[str, Any]) -> None:
+    # The library is told this address as it loads, which may be before the launcher has chosen a port.
+    with socket.socket() as own:
+        own.bind((_LOOPBACK, 0))
+        job = Job(given["name"], given["tokenizer"], given["settings"], f"http://{_LOOPBACK}:{own.getsockname()[1]}")
+        _seed(0)
+        if "folder" in given:
+            adapter = _described(job, folder := Path(given["folder"]))
+            place = _once_written(folder / files.PLACE)
+        else:
+            adapter, place = load(job), os.environ.pop(files.PLACE_VARIABLE)
         _seed(None)
-        asyncio.run(_serve(job, adapter))
-        return
+        asyncio.run(_serve(adapter, own, *json.loads(place)))
+
+
+def _described(job: Job, folder: Path) -> Adapter:
     try:
-        description: dict[str, Any] = {"members": _describe(load(job), Path(job.folder))}
+        members = _describe(adapter := load(job), folder)
     except (Exception, SystemExit) as error:
-        description = {"error": _explained(error)}
-    Path(job.folder, "description.json").write_text(json.dumps(description), encoding="utf-8")
+        files.publish(folder / files.ERROR, json.dumps(_explained(error)))
+        sys.exit(2)
+    files.publish(folder / files.MEMBERS, json.dumps(members))
+    return adapter
+
+
+def _once_written(path: Path) -> str:
+    while not path.exists():
+        sleep(files.POLL_PERIOD_S)
+    return path.read_text(encoding="utf-8")
 
 
 def _seed(seed: int | None) -> None:
@@ -63,7 +82,7 @@ def _explained(error: BaseException) -> str:
 def _describe(adapter: Adapter, folder: Path) -> dict[str, Any]:
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for split in ("train", "eval"):
-        with (folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
+        with files.rows_file(folder, split).open("w", encoding="utf-8") as file:
             for number, (member, row) in enumerate(adapter.rows(split)):
                 if member not in adapter.members:
                     raise ConfigError(f"{split} row {number} is for {member}, but there are {list(adapter.members)}")
@@ -79,7 +98,7 @@ def _as_json(row: dict[str, Any], value: object) -> str:
     raise ConfigError(f"the column {column!r} holds a {type(value).__name__}, and rows can hold only JSON and dates")
 
 
-async def _serve(job: Job, adapter: Adapter) -> None:
+async def _serve(adapter: Adapter, own: socket.socket, port: int, gateway_url: str) -> None:
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):  # In place of the handlers that a classic environment installs.
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
@@ -92,7 +111,7 @@ async def _serve(job: Job, adapter: Adapter) -> None:
 
         async def run_group(request: web.Request) -> web.Response:
             body = await request.json()
-            rollouts = [Rollout(job, http, rollout, ordered=body["ordered"]) for rollout in body["rollouts"]]
+            rollouts = [Rollout(gateway_url, http, each, ordered=body["ordered"]) for each in body["rollouts"]]
             try:
                 results = await adapter.run(Group(body["member"], body["row"], body["messages"], rollouts))
             except Exception as error:
@@ -102,11 +121,13 @@ async def _serve(job: Job, adapter: Adapter) -> None:
             return web.json_response(text=json.dumps(answer, default=str))
 
         app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[_not_from_browsers])
-        app.add_routes([web.post("/run_group", run_group), *await stack.enter_async_context(adapter.serving(http))])
+        routes = await stack.enter_async_context(adapter.serving(http, gateway_url))
+        app.add_routes([web.post("/run_group", run_group), *routes])
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.2)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        await web.TCPSite(runner, "127.0.0.1", job.port, backlog=4096).start()
+        await web.SockSite(runner, own, backlog=4096).start()
+        await web.TCPSite(runner, _LOOPBACK, port, backlog=4096).start()
         await stopped.wait()
 
 
@@ -118,8 +139,4 @@ async def _not_from_browsers(request: web.Request, handler: Any) -> Any:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except ConfigError as problem:
-        print(f"error: {problem}", file=sys.stderr)
-        sys.exit(2)
+    run_job(main)

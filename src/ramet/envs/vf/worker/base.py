@@ -29,24 +29,21 @@ _reported: set[type] = set()
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """`settings` are the entry's in `env.vf`. With a `folder` the worker describes, and else it serves."""
+    """`settings` are the entry's in `env.vf`. `own_url` is where the library reaches this worker once it serves."""
 
     name: str
     tokenizer: str
     settings: dict[str, Any]
-    folder: str | None = None
-    port: int = 0
-    gateway_url: str = ""
+    own_url: str
 
 
 class Rollout:
     """One of the run's episodes. Calls to `url` are trained on, and calls to `aside_url` are not."""
 
-    def __init__(self, job: Job, http: aiohttp.ClientSession, rollout_id: str, *, ordered: bool) -> None:
-        self.url = f"{job.gateway_url}/rollouts/{rollout_id}"
+    def __init__(self, gateway_url: str, http: aiohttp.ClientSession, rollout_id: str, *, ordered: bool) -> None:
+        self.url = f"{gateway_url}/rollouts/{rollout_id}"
         self.aside_url = f"{self.url}/aside"
         self.closing: asyncio.Task[None] | None = None
-        self._job = job
         self._http = http
         self._ordered = ordered
 
@@ -77,7 +74,9 @@ class Adapter(Protocol):
     def rows(self, split: str) -> Iterator[tuple[str, Row]]:
         """Those of `train` or `eval`, each with its member."""
 
-    def serving(self, http: aiohttp.ClientSession) -> AbstractAsyncContextManager[Sequence[web.RouteDef]]:
+    def serving(
+        self, http: aiohttp.ClientSession, gateway_url: str
+    ) -> AbstractAsyncContextManager[Sequence[web.RouteDef]]:
         """Groups are run within the block, while the worker also serves these routes."""
 
     async def run(self, group: Group) -> list[Result]: ...

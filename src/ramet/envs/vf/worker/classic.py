@@ -108,8 +108,8 @@ class Classic:
             yield member, row
 
     @asynccontextmanager
-    async def serving(self, http: aiohttp.ClientSession) -> AsyncIterator[Sequence[web.RouteDef]]:
-        config = vf.ClientConfig(api_base_url=self._job.gateway_url, api_key_var="RAMET_NO_KEY", max_retries=0)
+    async def serving(self, http: aiohttp.ClientSession, gateway_url: str) -> AsyncIterator[Sequence[web.RouteDef]]:
+        config = vf.ClientConfig(api_base_url=gateway_url, api_key_var="RAMET_NO_KEY", max_retries=0)
         self._shared = OpenAIChatCompletionsClient(config).client.copy(timeout=None)
         async with self._shared:
             yield []

@@ -20,7 +20,7 @@ def load(job: Job) -> Adapter:
     if importlib.util.find_spec("verifiers") is None:
         raise ConfigError(f"{sys.executable} has no verifiers. Name its `packages`, or a `venv` that has them")
     # Where clients and judges go that name no endpoint. The library's default is a hosted service.
-    os.environ.setdefault("PRIME_INFERENCE_URL", f"http://127.0.0.1:{job.port}{NO_HOSTED_MODEL}")
+    os.environ.setdefault("PRIME_INFERENCE_URL", job.own_url + NO_HOSTED_MODEL)
     source, _, factory = job.settings["environment_name"].partition(":")
     module = _module_of(source)
     version = metadata.version("verifiers")

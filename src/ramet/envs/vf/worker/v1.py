@@ -64,8 +64,7 @@ class V1:
         self._env = vf.load_environment(resolve(module, settings["environment_config"]))
         self._task_type = type(self._env.taskset).task_type()
         self._destinations: dict[str, tuple[str, Any, Clock]] = {}
-        url = f"http://127.0.0.1:{job.port}/model/v1"
-        client = {"base_url": url, "api_key_var": "RAMET_NO_KEY"}
+        client = {"base_url": f"{job.own_url}/model/v1", "api_key_var": "RAMET_NO_KEY"}
         try:
             self._client = (
                 vf.TrainClientConfig(**client, renderer_model_name=job.tokenizer, renderer=settings["renderer"])
@@ -115,8 +114,8 @@ class V1:
         return kind(data, self._env.config.taskset.task)
 
     @asynccontextmanager
-    async def serving(self, http: aiohttp.ClientSession) -> AsyncIterator[Sequence[web.RouteDef]]:
-        self._http = http
+    async def serving(self, http: aiohttp.ClientSession, gateway_url: str) -> AsyncIterator[Sequence[web.RouteDef]]:
+        self._http, self._gateway_url = http, gateway_url
         async with self._env.serving():
             yield [web.route("*", "/model/{path:.*}", self._pass_on), web.post(f"{NO_HOSTED_MODEL}/{{_:.*}}", _refuse)]
 
@@ -186,7 +185,7 @@ class V1:
 
     async def _pass_on(self, request: web.Request) -> web.Response:
         session = request.headers.get(SESSION_ID_HEADER, "")
-        url, trace, clock = self._destinations.get(session, (self._job.gateway_url, None, Clock()))
+        url, trace, clock = self._destinations.get(session, (self._gateway_url, None, Clock()))
         with clock.paused():
             async with self._http.request(
                 request.method, f"{url}/{request.match_info['path']}", data=await request.read()
