@@ -89,7 +89,7 @@ def _here(job: Job, stack: AsyncExitStack) -> Learning:
     policy, reference = load_policy(job.model, job.weights, trainable=True), None
     stack.callback(policy.close)
     announce(job.weights, policy)
-    if job.loss.reference_policy_kl_penalty and not job.model.lora:
+    if job.needs_reference:
         reference = load_policy(job.model, job.model.model_name, trainable=False).network
     objective = Objective(job.loss, job.sampling, reference)
     learner = LocalLearner(policy, job.tokenizer, job.learner, objective, job.total_steps)

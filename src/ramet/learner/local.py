@@ -20,7 +20,7 @@ from ramet.learner.passes import Objective, Passes, Work
 from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings
 from ramet.learner.tally import Tally
-from ramet.learner.tree import cut, pack, shared_prefixes, size_of
+from ramet.learner.tree import cut, shared_prefixes, size_of
 from ramet.model.loading import write_weights
 from ramet.model.policy import Policy
 from ramet.records import Metrics, Sample
@@ -67,7 +67,7 @@ class LocalLearner:
             tally.merge(work.tally)
         if samples and not updates:
             # Nothing to learn from, but the sampler is still checked against the learner, on one rollout.
-            probe = [min(samples, key=lambda sample: size_of(sample, share=self._network.shares))]
+            probe = [min(samples, key=self._size)]
             tally = (await self._accumulate(torch.no_grad()(self._passes.learn), probe, _totals(probe))).tally
 
         applied = {index for indices, work in zip(updates, works, strict=True) if _finite(work) for index in indices}
@@ -113,10 +113,7 @@ class LocalLearner:
     async def _accumulate(self, learn: Callable[..., None], samples: list[Sample], totals: Totals) -> Work:
         async def own_share() -> Work:
             work = Work(Tally(self._loss))
-            batches = [[samples[index] for index in indices] for indices in self._own_batches(samples)]
-            with closing(self._prefixes(batches)) as prefixes:
-                for batch in batches:
-                    await self._policy.compute(learn, batch, totals, work, prefixes)
+            await self._each_batch(samples, lambda batch, prefixes: learn(batch, totals, work, prefixes))
             return work
 
         work, *others = await self._from_all(await self._within_memory(own_share, samples))
@@ -125,13 +122,20 @@ class LocalLearner:
         return work
 
     async def _measure_all(self, samples: Sequence[Sample]) -> list[Sample]:
-        own: dict[int, Sample] = {}
-        cuts = self._own_batches(samples)
-        prefixes = self._prefixes(batches := [[samples[index] for index in indices] for indices in cuts])
-        for indices, batch in zip(cuts, batches, strict=True):
-            own |= zip(indices, await self._policy.compute(self._passes.measure, batch, prefixes), strict=True)
+        results = await self._each_batch(samples, self._passes.measure)
+        own = {index: sample for batch, found in results for index, sample in zip(batch, found, strict=True)}
         measured = {index: sample for share in await self._from_all(own) for index, sample in share.items()}
         return [measured[index] for index in range(len(samples))]
+
+    async def _each_batch(
+        self, samples: Sequence[Sample], run: Callable[[list[Sample], Prefixes], T]
+    ) -> list[tuple[list[int], T]]:
+        """The indices of each of its own micro-batches, with what `run` gives for it."""
+        batches = self._own_batches(samples)
+        members = [[samples[index] for index in batch] for batch in batches]
+        with closing(self._prefixes(members)) as prefixes:
+            results = [await self._policy.compute(run, each, prefixes) for each in members]
+        return list(zip(batches, results, strict=True))
 
     async def _within_memory(self, job: Callable[[], Awaitable[T]], samples: Sequence[Sample]) -> T:
         """Start the job again with smaller micro-batches, for good, whenever memory runs out.
@@ -148,15 +152,13 @@ class LocalLearner:
             self._optimizer.discard_gradient()
             gc.collect()
             self._shortages += 1
-            shared = [
-                [samples[index] for index in indices] for indices in self._own_batches(samples) if len(indices) > 1
-            ]
+            shared = [batch for batch in self._own_batches(samples) if len(batch) > 1]
             if not shared:
                 raise RunError(
                     "the learner ran out of memory on a single rollout. Set policy.activation_checkpointing, or lower "
                     f"policy.logprob_chunk_size or policy.max_total_sequence_length ({cause:.200})"
                 )
-            self._budget = max(1, max(len(pack(batch, share=self._network.shares).token_ids) for batch in shared) // 2)
+            self._budget = max(1, max(self._size(*(samples[index] for index in batch)) for batch in shared) // 2)
             logger.warning(
                 "The learner ran out of memory, and goes on with policy.micro_batch_tokens=%d.", self._budget
             )
@@ -164,12 +166,14 @@ class LocalLearner:
     def _budget_for(self, samples: Sequence[Sample]) -> int:
         if self._budget is not None:
             return self._budget
-        network, budget = self._network, _DEFAULT_BUDGET[self._network.device.type]
-        if network.device.type == "cpu" and samples and len(pack(samples, share=network.shares).token_ids) > budget:
+        budget = _DEFAULT_BUDGET[device := self._network.device.type]
+        if device == "cpu" and self._size(*samples) > budget:
             budget //= 2  # It has to be cut anyway, and smaller passes are as fast in less memory.
         # A long prompt must be held anyway. Room beside it lets its rollouts share it.
-        longest = max((size_of(sample, share=network.shares) for sample in samples), default=0)
-        return max(budget, longest * 3 // 2)
+        return max(budget, max(map(self._size, samples), default=0) * 3 // 2)
+
+    def _size(self, *samples: Sample) -> int:
+        return size_of(*samples, share=self._network.shares)
 
     def _own_batches(self, samples: Sequence[Sample]) -> list[list[int]]:
         return cut(samples, self._budget_for(samples), share=self._network.shares)

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
@@ -37,24 +37,29 @@ def _inputs(turn: Turn) -> tuple[int, ...]:
     return turn.prompt_ids + turn.token_ids[:-1]
 
 
-def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
-    """One node for each distinct (parent, token) pair. Without `share`, each turn is a chain of its own."""
-    turns = [turn for sample in samples for turn in sample.turns]
-    inputs = [_inputs(turn) for turn in turns]
-    token_ids, runs, predictors = [], [], {}
-    previous = path = np.empty(0, dtype=np.int64)
-    size = 0
+def _in_order(turns: Sequence[Turn], share: bool) -> Iterator[tuple[int, Indices, int]]:
+    """Each turn's index and inputs, and how many of those an earlier turn has too."""
+    inputs, previous = [_inputs(turn) for turn in turns], np.empty(0, dtype=np.int64)
     # In sorted order, no earlier sequence shares more with this one than its neighbour does.
     for index in sorted(range(len(turns)), key=inputs.__getitem__):
         tokens = np.array(inputs[index], dtype=np.int64)
-        shared = common_length(previous, tokens) if share else 0
+        yield index, tokens, common_length(previous, tokens) if share else 0
+        previous = tokens
+
+
+def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
+    """One node for each distinct (parent, token) pair. Without `share`, each turn is a chain of its own."""
+    turns = [turn for sample in samples for turn in sample.turns]
+    token_ids, runs, predictors = [], [], {}
+    path, size = np.empty(0, dtype=np.int64), 0
+    for index, tokens, shared in _in_order(turns, share):
         new = len(tokens) - shared
         path = np.concatenate([path[:shared], np.arange(size, size + new)])
         if new:
             token_ids.append(tokens[shared:])
             runs.append(Run(path, new))
         predictors[index] = path[len(turns[index].prompt_ids) - 1 :]
-        previous, size = tokens, size + new
+        size += new
     return Tree(
         np.concatenate(token_ids),
         runs,
@@ -63,9 +68,10 @@ def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
     )
 
 
-def size_of(sample: Sample, *, share: bool) -> int:
-    """The nodes that a sample needs on its own."""
-    return len(pack([sample], share=share).token_ids)
+def size_of(*samples: Sample, share: bool) -> int:
+    """The nodes of their tree."""
+    turns = [turn for sample in samples for turn in sample.turns]
+    return sum(len(tokens) - shared for _, tokens, shared in _in_order(turns, share))
 
 
 class _Line:

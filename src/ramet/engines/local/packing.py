@@ -24,12 +24,13 @@ class PackedWeights:
     """The copies are made on first use. Whoever changes the weights must `clear` them, which frees their memory."""
 
     def __init__(self, network: Network) -> None:
-        layers = [each for each in plain_layers(network.module) if is_linear(each) and each.weight.numel() >= _SMALLEST]
+        plain = plain_layers(network.module)
+        layers = [each for each in plain if is_linear(each) and each.weight.numel() >= _SMALLEST]
         self._families, size = [], 0
         for family in _families(network, layers) if layers and products.HAS_ONEDNN else ():
             if (size := size + sum(layer.weight.nbytes for layer in family)) <= _MAX_BYTES:
                 self._families.append(family)
-        self._norms = list(filter(is_rms_norm, plain_layers(network.module)))
+        self._norms = list(filter(is_rms_norm, plain))
         self._forwards: dict[Module, Callable[..., Tensor]] = {}
 
     def in_use(self) -> AbstractContextManager[None]:

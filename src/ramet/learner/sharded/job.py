@@ -45,5 +45,10 @@ class Job:
     checkpoint: Path | None = None
 
     @property
+    def needs_reference(self) -> bool:
+        """An adapter's reference is the policy without it."""
+        return bool(self.loss.reference_policy_kl_penalty) and not self.model.lora
+
+    @property
     def weights(self) -> str:
         return str(self.checkpoint / "model") if self.checkpoint else self.model.model_name

@@ -92,7 +92,7 @@ class _Rank:
 
         mesh = make_mesh(settings, device)
         policy, reference = load_shard(job.model, job.weights, mesh, trainable=True), None
-        if job.loss.reference_policy_kl_penalty and not job.model.lora:
+        if job.needs_reference:
             reference = load_shard(job.model, job.model.model_name, mesh, trainable=False).network
         objective = Objective(job.loss, job.sampling, reference)
         self._learner = RankLearner(policy, job.tokenizer, job.learner, objective, job.total_steps, mesh)
