@@ -1,0 +1,62 @@
+"""The page with the server's answers inside it, as one file."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from random import Random
+from typing import Any
+
+import msgspec
+
+from ramet.encoding import dumps
+from ramet.report.viewer.page import page
+from ramet.report.viewer.runs import Run, Runs
+from ramet.report.viewer.summary import Summary
+
+ROLLOUT_BYTES = 48 << 20
+"""Before compression. A browser unpacks and parses all of it when the file is opened."""
+
+
+@dataclass(frozen=True, slots=True)
+class Export:
+    html: bytes
+    held: int
+    total: int
+    """Of rollouts."""
+
+
+def export(runs: Runs, budget: int = ROLLOUT_BYTES) -> Export:
+    answers = {name: _answers(run) for name, run in runs.named.items()}
+    groups = list(_fair_order(runs))
+    held = 0
+    for run, group in groups:
+        if group.end - group.start > budget:
+            continue
+        detail = dumps(run.detail(group))
+        answers[run.name]["details"].append([group.file, group.identity["group_id"], msgspec.Raw(detail)])
+        budget, held = budget - len(detail), held + len(group.rewards)
+    total = sum(len(group.rewards) for _, group in groups)
+    return Export(page(dumps({"runs": list(answers.values()), "held": held, "total": total})), held, total)
+
+
+def _answers(run: Run) -> dict[str, Any]:
+    return {
+        "listing": run.listing(),
+        "overview": run.overview(),
+        "metrics": run.metrics.since(limit=None),
+        "ledger": run.ledger.since(limit=None),
+        "groups": run.index.since(whole=True),
+        "details": [],
+    }
+
+
+def _fair_order(runs: Runs) -> Iterator[tuple[Run, Summary]]:
+    """A random group of every step, then another, so that whatever fits is a sample of the whole run."""
+    files: defaultdict[tuple[str, str], list[tuple[Run, Summary]]] = defaultdict(list)
+    for run in runs.named.values():
+        for _, group in run.index.announced_after(0):
+            files[run.name, group.file].append((run, group))
+    random = Random(0)
+    piles = [random.sample(files[key], len(files[key])) for key in random.sample(sorted(files), len(files))]
+    return (entry for layer in zip_longest(*piles) for entry in layer if entry)

@@ -1,0 +1,118 @@
+"""The runs under the paths that were given, and what the page can ask about each."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ramet.errors import ConfigError
+from ramet.loop.run_folder import check_format
+from ramet.report.diagnosis import diagnose
+from ramet.report.viewer.detail import group_detail
+from ramet.report.viewer.index import Index
+from ramet.report.viewer.summary import Summary
+from ramet.report.viewer.tail import Records, parsed, stamp_of
+from ramet.report.viewer.tokens import Vocabulary
+
+_DEPTH = 3
+_WATCHED = ("config.yaml", "metrics.jsonl", "comparison.json")
+_EVALUATED = "rollouts/validation_000000.jsonl"
+"""The one file that grows while an evaluation goes on."""
+
+
+class Run:
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self.path = path
+        self.metrics = Records(path / "metrics.jsonl")
+        self.ledger = Records(path / "ledger.jsonl")
+        self.index = Index(path / "rollouts")
+        self._vocabulary = Vocabulary(path / "tokenizer.json")
+        self._config: tuple[object, dict[str, Any]] = (None, {})
+
+    @property
+    def config(self) -> dict[str, Any]:
+        if (stamp := stamp_of(self.path / "config.yaml")) != self._config[0]:
+            self._config = stamp, _saved_config(self.path)
+        return self._config[1]
+
+    def check(self) -> None:
+        if self.config:
+            check_format(self.config["format_version"], self.path)
+
+    def listing(self) -> dict[str, Any]:
+        """`stamp` changes whenever the overview or the metrics may have."""
+        stamps = [stamp_of(self.path / name) for name in _WATCHED]
+        changed_ns = max(each.changed_ns for each in (*stamps, stamp_of(self.path / _EVALUATED)))
+        return {"name": self.name, "stamp": str(hash(tuple(stamps))), "changed": changed_ns / 1e9}
+
+    def overview(self) -> dict[str, Any]:
+        self.check()
+        self.metrics.read()
+        comparison = None
+        with suppress(OSError):
+            comparison = parsed((self.path / "comparison.json").read_bytes())
+        findings = diagnose(self.metrics.lines, self.config) if self.config else []
+        return {"config": self.config, "findings": list(map(asdict, findings)), "comparison": comparison}
+
+    def detail(self, group: Summary) -> dict[str, Any]:
+        self._vocabulary.refresh()
+        return group_detail(self.index.bytes_of(group), group.identity["group_id"], self.config, self._vocabulary)
+
+
+class Runs:
+    """A run that appears later in a folder of runs joins them. A run's name never changes."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.named: dict[str, Run] = {}
+        self._roots = [path.resolve() for path in paths]
+        for given, root in zip(paths, self._roots, strict=True):
+            if not root.is_dir():
+                raise ConfigError(f"{given} is not a folder" if root.exists() else f"there is no folder {given}")
+            if not any(self._folders(root, _DEPTH)):
+                raise ConfigError(f"{given} is not a run folder and holds none: no config.yaml has a format_version")
+        self.discover()
+        for run in self.named.values():
+            if run.path in self._roots:
+                run.check()
+
+    def discover(self) -> list[Run]:
+        known = [run.path for run in self.named.values()]
+        paths = dict.fromkeys([*known, *(path for root in self._roots for path in self._folders(root, _DEPTH))])
+        for path in list(paths)[len(known) :]:
+            name = _shortest_name(path, [other for other in paths if other != path])
+            self.named[name] = Run(name, path)
+        return list(self.named.values())
+
+    def _folders(self, path: Path, depth: int) -> Iterator[Path]:
+        with suppress(OSError):
+            if self._is_run(path):
+                yield path
+                if self._is_run(path / "baseline"):
+                    yield path / "baseline"
+            elif depth:
+                for child in sorted(each for each in path.iterdir() if not each.name.startswith(".") and each.is_dir()):
+                    yield from self._folders(child, depth - 1)
+
+    def _is_run(self, path: Path) -> bool:
+        # A run writes its log before its config, which waits for the model to load.
+        known = any(run.path == path for run in self.named.values())
+        return known or (path / "logs" / "ramet.log").is_file() or bool(_saved_config(path))
+
+
+def _saved_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = yaml.load((folder / "config.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except (OSError, yaml.YAMLError):
+        return {}
+    return config if isinstance(config, dict) and "format_version" in config else {}
+
+
+def _shortest_name(path: Path, others: Sequence[Path]) -> str:
+    for length in range(2 if path.name == "baseline" else 1, len(path.parts)):
+        if all(other.parts[-length:] != path.parts[-length:] for other in others):
+            return "/".join(path.parts[-length:])
+    return str(path)

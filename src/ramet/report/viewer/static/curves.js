@@ -1,0 +1,186 @@
+// The view of curves.
+
+const MAIN_METRICS = [
+  /^reward$/,
+  /^no_signal_rate$/,
+  /^gen_tokens_per_sample\/mean$/,
+  /^approx_entropy$/,
+  /^grad_norm$/,
+  /^token_mult_prob_error$/,
+  /^truncation_rate$/,
+  /^(reward|metric)\//,
+  /^judge\/.*\/(win_rate|position_bias|malformed_rate)$/,
+  /^(pass|majority)@(?!1$)/,
+  /^(turns_per_sample\/mean|tool_calls_per_sample|tool_errors_per_sample|num_unscored_rollouts)$/,
+  /^(kl_penalty|clip_fraction|avg_trajectory_age)$/,
+  /^seconds$/,
+];
+const CHARTS_AT_ONCE = 60;
+
+/** The filter that finds a metric's groups. The longest label wins, as "a" begins "a/b" too. */
+function filterOf(run, metric) {
+  const kind = metric.split("/")[0];
+  const labels = kind === "env" || kind === "set" ? labelsIn(run.names, kind) : [];
+  const label = labels.filter((each) => metric.startsWith(`${kind}/${each}/`)).sort((a, b) => b.length - a.length)[0];
+  return label === undefined ? {} : { [kind]: label };
+}
+
+function seriesOf(compared, metric) {
+  const zoom = rangeOf(route.zoom);
+  return compared.flatMap((run) => {
+    const points = { train: [], validation: [] };
+    let seconds = 0;
+    for (const line of run.metrics.lines) {
+      seconds += line.seconds ?? 0;
+      if (!isNumber(line[metric]) || !inRange(line.step, zoom)) continue;
+      points[line.split]?.push({ x: route.axis === "time" ? seconds : line.step, y: line[metric], step: line.step });
+    }
+    // A validation takes so much longer than a step that it would flatten the curve.
+    if (metric === "seconds" && points.train.length) points.validation = [];
+    const filter = filterOf(run, metric);
+    return Object.keys(points).map((split) => {
+      const label = compared.length > 1 ? `${run.name}, ${split}` : split;
+      return { run, split, label, filter, colour: run.colour, points: points[split] };
+    });
+  });
+}
+
+function varies(compared, metric) {
+  const values = compared.flatMap((run) => run.metrics.lines.map((line) => line[metric]).filter(isNumber));
+  return values.some((value) => value !== values[0]);
+}
+
+/** The sections of the page as [title, metrics, whether it starts open]. */
+function curveSections(compared, prefix, isScores) {
+  const all = distinct(compared.flatMap((run) => [...run.names])).sort();
+  const isOwn = (name) => (prefix ? compared.some((run) => filterOf(run, name).env === route.env) : !/^(env|set)\//.test(name));
+  const own = all.filter((name) => name.startsWith(prefix) && isOwn(name));
+  if (route.find) {
+    const terms = route.find.toLowerCase().split(/\s+/);
+    return [["Matching metrics", (prefix ? own : all).filter((name) => terms.every((term) => name.toLowerCase().includes(term))), true]];
+  }
+  const main = MAIN_METRICS.flatMap((pattern) => own.filter((name) => pattern.test(name.slice(prefix.length))));
+  const telling = main.filter((name, place) => !place || isScores || varies(compared, name));
+  const rewardsBy = (kind) => {
+    const names = distinct(compared.flatMap((run) => labelsIn(run.names, kind))).map((label) => `${kind}/${label}/reward`);
+    return names.length > 1 && !prefix ? names.sort() : [];
+  };
+  const rest = grouped(own.filter((name) => !telling.includes(name)), (name) => familyOf(name.slice(prefix.length)));
+  return [
+    ["Main metrics", telling, true],
+    ["Reward by environment", rewardsBy("env"), true],
+    ["Reward by validation set", rewardsBy("set"), true],
+    ...[...rest.keys()].sort().map((family) => [family, rest.get(family), false]),
+  ].filter(([, names]) => names.length);
+}
+
+function familyOf(name) {
+  if (/^judge\//.test(name)) return "Judges";
+  if (/^timing\/|seconds|memory/.test(name)) return "Time and memory";
+  if (/^prompts\/|^end_reason\/|^num_(prompts|rollouts|unscored|masked)|no_signal|truncation/.test(name)) return "Outcomes";
+  if (/reward|^advantages\/|^accuracy|@|^metric\//.test(name)) return "Rewards and advantages";
+  if (/_per_sample|prompt_length|total_num_tokens/.test(name)) return "Lengths, turns and tools";
+  if (/_error$|importance|is_oob|_age$/.test(name)) return "Sampler against learner";
+  return /loss|kl_|grad|^lr$|ratio|clip|entropy|valid_|updates|learner|micro_batches/.test(name) ? "Learner" : "The rest";
+}
+
+function smoothingControl() {
+  const slider = el("input", { type: "range", min: 0, max: 0.98, step: 0.02, oninput: () => prefer({ smoothing: slider.valueAsNumber }) });
+  return { node: el("label.faint", "Smoothing", slider), sync: () => (slider.value = smoothingWeight()) };
+}
+
+const smoothingWeight = () => preferences.smoothing ?? (comparedRuns().some((run) => run.linesOf("train").length > 100) ? 0.8 : 0);
+
+function zoomControl() {
+  const node = el("button.chosen", { type: "button", onclick: () => go(here({ zoom: null })) });
+  return { node, sync: () => Object.assign(node, { hidden: !route.zoom, textContent: `Steps ${route.zoom} ×` }) };
+}
+
+class CurvesView {
+  static title = "Curves";
+  charts = new Map();
+  sections = new Map();
+  keys = { j: () => this.focusChart(1), k: () => this.focusChart(-1), Escape: () => amend({ zoom: null, metric: null, band: null, find: null }) };
+
+  constructor() {
+    const environments = () => choicesOf(distinct(comparedRuns().flatMap((run) => run.environments ?? [])));
+    const legend = el("span.legend.faint", el("i.solid"), "train", el("i.dashed"), "validation");
+    this.toolbar = toolbar(
+      searchControl("find", "Find a metric"),
+      choiceControl("env", "All environments", environments),
+      choiceControl("axis", "By step", () => [["time", "By time"]]),
+      choiceControl("scale", "Linear scale", () => [["log", "Log scale"]]),
+      smoothingControl(),
+      zoomControl(),
+      { node: legend, sync: () => (legend.hidden = this.isScores) },
+    );
+    [this.top, this.enlarged, this.body] = [el("div.stack"), el("div.enlarged"), el("div")];
+    this.node = el("div.page.stack", this.top, this.toolbar.node, this.enlarged, this.body);
+  }
+
+  update() {
+    const compared = comparedRuns();
+    const prefix = route.env ? `env/${route.env}/` : "";
+    const state = [compared.map((run) => [run.name, run.stamp, run.slot]), route];
+    const isEmpty = compared.every((run) => !run.metrics.lines.length);
+    this.isScores = compared.every((run) => run.metrics.lines.length <= 1 && !run.linesOf("train").length);
+    this.toolbar.sync();
+    this.toolbar.node.hidden = isEmpty;
+    this.toolbar.node.classList.toggle("plain", this.isScores);
+    refill(this.top, state, () =>
+      isEmpty
+        ? compared.every((run) => run.stamp) && el("p.empty", "No step or validation has finished yet. Rollouts that are saved already are under ", el("a", { href: there("groups") }, "Groups"), ".")
+        : [figures(compared, prefix), diagnosis(compared), compared.filter((run) => run.overview.comparison).map(comparisonTable)],
+    );
+    const key = JSON.stringify([state, smoothingWeight()]);
+    if (key === this.drawn) return;
+    this.drawn = key;
+    this.showEnlarged(compared);
+    const sections = curveSections(compared, prefix, this.isScores);
+    const nodes = sections.map((section) => this.section(compared, ...section));
+    refill(this.body, sections.map(([title]) => title), () => nodes);
+  }
+
+  showEnlarged(compared) {
+    const chart = route.metric && this.chart(compared, "enlarged", route.metric, rangeOf(route.band));
+    refill(this.enlarged, route.metric ?? null, () => [chart?.node, chart && el("a.close", { href: here({ metric: null, band: null }), "aria-label": "Close the enlarged chart" }, "×")]);
+    if (chart && `${route.metric} ${route.band}` !== this.revealed) chart.node.scrollIntoView({ block: "nearest" });
+    this.revealed = `${route.metric} ${route.band}`;
+  }
+
+  section(compared, title, names, open) {
+    if (!this.sections.has(title)) {
+      const details = el("details.section", { open: open && "" }, el("summary", title, el("span.faint")), el("div"));
+      details.addEventListener("toggle", () => details.open && this.sections.get(title).show());
+      this.sections.set(title, { details });
+    }
+    const section = this.sections.get(title);
+    const [summary, content] = section.details.children;
+    summary.lastChild.textContent = ` ${names.length}`;
+    section.show = () => {
+      content.className = this.isScores ? "" : "charts";
+      if (this.isScores) return refill(content, this.drawn, () => scoreTable(compared, names));
+      const charts = names.slice(0, CHARTS_AT_ONCE).map((name) => this.chart(compared, title, name).node);
+      const left = names.length - charts.length;
+      refill(content, names, () => [charts, left && el("p.empty", `Search to see the other ${left}.`), !names.length && el("p.empty", "No metric has such a name.")]);
+    };
+    if (section.details.open) section.show();
+    return section.details;
+  }
+
+  chart(compared, section, metric, band = null) {
+    const key = `${section}/${metric}`;
+    if (!this.charts.has(key)) this.charts.set(key, new Chart(metric));
+    const chart = this.charts.get(key);
+    if (chart.drawn !== this.drawn) chart.show(seriesOf(compared, metric), { band, smoothing: smoothingWeight(), byTime: route.axis === "time", isLog: route.scale === "log" });
+    chart.drawn = this.drawn;
+    return chart;
+  }
+
+  focusChart(by) {
+    const areas = [...this.node.querySelectorAll(".enlarged .area, details[open] .area")];
+    const next = areas[clamp(areas.indexOf(document.activeElement) + by, 0, areas.length - 1)];
+    next?.scrollIntoView({ block: "nearest" });
+    next?.focus();
+  }
+}

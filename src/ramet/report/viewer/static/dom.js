@@ -1,0 +1,74 @@
+// Elements are built here alone, and a string only ever becomes a text node.
+
+const byId = (id) => document.getElementById(id);
+
+/** `spec` is a tag with its classes, as in "td.number". A first child that is a plain object holds attributes. */
+function el(spec, ...children) {
+  const [tag, ...classes] = spec.split(".");
+  return furnished(document.createElement(tag), classes, children);
+}
+
+function svg(spec, ...children) {
+  const [tag, ...classes] = spec.split(".");
+  return furnished(document.createElementNS("http://www.w3.org/2000/svg", tag), classes, children);
+}
+
+function furnished(node, classes, children) {
+  node.classList.add(...classes);
+  const attributes = children[0]?.constructor === Object ? children.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value === null || value === undefined || value === false) continue;
+    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    else if (name === "style") Object.entries(value).forEach((entry) => node.style.setProperty(...entry));
+    else if (name === "class") node.classList.add(value);
+    else node.setAttribute(name, value);
+  }
+  return fill(node, children);
+}
+
+function fill(node, ...children) {
+  node.replaceChildren();
+  for (const child of children.flat(Infinity)) if (child) node.append(child);
+  return node;
+}
+
+const filledWith = new WeakMap();
+
+/** Fills the node only when the key has changed, so that a live update leaves focus and selection alone. */
+function refill(node, key, children) {
+  const text = JSON.stringify(key);
+  if (filledWith.get(node) === text) return;
+  filledWith.set(node, text);
+  fill(node, children());
+}
+
+function table(spec, headings, rows) {
+  return el("div.scrolls", el(spec, el("thead", el("tr", headings)), el("tbody", rows)));
+}
+
+/** A section whose content is built when it is first opened. */
+function folded(title, content, open = false) {
+  const details = el("details", { open: open && "" }, el("summary", title));
+  const build = () => details.open && details.children.length === 1 && details.append(el("div", content()));
+  details.addEventListener("toggle", build);
+  build();
+  return details;
+}
+
+function marked(text, phrase) {
+  if (!phrase) return text;
+  const pattern = new RegExp(`(${phrase.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "iu");
+  return text.split(pattern).map((part, place) => (place % 2 ? el("mark", part) : part));
+}
+
+function showTip(x, y, ...content) {
+  const tip = fill(byId("tip"), content);
+  tip.hidden = false;
+  const { width, height } = tip.getBoundingClientRect();
+  tip.style.left = `${Math.max(4, x + width + 24 > innerWidth ? x - width - 14 : x + 14)}px`;
+  tip.style.top = `${Math.max(4, Math.min(y + 14, innerHeight - height - 8))}px`;
+}
+
+function hideTip() {
+  byId("tip").hidden = true;
+}

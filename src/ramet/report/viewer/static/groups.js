@@ -1,0 +1,176 @@
+// The view that lists a run's groups, and the filter that the view of one group steps through.
+
+const OUTCOMES = ["trained", "no_signal", "failed", "stale", "skipped", "unused"];
+const GROUP_FILTERS = ["q", "split", "env", "set", "outcome", "flag", "steps", "least", "most", "source", "row"];
+const CELLS_SHOWN = 16;
+
+const FLAG_TEXTS = {
+  mixed: "Rewards differ",
+  unscored: "Has unscored rollouts",
+  truncated: "Has truncated rollouts",
+  max_turns: "Ran out of turns",
+  tool_errors: "Has tool errors",
+  masked: "Has masked rollouts",
+  shaped: "Changed by shaping",
+  branched: "Has branches",
+};
+
+const ORDERS = new Map([
+  ["", ["Newest first", (group) => -group.step]],
+  ["oldest", ["Oldest first", (group) => group.step]],
+  ["lowest", ["Lowest reward", (group) => group.mean ?? -Number.MAX_VALUE]],
+  ["highest", ["Highest reward", (group) => -(group.mean ?? -Number.MAX_VALUE)]],
+  ["spread", ["Widest spread", (group) => (group.scored.length ? group.low - group.high : 0)]],
+  ["longest", ["Most tokens", (group) => -group.tokens]],
+]);
+
+async function pullGroups(run) {
+  const steps = rangeOf(route.steps);
+  const more = await run.groups.pull(steps && Math.min(steps[1], Number.MAX_SAFE_INTEGER));
+  return (route.q && (await run.searchFor(route.q).pull())) || more;
+}
+
+function groupFilter(run) {
+  const steps = rangeOf(route.steps);
+  const [least, most] = [route.least, route.most].map(parseFloat);
+  const exact = ["split", "env", "set", "outcome", "source"].filter((name) => route[name]);
+  const search = route.q && run.searchFor(route.q);
+  return (group) =>
+    inRange(group.step, steps) &&
+    exact.every((name) => group[name] === route[name]) &&
+    (!route.row || group.row_index === Number(route.row)) &&
+    (!route.flag || (route.flag === "mixed" ? group.high > group.low : group.flags.includes(route.flag))) &&
+    (!isNumber(least) || (group.mean !== null && group.mean >= least)) &&
+    (!isNumber(most) || (group.mean !== null && group.mean <= most)) &&
+    (!search || search.excerptOf(group) !== null);
+}
+
+let selection = {};
+
+/** The groups that the address asks for, in order. They are worked out again only when they can have changed. */
+function selectedGroups(run) {
+  const question = JSON.stringify([run.name, route.order, GROUP_FILTERS.map((name) => route[name])]);
+  const version = `${run.groups.version} ${route.q && run.searchFor(route.q).version}`;
+  if (selection.question !== question || selection.version !== version) {
+    const [, rank] = ORDERS.get(route.order) ?? ORDERS.get("");
+    const groups = [...run.groups.byKey.values()].filter(groupFilter(run));
+    selection = { question, version, groups: groups.sort((a, b) => rank(a) - rank(b) || b.step - a.step) };
+  }
+  return selection;
+}
+
+/** What the run's groups hold at all, for the filters' choices and the colours' range. */
+function facetsOf({ groups }) {
+  if (groups.facets?.version === groups.version) return groups.facets;
+  const all = [...groups.byKey.values()];
+  const values = (of) => distinct(all.flatMap(of)).filter(Boolean).sort();
+  const named = Object.fromEntries(["split", "env", "set", "outcome", "flags"].map((name) => [name, values((group) => group[name])]));
+  const rewards = [extent(all.map((group) => group.low))[0], extent(all.map((group) => group.high))[1]];
+  return (groups.facets = { version: groups.version, rewards, ...named });
+}
+
+function rewardCell(reward, [low, high]) {
+  if (!isNumber(reward)) return el("i.cell.unscored", { title: "not scored" });
+  const level = high > low ? (reward - low) / (high - low) : 0.5;
+  return el("i.cell", { title: number(reward), style: { "--level": percent(level) } });
+}
+
+/** In order of reward. Of a large group, evenly spaced ones stand for the rest. */
+function rewardStrip(rewards, range) {
+  const sorted = rewards.toSorted((a, b) => (b ?? -Number.MAX_VALUE) - (a ?? -Number.MAX_VALUE));
+  const count = Math.min(sorted.length, CELLS_SHOWN);
+  const shown = Array.from({ length: count }, (_, n) => sorted[Math.round((n * (sorted.length - 1)) / Math.max(1, count - 1))]);
+  return el("span.strip", shown.map((reward) => rewardCell(reward, range)));
+}
+
+function groupCells(group) {
+  const run = currentRun();
+  const excerpt = route.q && run.searchFor(route.q).excerptOf(group);
+  return [
+    el("span.two", el("b", `${group.step}`), el("span.faint", group.split)),
+    el("span.two.optional", el("span", group.env), el("span.faint", group.group_id)),
+    el("span.two", el("span", group.prompt), el("span.faint", excerpt ? marked(excerpt, route.q) : `↳ ${group.answer}`)),
+    el("span.optional", rewardStrip(group.rewards, facetsOf(run).rewards)),
+    el("span.number", number(group.mean)),
+    el("span.number.optional", number(group.tokens)),
+    el("span.badges.optional", [group.outcome, ...group.flags].filter(Boolean).map(badge)),
+  ];
+}
+
+function promptControl() {
+  const node = el("button.chosen", { type: "button", onclick: () => amend({ source: null, row: null }) });
+  return { node, sync: () => Object.assign(node, { hidden: !route.row, textContent: `Row ${route.row} of ${route.source} ×` }) };
+}
+
+let lastGroupKey = null;
+
+class GroupsView {
+  static title = "Groups";
+
+  constructor() {
+    const facet = (name, label) => choiceControl(name, label, () => choicesOf(facetsOf(currentRun())[name], name === "outcome" ? words : String));
+    this.toolbar = toolbar(
+      searchControl("q", "Search messages, tool calls and errors"),
+      textControl("steps", "Steps", { size: 6, title: "A step, or a range such as 10-20" }),
+      facet("split", "Both splits"),
+      facet("env", "All environments"),
+      facet("set", "All sets"),
+      facet("outcome", "All outcomes"),
+      choiceControl("flag", "Any group", () => ["mixed", ...facetsOf(currentRun()).flags].map((flag) => [flag, FLAG_TEXTS[flag]])),
+      textControl("least", "Reward ≥", { size: 7, inputmode: "decimal" }),
+      textControl("most", "Reward ≤", { size: 7, inputmode: "decimal" }),
+      choiceControl("order", "Newest first", () => [...ORDERS].slice(1).map(([name, [text]]) => [name, text])),
+      promptControl(),
+    );
+    this.list = new List({
+      kind: "groups",
+      label: "Groups",
+      headings: [el("span", "Step"), el("span.optional", "Environment"), el("span", "Prompt and best answer"), el("span.optional", "Raw rewards"), el("span.number", "Mean"), el("span.number.optional", "Tokens"), el("span.optional", "Outcome")],
+      rowHeight: 50,
+      cells: groupCells,
+      addressOf: (group) => here({ view: "group", file: group.file, id: group.group_id }),
+    });
+    this.tally = el("p.tally");
+    this.node = el("div.page.filling", this.toolbar.node, this.tally, this.list.node);
+    this.keys = { ...this.list.keys, "[": () => this.step(-1), "]": () => this.step(1), Escape: () => go(there("groups")) };
+  }
+
+  pull = pullGroups;
+
+  update() {
+    const run = currentRun();
+    this.toolbar.sync();
+    const [before, now] = [this.shown, selectedGroups(run)];
+    if (before === now) return;
+    this.shown = now;
+    const isWhole = run.groups.whole && (!route.q || run.searchFor(route.q).whole);
+    this.list.show(now.groups, isWhole && whyNoGroups(run), before?.question !== now.question);
+    if (!before) this.list.select(now.groups.findIndex((group) => group.key === lastGroupKey));
+    const scored = sum(now.groups.map((group) => group.scored.length));
+    const isFiltered = GROUP_FILTERS.some((name) => route[name]);
+    this.tally.setAttribute("aria-busy", !isWhole);
+    fill(
+      this.tally,
+      el("b", counted(now.groups.length, "group")),
+      el("span", counted(sum(now.groups.map((group) => group.rewards.length)), "rollout")),
+      scored && el("span", `mean reward ${number(sum(now.groups.map((group) => sum(group.scored))) / scored)}`),
+      !isWhole && el("span", run.groups.unread ? `reading ${counted(run.groups.unread, "more file")}…` : route.q ? "searching…" : "reading…"),
+      isFiltered && el("a", { href: there("groups") }, `Show all ${run.groups.byKey.size.toLocaleString("en")}`),
+    );
+  }
+
+  step(by) {
+    const files = [...currentRun().groups.files.values()].filter((file) => !route.split || file.split === route.split);
+    const steps = distinct(files.map((file) => file.step)).sort((a, b) => by * (a - b));
+    const from = rangeOf(route.steps)?.[by > 0 ? 1 : 0] ?? -by * Infinity;
+    amend({ steps: steps.find((step) => by * (step - from) > 0) ?? route.steps });
+  }
+}
+
+function whyNoGroups(run) {
+  const steps = rangeOf(route.steps);
+  const isAsked = (each) => inRange(each.step, steps) && (!route.split || each.split === route.split);
+  if ([...run.groups.files.values()].some(isAsked)) return run.groups.byKey.size ? "No group matches." : "No rollout has been saved yet.";
+  if (!run.metrics.lines.some(isAsked)) return steps ? "The run has no such step." : "No rollout has been saved yet.";
+  return ["These rollouts are no longer in the run folder. The oldest are deleted beyond max_saved_rollouts_gib, but ", el("a", { href: there("ledger", { steps: route.steps }) }, "the ledger"), " keeps every training prompt."];
+}

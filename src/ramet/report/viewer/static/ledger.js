@@ -1,0 +1,96 @@
+// The view of the ledger: how every prompt that was drawn has ended.
+
+const BARS_AT_MOST = 120;
+const REASONS_SHOWN = 4;
+
+const outcomeColour = (outcome) => (OUTCOMES.includes(outcome) ? `var(--${outcome})` : "var(--line)");
+
+function ledgerFilter() {
+  const [steps, phrase] = [rangeOf(route.steps), route.q?.toLowerCase()];
+  return (line) =>
+    inRange(line.step, steps) &&
+    ["env", "outcome"].every((name) => !route[name] || line[name] === route[name]) &&
+    (!phrase || [line.reason, line.group_id, line.source].some((text) => text?.toLowerCase().includes(phrase)));
+}
+
+function outcomeBars(lines) {
+  const [first, last] = extent(lines.map((line) => line.step));
+  const width = Math.ceil((last - first + 1) / BARS_AT_MOST);
+  const bins = grouped(lines, (line) => Math.floor((line.step - first) / width));
+  const [, tallest] = extent([...bins.values()].map((bin) => bin.length));
+  const bar = (place) => {
+    const steps = rangeText([first + place * width, Math.min(last, first + (place + 1) * width - 1)]);
+    const counts = grouped(bins.get(place) ?? [], (line) => line.outcome);
+    const present = OUTCOMES.filter((outcome) => counts.has(outcome));
+    const title = `Step ${steps}: ${present.map((outcome) => `${counts.get(outcome).length} ${words(outcome)}`).join(", ")}`;
+    const part = (outcome) => el("i", { style: { background: outcomeColour(outcome), height: `${(100 * counts.get(outcome).length) / tallest}%` } });
+    return el("a", { href: here({ steps }), title, "aria-label": title, tabindex: -1 }, present.map(part));
+  };
+  const bars = Array.from({ length: Math.floor((last - first) / width) + 1 }, (_, place) => bar(place));
+  return el("figure.outcomes", el("div.bars", bars), el("figcaption.faint", el("span", `step ${first}`), last > first && el("span", `step ${last}`)));
+}
+
+function outcomeTable(lines) {
+  const present = OUTCOMES.filter((outcome) => lines.some((line) => line.outcome === outcome));
+  const row = ([env, own]) => {
+    const cell = (outcome) => {
+      const count = own.filter((line) => line.outcome === outcome).length;
+      return el("td.number", count ? [el("a", { href: here({ env, outcome }) }, number(count)), el("span.faint", ` ${percent(count / own.length)}`)] : "–");
+    };
+    return el("tr", el("th", env), present.map(cell), el("td.number", number(own.length)));
+  };
+  const headings = [el("th", "Environment"), present.map((outcome) => el("th.number", swatch(outcomeColour(outcome)), words(outcome))), el("th.number", "drawn")];
+  return table("table", headings, [...grouped(lines, (line) => line.env)].map(row));
+}
+
+function reasonTable(lines) {
+  const reasons = [...grouped(lines.filter((line) => line.reason), (line) => line.reason)].sort(([, a], [, b]) => b.length - a.length);
+  const row = ([reason, own]) => el("tr", el("td.answer", el("a", { href: here({ q: reason }), title: reason }, reason)), el("td.number", number(own.length)));
+  return reasons.length && table("table", [el("th", "Commonest reasons"), el("th.number", "prompts")], reasons.slice(0, REASONS_SHOWN).map(row));
+}
+
+class LedgerView {
+  static title = "Ledger";
+
+  constructor() {
+    const values = (name) => distinct(currentRun().ledger.lines.map((line) => line[name]));
+    this.toolbar = toolbar(
+      searchControl("q", "Search reasons, groups and sources"),
+      textControl("steps", "Steps", { size: 6, title: "A step, or a range such as 10-20" }),
+      choiceControl("env", "All environments", () => choicesOf(values("env"))),
+      choiceControl("outcome", "All outcomes", () => choicesOf(values("outcome"), words)),
+    );
+    this.list = new List({
+      kind: "ledger",
+      label: "Ledger",
+      headings: [el("span", "Step"), el("span", "Group"), el("span.optional", "Environment"), el("span.optional", "Row"), el("span", "Outcome"), el("span", "Reason")],
+      rowHeight: 32,
+      cells: (line) => [
+        el("b", `${line.step}`),
+        el("span", line.group_id),
+        el("span.optional", line.env),
+        el("span.optional.faint", `${line.row_index} of ${line.source}${line.epoch ? `, epoch ${line.epoch}` : ""}`),
+        el("span", badge(line.outcome)),
+        el("span", { title: line.reason }, marked(line.reason ?? "", route.q)),
+      ],
+      addressOf: (line) => there("group", { file: `train_${String(line.step).padStart(6, "0")}.jsonl`, id: line.group_id, split: "train", steps: line.step }),
+    });
+    this.totals = el("div.totals");
+    this.node = el("div.page.filling", this.toolbar.node, this.totals, this.list.node);
+    this.keys = { ...this.list.keys, Escape: () => go(there("ledger")) };
+  }
+
+  pull = (run) => run.ledger.pull();
+
+  update() {
+    const { ledger, name } = currentRun();
+    const question = JSON.stringify([name, route]);
+    if (question === this.question && ledger.version === this.version) return;
+    this.toolbar.sync();
+    const lines = ledger.lines.filter(ledgerFilter()).reverse();
+    const whyEmpty = ledger.lines.length ? "No prompt matches." : "The ledger is empty. It gains a line for each training prompt when its step ends.";
+    this.list.show(lines, ledger.version && whyEmpty, question !== this.question);
+    fill(this.totals, lines.length && [outcomeBars(lines), outcomeTable(lines), reasonTable(lines)]);
+    Object.assign(this, { question, version: ledger.version });
+  }
+}

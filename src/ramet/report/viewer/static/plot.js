@@ -1,0 +1,88 @@
+// The geometry of a chart: scales, ticks, smoothing and paths.
+
+const MARGIN = { right: 14, top: 8, bottom: 22 };
+const DIGIT_PIXELS = 6.2;
+const DOTS_UP_TO = 40;
+
+function scale([low, high], [start, end]) {
+  const to = (value) => start + ((value - low) / (high - low)) * (end - start);
+  to.back = (position) => low + ((position - start) / (end - start)) * (high - low);
+  return to;
+}
+
+function ticks([low, high], count, least = 0) {
+  const rough = Math.max((high - low) / count, least);
+  const unit = 10 ** Math.floor(Math.log10(rough));
+  const gap = unit * [1, 2, 5, 10].find((factor) => factor * unit >= rough * 0.999);
+  const first = Math.ceil(low / gap);
+  return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, n) => (first + n) * gap);
+}
+
+/** Differences as small as rounding are shown as none. */
+function padded([low, high], share) {
+  const size = Math.max(Math.abs(low), Math.abs(high));
+  const room = high - low > size * 1e-9 ? (high - low) * share : size * 0.1 || 1;
+  return [low - room, high + room];
+}
+
+function tickText(value, [low, high]) {
+  const digits = clamp(Math.ceil(Math.log10(Math.abs(value) / (high - low) || 1)) + 2, 3, 10);
+  if (Math.abs(value) >= 1e6) return `${number(value / 1e6, digits)}M`;
+  return Math.abs(value) >= 1e4 ? `${number(value / 1e3, digits)}k` : number(value, digits);
+}
+
+/** An exponential moving average, without its pull towards zero at the start. */
+function smoothed(points, weight) {
+  let [total, mass] = [0, 0];
+  return points.map((point) => {
+    [total, mass] = [total * weight + point.y, mass * weight + 1];
+    return { ...point, y: total / mass };
+  });
+}
+
+/** Of the points within one pixel, only the lowest and the highest, so that no spike is lost. */
+function pathOf(points, x, y) {
+  const columns = grouped(points, (point) => Math.round(x(point.x)));
+  const kept = [...columns.values()].flatMap((column) => {
+    if (column.length < 3) return column;
+    const ends = extent(column.map((point) => point.y));
+    return ends.map((end) => column.find((point) => point.y === end)).sort((a, b) => a.x - b.x);
+  });
+  return kept.map((point, n) => `${n ? "L" : "M"}${x(point.x).toFixed(1)} ${y(point.y).toFixed(1)}`).join("");
+}
+
+/** The vertical scale, and its ticks as [value, text]. */
+function valueAxis(values, height, isLog) {
+  const [ends, count] = [[height - MARGIN.bottom, MARGIN.top], height / 32];
+  const range = padded(extent(isLog ? values.map(Math.log10) : values), 0.08);
+  const linear = scale(range, ends);
+  const shown = isLog ? range.map((end) => 10 ** end) : range;
+  const y = isLog ? (value) => linear(Math.log10(value)) : linear;
+  if (!isLog || range[1] - range[0] < 2) return { y, levels: ticks(shown, count).map((value) => [value, tickText(value, shown)]) };
+  return { y, levels: ticks(range, count, 1).map((power) => [10 ** power, number(10 ** power)]) };
+}
+
+function axes({ x, y, xs, levels, left, width, height, byTime }) {
+  const [unit, suffix] = !byTime ? [1, ""] : xs[1] > 10800 ? [3600, " h"] : xs[1] > 300 ? [60, " min"] : [1, " s"];
+  const along = ticks(xs.map((end) => end / unit), width / 70, byTime ? 0 : 1);
+  return [
+    levels.map(([value, text]) => [
+      svg("line.grid", { x1: left, x2: width - MARGIN.right, y1: y(value), y2: y(value) }),
+      svg("text.y", { x: left - 7, y: y(value) + 4 }, text),
+    ]),
+    along.map((value) => svg("text.x", { x: x(value * unit), y: height - 5 }, number(value) + suffix)),
+  ];
+}
+
+function curve(series, { x, y }, smoothing) {
+  const { points, split } = series;
+  const isSmoothed = split === "train" && smoothing > 0 && points.length > 2;
+  const isDotted = points.length === 1 || (split === "validation" && points.length <= DOTS_UP_TO);
+  return svg(
+    "g",
+    { class: split, style: { "--colour": series.colour } },
+    isSmoothed && svg("path.raw", { d: pathOf(points, x, y) }),
+    svg("path.curve", { d: pathOf(isSmoothed ? smoothed(points, smoothing) : points, x, y) }),
+    isDotted && points.map((point) => svg("circle.dot", { cx: x(point.x), cy: y(point.y), r: 3.5 })),
+  );
+}

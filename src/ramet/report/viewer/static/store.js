@@ -1,0 +1,167 @@
+// What the page knows of each run. A `pull` asks only for what is new, and says whether more is waiting.
+
+const COLOURS = 8;
+const COMPARED_AT_FIRST = 6;
+const NAME_SEPARATOR = "//";
+
+const runs = new Map();
+const colourOf = (slot) => `var(--series-${slot % COLOURS})`;
+const groupKey = (file, id) => `${file}/${id}`;
+
+class Records {
+  lines = [];
+  damaged = 0;
+  version = 0;
+  generation = 0;
+
+  constructor(run, topic) {
+    Object.assign(this, { run, topic });
+  }
+
+  async pull() {
+    const page = await ask(this.topic, { run: this.run, generation: this.generation, start: this.lines.length });
+    if (page.generation !== this.generation || page.rows.length) this.version++;
+    this.lines.length = page.start;
+    for (const row of page.rows) this.lines.push(Object.fromEntries(page.columns.map((name, n) => [name, row[n]])));
+    Object.assign(this, { generation: page.generation, damaged: page.damaged });
+    return page.more;
+  }
+}
+
+class Groups {
+  byKey = new Map();
+  files = new Map();
+  version = 0;
+  after = 0;
+  unread = 0;
+  damaged = 0;
+  whole = false;
+
+  constructor(run) {
+    this.run = run;
+  }
+
+  async pull(near) {
+    const page = await ask("groups", { run: this.run, after: this.after, near: near ?? "" });
+    const files = new Map(page.files.map(([name, generation, split, step]) => [name, { generation, split, step }]));
+    const isGone = (name) => files.get(name)?.generation !== this.files.get(name).generation;
+    const gone = new Set([...this.files.keys()].filter(isGone));
+    if (gone.size) for (const [key, group] of this.byKey) if (gone.has(group.file)) this.byKey.delete(key);
+    for (const group of page.groups) this.add(group, files.get(group.file));
+    if (gone.size || page.groups.length || this.whole === page.more) this.version++;
+    Object.assign(this, { files, after: page.after, unread: page.unread, damaged: page.damaged, whole: !page.more });
+    return page.more;
+  }
+
+  add(group, file) {
+    const scored = group.rewards.filter(isNumber);
+    const [low, high] = extent(scored);
+    const key = groupKey(group.file, group.group_id);
+    this.byKey.set(key, Object.assign(group, file, { key, scored, low, high, mean: mean(scored) }));
+  }
+}
+
+class Search {
+  hits = new Map();
+  version = 0;
+  after = 0;
+  whole = false;
+
+  constructor(groups, phrase) {
+    Object.assign(this, { groups, phrase });
+  }
+
+  async pull() {
+    const page = await ask("search", { run: this.groups.run, phrase: this.phrase, after: this.after });
+    for (const [file, id, excerpt] of page.hits) {
+      this.hits.set(groupKey(file, id), { excerpt, generation: this.groups.files.get(file)?.generation });
+    }
+    if (page.hits.length || this.whole === Boolean(page.more)) this.version++;
+    Object.assign(this, { after: page.after, whole: !page.more });
+    return page.more;
+  }
+
+  /** A hit in a file that has since been rewritten is none. */
+  excerptOf(group) {
+    const hit = this.hits.get(group.key);
+    return hit && (hit.generation ?? group.generation) === group.generation ? hit.excerpt : null;
+  }
+}
+
+class Run {
+  overview = { config: {}, findings: [], comparison: null };
+  names = new Set();
+  stamp = null;
+  problem = null;
+  slot = null;
+
+  constructor(name) {
+    this.name = name;
+    this.metrics = new Records(name, "metrics");
+    this.ledger = new Records(name, "ledger");
+    this.groups = new Groups(name);
+  }
+
+  get colour() {
+    return this.slot === null ? "var(--line)" : colourOf(this.slot);
+  }
+
+  async pull() {
+    const { stamp } = this.listing;
+    if (stamp === this.stamp) return;
+    while (await this.metrics.pull());
+    this.names = new Set();
+    for (const line of this.metrics.lines) for (const name in line) if (isNumber(line[name])) this.names.add(name);
+    this.names.delete("step");
+    this.splits = grouped(this.metrics.lines, (line) => line.split);
+    this.environments = labelsIn(this.names, "env");
+    this.problem = null;
+    try {
+      this.overview = await ask("overview", { run: this.name });
+    } catch (error) {
+      if (!(error instanceof Refusal)) throw error;
+      this.problem = error.message;
+    }
+    this.stamp = stamp;
+  }
+
+  linesOf(split) {
+    return this.splits?.get(split) ?? [];
+  }
+
+  searchFor(phrase) {
+    if (this.search?.phrase !== phrase) this.search = new Search(this.groups, phrase);
+    return this.search;
+  }
+}
+
+/** A label may hold slashes itself, so it is told by a metric that each one has. */
+function labelsIn(names, kind) {
+  const [start, end] = [`${kind}/`, "/num_rollouts"];
+  return [...names].filter((name) => name.startsWith(start) && name.endsWith(end)).map((name) => name.slice(start.length, -end.length));
+}
+
+const comparedAtFirst = [];
+
+async function pullRuns() {
+  const listings = await ask("runs");
+  const fresh = listings.filter((listing) => !runs.has(listing.name));
+  for (const { name } of fresh) runs.set(name, new Run(name));
+  for (const listing of listings) runs.get(listing.name).listing = listing;
+  const newest = fresh.toSorted((a, b) => b.changed - a.changed).slice(0, COMPARED_AT_FIRST - comparedAtFirst.length);
+  comparedAtFirst.push(...fresh.filter((listing) => newest.includes(listing)).map((listing) => listing.name));
+}
+
+const comparedNames = () => route.runs?.split(NAME_SEPARATOR).filter((name) => runs.has(name)) ?? comparedAtFirst;
+
+/** The run whose groups and ledger are shown. */
+const currentRun = () => runs.get(route.run) ?? runs.get(comparedNames()[0]) ?? runs.values().next().value;
+
+/** A run keeps its colour for as long as it is compared. */
+function comparedRuns() {
+  const names = new Set([...comparedNames(), currentRun()?.name]);
+  const compared = [...runs.values()].filter((run) => names.has(run.name));
+  for (const run of runs.values()) if (!names.has(run.name)) run.slot = null;
+  for (const run of compared) run.slot ??= [...compared.keys()].find((slot) => compared.every((each) => each.slot !== slot));
+  return compared;
+}

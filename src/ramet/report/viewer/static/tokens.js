@@ -1,0 +1,77 @@
+// A rollout as the learner saw it: each model call's tokens, darker where they were less likely.
+
+const TOKENS_SHOWN = 1500;
+const DARKEST_LOGPROB = -8;
+
+const shadeOf = (logprob) => percent(Math.sqrt(clamp(logprob / DARKEST_LOGPROB, 0, 1)));
+
+/** Tokens that share a character are shown as one, with the sum of their log-probabilities. */
+function spansOf(turn) {
+  const spans = [];
+  let start = 0;
+  turn.pieces.forEach((text, place) => {
+    if (text === null) return;
+    spans.push({ text, start, end: place + 1, logprob: sum(turn.logprobs.slice(start, place + 1)) });
+    start = place + 1;
+  });
+  return spans;
+}
+
+function tokenText(turn, advantageAt) {
+  const spans = spansOf(turn);
+  const node = el("div.text.tokens", { tabindex: 0, role: "application", "aria-label": "Sampled tokens. The arrow keys read each one's log-probability." });
+  const tokenOf = (span, place) => el("span.token", { "data-place": place, style: { "--shade": shadeOf(span.logprob) } }, span.text.replaceAll("\n", "↵\n"));
+  const showAll = () => fill(node, spans.map(tokenOf));
+  const more = spans.length > TOKENS_SHOWN && el("button.more", { type: "button", onclick: showAll }, counted(spans.length - TOKENS_SHOWN, "more token"));
+  let current = null;
+  const read = (token) => {
+    current?.classList.remove("current");
+    current = token?.matches(".token") ? token : null;
+    if (!current) return hideTip();
+    current.classList.add("current");
+    const box = current.getBoundingClientRect();
+    showTip(box.left, box.bottom - 8, tokenReading(turn, spans[current.dataset.place], advantageAt));
+  };
+  node.addEventListener("pointerover", (event) => read(event.target));
+  node.addEventListener("focus", () => read(current ?? node.firstElementChild));
+  for (const type of ["pointerleave", "blur"]) node.addEventListener(type, () => read(null));
+  node.addEventListener("keydown", ({ key }) => {
+    if (key === "ArrowRight" || key === "ArrowLeft") read(current?.[key === "ArrowRight" ? "nextSibling" : "previousSibling"] ?? current ?? node.firstElementChild);
+  });
+  return fill(node, spans.slice(0, TOKENS_SHOWN).map(tokenOf), more);
+}
+
+function tokenReading(turn, { text, start, end, logprob }, advantageAt) {
+  const listed = (values, format = String) => values.slice(start, end).map((value) => format(value)).join(", ");
+  const row = (name, value) => el("div.reading", el("span.faint", name), value);
+  return [
+    el("code", JSON.stringify(text)),
+    row("probability", `${number(100 * Math.exp(logprob))}%`),
+    row("log-probability", listed(turn.logprobs, number)),
+    row(end - start > 1 ? "ids" : "id", listed(turn.token_ids)),
+    row("weight version", distinct(turn.versions.slice(start, end)).join(", ")),
+    isNumber(advantageAt(start)) && row("advantage", signed(advantageAt(start))),
+  ];
+}
+
+function rolloutTokens(rollout) {
+  let sampled = 0;
+  return rollout.turns.map((turn, place) => {
+    const offset = sampled;
+    sampled += turn.token_ids.length;
+    const advantageAt = (n) => (Array.isArray(rollout.advantage) ? rollout.advantage[offset + n] : rollout.advantage);
+    const facts = [`Model call ${place + 1}`, counted(turn.token_ids.length, "token"), `mean log-probability ${number(mean(turn.logprobs))}`, words(turn.finish_reason)];
+    const prompt = () => prose("div.text.given", turn.added_text);
+    return [
+      turn.dropped && el("p.branch", `The history was rewritten: this call keeps ${counted(turn.kept, "token")} and drops ${turn.dropped}.`),
+      folded(`${counted(turn.num_added, "prompt token")}, not trained on`, prompt, place > 0 && !turn.dropped),
+      el("div.turn", facts.join(" · ")),
+      tokenText(turn, advantageAt),
+    ];
+  });
+}
+
+function tokenLegend() {
+  const sample = (chance) => el("span.token", { style: { "--shade": shadeOf(Math.log(chance)) } }, `${100 * chance}%`);
+  return el("span.legend.faint", "Probability", el("span.tokens", [1, 0.5, 0.1, 0.01, 0.001].map(sample)));
+}
