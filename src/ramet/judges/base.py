@@ -1,6 +1,6 @@
 """The API that group judges are written against."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -55,12 +55,7 @@ class Comparison(NamedTuple):
 
 
 class Strategy(Protocol):
-    """A `ComparisonStrategy`, or one of Ramet's own, which return a whole `Comparison`."""
+    """A `ComparisonStrategy`, or one of Ramet's own, whose `compare` returns a whole `Comparison`."""
 
-    async def compare(
-        self,
-        conversation: Sequence[Message],
-        responses: Sequence[Response],
-        principle: str | None,
-        reference: str | None,
-    ) -> tuple[Any, ...]: ...
+    @property
+    def compare(self) -> Callable[..., Awaitable[tuple[Any, ...]]]: ...

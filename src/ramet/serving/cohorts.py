@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from ramet.chat.groups import GROUP_ID, GROUP_SIZE, ROLLOUT_INDEX, group_key
 from ramet.errors import Outage
-from ramet.loops import cancel
+from ramet.loops import cancel, within
 from ramet.web.server import Refusal
 
 T = TypeVar("T")
@@ -101,7 +101,7 @@ class Cohorts(Generic[T, R]):
 
     async def _run(self, key: Hashable, cohort: _Cohort[T, R]) -> dict[Hashable, R]:
         try:
-            await asyncio.wait_for(cohort.full.wait(), self._timeout_s)
+            await within(self._timeout_s, cohort.full.wait())
         except TimeoutError:
             if not cohort.full.is_set():
                 self._close(key, cohort)

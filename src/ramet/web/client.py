@@ -19,7 +19,7 @@ MAX_REPLY_BYTES = 256 << 20
 
 _BACKOFF_S = 0.25
 # Below the 5 s after which uvicorn closes an idle connection, as a request sent into that moment is lost.
-KEEPALIVE_S = 4
+_KEEPALIVE_S = 4
 
 
 class Unreachable(Outage):
@@ -62,6 +62,16 @@ def raise_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+def open_session(token: str | None, headers: Mapping[str, str]) -> aiohttp.ClientSession:
+    """Without cookies, and without limits, which are its user's to set."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
+        headers={**headers, **({"Authorization": f"Bearer {token}"} if token else {})},
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(),
+    )
+
+
 class Client:
     """`name` stands for the server in errors. Cookies are never kept: they belong to an episode, not to the pool.
 
@@ -82,7 +92,6 @@ class Client:
         self._token = token
         self._timeout_s = timeout_s
         self._slots = asyncio.Semaphore(within_file_limit(connections) if connections else sys.maxsize)
-        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
         self._session: aiohttp.ClientSession | None = None
 
     async def get(self, path: str) -> Answer:
@@ -138,12 +147,7 @@ class Client:
 
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S),
-                headers=self._headers,
-                cookie_jar=aiohttp.DummyCookieJar(),
-                timeout=aiohttp.ClientTimeout(),
-            )
+            self._session = open_session(self._token, {"Content-Type": "application/json"})
         return self._session
 
 

@@ -5,7 +5,7 @@ from aiohttp import web
 from yarl import URL
 
 from ramet.errors import describe
-from ramet.web.client import KEEPALIVE_S
+from ramet.web.client import open_session
 from ramet.web.server import Refusal
 
 
@@ -13,12 +13,7 @@ class Relay:
     """The caller's own token is never passed on. `token` takes its place."""
 
     def __init__(self, token: str | None = None) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S),
-            headers={"Authorization": f"Bearer {token}"} if token else {},
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),
-        )
+        self._session = open_session(token, {})
 
     async def pass_on(self, request: web.Request, url: str) -> web.Response:
         """`url` is quoted already."""

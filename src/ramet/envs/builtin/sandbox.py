@@ -14,6 +14,7 @@ from pathlib import Path
 
 from ramet.envs.builtin.settings import CodeSettings
 from ramet.errors import ConfigError, NotScored
+from ramet.loops import within
 
 _MAX_OUTPUT_BYTES = 32 << 20
 _SYSTEM_FOLDERS = ("/usr", "/lib", "/lib64", "/bin", "/etc/ld.so.cache")
@@ -64,7 +65,7 @@ class Sandbox:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.gather(process.stdout.read(), process.wait()), 5)
+                await within(5, asyncio.gather(process.stdout.read(), process.wait()))
         if not output:
             raise NotScored(f"the sandbox did not start (exit code {process.returncode})")
         status = process.returncode or 0
