@@ -1,34 +1,17 @@
 """An environment's server dies during a run."""
 
-import asyncio
-import os
-import signal
-
 import psutil
 import pytest
 
 from ramet import RunError
-from ramet.engines.local.engine import LocalEngine
-from support.families import unsteady_gym
+from support.families import restart_at_the_first_model_call, unsteady_gym
 
 
 def test_a_restarted_server_never_grades_the_sessions_that_it_has_lost(counting, monkeypatch):
     counting.configure(env={"nemo_gym": unsteady_gym(counting)})
-    reference, lives, generate = counting.train("run_dir=reference"), counting.path / "lives", LocalEngine.generate
+    reference, lives = counting.train("run_dir=reference"), counting.path / "lives"
     lives.unlink()
-    listed = counting.run.path / "servers.json"
-
-    async def after_a_restart(engine, request):
-        """The first episodes are seeded, and call their tools only once another process answers."""
-        if not first:
-            first.append(listed.read_text())
-            os.kill(int(lives.read_text()), signal.SIGKILL)
-        while listed.read_text() == first[0]:
-            await asyncio.sleep(0.02)
-        return await generate(engine, request)
-
-    first = []
-    monkeypatch.setattr(LocalEngine, "generate", after_a_restart)
+    restart_at_the_first_model_call(counting, monkeypatch, (counting.run.path / "servers.json").read_text)
     run = counting.train()
     assert [line["details"] for line in run.rollouts()] == [line["details"] for line in reference.rollouts()]
     assert run.metrics()[0]["num_infrastructure_retries"] == 3 and "unsteady is being restarted" in run.log()

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from ramet import ConfigError, RunError
-from ramet.fleet.launcher import Entry, Launcher
+from ramet.fleet.entry import Entry
+from ramet.fleet.launcher import Launcher
 from ramet.fleet.ports import PortRange, reserved
 from ramet.fleet.process import Command
 from ramet.fleet.venvs import needs_of
@@ -103,7 +104,7 @@ def test_two_launchers_share_a_range_with_no_port_to_spare(tmp_path):
     """Failure mode 31."""
     with ExitStack() as stack:
         candidates = iter(PortRange().candidates())
-        ports = {stack.enter_context(reserved("probe", "127.0.0.1", candidates)) for _ in range(20)}
+        ports = {stack.enter_context(reserved("probe", candidates)) for _ in range(20)}
     launcher = Launcher(tmp_path, PortRange(disallowed=set(range(65536)) - ports))
 
     async def main():

@@ -1,7 +1,5 @@
 """Instances as processes of this machine: routing, deaths, and every way to end."""
 
-import asyncio
-import os
 import signal
 from collections import Counter
 
@@ -10,10 +8,9 @@ import pytest
 
 import ramet
 from ramet import RunError, ShardSetupError
-from ramet.engines.local.engine import LocalEngine
 from support import vf
 from support.endpoint import fetch
-from support.families import unsteady_gym
+from support.families import restart_at_the_first_model_call, unsteady_gym
 from support.project import eventually, run_command
 from support.shards import exit_code_after, leftovers, listed, meanwhile, sharded, use_where
 
@@ -105,21 +102,11 @@ def test_a_shard_that_cannot_come_back_ends_the_run_with_the_cause(project):
 def test_a_server_that_restarts_within_an_instance_never_grades_a_lost_session(counting, monkeypatch):
     gym = unsteady_gym(counting)
     counting.configure(env={"nemo_gym": gym})
-    reference, lives, generate = counting.train("run_dir=reference"), counting.path / "lives", LocalEngine.generate
+    reference, lives = counting.train("run_dir=reference"), counting.path / "lives"
     lives.unlink()
     counting.write("empty.yaml", "{}")
     counting.configure(env={"nemo_gym": sharded({"name": "a", "config_paths": ["./empty.yaml"]}, **gym)})
-
-    async def after_a_restart(engine, request):
-        if not first:
-            first.append(listed(counting)[0]["pid"])
-            os.kill(int(lives.read_text()), signal.SIGKILL)
-        while listed(counting)[0]["pid"] == first[0]:
-            await asyncio.sleep(0.02)
-        return await generate(engine, request)
-
-    first = []
-    monkeypatch.setattr(LocalEngine, "generate", after_a_restart)
+    restart_at_the_first_model_call(counting, monkeypatch, lambda: listed(counting)[0]["pid"])
     run = counting.train()
     assert [line["details"] for line in run.rollouts()] == [line["details"] for line in reference.rollouts()]
     assert run.column("shard/a/num_server_restarts") == [1, 0] and run.column("shard/a/num_replacements") == [0, 0]

@@ -7,7 +7,7 @@ import pytest
 
 from ramet import ShardConfigError
 from ramet.envs.shards.plan import plan
-from ramet.envs.shards.routing import Dispatcher, route_map
+from ramet.envs.shards.routing import Dispatcher, check_entries, route_map
 from support.vectors import cases
 
 
@@ -25,6 +25,11 @@ def planned(config):
     return {"sharded": True, "placement_strategy": found.strategy, "instances": instances}
 
 
+def routed(given):
+    check_entries(given["entries_by_shard"], given["allowed_duplicate_entries"])
+    return {"routes": route_map(given["entries_by_shard"])}
+
+
 def dispatched(given):
     dispatcher = Dispatcher(given["routes"], given["replicas"])
     return {"instances": list(map(dispatcher.pick, given["group_routes"]))}
@@ -33,7 +38,7 @@ def dispatched(given):
 OPERATIONS = {
     "plan": lambda given: planned(given["config"]),
     "plan_each": lambda given: [outcome(planned, config) for config in given["configs"]],
-    "route_map": lambda given: {"routes": route_map(given["entries_by_shard"], given["allowed_duplicate_entries"])},
+    "route_map": routed,
     "dispatch": dispatched,
 }
 

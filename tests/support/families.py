@@ -1,7 +1,9 @@
 """The counting task under every kind of environment."""
 
+import asyncio
 import os
 import shutil
+import signal
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -101,6 +103,23 @@ def under(project, environments):
     with project.serving(config=project.write("served.yaml", "env: {main: {type: counter}}")) as urls:
         project.configure(env={"main": {"url": urls["main"]}})
         yield
+
+
+def restart_at_the_first_model_call(project, monkeypatch, listing):
+    """The first episodes are seeded, and call their tools only once `listing` shows another `unsteady_gym` process."""
+    from ramet.engines.local.engine import LocalEngine
+
+    first, generate = [], LocalEngine.generate
+
+    async def after_a_restart(engine, request):
+        if not first:
+            first.append(listing())
+            os.kill(int((project.path / "lives").read_text()), signal.SIGKILL)
+        while listing() == first[0]:
+            await asyncio.sleep(0.02)
+        return await generate(engine, request)
+
+    monkeypatch.setattr(LocalEngine, "generate", after_a_restart)
 
 
 def unsteady_gym(project, **options):

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from ramet.cli import shards
+from ramet.cli import instances
 from ramet.cli.inputs import Inputs
 from ramet.encoding import dumps
 from ramet.envs.gym.agent import Strangers
@@ -59,8 +59,8 @@ async def host(inputs: Inputs, folder: Path, stack: AsyncExitStack, *, ordered: 
     if inputs.shards and inputs.cluster:
         inputs.cluster.on_change = list_servers
         members = {name: each.members for name, each in inputs.vf.items()}
-        site = shards.Site(inputs.config, members, gateway, strangers, folder / "logs", ordered)
-        await shards.start(inputs.shards, inputs.cluster, site, stack)
+        site = instances.Site(inputs.config, members, gateway, strangers, folder / "logs", ordered)
+        await instances.start(inputs.shards, inputs.cluster, site, stack)
     list_servers()
 
 

@@ -20,7 +20,7 @@ from ramet.encoding import loads
 from ramet.envs.gym.entries import AGENTS, MODELS, POLICY, RESOURCES
 from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import BadInput, ConfigError, NotScored
-from ramet.fleet.launcher import answers
+from ramet.fleet.entry import answers
 from ramet.gateway.server import Caller, Gateway, Stranger
 from ramet.rewards.shaping.settings import ShapingSettings
 from ramet.rollout.manager import RolloutManager

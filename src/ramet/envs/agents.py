@@ -16,7 +16,7 @@ from ramet.envs.calling import call
 from ramet.envs.functions import score_together
 from ramet.envs.services import Services
 from ramet.errors import NotScored
-from ramet.fleet.launcher import Entry
+from ramet.fleet.entry import Entry
 from ramet.fleet.process import Command, Output, run
 from ramet.records import Row
 from ramet.settings import secrets_in
@@ -31,11 +31,7 @@ class AgentEnvironment(Environment):
         self._agent = agent
         self._slots = asyncio.Semaphore(concurrency)
         self._reward = reward
-        self._together = together
-
-    @property
-    def _scores_together(self) -> bool:
-        return self._together
+        self._scores_together = together
 
     def entries(self, gateway_url: str) -> Sequence[Entry]:
         return ()
@@ -60,7 +56,7 @@ class AgentEnvironment(Environment):
         return reward if self._reward is None else await call(self._reward, _answer(episode), episode.row)
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
-        if self._reward is None or not self._together:
+        if self._reward is None or not self._scores_together:
             return await super().run_rollouts(episodes)
         faults = await asyncio.gather(*map(self.play, episodes), return_exceptions=True)
         return await score_together(self._reward, episodes, list(map(_answer, episodes)), faults)

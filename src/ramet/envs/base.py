@@ -53,9 +53,6 @@ class Episode(Protocol):
     async def generate(self) -> str:
         """Have the model reply to `messages`, append the reply, and return its final text."""
 
-    def close(self) -> None:
-        """Say that there will be no more model calls, so that no batch waits for one."""
-
 
 class ManagedEpisode(Episode, Protocol):
     """What Ramet's own environments may also use. Every `Episode` is one."""
@@ -83,6 +80,9 @@ class ManagedEpisode(Episode, Protocol):
     @property
     def seed(self) -> int:
         """The same in every attempt."""
+
+    def close(self) -> None:
+        """Say that there will be no more model calls, so that no batch waits for one."""
 
     def deadline(self) -> AbstractAsyncContextManager[None]:
         """The block fails once it has taken `timeout_s` since the last model call."""
@@ -117,7 +117,7 @@ def tool(method: F) -> F:
 
     A parameter named `episode` is hidden from the model, and receives the episode.
     """
-    method.is_tool = True  # type: ignore[attr-defined]
+    method._is_tool = True  # type: ignore[attr-defined]
     return method
 
 
@@ -196,7 +196,7 @@ class Environment:
             if not managed(episode).replies:
                 raise
         finally:
-            episode.close()
+            managed(episode).close()
         managed(episode).played = True
 
     async def run_tools(self, episode: Episode) -> None:
@@ -215,15 +215,15 @@ class Environment:
     @cached_property
     def _toolbox(self) -> Toolbox:
         names = dict.fromkeys(name for owner in reversed(type(self).__mro__) for name in vars(owner))
-        marked = [name for name in names if getattr(getattr(type(self), name, None), "is_tool", None) is True]
+        marked = [name for name in names if getattr(getattr(type(self), name, None), "_is_tool", None) is True]
         return Toolbox([*self.tools, *(getattr(self, name) for name in marked)])
 
-    @property
+    @cached_property
     def _runs_tools(self) -> bool:
         """If not, a reply with tool calls is a final answer."""
         return bool(self._toolbox.schemas)
 
-    @property
+    @cached_property
     def _scores_together(self) -> bool:
         """Whether one episode's reward may depend on the others, so that it is always given the whole group."""
         return type(self).run_rollouts is not Environment.run_rollouts

@@ -12,8 +12,8 @@ from ramet.envs.group_server import GroupServer
 from ramet.envs.services import Services
 from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import ConfigError
+from ramet.fleet.entry import Entry, Ports
 from ramet.fleet.jobs import job_variable
-from ramet.fleet.launcher import Entry, Ports
 from ramet.fleet.process import Command
 from ramet.fleet.venvs import Needs, needs_of
 
@@ -26,11 +26,6 @@ class RemoteEnvironment(Environment):
         self._settings = settings
         self._needs = _needs(settings.requirements) if settings.requirements else None
         self._server = GroupServer(name, settings)
-        self._together = True
-
-    @property
-    def _scores_together(self) -> bool:
-        return self._together
 
     def entries(self, gateway_url: str) -> Sequence[Entry]:
         search_path = [self._server.folder_with_ramet] if self._needs else sys.path
@@ -47,7 +42,7 @@ class RemoteEnvironment(Environment):
         self._server.connect(services)
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
-        results, self._together = await self._server.run(list(map(managed, episodes)))
+        results, self._scores_together = await self._server.run(list(map(managed, episodes)))
         return results
 
     async def close(self) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from ramet.fleet.launcher import Entry, Fleet
+from ramet.fleet.entry import Entry
+from ramet.fleet.launcher import Fleet
 from ramet.gateway.server import Gateway
 
 DEFAULT_CONCURRENCY = 256

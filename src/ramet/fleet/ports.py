@@ -7,11 +7,12 @@ connection and to no other reservation, yet on Linux lets in a server that sets 
 import random
 import socket
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from ramet.errors import ConfigError
+from ramet.web.server import LOOPBACK
 
 RAY_PORTS = (
     range(6379, 6380),
@@ -38,14 +39,30 @@ class PortRange:
         clear = [port for port in ports if not any(port in taken for taken in RAY_PORTS)]
         return clear or ports
 
+    @contextmanager
+    def reserving(self, wanted: Mapping[str, int | None]) -> Iterator[dict[str, int]]:
+        """A port on loopback for each name: the one that it wants, or else one of the range."""
+        ports: dict[str, int] = {}
+        for name, port in wanted.items():
+            if port is not None:
+                if port in ports.values() or port in self.disallowed:
+                    raise ConfigError(f"{name}: its port {port} is disallowed, or is another entry's too")
+                _check_free(name, port)
+                ports[name] = port
+        candidates = (port for port in self.candidates() if port not in ports.values())
+        with ExitStack() as stack:
+            for name in [name for name in wanted if name not in ports]:
+                ports[name] = stack.enter_context(reserved(name, candidates))
+            yield ports
+
 
 @contextmanager
-def reserved(name: str, host: str, candidates: Iterator[int]) -> Iterator[int]:
+def reserved(name: str, candidates: Iterator[int]) -> Iterator[int]:
     """The first free one of the candidates."""
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
-        port = next((port for port in candidates if _binds(holder, host, port)), None)
+    with socket.socket() as holder:
+        port = next((port for port in candidates if _binds(holder, port)), None)
         if port is None:
-            raise ConfigError(f"{name}: no port is free on {host} between port_range_low and port_range_high")
+            raise ConfigError(f"{name}: no port is free on {LOOPBACK} between port_range_low and port_range_high")
         # Only now: set before binding, it would let two reservations share a port.
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if sys.platform != "linux":
@@ -53,15 +70,15 @@ def reserved(name: str, host: str, candidates: Iterator[int]) -> Iterator[int]:
         yield port
 
 
-def check_free(name: str, host: str, port: int) -> None:
+def _check_free(name: str, port: int) -> None:
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        socket.create_server((LOOPBACK, port)).close()
     except (OSError, OverflowError) as error:
-        raise ConfigError(f"{name}: its port {port} on {host} cannot be used ({error})") from error
+        raise ConfigError(f"{name}: its port {port} on {LOOPBACK} cannot be used ({error})") from error
 
 
-def _binds(holder: socket.socket, host: str, port: int) -> bool:
+def _binds(holder: socket.socket, port: int) -> bool:
     with suppress(OSError):
-        holder.bind((host, port))
+        holder.bind((LOOPBACK, port))
         return True
     return False

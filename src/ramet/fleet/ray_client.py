@@ -1,7 +1,6 @@
 """The process that talks to Ray for a run: it holds one placement group, and an actor in each of its bundles."""
 
 import asyncio
-import logging
 import time
 from contextlib import suppress
 from typing import Any
@@ -16,7 +15,7 @@ from ramet.errors import describe
 from ramet.fleet.jobs import given_job
 from ramet.fleet.placement import GRACE_S, RayRequest, Slot
 from ramet.fleet.ray_actor import Runner
-from ramet.fleet.ray_job import serve_job
+from ramet.fleet.ray_job import init_options, serve_job
 from ramet.loops import within
 from ramet.web.server import body_of, reply
 
@@ -121,8 +120,7 @@ async def _serve(job: _Job, token: str) -> None:
 def main() -> None:
     job = given_job()
     request = RayRequest(**job["request"])
-    own = {} if request.address else {"include_dashboard": False, "object_store_memory": 100 << 20}
-    ray.init(request.address or "local", namespace=request.namespace, logging_level=logging.WARNING, **own)
+    ray.init(namespace=request.namespace, **init_options(request.address))
     try:
         asyncio.run(_serve(_Job(request, {name: Slot(**slot) for name, slot in job["slots"].items()}), job["token"]))
     finally:

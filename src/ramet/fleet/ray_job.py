@@ -5,6 +5,7 @@ way, the job ends too and Ray frees all that it held.
 """
 
 import asyncio
+import logging
 import secrets
 import signal
 import sys
@@ -60,6 +61,12 @@ async def ray_job(
         client = Client(url.result(), "Ray's client", token=token, connections=None, timeout_s=None)
         stack.push_async_callback(client.close)
         yield client
+
+
+def init_options(address: str | None) -> dict[str, Any]:
+    """For `ray.init` in the job's process. A cluster of its own is kept small."""
+    own = {} if address else {"include_dashboard": False, "object_store_memory": 100 << 20}
+    return {"address": address or "local", "logging_level": logging.WARNING, **own}
 
 
 async def serve_job(routes: Iterable[web.RouteDef], token: str) -> None:

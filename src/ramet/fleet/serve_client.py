@@ -1,7 +1,6 @@
 """The process that talks to Ray Serve for a run. It touches only the applications that it has made."""
 
 import asyncio
-import logging
 import secrets
 from contextlib import suppress
 from typing import Any
@@ -12,7 +11,7 @@ from ray import serve
 
 from ramet.fleet.deployment import ANY_NODE, THIS_NODE
 from ramet.fleet.jobs import given_job
-from ramet.fleet.ray_job import serve_job
+from ramet.fleet.ray_job import init_options, serve_job
 from ramet.fleet.serve_actor import VllmReplica
 from ramet.web.server import body_of, reply
 
@@ -94,9 +93,8 @@ def _is_serve_running() -> bool:
 
 def main() -> None:
     given = given_job()
-    own = {} if given["address"] else {"include_dashboard": False, "object_store_memory": 100 << 20}
     # Serve would otherwise print the output of every job on the cluster here.
-    ray.init(given["address"] or "local", logging_level=logging.WARNING, log_to_driver=False, **own)
+    ray.init(log_to_driver=False, **init_options(given["address"]))
     job = _Job(given["nodes"], given["gpus"], is_shared=bool(given["address"]))
     routes = [web.post("/address", job.address), web.post("/deploy", job.deploy), web.post("/status", job.status)]
     try:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ramet.fleet.launcher import Entry, Ports
+from ramet.fleet.entry import Entry, Ports
 from ramet.fleet.process import Command
 from ramet.fleet.venvs import Needs
 from ramet.web.server import LOOPBACK

@@ -79,11 +79,7 @@ class GymAgent(Environment):
     def __init__(self, strangers: Strangers, slots: asyncio.Semaphore, *, verifies_groups: bool) -> None:
         self._strangers = strangers
         self._slots = slots
-        self._waits_for_siblings = verifies_groups
-
-    @property
-    def _scores_together(self) -> bool:
-        return self._waits_for_siblings
+        self._scores_together = self._waits_for_siblings = verifies_groups
 
     async def rollout(self, episode: Episode) -> None:
         played = managed(episode)

@@ -1,51 +1,32 @@
 """Everything under `env.nemo_gym`: an environment for each agent, their datasets, and the servers behind them."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from difflib import get_close_matches
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
-
-from ramet.envs.base import Environment, ManagedEpisode
+from ramet.envs.base import Environment
 from ramet.envs.gym.agent import GymAgent, Strangers
-from ramet.envs.gym.compose import MissingFile, Tree, compose
+from ramet.envs.gym.compose import MissingFile, Tree
 from ramet.envs.gym.entries import AGENTS, POLICY, RELAYS, RESOURCES, GymEntry, kinds_of, resolved
+from ramet.envs.gym.keys import unused_keys
 from ramet.envs.gym.launching import Installation
 from ramet.envs.gym.models import HostedModel
 from ramet.envs.gym.resources import GymResources
 from ramet.envs.gym.settings import GymSettings
+from ramet.envs.gym.sources import read_tree
 from ramet.envs.route_settings import RouteSettings
 from ramet.envs.services import DEFAULT_CONCURRENCY, Services
-from ramet.envs.shards.plan import SHARDING_KEYS
-from ramet.errors import ConfigError, NotScored
-from ramet.fleet.launcher import Entry
-from ramet.settings import unanchored
+from ramet.errors import ConfigError
+from ramet.fleet.entry import Entry
 from ramet.web.client import Client, within_file_limit
 from ramet.web.server import LOOPBACK
-from ramet.yaml_files import merge
-
-# Gym's own top-level keys that Ramet honours, or that its servers read.
-_GYM_KEYS = (
-    *("disallowed_ports", "port_range_low", "port_range_high", "server_spinup_timeout_seconds", "uv_venv_dir"),
-    *("skip_verification", "skip_verification_reward", "ray_head_node_address", "cache_dir", "results_dir"),
-    *("hf_token", "observability_enabled", "model_call_capture_dir", "nemo_gym_log_dir"),
-)
 
 
 class BrokenConfig(ConfigError):
     """`entries` has the kinds of each entry, so that what lies between shards can still be checked."""
 
     entries: dict[str, list[str]]
-
-
-class _Resources(GymResources):
-    strangers: Strangers
-
-    def in_progress(self, episode: ManagedEpisode) -> AbstractContextManager[None]:
-        return self.strangers.serving_for(episode)
 
 
 class GymFamily:
@@ -57,7 +38,6 @@ class GymFamily:
         self.config = resolved(tree, f"http://{LOOPBACK}")
         self.environments: dict[str, Environment] = {}
         self.routes: dict[str, RouteSettings] = {}
-        self.aliases: dict[str, str] = {}
         self._installation, self._tree = installation, tree
         self._concurrency = within_file_limit(settings.max_concurrency or DEFAULT_CONCURRENCY, files_each=2)
         self._agent_slots = asyncio.Semaphore(self._concurrency)
@@ -79,7 +59,7 @@ class GymFamily:
         while True:
             tree: Tree = {}
             try:
-                family = cls(settings, installation, tree := await _tree(settings, installation), Strangers())
+                family = cls(settings, installation, tree := await read_tree(settings, installation), Strangers())
                 family._check()
                 return family
             except ConfigError as error:
@@ -181,8 +161,7 @@ class GymFamily:
         environment: Environment
         if server and (entry.kind == RESOURCES or played_here):
             reward = float(fields.get("skip_verification_reward") or 0) if fields.get("skip_verification") else None
-            environment = _Resources(self._concurrency, reward)
-            environment.strangers, environment.verifies_groups = self.strangers, in_groups
+            environment = GymResources(self._concurrency, reward, self.strangers.serving_for, verifies_groups=in_groups)
         else:
             environment, server = GymAgent(self.strangers, self._agent_slots, verifies_groups=in_groups), entry.name
         limits = (simple and entry.fields.get("max_steps"), own["max_rollout_turns"])
@@ -219,34 +198,6 @@ class GymFamily:
             self._installation.python_for(entry, folder)
         if problems:
             raise ConfigError(*problems)
-
-
-def unused_keys(keys: Iterable[str], mentioned: str, entries: Iterable[str]) -> dict[str, str]:
-    """The problem with each top-level key that is neither Gym's own nor interpolated in the text `mentioned`."""
-    known = [*GymSettings.model_fields, *SHARDING_KEYS, *_GYM_KEYS]
-    near = [*known, *entries]
-    return {
-        key: f"env.nemo_gym.{key}: nothing uses this key; did you mean {get_close_matches(key, near, 1, 0)[0]}?"
-        for key in sorted(keys)
-        if key not in known
-        and (key.startswith("policy_") or not any(f"{before}{key}" in mentioned for before in ("${", "select:")))
-    }
-
-
-async def _tree(settings: GymSettings, installation: Installation) -> Tree:
-    overrides: dict[str, Any] = {
-        key: unanchored(value) for key, value in (settings.model_extra or {}).items() if key not in SHARDING_KEYS
-    }
-    if settings.head_url is None:
-        return compose(settings.config_paths or [], overrides, installation.find)
-    head = Client(settings.head_url, "the head server", timeout_s=10)
-    try:
-        published = yaml.safe_load((await head.get("/global_config_dict_yaml")).json())
-        return compose([], merge(dict(published), overrides), lambda _: None)
-    except (NotScored, yaml.YAMLError, TypeError, ValueError, AttributeError) as error:
-        raise ConfigError(f"env.nemo_gym.head_url: it gave no Gym config: {error}") from error
-    finally:
-        await head.close()
 
 
 def _in_gyms_layout(complaint: str) -> bool:

@@ -16,7 +16,8 @@ from ramet.envs.gym.models import HostedModel
 from ramet.envs.gym.settings import GymSettings
 from ramet.errors import ConfigError
 from ramet.fleet import venvs
-from ramet.fleet.launcher import Entry, Fleet, Launcher, Ports
+from ramet.fleet.entry import Entry, Ports
+from ramet.fleet.launcher import Fleet, Launcher
 from ramet.fleet.ports import PortRange
 from ramet.fleet.process import Command, Output
 from ramet.settings import map_leaves

@@ -13,8 +13,8 @@ from typing import Any, Self
 from ramet.envs.gym.entries import MODELS, GymEntry
 from ramet.envs.gym.settings import GymSettings
 from ramet.errors import ConfigError
+from ramet.fleet.entry import Entry, Ports
 from ramet.fleet.jobs import job_variable
-from ramet.fleet.launcher import Entry, Ports
 from ramet.fleet.process import Command
 from ramet.fleet.vllm import VllmServer
 from ramet.settings import is_secret

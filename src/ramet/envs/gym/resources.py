@@ -1,7 +1,7 @@
 """A Gym resources server as an environment. Ramet plays the part of Gym's `simple_agent`."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from urllib.parse import quote
@@ -23,25 +23,33 @@ _NOT_DETAILS = {"responses_create_params", "response", "reward", "reward_compone
 
 
 class GymResources(Environment):
-    """`client` is set once the server's address is known. With a `fixed_reward`, nothing is verified."""
+    """`client` is set once the server's address is known. With a `fixed_reward`, nothing is verified.
+
+    A server that `verifies_groups` holds a rollout until it has the whole group. Each episode runs `in_progress`.
+    """
 
     client: Client
     fleet = Fleet()
-    verifies_groups = False
-    """Whether `/verify` holds a rollout until it has the whole group."""
 
+    _runs_tools = True
     _scores_again = False
 
-    def __init__(self, concurrency: int = DEFAULT_CONCURRENCY, fixed_reward: float | None = None) -> None:
+    def __init__(
+        self,
+        concurrency: int,
+        fixed_reward: float | None = None,
+        in_progress: Callable[[ManagedEpisode], AbstractContextManager[object]] = nullcontext,
+        *,
+        verifies_groups: bool = False,
+    ) -> None:
         self._slots = asyncio.Semaphore(concurrency)
         self._fixed_reward = fixed_reward
-
-    def in_progress(self, episode: ManagedEpisode) -> AbstractContextManager[None]:
-        return nullcontext()
+        self._in_progress = in_progress
+        self._scores_together = verifies_groups
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
         async def run(episode: ManagedEpisode) -> Any:
-            with self.in_progress(episode):
+            with self._in_progress(episode):
                 # The slot is given back before verifying: a verifier may wait until it has the whole group.
                 async with episode.queued(self._slots):
                     await self.play(episode)
@@ -58,7 +66,7 @@ class GymResources(Environment):
         if isinstance(seeded, dict):
             # Only Ramet's own servers say these things.
             episode.tools = episode.tools or list(tools_of(seeded.get("ramet_tools")))
-            self.verifies_groups |= bool(seeded.get("ramet_groups"))
+            self._scores_together |= bool(seeded.get("ramet_groups"))
 
     async def score(self, episode: Episode) -> Reward:
         if self._fixed_reward is not None:
@@ -71,14 +79,6 @@ class GymResources(Environment):
             episode, "/verify", episode.state["row"] | managed(episode).place | {"response": response}
         )
         return score_of(answer.json(), episode.row)
-
-    @property
-    def _runs_tools(self) -> bool:
-        return True
-
-    @property
-    def _scores_together(self) -> bool:
-        return self.verifies_groups
 
     async def _call_tool(self, episode: Episode, name: str, arguments: dict[str, Any]) -> str:
         if name in _PROTOCOL_ROUTES or not name.strip("."):

@@ -154,17 +154,13 @@ class ShardedEnvironment(Environment):
         self._route = route
         self._like = like
         self._cluster = cluster
-        self._together = like._scores_together
+        self._scores_together = like._scores_together
         self._waits_for_siblings = like._waits_for_siblings
-
-    @property
-    def _scores_together(self) -> bool:
-        return self._together
 
     def check_row(self, row: Row) -> None:
         self._like.check_row(row)
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
         instance = await self._cluster.instance_for(self._route, episodes)
-        results, self._together = await instance.play(self._name, episodes)
+        results, self._scores_together = await instance.play(self._name, episodes)
         return results

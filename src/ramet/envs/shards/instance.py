@@ -167,12 +167,9 @@ class Instance:
             self._life = _Life(asyncio.get_running_loop().create_future())
 
     async def _follow(self, life: _Life, running: "asyncio.Future[str]", parts: Parts, output: Output) -> str:
+        blueprint, now = self.blueprint, asyncio.get_running_loop().time
         # Periods are counted, not timed, so that a run that was itself held up does not blame its instances.
-        blueprint, silences, deadline = (
-            self.blueprint,
-            0,
-            asyncio.get_running_loop().time() + self.blueprint.startup_timeout_s,
-        )
+        silences, deadline = 0, now() + blueprint.startup_timeout_s
         while not running.done():
             life.heard.clear()
             if life.parts is None and life.report and life.report.servers:
@@ -183,7 +180,7 @@ class Instance:
                     return f"cannot be reached: {error}"
                 life.parts, self.failed_starts = parts, 0
                 self._changed()
-            if life.parts is None and asyncio.get_running_loop().time() > deadline:
+            if life.parts is None and now() > deadline:
                 return f"did not start within {blueprint.startup_timeout_s:g} s. {output.tail()}"
             try:
                 await within(2 * REPORT_PERIOD_S, life.heard.wait())

@@ -14,7 +14,7 @@ from ramet.envs.services import Services
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.vf.package import Member, VerifiersPackage
 from ramet.envs.vf.settings import VerifiersSettings
-from ramet.fleet.launcher import Entry
+from ramet.fleet.entry import Entry
 from ramet.loops import all_of
 from ramet.settings import Settings
 

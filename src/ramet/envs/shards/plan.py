@@ -94,19 +94,18 @@ def _form(config: Mapping[str, Any]) -> Iterator[Problem]:
         yield "shards", "should be a list of shards, or null beside config_paths", "shards_not_list"
         return
     if config.get("config_paths") is not None:
-        yield (
-            "config_paths",
-            "is ambiguous beside shards; move it into one, or set it to null",
-            "top_level_config_paths",
-        )
+        reason = "is ambiguous beside shards; move it into one, or set it to null"
+        yield "config_paths", reason, "top_level_config_paths"
     yield from _mapping(config.get("common_overrides"), "common_overrides")
     for key in ("common_inherited_overlays", "allowed_duplicate_entries"):
         yield from _name_list(config.get(key), key)
     if (strategy := config.get("placement_strategy")) is not None and strategy not in STRATEGIES:
         yield "placement_strategy", f"should be one of {', '.join(STRATEGIES)}, not {strategy!r}", "bad_placement"
     for index, shard in enumerate(shards):
-        if shard is None or (wrong := list(_mapping(shard, f"shards.{index}"))):
-            yield from [(f"shards.{index}", "is empty", "not_mapping")] if shard is None else wrong
+        if shard is None:
+            yield f"shards.{index}", "is empty", "not_mapping"
+        elif wrong := list(_mapping(shard, f"shards.{index}")):
+            yield from wrong
         else:
             name = f" (shard {shard['name']!r})" if "name" in shard else ""
             yield from ((f"shards.{index}.{key}", reason + name, code) for key, reason, code in _shard_form(shard))
@@ -199,11 +198,8 @@ def _placement(config: Mapping[str, Any]) -> Iterator[Problem]:
             yield f"shards.{index}", f"{shard['name']!r} needs a port range of its own, {why}", "ports_required"
     for a, b in combinations([shard for shard in shards if shard.get(_PORTS[0])], 2):
         if a[_PORTS[0]] <= b[_PORTS[1]] and b[_PORTS[0]] <= a[_PORTS[1]]:
-            yield (
-                "shards",
-                f"the port ranges of {a['name']!r} and {b['name']!r} must not overlap, {why}",
-                "ports_overlap",
-            )
+            reason = f"the port ranges of {a['name']!r} and {b['name']!r} must not overlap, {why}"
+            yield "shards", reason, "ports_overlap"
 
 
 def _overrides(config: Mapping[str, Any]) -> Iterator[Problem]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from typing import TypeAlias
 
 from ramet.envs.gym.entries import AGENTS, RESOURCES
 from ramet.envs.shards.plan import Problem, labels_of, refusal
@@ -9,32 +10,31 @@ from ramet.envs.shards.plan import Problem, labels_of, refusal
 ENVIRONMENT = "environment"
 """The kind of a Python or `verifiers` environment."""
 
+EntriesByShard: TypeAlias = Mapping[str, Mapping[str, Collection[str]]]
+"""Each entry comes with its kinds."""
+
 _ROUTABLE = {AGENTS, RESOURCES, ENVIRONMENT}
 
 
-def routes_in(entries: Mapping[str, Collection[str]]) -> list[str]:
-    """The names that a row may use, among entries with their kinds."""
-    return [name for name, kinds in entries.items() if _ROUTABLE & set(kinds)]
+def route_map(entries_by_shard: EntriesByShard) -> dict[str, str]:
+    """From each name that a row may use to its shard."""
+    shards = entries_by_shard.items()
+    return {name: shard for shard, entries in shards for name, kinds in entries.items() if _ROUTABLE & set(kinds)}
 
 
-def route_map(
-    entries_by_shard: Mapping[str, Mapping[str, Collection[str]]], allowed: Collection[str]
-) -> dict[str, str]:
-    """From each route to its shard. Raises with every entry that several shards have."""
-    routes = {name: shard for shard, entries in entries_by_shard.items() for name in routes_in(entries)}
+def check_entries(entries_by_shard: EntriesByShard, allowed: Collection[str]) -> None:
+    """Raises with every entry that several shards have."""
     problems: list[Problem] = []
     for name in dict.fromkeys(name for entries in entries_by_shard.values() for name in entries):
         hosts = [shard for shard, entries in entries_by_shard.items() if name in entries]
-        if len(hosts) > 1 and name in routes:
-            problems.append(
-                ("shards", f"{hosts} all have {name!r}, so its rows have no one place", "route_in_two_shards")
-            )
+        if len(hosts) > 1 and any(_ROUTABLE & set(entries_by_shard[shard][name]) for shard in hosts):
+            reason = f"{hosts} all have {name!r}, so its rows have no one place"
+            problems.append(("shards", reason, "route_in_two_shards"))
         elif len(hosts) > 1 and name not in allowed:
             reason = f"{hosts} would each start {name!r}; if that is meant, list it in allowed_duplicate_entries"
             problems.append(("shards", reason, "duplicate_entry"))
     if problems:
         raise refusal(problems)
-    return routes
 
 
 class Dispatcher:

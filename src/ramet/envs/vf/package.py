@@ -20,8 +20,8 @@ from ramet.envs.vf.settings import VerifiersSettings
 from ramet.envs.vf.worker import files
 from ramet.errors import BadInput, ConfigError
 from ramet.fleet import venvs
+from ramet.fleet.entry import Entry, Ports
 from ramet.fleet.jobs import job_variable
-from ramet.fleet.launcher import Entry, Ports
 from ramet.fleet.process import Command, Output, Process
 from ramet.fleet.standby import Standby
 from ramet.loops import within
@@ -51,10 +51,7 @@ class VerifiersEnvironment(Environment):
         self._member = member
         self._server = server
         self._in_turns = in_turns
-
-    @property
-    def _scores_together(self) -> bool:
-        return self._member.together
+        self._scores_together = member.together
 
     def check_row(self, row: Row) -> None:
         if missing := [name for name in self._member.required_fields if name not in row]:
