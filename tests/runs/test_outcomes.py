@@ -65,7 +65,8 @@ def test_a_lasting_lack_of_signal_is_explained_and_moves_no_weight(scored, proje
     """Failure mode 8."""
     run = scored([[0.7] * 4] * 18)
     assert run.column("step") == [1, 2, 3, 4, 5, 6] and run.column("no_signal_rate") == [1] * 6
-    assert "No group has given a signal for 5 steps (mostly: all rewards are 0.7)" in run.log()
+    assert "WARNING No reward spread in main. In 15 of the 15 groups in steps 1 to 5" in run.log()
+    assert "Their mean reward is 0.7." in run.log()
     assert torch.equal(run.weights(6), weights_in(project.model_dir))
 
 

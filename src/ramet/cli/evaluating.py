@@ -13,6 +13,7 @@ from typing import Any
 from ramet.cli.fingerprints import code_files
 from ramet.cli.hosting import host
 from ramet.cli.inputs import Inputs
+from ramet.cli.reporting import follow_metrics
 from ramet.cli.routes import is_ordered, manager_for, start_models, validation_plan
 from ramet.cli.run import Run
 from ramet.config.saved import as_saved
@@ -112,6 +113,7 @@ async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep
         earlier = stack.enter_context(closing(FinishedGroups(folder.rollouts_path("validation", 0), plan.count)))
         if len(earlier):
             logger.info("Resuming: %d of %d prompts are done.", len(earlier), plan.size)
+        commentary = follow_metrics(run) if folder is run.folder else None
         sources = _reference_folders(run, model)
         watchdog = Watchdog(run.display, run.inputs.config.stall_watchdog, manager.awaited)
         await stack.enter_async_context(watchdog.watching())
@@ -126,6 +128,8 @@ async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep
             )
         metrics = await validator.run(step=0)
         earlier.path.unlink()
+    if commentary:
+        commentary.conclude()
     if metrics["reward"] is None:
         raise RunError(f"no rollout could be scored. The first: {validator.first_error}")
     return metrics

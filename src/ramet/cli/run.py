@@ -70,14 +70,20 @@ async def running(
     """A run that comes `after` another has its folder, and what is left of its time."""
     started = after.started if after else time.monotonic()
     async with opened(source, overrides, mode, quiet=quiet) as (inputs, display, stack):
-        limit = inputs.config.max_saved_rollouts_gib
         path = after.folder.path if after else inputs.config.run_dir or _new_run_dir(name_of(source))
-        folder = stack.enter_context(RunFolder(path, int(limit * 2**30) if limit else None))
-        stack.enter_context(_logging_to(folder.path / "logs" / "ramet.log"))
-        folder.gauges = inputs.cluster.take_metrics if inputs.cluster else dict
+        folder = open_folder(path, inputs, stack)
         logger.info("Run folder: %s", folder.path)
-        inputs.config = inputs.config.model_copy(update={"run_dir": folder.path})
         yield Run(inputs, folder, display, stack, started, torchrun)
+
+
+def open_folder(path: Path, inputs: Inputs, stack: AsyncExitStack) -> RunFolder:
+    """Lock the folder, and make it the config's `run_dir` and the place of the log."""
+    limit = inputs.config.max_saved_rollouts_gib
+    folder = stack.enter_context(RunFolder(path, int(limit * 2**30) if limit else None))
+    stack.enter_context(_logging_to(folder.path / "logs" / "ramet.log"))
+    folder.gauges = inputs.cluster.take_metrics if inputs.cluster else dict
+    inputs.config = inputs.config.model_copy(update={"run_dir": folder.path})
+    return folder
 
 
 def _new_run_dir(name: str) -> Path:

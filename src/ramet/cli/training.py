@@ -1,12 +1,14 @@
 """Builds the parts of a training run from its config, and runs them."""
 
 import logging
+import shlex
 from contextlib import AsyncExitStack
 
 from ramet.cli.fingerprints import MODEL, check_files, check_settings, fingerprints
 from ramet.cli.hosting import host
 from ramet.cli.learning import check_launch
-from ramet.cli.local_model import load_trainable_model
+from ramet.cli.local_model import TrainableModel, load_trainable_model
+from ramet.cli.reporting import follow_metrics
 from ramet.cli.routes import is_ordered, manager_for, validation_plan
 from ramet.cli.run import Run
 from ramet.config.saved import as_saved
@@ -19,6 +21,7 @@ from ramet.loop.validation import Validator
 from ramet.loop.watchdog import Watchdog
 from ramet.model.loading import folder_of_model
 from ramet.records import Outcome, RunResult
+from ramet.rollout.manager import RolloutManager
 
 logger = logging.getLogger(__name__)
 
@@ -44,23 +47,22 @@ async def train(run: Run) -> RunResult:
     else:
         run.folder.start(as_saved(config))
     run.folder.write_tokenizer(run.inputs.tokenizer)
+    commentary = follow_metrics(run, resumed.step + 1 if resumed else 0)
     try:
         async with watchdog.watching():
             await trainer.run()
         run.display.compare_answers()
     finally:
+        commentary.conclude()
         result = _conclude(run, trainer)
     return result
 
 
-async def _assemble(
-    run: Run, stream: TaskStream, checkpoints: Checkpoints, resumed: Checkpoint | None
-) -> tuple[Trainer, Watchdog]:
-    config, grpo = run.inputs.config, run.inputs.config.grpo
-    steps = planned_steps(grpo, stream.limit)
-    if steps < grpo.max_num_steps and grpo.changed("max_num_steps"):
-        logger.info("The data ends after %d steps. Raise grpo.max_num_epochs, or set it to null, to go on.", steps)
-    ordered = is_ordered(config) and not grpo.max_trajectory_age_steps
+async def open_parts(
+    run: Run, resumed: Checkpoint | None, steps: int
+) -> tuple[TrainableModel, RolloutManager, Watchdog]:
+    """Start the environments, and load the model."""
+    config, ordered = run.inputs.config, _is_ordered(run)
     weights = str(resumed.model_dir) if resumed else config.policy.model_name
     servers = await run.stack.enter_async_context(AsyncExitStack())
     await host(run.inputs, run.folder.path, servers, ordered=ordered)
@@ -72,7 +74,22 @@ async def _assemble(
     watchdog = Watchdog(
         run.display, config.stall_watchdog, manager.awaited, lambda: (model.learning.pulse(), model.engine.busy_seconds)
     )
-    plan, budget = validation_plan(run.inputs, ordered=ordered), config.checkpointing.budget_s
+    return model, manager, watchdog
+
+
+def _is_ordered(run: Run) -> bool:
+    return is_ordered(run.inputs.config) and not run.inputs.config.grpo.max_trajectory_age_steps
+
+
+async def _assemble(
+    run: Run, stream: TaskStream, checkpoints: Checkpoints, resumed: Checkpoint | None
+) -> tuple[Trainer, Watchdog]:
+    config, grpo = run.inputs.config, run.inputs.config.grpo
+    steps = planned_steps(grpo, stream.limit)
+    if steps < grpo.max_num_steps and grpo.changed("max_num_steps"):
+        logger.info("The data ends after %d steps. Raise grpo.max_num_epochs, or set it to null, to go on.", steps)
+    model, manager, watchdog = await open_parts(run, resumed, steps)
+    plan, budget = validation_plan(run.inputs, ordered=_is_ordered(run)), config.checkpointing.budget_s
     trainer = Trainer(
         settings=grpo,
         loss=config.loss,
@@ -105,6 +122,7 @@ def _conclude(run: Run, trainer: Trainer) -> RunResult:
         logger.info("After %d steps the ledger adds up: %d prompts drawn = %s.", trainer.step, drawn, terms)
     else:
         logger.warning("The ledger does not add up: %d prompts were drawn, and it has %s.", drawn, terms)
+    logger.info("To see the curves and the rollouts: ramet view %s", shlex.quote(str(run.folder.path)))
     latest = trainer.checkpoints.latest()
     model_dir = latest.model_dir if latest and latest.step == trainer.step else None
     if model_dir:

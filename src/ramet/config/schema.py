@@ -14,6 +14,7 @@ from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.loop.settings import CheckpointSettings, GrpoSettings, WatchdogSettings
 from ramet.model.settings import ModelSettings
 from ramet.records import FORMAT_VERSION
+from ramet.report.settings import LoggerSettings
 from ramet.rewards.shaping.settings import ShapingSettings
 from ramet.rollout.settings import FailureSettings, RolloutSettings
 from ramet.settings import AnyPath, Conflicts, Settings
@@ -64,6 +65,7 @@ class Config(Settings):
     grpo: GrpoSettings = GrpoSettings()
     loss_fn: LossSettings = LossSettings()
     checkpointing: CheckpointSettings = CheckpointSettings()
+    logger: LoggerSettings = LoggerSettings()
     eval: EvalSettings = EvalSettings()
     gateway: GatewaySettings = GatewaySettings()
     cluster: ClusterSettings = ClusterSettings()
@@ -154,6 +156,8 @@ class Config(Settings):
         if not (self.policy.generation.vllm_cfg.ray_serve or (mode == "train" and self.policy.dtensor_v2_cfg.enabled)):
             for key, why in self.cluster.without_effect("without Ray Serve or a sharded learner", "ray_address"):
                 yield f"cluster.{key}", why
+        if mode in ("train", "eval"):
+            yield from ((f"logger.{key}", why) for key, why in self.logger.missing_extras())
         if mode == "train":
             yield from self._training_conflicts()
 

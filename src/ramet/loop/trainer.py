@@ -135,7 +135,7 @@ class Trainer:
         self.folder.write_rollouts("train", step, (line for entry in entries for line in entry.lines()))
         self.folder.write_ledger(step, [(entry.record.task, entry.outcome, entry.reason) for entry in entries])
         self.collector.stream.settle(entry.record.task for entry in entries)
-        self.health.observe(entries, metrics)
+        self.health.observe(entries)
         metrics["seconds"] = time.perf_counter() - started
         self.folder.write_metrics("train", step, metrics)
         self.step, self._metrics, self._whole = step, {"train": metrics}, True

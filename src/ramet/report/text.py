@@ -97,5 +97,9 @@ def server_table(servers: Sequence[Mapping[str, Any]]) -> str:
     for server in servers:
         cells = (one_line(str(server.get(key) or "-"), 60) for key in columns.values())
         rows.append([*cells, "up" if server["status"] == "success" else "down"])
+    return table(rows)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -21,7 +21,8 @@ _REMEDIES = {
 def sampler_mismatch(case: Case) -> Iterator[Finding]:
     """Tokens of older weights widen the gap, and one rare token can then dominate a step, so there it must last."""
     run = case.train.span()
-    gaps, aged = run.values(_GAP), run.values("max_trajectory_age") > 0
+    lag = case.setting("grpo.max_trajectory_age_steps")
+    gaps, aged = run.values(_GAP), (run.values("max_trajectory_age") > 0) & bool(lag)
     wide = np.flatnonzero((gaps > _WIDE) & ~aged)
     drifting = np.flatnonzero((gaps > _WIDE_WITH_LAG) & aged)
     lasting = drifting[_LASTING_STEPS - 1 :] - drifting[: 1 - _LASTING_STEPS] == _LASTING_STEPS - 1
@@ -62,18 +63,13 @@ def truncation(case: Case) -> Iterator[Finding]:
         share, count = span.mean("truncation_rate"), span.total("num_rollouts")
         if not surely_above(share, count, 0.75):
             continue
-        limit = case.setting("policy.generation.max_new_tokens")
-        if span.mean("end_reason/context") > span.mean("end_reason/length"):
-            advice = "They fill the context. Raise policy.max_total_sequence_length, or shorten the prompts."
+        limit, length = case.setting("policy.generation.max_new_tokens"), span.mean("gen_tokens_per_sample/mean")
+        if limit and length >= 0.75 * limit and span.mean("end_reason/length") > span.mean("end_reason/context"):
+            advice = f"Raise policy.generation.max_new_tokens from {limit}."
         else:
-            advice = (
-                f"Raise policy.generation.max_new_tokens{f' from {limit}' if limit else ''}, and any limit in the "
-                "rows. If the model never stops, check its chat template and policy.generation.stop_strings."
-            )
-        evidence = (
-            f"{share:.0%} of the {count:.0f} rollouts in {span.when} were cut off, "
-            f"after {span.mean('gen_tokens_per_sample/mean'):.0f} tokens on average."
-        )
+            advice = "Raise policy.max_total_sequence_length, or the limit that the rows or the environment set."
+        advice += " If the model never stops, check its chat template and policy.generation.stop_strings."
+        evidence = f"{share:.0%} of the {count:.0f} rollouts in {span.when} were cut off, at about {length:.0f} tokens."
         yield Finding.at(span, "truncated", "truncation_rate", "Most rollouts are truncated", evidence, advice)
 
 

@@ -108,7 +108,7 @@ class Trend:
     before: float
     after: float
     score: float
-    """The change, in standard errors."""
+    """The change, as a normal deviate."""
 
     @classmethod
     def of(cls, span: Span, metric: str) -> "Trend":
@@ -116,9 +116,12 @@ class Trend:
         if (third := len(values) // 3) < 2:
             return cls(math.nan, math.nan, 0.0)
         early, late = values[:third], values[-third:]
-        error = math.sqrt((early.var(ddof=1) + late.var(ddof=1)) / third)
+        # Both thirds may be calm by chance, so the jumps from step to step in the whole span count too.
+        error = math.sqrt(max(early.var(ddof=1) + late.var(ddof=1), np.mean(np.diff(values) ** 2)) / third)
         # The floor keeps rounding from counting as a change in a metric that is constant.
-        return cls(early.mean(), late.mean(), (late.mean() - early.mean()) / max(error, 1e-9))
+        t, freedom = (late.mean() - early.mean()) / max(error, 1e-9), 2 * (third - 1)
+        # Wallace's approximation. Few steps say little about their noise, so their t counts for less.
+        return cls(early.mean(), late.mean(), math.copysign(math.sqrt(freedom * math.log1p(t * t / freedom)), t))
 
     @property
     def change(self) -> float:

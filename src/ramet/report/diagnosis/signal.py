@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from ramet.records import Outcome
 from ramet.report.diagnosis.case import Case, Finding, is_mastered, judges_of
 from ramet.report.diagnosis.history import Span, figure, surely_above
@@ -53,16 +51,13 @@ def entropy_collapse(case: Case) -> Iterator[Finding]:
     entropies, span = run.known("approx_entropy"), run[-5:]
     if len(entropies) <= len(span):
         return
-    before, now = entropies[:5].max(), float(np.median(entropies[-5:]))
+    before, now = entropies[:5].max(), entropies[-5:].mean()
     if now < min(_COLLAPSED_NATS, before / 10) and not is_mastered(span):
         evidence = (
             f"It fell from {before:.2f} nats for each token to {now:.3f} in {span.when}, where the reward is "
             f"{figure(span.mean('reward'))}. A model that always gives the same answer cannot find a better one."
         )
-        advice = (
-            "Go back to an earlier checkpoint, and lower policy.optimizer.lr, or raise loss_fn.ratio_clip_max or "
-            "loss_fn.reference_policy_kl_penalty."
-        )
+        advice = "From an earlier checkpoint, lower policy.optimizer.lr or raise loss_fn.reference_policy_kl_penalty."
         yield Finding.at(span, "entropy_collapse", "approx_entropy", "Entropy has collapsed", evidence, advice)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ramet.report.diagnosis.case import Case, Finding
+from ramet.report.text import duration
 
 _WAITING = "waiting for environments and judges"
 _WORTH_SAVING_S = 2.0
@@ -25,7 +26,7 @@ def time_spent(case: Case) -> Iterator[Finding]:
         return
     largest, *_ = ranked = sorted(parts, key=lambda part: -parts[part])
     shares = ", ".join(f"{parts[part] / total:.0%} {part}" for part in ranked if parts[part] >= total / 200)
-    evidence = f"A step takes {run.total('seconds') / len(run):.1f} s. Of {total:.0f} s in all, {shares}."
+    evidence = f"A step takes {run.total('seconds') / len(run):.1f} s. Of {duration(total)} in all, {shares}."
     if parts[largest] < total / 2 or len(run) < case.patience:
         yield Finding.at(run, "time", "seconds", "Where the time goes", evidence, "", "note")
     elif largest == _WAITING and parts[largest] >= _WORTH_SAVING_S:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from ramet.records import Outcome
-from ramet.report.diagnosis.case import Case, Finding, is_mastered, judges_of
+from ramet.report.diagnosis.case import Case, Finding, Severity, is_mastered, judges_of
 from ramet.report.diagnosis.history import Span, Trend
 
 _FEW_STEPS = 12
 _STEPS_TO_MOVE = 60
-# In standard errors. A rule is tried again after every step, so what it reports must be far beyond chance.
-_CLEAR, _POSSIBLE = 4.0, 1.5
+# A rule is tried again after every step, so the scores that it reports must be far beyond chance.
+_CLEAR, _POSSIBLE = 3.5, 1.5
 
 
 def _spans(whole: Span) -> list[Span]:
@@ -40,7 +40,7 @@ def shaping_gamed(case: Case) -> Iterator[Finding]:
                     f"The model is learning the shaping, not the task. Unless that is meant, weaken shaping.{stage}."
                 )
                 title = "The shaped reward rises, and the raw one does not"
-                severity = "note" if is_mastered(span[-case.patience :]) else "warning"
+                severity: Severity = "note" if is_mastered(span[-case.patience :]) else "warning"
                 yield Finding.at(span, "shaping_gamed", "shaped_reward", title, evidence, advice, severity)
                 break
 

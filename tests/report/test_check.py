@@ -1,0 +1,85 @@
+"""`ramet check`."""
+
+import re
+import subprocess
+import sys
+import tempfile
+
+import pytest
+from typer.testing import CliRunner
+
+from ramet.cli import commands
+from support.engines import script_replies
+from support.judging import judge_at
+
+
+@pytest.fixture
+def check(project, monkeypatch):
+    monkeypatch.setattr(commands, "keep_freed_memory", lambda: None)  # It would change the tests' own process.
+    (project.path / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(project.path / "tmp"))
+    return lambda *arguments: CliRunner().invoke(commands.app, ["check", str(project.config), *arguments])
+
+
+def rows_of(output, name):
+    return [re.split(r"  +", line)[1:] for line in output.splitlines() if line.startswith(f"{name}  ")]
+
+
+def test_every_environment_is_tried_and_the_run_folder_is_left_alone(project, check):
+    rows = [{"prompt": f"Row\x1b[2J {n}", "task_source": "good" if n else "flat"} for n in range(40)]
+    project.write_rows("train.jsonl", rows)
+    rewards = {"good": "noise", "flat": "constant", "idle": "noise"}
+    project.configure(env={name: {"reward": f"rewards.py:{reward}"} for name, reward in rewards.items()})
+    result = check("grpo.num_prompts_per_step=8")
+    assert result.exit_code == 0, result.output
+    (planned, flat), (_, good) = rows_of(result.stdout, "flat"), rows_of(result.stdout, "good")
+    assert planned == ["1", "0", "-"] and "No row names the environment 'idle'" in result.stdout
+    assert flat[:3] == ["0.700", "0 of 17", "0.000"] and good[1] == "17 of 17"
+    assert "No reward spread in flat" in result.stdout and "No reward spread in good" not in result.stdout
+    assert "token_mult_prob_error is at most 1.0000" in result.stdout and "\x1b" not in result.stdout
+    distinct, tokens = (
+        int(n.replace(",", "")) for n in re.search(r"Tree +(\S+) of .* (\S+) tokens", result.stdout).groups()
+    )
+    assert 2 * distinct < tokens
+    assert re.search(r"Time +about [\d.]+ s for a step", result.stdout) and re.search(r"Memory +about", result.stdout)
+    assert not project.run.path.exists() and not list(project.path.glob("tmp/ramet-check-*"))
+
+
+def test_the_expected_time_is_for_a_whole_step_and_waiting_does_not_add_up(project, check, monkeypatch):
+    monkeypatch.setattr("ramet.cli.trial._SECONDS", 0.0)
+    project.use("import asyncio\nasync def custom(answer, row):\n  await asyncio.sleep(0.5)\n  return 0")
+    output = check("grpo={num_prompts_per_step: 200, max_num_epochs: null}").stdout
+    assert "Tried 2 prompts" in output and "but 2 are too few to tell" in output
+    assert 0.5 <= float(re.search(r"([\d.]+) waiting", output)[1]) < 25
+    assert "Steps with a signal will take longer" in output and "the optimiser will add" in output
+
+
+def test_a_failing_judge_and_a_wrong_sampler_are_reported(project, check, endpoint, monkeypatch):
+    script_replies(monkeypatch, ["a", "b", "c", "d"])
+    endpoint.script = lambda request: "Hm" if "\\nd\\n" in str(request) else "<answer>3</answer>"
+    project.configure(env={"main": {}}, judges={"panel": judge_at(endpoint, max_retries=0)})
+    output = check().stdout
+    failed, comparisons = map(int, rows_of(output, "main")[1][-1].split(" of "))
+    assert comparisons == 2 * failed
+    assert all(words in output for words in ("often fails", "position bias", "Sampler and learner disagree"))
+
+
+def test_an_environment_that_scores_nothing_fails_the_check_and_leaves_its_log(project, check):
+    project.use("def custom(answer, row):\n  return row['missing']")
+    result = check()
+    assert result.exit_code == 1 and "prompts of main could be trained on" in result.stderr
+    (log,) = project.path.glob("tmp/ramet-check-*/logs/ramet.log")
+    assert str(log.parent) in result.stderr and "KeyError" in log.read_text()
+
+
+def test_a_wrong_config_exits_with_2(check):
+    result = check("--static", "sed=1")
+    assert result.exit_code == 2 and "did you mean seed?" in result.stderr
+
+
+def test_static_imports_no_torch_and_sees_a_checkpoint(project):
+    project.train()
+    arguments = [sys.executable, "-X", "importtime", "-m", "ramet", "check", "config.yaml", "--static"]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "2 steps of 3 prompts" in result.stdout and f"resume from {project.run.path}" in result.stdout
+    assert not {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()} & {"torch", "transformers"}
