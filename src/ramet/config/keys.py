@@ -11,11 +11,9 @@ from ramet.settings import Settings
 # What other trainers call a setting whose name here is too far off to be guessed.
 _OTHER_NAMES = {
     "learning_rate": "policy.optimizer.lr",
-    "checkpoint_dir": "run_dir",
     "output_dir": "run_dir",
     "beta": "loss_fn.reference_policy_kl_penalty",
     "gradient_checkpointing": "policy.activation_checkpointing",
-    "train_micro_batch_size": "policy.micro_batch_tokens",
     "dtype": "policy.precision",
 }
 

@@ -4,52 +4,64 @@ Every string comes out `Anchored` at the folder of the file that gave it, or at 
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ramet.config.nemo.advice import SEE_CONVERT
 from ramet.errors import ConfigError
 from ramet.settings import Anchored, folder_of, map_leaves, unanchored
 from ramet.yaml_files import explain, merge, read_mapping
 
 _LEADING_REFERENCE = re.compile(r"\$\{(\w[\w.-]*)\}")
+_NEMO_RESOLVER = re.compile(r"Unsupported interpolation type (add|sub|mul|div|max)$")
+
+Merge: TypeAlias = Callable[[Any, Any], Any]
 
 
 def merged(source: Path | Mapping[str, Any], overrides: Iterable[str]) -> tuple[dict[str, Any], list[str]]:
     """The values, and the problems that still allowed the rest to be read."""
+    values, problems = layered(source, overrides, merge)
+    return resolve(values, problems), problems
+
+
+def layered(
+    source: Path | Mapping[str, Any], overrides: Iterable[str], combine: Merge
+) -> tuple[dict[str, Any], list[str]]:
+    """The same before interpolation. `combine` lays a file over those that it inherits from."""
     if isinstance(source, Path):
-        values = _file(source.resolve(), ())
+        values = _file(source.resolve(), (), combine)
     else:
-        values = _inherit(_anchor(source, Path.cwd()), Path.cwd(), ())
+        values = _inherit(_anchor(source, Path.cwd()), Path.cwd(), (), combine)
     problems: list[str] = []
     for override in overrides:
         try:
             _override(values, override)
         except ConfigError as error:
             problems += error.problems
-    return _resolve(values, problems), problems
+    return values, problems
 
 
-def _file(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _file(path: Path, children: tuple[Path, ...], combine: Merge) -> dict[str, Any]:
     if path in children:
         raise ConfigError(f"defaults go in a circle: {' -> '.join(map(str, (*children, path)))}")
     where = f"{path} (in the defaults of {children[-1]})" if children else str(path)
     values = read_mapping(path, where)
-    return _inherit(_anchor(values, path.parent), path.parent, (*children, path))
+    return _inherit(_anchor(values, path.parent), path.parent, (*children, path), combine)
 
 
-def _inherit(values: dict[str, Any], folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _inherit(values: dict[str, Any], folder: Path, children: tuple[Path, ...], combine: Merge) -> dict[str, Any]:
     parents = values.pop("defaults", None) or []
     inherited: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
         if not isinstance(parent, str):
             raise ConfigError(f"defaults: should be a path or a list of paths, not {parent!r}")
-        inherited = merge(inherited, _file((folder / Path(parent).expanduser()).resolve(), children))
-    merged: dict[str, Any] = merge(inherited, values)
+        inherited = combine(inherited, _file((folder / Path(parent).expanduser()).resolve(), children, combine))
+    merged: dict[str, Any] = combine(inherited, values)
     return merged
 
 
@@ -82,7 +94,7 @@ def _override(values: dict[str, Any], override: str) -> None:
     values.update(put(values, 0))
 
 
-def _resolve(values: dict[str, Any], problems: list[str]) -> dict[str, Any]:
+def resolve(values: dict[str, Any], problems: list[str]) -> dict[str, Any]:
     """A value that cannot be resolved is reported and left out."""
     try:
         root = OmegaConf.create(unanchored(values))
@@ -100,12 +112,19 @@ def _resolve(values: dict[str, Any], problems: list[str]) -> dict[str, Any]:
                 value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
                 resolved[key] = _anchor(value, _origin(item, values))
             except OmegaConfBaseException as error:
-                reason = "has no value yet" if item == "???" else str(error).splitlines()[0]
+                reason = "has no value yet" if item == "???" else _unresolved(error)
                 problems.append(f"{path}{key}: {reason}")
         return resolved if isinstance(raw, dict) else list(resolved.values())
 
     resolved: dict[str, Any] = walk(values, root, "")
     return resolved
+
+
+def _unresolved(error: Exception) -> str:
+    reason = str(error).splitlines()[0]
+    if found := _NEMO_RESOLVER.search(reason):
+        return f"{found[1]} is NeMo RL's resolver; write the number {SEE_CONVERT}"
+    return reason.rpartition("while resolving interpolation: ")[2]
 
 
 def _origin(value: Any, values: dict[str, Any]) -> Path:

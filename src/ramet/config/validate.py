@@ -7,7 +7,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ramet.config.keys import fields, nearest, section_of
+from ramet.config.nemo import advice
 from ramet.config.schema import Config, Mode
+from ramet.data.settings import SourceSettings
 from ramet.envs.builtin.settings import BUILT_IN
 from ramet.settings import Settings, is_secret, map_leaves
 
@@ -26,7 +28,7 @@ def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[st
     if not values["env"] and isinstance(values["judges"], dict) and len(values["judges"]) == 1:
         # A judge alone needs no more than an environment of its name, which plays one turn.
         values["env"] = {name: {} for name in values["judges"]}
-    problems: dict[str, str] = {}
+    problems = _take_nemo_keys(values["env"])
     config = _without_wrong_keys(values, problems)
 
     if config is not None:
@@ -42,6 +44,17 @@ def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[st
         if not any(f"{other}.".startswith(f"{key}.") for other in wrong):
             problems[key] = f"{problems[key]}; it also {reason}" if key in problems else reason
     return config, [f"{key}: {reason}" for key, reason in problems.items()]
+
+
+def _take_nemo_keys(env: Any) -> dict[str, str]:
+    """Remove NeMo RL's keys where the schema would take them for an environment's name or a variable of Gym's."""
+    problems = {}
+    for path, section in ((["env"], env), (["env", "nemo_gym"], env["nemo_gym"] if _has(env, "nemo_gym") else None)):
+        for name in list(section) if isinstance(section, dict) else ():
+            if problem := advice.known_key([*path, name]):
+                problems[".".join([*path, name])] = problem
+                del section[name]
+    return problems
 
 
 def _without_wrong_keys(values: dict[str, Any], problems: dict[str, str]) -> Config | None:
@@ -102,6 +115,8 @@ def _as_written(values: Any, parts: list[str]) -> str:
 def _reason(error: ErrorDetails, path: list[Any], values: Any) -> str:
     if path and is_secret(path[-1]) and error["type"] != "extra_forbidden":
         return "should be text"
+    if nemo := _nemo_reason(error, path):
+        return nemo
     match error["type"]:
         case "extra_forbidden":
             parent = ".".join(map(str, path[:-1]))
@@ -115,6 +130,18 @@ def _reason(error: ErrorDetails, path: list[Any], values: Any) -> str:
         case "model_type" | "dict_type":
             return f"should be a mapping of keys to values, not {error['input']!r:.60}"
     return f"{error['msg'].removeprefix('Input ').removeprefix('String ')}, not {error['input']!r:.60}"
+
+
+def _nemo_reason(error: ErrorDetails, path: list[Any]) -> str | None:
+    if error["type"] == "extra_forbidden":
+        return advice.unknown_key(path, error["input"])
+    if path == ["policy", "scheduler"] and isinstance(error["input"], list):
+        return advice.known_key(path)
+    if path[:2] == ["data", "validation"] and len(path) == 3 and path[2] not in SourceSettings.model_fields:
+        return advice.known_key(path)  # The schema has taken it for the name of a set.
+    if path == ["policy", "generation", "backend"] and error["input"] == "vllm":
+        return f"NeMo RL's vllm is vllm_http here {advice.SEE_CONVERT}"
+    return None
 
 
 def _options(values: Any, path: list[Any]) -> list[str]:

@@ -1,0 +1,70 @@
+"""Holds a draft against the schema: what it refuses as idle is taken out, and the rest is left to the user."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ramet.config.nemo.draft import Draft, Fate, nested
+from ramet.config.nemo.environments import gym_problems
+from ramet.config.nemo.recipe import MISSING, is_open
+from ramet.config.nemo.table import Kind
+from ramet.config.validate import validate
+from ramet.settings import flattened, map_leaves
+
+_IDLE = "has no effect"
+_UNKNOWN = "unknown key"
+
+
+def withdraw_refused(draft: Draft) -> None:
+    """Taking one key out can leave another idle."""
+    while sum(draft.withdraw(key, fate) for key, fate in _refused(draft)):
+        if draft.value("grpo.stop_at_validation_metric") is None:
+            draft.withdraw("grpo.stop_at_validation_threshold", Fate(Kind.NEEDLESS, reason="there is no metric for it"))
+
+
+def left_to_do(draft: Draft) -> list[str]:
+    values = _plain(draft)
+    open_keys = {key: value for key, value in flattened(values) if is_open(value)}
+    missing = [f"{key}: needs a value" for key, value in open_keys.items() if value == MISSING]
+    gym = values.get("env", {}).get("nemo_gym")
+    # A missing file hides some conflicts and makes up others, so those are the probe's to find.
+    found = [problem for problem in validate(values, "train")[1] if _IDLE not in problem or problem.startswith("env")]
+    found += validate(_probe(draft), "train")[1]
+    found += gym_problems(gym) if isinstance(gym, dict) else ()
+    known = [problem for problem in found if not _is_about(problem, list(open_keys))]
+    return list(dict.fromkeys([*missing, *draft.to_do, *known]))
+
+
+def _is_about(problem: str, open_keys: list[str]) -> bool:
+    key, _, reason = problem.partition(": ")
+    section = key.rpartition(".")[0] if reason.startswith(_IDLE) else key
+    return any(f"{each}.".startswith(f"{section}.") for each in open_keys)
+
+
+def _refused(draft: Draft) -> Iterator[tuple[str, Fate]]:
+    problems = [problem.partition(": ")[::2] for problem in validate(_probe(draft), "train")[1]]
+    # The schema judges a section without its wrong and open values, so there its word on the others is a guess.
+    unsure = {key.rpartition(".")[0] for key, reason in problems if reason.startswith("should")}
+    for key, reason in problems:
+        if reason.startswith(_UNKNOWN):
+            yield key, Fate(Kind.LOST, reason="there is no such key here")
+        elif reason.startswith(_IDLE) and key.rpartition(".")[0] not in unsure:
+            yield key, Fate(Kind.NEEDLESS, reason=f"it {reason}")
+
+
+def _probe(draft: Draft) -> dict[str, Any]:
+    """The draft with a model, data and an environment that are sound wherever it is checked."""
+    values = _plain(draft)
+    splits = [split for split in ("train", "validation") if draft.has(f"data.{split}") or draft.has("env.vf")]
+    return values | {
+        "policy": values.get("policy", {}) | {"model_name": "probe"},
+        "data": {split: {"dataset": "probe"} for split in splits},
+        "env": {"probe": {"type": "math"}},
+    }
+
+
+def _plain(draft: Draft) -> dict[str, Any]:
+    values: dict[str, Any] = map_leaves(
+        nested(draft.values), lambda leaf: str(leaf) if isinstance(leaf, Path) else leaf
+    )
+    return values
