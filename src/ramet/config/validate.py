@@ -49,7 +49,7 @@ def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[st
 def _take_nemo_keys(env: Any) -> dict[str, str]:
     """Remove NeMo RL's keys where the schema would take them for an environment's name or a variable of Gym's."""
     problems = {}
-    for path, section in ((["env"], env), (["env", "nemo_gym"], env["nemo_gym"] if _has(env, "nemo_gym") else None)):
+    for path, section in ((["env"], env), (["env", "nemo_gym"], env["nemo_gym"] if _has(env, "nemo_gym") else {})):
         for name in list(section) if isinstance(section, dict) else ():
             if problem := advice.known_key([*path, name]):
                 problems[".".join([*path, name])] = problem

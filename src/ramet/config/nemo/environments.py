@@ -8,7 +8,7 @@ from ramet.config.nemo.draft import Draft, Fate
 from ramet.config.nemo.recipe import MISSING
 from ramet.config.nemo.table import Kind
 from ramet.envs.gym.entries import POLICY, kinds_of
-from ramet.envs.gym.family import unused_keys
+from ramet.envs.gym.keys import unused_keys
 from ramet.envs.shards.plan import plan
 from ramet.errors import ConfigError
 from ramet.settings import flattened

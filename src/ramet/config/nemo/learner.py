@@ -120,18 +120,19 @@ def _torch_schedule(draft: Draft, entries: list[Any]) -> None:
 def _as_schedule(entries: list[Any], peak: float) -> tuple[dict[str, Any], int]:
     """Our schedule's keys, and the step at which the recipe's ends. Raises for one that is not of our shape."""
     stages = [(each["name"].rpartition(".")[2], each.get("kwargs") or {}) for each in entries if "name" in each]
-    milestones = next((each["milestones"] for each in entries if "milestones" in each), [])
+    milestones: list[int] = next((each["milestones"] for each in entries if "milestones" in each), [])
     warmup = 0
     name, first = stages[0] if stages else ("", {})
     if name == "LinearLR" and first.get("start_factor", 1 / 3) <= first.get("end_factor", 1) == 1:
         stages = stages[1:]
         warmup = milestones[0] if milestones else first.get("total_iters", 5)
         warmup = 0 if first.get("start_factor") == 1 and len(stages) == 1 and stages[0][0] == "ConstantLR" else warmup
+    decay: dict[str, Any]
     match stages:
         case [] | [("ConstantLR", {"factor": 1})]:
             decay, length = {"name": "constant"}, 0
-        case [("CosineAnnealingLR", {"T_max": length, **rest})]:
-            decay = {"name": "cosine", "min_lr_ratio": _ratio(rest.get("eta_min", 0), peak)}
+        case [("CosineAnnealingLR", {"T_max": length})]:
+            decay = {"name": "cosine", "min_lr_ratio": _ratio(stages[0][1].get("eta_min", 0), peak)}
         case [("LinearLR", {"start_factor": 1, "end_factor": end, "total_iters": length})]:
             decay = {"name": "linear", "min_lr_ratio": end}
         case _:
