@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from ramet.garbage import collect_old_garbage_rarely
 from support.counting import teach_counting
 from support.endpoint import ScriptedEndpoint
 from support.families import set_up_counting
@@ -17,6 +18,7 @@ from support.models import END, END_OF_TURN, tiny_module, tiny_tokenizer
 from support.project import Project
 
 torch.set_num_threads(1)
+collect_old_garbage_rarely()
 # A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -6,13 +6,13 @@ The names in `__all__` are the public API. Every submodule is internal.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ramet.envs.base import Environment, Episode, tool
 from ramet.errors import ConfigError, RametError, RunError, ShardConfigError, ShardSetupError
-from ramet.judges.base import ComparisonStrategy, Response
 from ramet.records import RunResult, Score
 
 if TYPE_CHECKING:
     from ramet.cli.api import evaluate, export, rescore, train
+    from ramet.envs.base import Environment, Episode, tool
+    from ramet.judges.base import ComparisonStrategy, Response
 
 __all__ = [
     "ComparisonStrategy",
@@ -33,9 +33,19 @@ __all__ = [
     "train",
 ]
 
+_HOMES = {
+    **dict.fromkeys(("evaluate", "export", "rescore", "train"), "ramet.cli.api"),
+    **dict.fromkeys(("Environment", "Episode", "tool"), "ramet.envs.base"),
+    **dict.fromkeys(("ComparisonStrategy", "Response"), "ramet.judges.base"),
+}
+
 
 def __getattr__(name: str) -> object:
-    # Loaded on first use, so that an environment's `import ramet` stays light.
-    if name in __all__:
-        return getattr(import_module("ramet.cli.api"), name)
+    # Loaded on first use, so that `ramet --help` and an environment's `import ramet` stay light.
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'ramet' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -12,6 +12,7 @@ import typer
 
 import ramet
 from ramet.cli.allocator import keep_freed_memory
+from ramet.garbage import collect_old_garbage_rarely
 from ramet.loops import Terminated, run_async
 from ramet.report.text import printable, server_table
 
@@ -172,4 +173,5 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model can write any character, and one that the terminal lacks must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
+    collect_old_garbage_rarely()
     app(prog_name="ramet")
