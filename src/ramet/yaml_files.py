@@ -63,6 +63,6 @@ def _false_space(text: str, error: Exception) -> str:
 def _lines_laid_out_with_no_break_spaces(text: str) -> Iterator[int]:
     """Text copied from a web page has them. YAML takes them for letters, and so reads other keys without an error."""
     for token in yaml.scan(text) if _NO_BREAK in text else ():
-        is_bare = isinstance(token, yaml.ScalarToken) and token.plain
-        if is_bare and (token.value.startswith(_NO_BREAK) or f":{_NO_BREAK}" in token.value):
+        unquoted = token.value if isinstance(token, yaml.ScalarToken) and token.plain else ""
+        if unquoted.startswith(_NO_BREAK) or f":{_NO_BREAK}" in unquoted:
             yield token.start_mark.line + 1
