@@ -31,9 +31,10 @@ def export(runs: Runs, budget: int = ROLLOUT_BYTES) -> Export:
     groups = list(_fair_order(runs))
     held = 0
     for run, group in groups:
-        if group.end - group.start > budget:
+        # A run that goes on may have deleted the group since it was listed.
+        if group.end - group.start > budget or not (found := run.detail(group))["rollouts"]:
             continue
-        detail = dumps(run.detail(group))
+        detail = dumps(found)
         answers[run.name]["details"].append([group.file, group.identity["group_id"], msgspec.Raw(detail)])
         budget, held = budget - len(detail), held + len(group.rewards)
     total = sum(len(group.rewards) for _, group in groups)

@@ -71,6 +71,9 @@ class Index:
             self._read(file, time.monotonic() + SLICE_S)
         return file.groups.get(group_id)
 
+    def generation_of(self, group: Summary) -> int:
+        return self._files[group.file].tail.generation
+
     def bytes_of(self, group: Summary) -> bytes:
         return read_span(self._folder / group.file, group.start, group.end)
 

@@ -37,7 +37,7 @@ def search(index: Index, phrase: str, after: int = 0) -> dict[str, Any]:
             break
         after, data = serial, index.bytes_of(group)
         if plain in data.lower() and (excerpt := _excerpt(data, phrase, plain)) is not None:
-            hits.append([group.file, group.identity["group_id"], excerpt])
+            hits.append([group.file, group.identity["group_id"], excerpt, index.generation_of(group)])
     return {"hits": hits, "after": after, "more": more}
 
 

@@ -12,9 +12,21 @@ class Chart {
     this.latest = el("span.latest");
     this.canvas = svg("svg", { "aria-hidden": "true" });
     this.overlay = svg("g.overlay");
-    this.area = el("div.area", { tabindex: 0, role: "application", "aria-label": `${metric}. Arrow keys choose a point, and Enter opens its groups.` }, this.canvas);
+    this.area = el(
+      "div.area",
+      {
+        tabindex: 0,
+        role: "application",
+        "aria-label": `${metric}. Arrow keys choose a point, and Enter opens its groups.`,
+      },
+      this.canvas,
+    );
     const enlarge = () => go(here({ metric: route.metric === metric ? null : metric, band: null }));
-    const title = el("button.title", { type: "button", tabindex: -1, title: "Enlarge, or put back (e)", onclick: enlarge }, metric);
+    const title = el(
+      "button.title",
+      { type: "button", tabindex: -1, title: "Enlarge, or put back (e)", onclick: enlarge },
+      metric,
+    );
     this.node = el("figure.chart", { "data-metric": metric }, el("figcaption", title, this.latest), this.area);
     this.listen(enlarge);
     new ResizeObserver(() => this.draw()).observe(this.area);
@@ -30,7 +42,14 @@ class Chart {
     on("focus", () => this.area.matches(":focus-visible") && this.move(0, 0));
     on("keydown", (event) => {
       const stride = event.shiftKey ? 10 : 1;
-      const moves = { ArrowLeft: [-stride, 0], ArrowRight: [stride, 0], ArrowUp: [0, -1], ArrowDown: [0, 1], Home: [-Infinity, 0], End: [Infinity, 0] };
+      const moves = {
+        ArrowLeft: [-stride, 0],
+        ArrowRight: [stride, 0],
+        ArrowUp: [0, -1],
+        ArrowDown: [0, 1],
+        Home: [-Infinity, 0],
+        End: [Infinity, 0],
+      };
       if (event.key === "Enter") this.open();
       else if (event.key === "e") enlarge();
       else if (event.key in moves) this.move(...moves[event.key]);
@@ -47,7 +66,11 @@ class Chart {
     this.series = series.map(drawable).filter((each) => each.points.length);
     this.options = options;
     const latest = this.series.filter((each) => each.split === this.series[0].split);
-    fill(this.latest, latest.length <= LATEST_UP_TO && latest.map((each) => el("span", { style: { color: each.colour } }, number(each.points.at(-1).y, 4))));
+    fill(
+      this.latest,
+      latest.length <= LATEST_UP_TO &&
+        latest.map((each) => el("span", { style: { color: each.colour } }, number(each.points.at(-1).y, 4))),
+    );
     this.draw();
   }
 
@@ -58,14 +81,24 @@ class Chart {
     if (!width || !points.length) return fill(this.canvas, svg("text.x", { x: "50%", y: "50%" }, "No values"));
     const [first, last] = extent(points.map((point) => point.x));
     const xs = first < last ? [first, last] : [first - 0.9, last + 0.9];
-    const { y, levels } = valueAxis(points.map((point) => point.y), height, this.isLog);
+    const { y, levels } = valueAxis(
+      points.map((point) => point.y),
+      height,
+      this.isLog,
+    );
     const left = 16 + DIGIT_PIXELS * Math.max(3, ...levels.map(([, text]) => text.length));
     const x = scale(xs, [left + 5, width - MARGIN.right - 5]);
     const { band, byTime, smoothing } = this.options;
     this.frame = { x, y, xs, levels, left, width, height, byTime };
     const banded = band && extent(points.filter((point) => inRange(point.step, band)).map((point) => x(point.x)));
     const curves = this.series.map((each) => curve(each, this.frame, smoothing));
-    fill(this.canvas, band && isNumber(banded[0]) && this.strip("rect.band", banded[0] - 4, banded[1] + 4), axes(this.frame), curves, this.overlay);
+    fill(
+      this.canvas,
+      band && isNumber(banded[0]) && this.strip("rect.band", banded[0] - 4, banded[1] + 4),
+      axes(this.frame),
+      curves,
+      this.overlay,
+    );
     if (this.cursor) this.move(0, 0);
   }
 
@@ -117,11 +150,25 @@ class Chart {
     const beside = this.series
       .map((series, place) => ({ series, isChosen: place === chosen, at: nearest(series.points, point.x) }))
       .filter(({ at }) => byTime || at.x === point.x);
-    const dot = ({ series, at, isChosen }) => svg("circle", { cx: x(at.x), cy: y(at.y), r: isChosen ? 5 : 3, style: { fill: series.colour } });
+    const dot = ({ series, at, isChosen }) =>
+      svg("circle", { cx: x(at.x), cy: y(at.y), r: isChosen ? 5 : 3, style: { fill: series.colour } });
     fill(this.overlay, this.strip("rect.rule", x(point.x) - 0.5, x(point.x) + 0.5), beside.map(dot));
-    const row = ({ series, at, isChosen }) => el("div.reading", { class: isChosen && "chosen" }, swatch(series.colour, series.split), el("span", series.label), number(at.y, 5));
+    const row = ({ series, at, isChosen }) =>
+      el(
+        "div.reading",
+        { class: isChosen && "chosen" },
+        swatch(series.colour, series.split),
+        el("span", series.label),
+        number(at.y, 5),
+      );
     const box = this.area.getBoundingClientRect();
-    showTip(box.left + x(point.x), box.top + y(point.y), el("b", `Step ${point.step}`), beside.map(row), el("div.faint", "Click or Enter for its groups"));
+    showTip(
+      box.left + x(point.x),
+      box.top + y(point.y),
+      el("b", `Step ${point.step}`),
+      beside.map(row),
+      el("div.faint", "Click or Enter for its groups"),
+    );
   }
 
   leave() {

@@ -48,7 +48,13 @@ function choiceControl(name, label, choices) {
 const choicesOf = (values, text = String) => (values.length > 1 ? values.map((value) => [value, text(value)]) : []);
 
 function toolbar(...controls) {
-  return { node: el("div.toolbar", controls.map((each) => each.node)), sync: () => controls.forEach((each) => each.sync()) };
+  return {
+    node: el(
+      "div.toolbar",
+      controls.map((each) => each.node),
+    ),
+    sync: () => controls.forEach((each) => each.sync()),
+  };
 }
 
 /** Two buttons for a preference that is on or off. */
@@ -56,6 +62,9 @@ function switchControl(name, off, on, key) {
   const buttons = [off, on].map((text, place) =>
     el("button", { type: "button", title: `Key: ${key}`, onclick: () => prefer({ [name]: Boolean(place) }) }, text),
   );
-  const sync = () => buttons.forEach((button, place) => button.setAttribute("aria-pressed", Boolean(preferences[name]) === Boolean(place)));
+  const sync = () =>
+    buttons.forEach((button, place) =>
+      button.setAttribute("aria-pressed", Boolean(preferences[name]) === Boolean(place)),
+    );
   return { node: el("span.switch", buttons), sync };
 }

@@ -7,12 +7,21 @@ function prose(spec, value) {
   const text = asText(value);
   const isHit = route.q && text.toLowerCase().includes(route.q.toLowerCase());
   if (text.length <= CHARACTERS_SHOWN || isHit) return el(spec, marked(text, route.q));
-  const more = el("button.more", { type: "button", onclick: () => fill(node, text) }, `${counted(text.length - CHARACTERS_SHOWN, "more character")}`);
+  const more = el(
+    "button.more",
+    { type: "button", onclick: () => fill(node, text) },
+    `${counted(text.length - CHARACTERS_SHOWN, "more character")}`,
+  );
   const node = el(spec, text.slice(0, CHARACTERS_SHOWN * 0.6), more, text.slice(-CHARACTERS_SHOWN * 0.4));
   return node;
 }
 
-const saidIn = (message) => JSON.stringify([message.role, asText(message.content ?? "").trim(), (message.tool_calls ?? []).map((call) => call.function?.name)]);
+const saidIn = (message) =>
+  JSON.stringify([
+    message.role,
+    asText(message.content ?? "").trim(),
+    (message.tool_calls ?? []).map((call) => call.function?.name),
+  ]);
 
 /** For each turn, the place of its message in the final conversation, or -1 if a rewritten history has lost it. */
 function placesOfTurns({ messages, turns }) {
@@ -31,7 +40,9 @@ function sharedOpening(rollouts) {
   const [first] = rollouts;
   const ends = rollouts.map((rollout) => {
     const own = new Set(placesOfTurns(rollout));
-    const end = rollout.messages.findIndex((message, place) => own.has(place) || JSON.stringify(message) !== JSON.stringify(first.messages[place]));
+    const end = rollout.messages.findIndex(
+      (message, place) => own.has(place) || JSON.stringify(message) !== JSON.stringify(first.messages[place]),
+    );
     return end < 0 ? rollout.messages.length : end;
   });
   return extent(ends)[0];
@@ -42,9 +53,13 @@ function conversation(messages) {
   return messages.map((message, place) => {
     if (answered.has(message)) return null;
     const end = messages.findIndex((later, n) => n > place && later.role === "assistant");
-    const results = message.tool_calls ? messages.slice(place + 1, end < 0 ? undefined : end).filter((later) => later.role === "tool") : [];
+    const results = message.tool_calls
+      ? messages.slice(place + 1, end < 0 ? undefined : end).filter((later) => later.role === "tool")
+      : [];
     const calls = (message.tool_calls ?? []).map((call) => {
-      const result = results.find((each) => !answered.has(each) && (!each.tool_call_id || !call.id || each.tool_call_id === call.id));
+      const result = results.find(
+        (each) => !answered.has(each) && (!each.tool_call_id || !call.id || each.tool_call_id === call.id),
+      );
       answered.add(result);
       return toolCall(call, result);
     });
@@ -82,6 +97,12 @@ function rolloutText(rollout, start) {
   const block = ({ turn, place }) => [el("div.turn", `Model call ${place + 1}`), conversation([turn.message])];
   return [
     conversation(rollout.messages.slice(start)),
-    lost.length && el("details.branch", { open: "" }, el("summary", `${counted(lost.length, "model call")} that the final conversation does not hold`), lost.map(block)),
+    lost.length &&
+      el(
+        "details.branch",
+        { open: "" },
+        el("summary", `${counted(lost.length, "model call")} that the final conversation does not hold`),
+        lost.map(block),
+      ),
   ];
 }

@@ -5,7 +5,11 @@ const numSampled = (rollout) => sum(rollout.turns.map((turn) => turn.usage?.[1] 
 const valueIn = (object, name) => (object && Object.hasOwn(object, name) ? object[name] : null);
 
 function badgesOf(rollout) {
-  const names = [rollout.end_reason !== "completed" && rollout.end_reason, rollout.masked && `masked: ${rollout.masked}`, rollout.tool_errors && "tool_errors"];
+  const names = [
+    rollout.end_reason !== "completed" && rollout.end_reason,
+    rollout.masked && `masked: ${rollout.masked}`,
+    rollout.tool_errors && "tool_errors",
+  ];
   return [...names, rollout.turns.some((turn) => turn.dropped) && "branched"].filter(Boolean).map(badge);
 }
 
@@ -15,7 +19,10 @@ function estimateOf({ reward, baseline, deviation }) {
   return deviation > 0 ? (reward - baseline) / (deviation + 1e-6) : reward - baseline;
 }
 
-const isAltered = (rollout) => isNumber(estimateOf(rollout)) && isNumber(advantageOf(rollout)) && Math.abs(estimateOf(rollout) - advantageOf(rollout)) > 1e-4;
+const isAltered = (rollout) =>
+  isNumber(estimateOf(rollout)) &&
+  isNumber(advantageOf(rollout)) &&
+  Math.abs(estimateOf(rollout) - advantageOf(rollout)) > 1e-4;
 
 /** The table's columns as [heading, a rollout's text, class]. A stage that this group did not go through has none. */
 function creditColumns(rollouts) {
@@ -23,7 +30,11 @@ function creditColumns(rollouts) {
   const has = (field) => rollouts.some((rollout) => isNumber(rollout[field]));
   const stages = keysOf("shaping");
   return [
-    ...keysOf("raw_components").map((name) => [name, (rollout) => number(valueIn(rollout.raw_components, name)), "faint"]),
+    ...keysOf("raw_components").map((name) => [
+      name,
+      (rollout) => number(valueIn(rollout.raw_components, name)),
+      "faint",
+    ]),
     ["Raw reward", (rollout) => number(rollout.raw_reward), "strong"],
     ...stages.map((name) => [`+ ${name}`, (rollout) => signed(valueIn(rollout.shaping, name))]),
     stages.length && ["= Reward", (rollout) => number(rollout.reward), "strong"],
@@ -37,7 +48,13 @@ function advantageCell(rollout, largest) {
   const value = advantageOf(rollout);
   if (value === null) return el("td.number.faint", rollout.masked ? "masked" : "–");
   const bar = el("span.bar", el("i", { style: { "--share": largest ? value / largest : 0 } }));
-  return el("td.number.strong", { class: signClass(value) }, Array.isArray(rollout.advantage) && el("span.faint", "mean "), signed(value), bar);
+  return el(
+    "td.number.strong",
+    { class: signClass(value) },
+    Array.isArray(rollout.advantage) && el("span.faint", "mean "),
+    signed(value),
+    bar,
+  );
 }
 
 /** `pick` is told of each rollout that is ticked or unticked. */
@@ -46,7 +63,11 @@ function creditTable(rollouts, picked, pick) {
   const isTrained = rollouts.some((rollout) => advantageOf(rollout) !== null);
   const [, largest] = extent(rollouts.map((rollout) => Math.abs(advantageOf(rollout))));
   const row = (rollout) => {
-    const tick = el("input", { type: "checkbox", checked: picked.has(rollout.index) && "", onchange: () => pick(rollout.index, tick.checked) });
+    const tick = el("input", {
+      type: "checkbox",
+      checked: picked.has(rollout.index) && "",
+      onchange: () => pick(rollout.index, tick.checked),
+    });
     return el(
       "tr",
       el("th", el("label", { title: "Tick rollouts to see them alone" }, tick, `#${rollout.index}`)),
@@ -56,22 +77,44 @@ function creditTable(rollouts, picked, pick) {
       isTrained && advantageCell(rollout, largest),
     );
   };
-  const headings = [el("th", "Rollout"), el("th", "Answer"), el("th.number", "Tokens"), columns.map(([text]) => el("th.number", text))];
-  return table("table.credit", [headings, isTrained && el("th.number", rollouts.some(isAltered) || !rollouts.some((each) => isNumber(each.baseline)) ? "→ Advantage" : "= Advantage")], rollouts.map(row));
+  const headings = [
+    el("th", "Rollout"),
+    el("th", "Answer"),
+    el("th.number", "Tokens"),
+    columns.map(([text]) => el("th.number", text)),
+  ];
+  return table(
+    "table.credit",
+    [
+      headings,
+      isTrained &&
+        el(
+          "th.number",
+          rollouts.some(isAltered) || !rollouts.some((each) => isNumber(each.baseline)) ? "→ Advantage" : "= Advantage",
+        ),
+    ],
+    rollouts.map(row),
+  );
 }
 
 function creditNote({ rollouts, estimator }) {
   if (rollouts.every((rollout) => advantageOf(rollout) === null)) return null;
-  if (estimator === "gdpo") return "gdpo normalises each component within the group, and their weighted sum over the whole step.";
+  if (estimator === "gdpo")
+    return "gdpo normalises each component within the group, and their weighted sum over the whole step.";
   if (estimator === "reinforce_plus_plus") return "reinforce_plus_plus normalises over all the tokens of the step.";
-  return rollouts.some(isAltered) && "An advantage differs from its estimate where it was clipped, or a turn was given a value of its own.";
+  return (
+    rollouts.some(isAltered) &&
+    "An advantage differs from its estimate where it was clipped, or a turn was given a value of its own."
+  );
 }
 
 /** Every verdict is saved with both of its rollouts. */
 function verdictsByJudge(rollouts) {
   const found = rollouts.flatMap((rollout) =>
     Object.entries(rollout.details?.verdicts ?? {}).flatMap(([judge, verdicts]) =>
-      Array.isArray(verdicts) ? verdicts.filter((verdict) => verdict?.response_i === rollout.index).map((verdict) => ({ judge, verdict })) : [],
+      Array.isArray(verdicts)
+        ? verdicts.filter((verdict) => verdict?.response_i === rollout.index).map((verdict) => ({ judge, verdict }))
+        : [],
     ),
   );
   return grouped(found, ({ judge }) => judge);
@@ -85,20 +128,43 @@ function leadOf(verdict) {
 
 function verdictTable(judge, verdicts, rollouts) {
   const byPair = grouped(verdicts, (verdict) => `${verdict.response_i} ${verdict.response_j}`);
-  const judged = rollouts.filter(({ index }) => verdicts.some((verdict) => verdict.response_i === index || verdict.response_j === index));
-  const said = (verdict) => (isNumber(verdict.score) ? number(verdict.score, 2) : `${number(verdict.score_1, 2)}:${number(verdict.score_2, 2)}`);
+  const judged = rollouts.filter(({ index }) =>
+    verdicts.some((verdict) => verdict.response_i === index || verdict.response_j === index),
+  );
+  const said = (verdict) =>
+    isNumber(verdict.score) ? number(verdict.score) : `${number(verdict.score_1, 2)}:${number(verdict.score_2, 2)}`;
   const cell = (first, second) => {
     const found = byPair.get(`${first.index} ${second.index}`);
     if (!found) return el("td.faint", first === second ? "" : "·");
     const lead = mean(found.map(leadOf));
-    const style = { "--tint": lead > 0 ? "var(--good)" : "var(--bad)", "--shade": percent(Math.abs(lead) * 0.5) };
-    return el("td.verdict", { style, title: found.map((verdict) => JSON.stringify(verdict)).join("\n") }, found.map(said).join(", "));
+    const style = {
+      "--tint": lead > 0 ? "var(--good)" : "var(--bad)",
+      "--shade": percent(Math.sqrt(Math.abs(lead)) * 0.5),
+    };
+    return el(
+      "td.verdict",
+      { style, title: found.map((verdict) => JSON.stringify(verdict)).join("\n") },
+      found.map(said).join(", "),
+    );
   };
-  const rows = judged.map((first) => el("tr", el("th", `#${first.index}`), judged.map((second) => cell(first, second))));
-  const scale = isNumber(verdicts[0].score) ? "1 says that A is far better, and 7 that B is." : "The scores of A and B, from 1 to 5.";
+  const rows = judged.map((first) =>
+    el(
+      "tr",
+      el("th", `#${first.index}`),
+      judged.map((second) => cell(first, second)),
+    ),
+  );
+  const scale = isNumber(verdicts[0].score)
+    ? "1 says that A is far better, and 7 that B is."
+    : "The scores of A and B, from 1 to 5.";
   return el(
     "section.verdicts",
     table("table", [el("th", "A \\ B"), judged.map(({ index }) => el("th", `#${index}`))], rows),
-    el("p.faint", el("b", `Verdicts of ${judge}. `), `The row is A, shown first; it is green where it won. ${scale}`, judged.length < rollouts.length && " Equal answers are judged once."),
+    el(
+      "p.faint",
+      el("b", `Verdicts of ${judge}. `),
+      `The row is A, shown first; it is green where it won. ${scale}`,
+      judged.length < rollouts.length && " Equal answers are judged once.",
+    ),
   );
 }

@@ -53,22 +53,34 @@ function varies(compared, metric) {
 /** The sections of the page as [title, metrics, whether it starts open]. */
 function curveSections(compared, prefix, isScores) {
   const all = distinct(compared.flatMap((run) => [...run.names])).sort();
-  const isOwn = (name) => (prefix ? compared.some((run) => filterOf(run, name).env === route.env) : !/^(env|set)\//.test(name));
+  const isOwn = (name) =>
+    prefix ? compared.some((run) => filterOf(run, name).env === route.env) : !/^(env|set)\//.test(name);
   const own = all.filter((name) => name.startsWith(prefix) && isOwn(name));
   if (route.find) {
     const terms = route.find.toLowerCase().split(/\s+/);
-    return [["Matching metrics", (prefix ? own : all).filter((name) => terms.every((term) => name.toLowerCase().includes(term))), true]];
+    return [
+      [
+        "Matching metrics",
+        (prefix ? own : all).filter((name) => terms.every((term) => name.toLowerCase().includes(term))),
+        true,
+      ],
+    ];
   }
   const main = MAIN_METRICS.flatMap((pattern) => own.filter((name) => pattern.test(name.slice(prefix.length))));
   const telling = main.filter((name, place) => !place || isScores || varies(compared, name));
   const rewardsBy = (kind) => {
-    const names = distinct(compared.flatMap((run) => labelsIn(run.names, kind))).map((label) => `${kind}/${label}/reward`);
+    const names = distinct(compared.flatMap((run) => labelsIn(run.names, kind))).map(
+      (label) => `${kind}/${label}/reward`,
+    );
     return names.length > 1 && !prefix ? names.sort() : [];
   };
-  const rest = grouped(own.filter((name) => !telling.includes(name)), (name) => familyOf(name.slice(prefix.length)));
+  const rest = grouped(
+    own.filter((name) => !telling.includes(name)),
+    (name) => familyOf(name.slice(prefix.length)),
+  );
   return [
-    ["Main metrics", telling, true],
     ["Reward by environment", rewardsBy("env"), true],
+    ["Main metrics", telling, true],
     ["Reward by validation set", rewardsBy("set"), true],
     ...[...rest.keys()].sort().map((family) => [family, rest.get(family), false]),
   ].filter(([, names]) => names.length);
@@ -77,19 +89,29 @@ function curveSections(compared, prefix, isScores) {
 function familyOf(name) {
   if (/^judge\//.test(name)) return "Judges";
   if (/^timing\/|seconds|memory/.test(name)) return "Time and memory";
-  if (/^prompts\/|^end_reason\/|^num_(prompts|rollouts|unscored|masked)|no_signal|truncation/.test(name)) return "Outcomes";
+  if (/^prompts\/|^end_reason\/|^num_(prompts|rollouts|unscored|masked)|no_signal|truncation/.test(name))
+    return "Outcomes";
   if (/reward|^advantages\/|^accuracy|@|^metric\//.test(name)) return "Rewards and advantages";
   if (/_per_sample|prompt_length|total_num_tokens/.test(name)) return "Lengths, turns and tools";
   if (/_error$|importance|is_oob|_age$/.test(name)) return "Sampler against learner";
-  return /loss|kl_|grad|^lr$|ratio|clip|entropy|valid_|updates|learner|micro_batches/.test(name) ? "Learner" : "The rest";
+  return /loss|kl_|grad|^lr$|ratio|clip|entropy|valid_|updates|learner|micro_batches/.test(name)
+    ? "Learner"
+    : "The rest";
 }
 
 function smoothingControl() {
-  const slider = el("input", { type: "range", min: 0, max: 0.98, step: 0.02, oninput: () => prefer({ smoothing: slider.valueAsNumber }) });
+  const slider = el("input", {
+    type: "range",
+    min: 0,
+    max: 0.98,
+    step: 0.02,
+    oninput: () => prefer({ smoothing: slider.valueAsNumber }),
+  });
   return { node: el("label.faint", "Smoothing", slider), sync: () => (slider.value = smoothingWeight()) };
 }
 
-const smoothingWeight = () => preferences.smoothing ?? (comparedRuns().some((run) => run.linesOf("train").length > 100) ? 0.8 : 0);
+const smoothingWeight = () =>
+  preferences.smoothing ?? (comparedRuns().some((run) => run.linesOf("train").length > 100) ? 0.8 : 0);
 
 function zoomControl() {
   const node = el("button.chosen", { type: "button", onclick: () => go(here({ zoom: null })) });
@@ -100,7 +122,11 @@ class CurvesView {
   static title = "Curves";
   charts = new Map();
   sections = new Map();
-  keys = { j: () => this.focusChart(1), k: () => this.focusChart(-1), Escape: () => amend({ zoom: null, metric: null, band: null, find: null }) };
+  keys = {
+    j: () => this.focusChart(1),
+    k: () => this.focusChart(-1),
+    Escape: () => amend({ zoom: null, metric: null, band: null, find: null }),
+  };
 
   constructor() {
     const environments = () => choicesOf(distinct(comparedRuns().flatMap((run) => run.environments ?? [])));
@@ -129,8 +155,18 @@ class CurvesView {
     this.toolbar.node.classList.toggle("plain", this.isScores);
     refill(this.top, state, () =>
       isEmpty
-        ? compared.every((run) => run.stamp) && el("p.empty", "No step or validation has finished yet. Rollouts that are saved already are under ", el("a", { href: there("groups") }, "Groups"), ".")
-        : [figures(compared, prefix), diagnosis(compared), compared.filter((run) => run.overview.comparison).map(comparisonTable)],
+        ? compared.every((run) => run.stamp) &&
+          el(
+            "p.empty",
+            "No step or validation has finished yet. Rollouts that are saved already are under ",
+            el("a", { href: there("groups") }, "Groups"),
+            ".",
+          )
+        : [
+            figures(compared, prefix),
+            diagnosis(compared),
+            compared.filter((run) => run.overview.comparison).map(comparisonTable),
+          ],
     );
     const key = JSON.stringify([state, smoothingWeight()]);
     if (key === this.drawn) return;
@@ -138,12 +174,20 @@ class CurvesView {
     this.showEnlarged(compared);
     const sections = curveSections(compared, prefix, this.isScores);
     const nodes = sections.map((section) => this.section(compared, ...section));
-    refill(this.body, sections.map(([title]) => title), () => nodes);
+    refill(
+      this.body,
+      sections.map(([title]) => title),
+      () => nodes,
+    );
   }
 
   showEnlarged(compared) {
     const chart = route.metric && this.chart(compared, "enlarged", route.metric, rangeOf(route.band));
-    refill(this.enlarged, route.metric ?? null, () => [chart?.node, chart && el("a.close", { href: here({ metric: null, band: null }), "aria-label": "Close the enlarged chart" }, "×")]);
+    refill(this.enlarged, route.metric ?? null, () => [
+      chart?.node,
+      chart &&
+        el("a.close", { href: here({ metric: null, band: null }), "aria-label": "Close the enlarged chart" }, "×"),
+    ]);
     if (chart && `${route.metric} ${route.band}` !== this.revealed) chart.node.scrollIntoView({ block: "nearest" });
     this.revealed = `${route.metric} ${route.band}`;
   }
@@ -162,7 +206,11 @@ class CurvesView {
       if (this.isScores) return refill(content, this.drawn, () => scoreTable(compared, names));
       const charts = names.slice(0, CHARTS_AT_ONCE).map((name) => this.chart(compared, title, name).node);
       const left = names.length - charts.length;
-      refill(content, names, () => [charts, left && el("p.empty", `Search to see the other ${left}.`), !names.length && el("p.empty", "No metric has such a name.")]);
+      refill(content, names, () => [
+        charts,
+        left && el("p.empty", `Search to see the other ${left}.`),
+        !names.length && el("p.empty", "No metric has such a name."),
+      ]);
     };
     if (section.details.open) section.show();
     return section.details;
@@ -172,7 +220,13 @@ class CurvesView {
     const key = `${section}/${metric}`;
     if (!this.charts.has(key)) this.charts.set(key, new Chart(metric));
     const chart = this.charts.get(key);
-    if (chart.drawn !== this.drawn) chart.show(seriesOf(compared, metric), { band, smoothing: smoothingWeight(), byTime: route.axis === "time", isLog: route.scale === "log" });
+    if (chart.drawn !== this.drawn)
+      chart.show(seriesOf(compared, metric), {
+        band,
+        smoothing: smoothingWeight(),
+        byTime: route.axis === "time",
+        isLog: route.scale === "log",
+      });
     chart.drawn = this.drawn;
     return chart;
   }

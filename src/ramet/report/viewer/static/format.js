@@ -12,7 +12,10 @@ const asText = (value) => (typeof value === "string" ? value : (JSON.stringify(v
 
 function extent(values) {
   let [low, high] = [Infinity, -Infinity];
-  for (const value of values) [low, high] = [Math.min(low, value), Math.max(high, value)];
+  for (const value of values) {
+    if (value < low) low = value;
+    if (value > high) high = value;
+  }
   return [low, high];
 }
 
@@ -24,6 +27,19 @@ function grouped(items, keyOf) {
     else groups.set(key, [item]);
   }
   return groups;
+}
+
+const isBlank = (value) =>
+  value === null || value === undefined || (typeof value === "object" && !Object.keys(value).length);
+
+/** A nested value as pairs of a dotted key and text. */
+function flattened(value, key = "") {
+  const isLeaf =
+    isBlank(value) ||
+    typeof value !== "object" ||
+    (Array.isArray(value) && value.every((item) => typeof item !== "object"));
+  if (isLeaf) return key ? [[key, typeof value === "string" ? value : JSON.stringify(value)]] : [];
+  return Object.entries(value).flatMap(([name, inner]) => flattened(inner, key ? `${key}.${name}` : name));
 }
 
 function number(value, digits = 3) {

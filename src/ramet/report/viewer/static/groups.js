@@ -63,10 +63,16 @@ function selectedGroups(run) {
 function facetsOf({ groups }) {
   if (groups.facets?.version === groups.version) return groups.facets;
   const all = [...groups.byKey.values()];
-  const values = (of) => distinct(all.flatMap(of)).filter(Boolean).sort();
-  const named = Object.fromEntries(["split", "env", "set", "outcome", "flags"].map((name) => [name, values((group) => group[name])]));
+  const values = (name) =>
+    distinct(all.map((group) => group[name]))
+      .filter(Boolean)
+      .sort();
+  const named = Object.fromEntries(["split", "env", "set", "outcome"].map((name) => [name, values(name)]));
+  const flags = Object.keys(FLAG_TEXTS).filter(
+    (flag) => flag === "mixed" || all.some((group) => group.flags.includes(flag)),
+  );
   const rewards = [extent(all.map((group) => group.low))[0], extent(all.map((group) => group.high))[1]];
-  return (groups.facets = { version: groups.version, rewards, ...named });
+  return (groups.facets = { version: groups.version, rewards, flags, ...named });
 }
 
 function rewardCell(reward, [low, high]) {
@@ -79,8 +85,14 @@ function rewardCell(reward, [low, high]) {
 function rewardStrip(rewards, range) {
   const sorted = rewards.toSorted((a, b) => (b ?? -Number.MAX_VALUE) - (a ?? -Number.MAX_VALUE));
   const count = Math.min(sorted.length, CELLS_SHOWN);
-  const shown = Array.from({ length: count }, (_, n) => sorted[Math.round((n * (sorted.length - 1)) / Math.max(1, count - 1))]);
-  return el("span.strip", shown.map((reward) => rewardCell(reward, range)));
+  const shown = Array.from(
+    { length: count },
+    (_, n) => sorted[Math.round((n * (sorted.length - 1)) / Math.max(1, count - 1))],
+  );
+  return el(
+    "span.strip",
+    shown.map((reward) => rewardCell(reward, range)),
+  );
 }
 
 function groupCells(group) {
@@ -89,7 +101,11 @@ function groupCells(group) {
   return [
     el("span.two", el("b", `${group.step}`), el("span.faint", group.split)),
     el("span.two.optional", el("span", group.env), el("span.faint", group.group_id)),
-    el("span.two", el("span", group.prompt), el("span.faint", excerpt ? marked(excerpt, route.q) : `↳ ${group.answer}`)),
+    el(
+      "span.two",
+      el("span", group.prompt),
+      el("span.faint", excerpt ? marked(excerpt, route.q) : `↳ ${group.answer}`),
+    ),
     el("span.optional", rewardStrip(group.rewards, facetsOf(run).rewards)),
     el("span.number", number(group.mean)),
     el("span.number.optional", number(group.tokens)),
@@ -99,7 +115,10 @@ function groupCells(group) {
 
 function promptControl() {
   const node = el("button.chosen", { type: "button", onclick: () => amend({ source: null, row: null }) });
-  return { node, sync: () => Object.assign(node, { hidden: !route.row, textContent: `Row ${route.row} of ${route.source} ×` }) };
+  return {
+    node,
+    sync: () => Object.assign(node, { hidden: !route.row, textContent: `Row ${route.row} of ${route.source} ×` }),
+  };
 }
 
 let lastGroupKey = null;
@@ -108,7 +127,8 @@ class GroupsView {
   static title = "Groups";
 
   constructor() {
-    const facet = (name, label) => choiceControl(name, label, () => choicesOf(facetsOf(currentRun())[name], name === "outcome" ? words : String));
+    const facet = (name, label) =>
+      choiceControl(name, label, () => choicesOf(facetsOf(currentRun())[name], name === "outcome" ? words : String));
     this.toolbar = toolbar(
       searchControl("q", "Search messages, tool calls and errors"),
       textControl("steps", "Steps", { size: 6, title: "A step, or a range such as 10-20" }),
@@ -116,7 +136,7 @@ class GroupsView {
       facet("env", "All environments"),
       facet("set", "All sets"),
       facet("outcome", "All outcomes"),
-      choiceControl("flag", "Any group", () => ["mixed", ...facetsOf(currentRun()).flags].map((flag) => [flag, FLAG_TEXTS[flag]])),
+      choiceControl("flag", "Any group", () => facetsOf(currentRun()).flags.map((flag) => [flag, FLAG_TEXTS[flag]])),
       textControl("least", "Reward ≥", { size: 7, inputmode: "decimal" }),
       textControl("most", "Reward ≤", { size: 7, inputmode: "decimal" }),
       choiceControl("order", "Newest first", () => [...ORDERS].slice(1).map(([name, [text]]) => [name, text])),
@@ -125,14 +145,27 @@ class GroupsView {
     this.list = new List({
       kind: "groups",
       label: "Groups",
-      headings: [el("span", "Step"), el("span.optional", "Environment"), el("span", "Prompt and best answer"), el("span.optional", "Raw rewards"), el("span.number", "Mean"), el("span.number.optional", "Tokens"), el("span.optional", "Outcome")],
+      headings: [
+        el("span", "Step"),
+        el("span.optional", "Environment"),
+        el("span", "Prompt and best answer"),
+        el("span.optional", "Raw rewards"),
+        el("span.number", "Mean"),
+        el("span.number.optional", "Tokens"),
+        el("span.optional", "Outcome"),
+      ],
       rowHeight: 50,
       cells: groupCells,
       addressOf: (group) => here({ view: "group", file: group.file, id: group.group_id }),
     });
     this.tally = el("p.tally");
     this.node = el("div.page.filling", this.toolbar.node, this.tally, this.list.node);
-    this.keys = { ...this.list.keys, "[": () => this.step(-1), "]": () => this.step(1), Escape: () => go(there("groups")) };
+    this.keys = {
+      ...this.list.keys,
+      "[": () => this.step(-1),
+      "]": () => this.step(1),
+      Escape: () => go(there("groups")),
+    };
   }
 
   pull = pullGroups;
@@ -144,7 +177,7 @@ class GroupsView {
     if (before === now) return;
     this.shown = now;
     const isWhole = run.groups.whole && (!route.q || run.searchFor(route.q).whole);
-    this.list.show(now.groups, isWhole && whyNoGroups(run), before?.question !== now.question);
+    this.list.show(now.groups, isWhole && whyNoGroups(run), now.question, `${facetsOf(run).rewards}`);
     if (!before) this.list.select(now.groups.findIndex((group) => group.key === lastGroupKey));
     const scored = sum(now.groups.map((group) => group.scored.length));
     const isFiltered = GROUP_FILTERS.some((name) => route[name]);
@@ -154,7 +187,15 @@ class GroupsView {
       el("b", counted(now.groups.length, "group")),
       el("span", counted(sum(now.groups.map((group) => group.rewards.length)), "rollout")),
       scored && el("span", `mean reward ${number(sum(now.groups.map((group) => sum(group.scored))) / scored)}`),
-      !isWhole && el("span", run.groups.unread ? `reading ${counted(run.groups.unread, "more file")}…` : route.q ? "searching…" : "reading…"),
+      !isWhole &&
+        el(
+          "span",
+          run.groups.unread
+            ? `reading ${counted(run.groups.unread, "more file")}…`
+            : route.q
+              ? "searching…"
+              : "reading…",
+        ),
       isFiltered && el("a", { href: there("groups") }, `Show all ${run.groups.byKey.size.toLocaleString("en")}`),
     );
   }
@@ -170,7 +211,12 @@ class GroupsView {
 function whyNoGroups(run) {
   const steps = rangeOf(route.steps);
   const isAsked = (each) => inRange(each.step, steps) && (!route.split || each.split === route.split);
-  if ([...run.groups.files.values()].some(isAsked)) return run.groups.byKey.size ? "No group matches." : "No rollout has been saved yet.";
+  if ([...run.groups.files.values()].some(isAsked))
+    return run.groups.byKey.size ? "No group matches." : "No rollout has been saved yet.";
   if (!run.metrics.lines.some(isAsked)) return steps ? "The run has no such step." : "No rollout has been saved yet.";
-  return ["These rollouts are no longer in the run folder. The oldest are deleted beyond max_saved_rollouts_gib, but ", el("a", { href: there("ledger", { steps: route.steps }) }, "the ledger"), " keeps every training prompt."];
+  return [
+    "These rollouts are no longer in the run folder. The oldest are deleted beyond max_saved_rollouts_gib, but ",
+    el("a", { href: there("ledger", { steps: route.steps }) }, "the ledger"),
+    " keeps every training prompt.",
+  ];
 }

@@ -23,11 +23,18 @@ function outcomeBars(lines) {
     const counts = grouped(bins.get(place) ?? [], (line) => line.outcome);
     const present = OUTCOMES.filter((outcome) => counts.has(outcome));
     const title = `Step ${steps}: ${present.map((outcome) => `${counts.get(outcome).length} ${words(outcome)}`).join(", ")}`;
-    const part = (outcome) => el("i", { style: { background: outcomeColour(outcome), height: `${(100 * counts.get(outcome).length) / tallest}%` } });
+    const part = (outcome) =>
+      el("i", {
+        style: { background: outcomeColour(outcome), height: `${(100 * counts.get(outcome).length) / tallest}%` },
+      });
     return el("a", { href: here({ steps }), title, "aria-label": title, tabindex: -1 }, present.map(part));
   };
   const bars = Array.from({ length: Math.floor((last - first) / width) + 1 }, (_, place) => bar(place));
-  return el("figure.outcomes", el("div.bars", bars), el("figcaption.faint", el("span", `step ${first}`), last > first && el("span", `step ${last}`)));
+  return el(
+    "figure.outcomes",
+    el("div.bars", bars),
+    el("figcaption.faint", el("span", `step ${first}`), last > first && el("span", `step ${last}`)),
+  );
 }
 
 function outcomeTable(lines) {
@@ -35,18 +42,47 @@ function outcomeTable(lines) {
   const row = ([env, own]) => {
     const cell = (outcome) => {
       const count = own.filter((line) => line.outcome === outcome).length;
-      return el("td.number", count ? [el("a", { href: here({ env, outcome }) }, number(count)), el("span.faint", ` ${percent(count / own.length)}`)] : "–");
+      return el(
+        "td.number",
+        count
+          ? [
+              el("a", { href: here({ env, outcome }) }, number(count)),
+              el("span.faint", ` (${percent(count / own.length)})`),
+            ]
+          : "–",
+      );
     };
     return el("tr", el("th", env), present.map(cell), el("td.number", number(own.length)));
   };
-  const headings = [el("th", "Environment"), present.map((outcome) => el("th.number", swatch(outcomeColour(outcome)), words(outcome))), el("th.number", "drawn")];
+  const headings = [
+    el("th", "Environment"),
+    present.map((outcome) => el("th.number", swatch(outcomeColour(outcome)), words(outcome))),
+    el("th.number", "drawn"),
+  ];
   return table("table", headings, [...grouped(lines, (line) => line.env)].map(row));
 }
 
 function reasonTable(lines) {
-  const reasons = [...grouped(lines.filter((line) => line.reason), (line) => line.reason)].sort(([, a], [, b]) => b.length - a.length);
-  const row = ([reason, own]) => el("tr", el("td.answer", el("a", { href: here({ q: reason }), title: reason }, reason)), el("td.number", number(own.length)));
-  return reasons.length && table("table", [el("th", "Commonest reasons"), el("th.number", "prompts")], reasons.slice(0, REASONS_SHOWN).map(row));
+  const reasons = [
+    ...grouped(
+      lines.filter((line) => line.reason),
+      (line) => line.reason,
+    ),
+  ].sort(([, a], [, b]) => b.length - a.length);
+  const row = ([reason, own]) =>
+    el(
+      "tr",
+      el("td.answer", el("a", { href: here({ q: reason }), title: reason }, reason)),
+      el("td.number", number(own.length)),
+    );
+  return (
+    reasons.length &&
+    table(
+      "table",
+      [el("th", "Commonest reasons"), el("th.number", "prompts")],
+      reasons.slice(0, REASONS_SHOWN).map(row),
+    )
+  );
 }
 
 class LedgerView {
@@ -63,7 +99,14 @@ class LedgerView {
     this.list = new List({
       kind: "ledger",
       label: "Ledger",
-      headings: [el("span", "Step"), el("span", "Group"), el("span.optional", "Environment"), el("span.optional", "Row"), el("span", "Outcome"), el("span", "Reason")],
+      headings: [
+        el("span", "Step"),
+        el("span", "Group"),
+        el("span.optional", "Environment"),
+        el("span.optional", "Row"),
+        el("span", "Outcome"),
+        el("span", "Reason"),
+      ],
       rowHeight: 32,
       cells: (line) => [
         el("b", `${line.step}`),
@@ -73,7 +116,13 @@ class LedgerView {
         el("span", badge(line.outcome)),
         el("span", { title: line.reason }, marked(line.reason ?? "", route.q)),
       ],
-      addressOf: (line) => there("group", { file: `train_${String(line.step).padStart(6, "0")}.jsonl`, id: line.group_id, split: "train", steps: line.step }),
+      addressOf: (line) =>
+        there("group", {
+          file: `train_${String(line.step).padStart(6, "0")}.jsonl`,
+          id: line.group_id,
+          split: "train",
+          steps: line.step,
+        }),
     });
     this.totals = el("div.totals");
     this.node = el("div.page.filling", this.toolbar.node, this.totals, this.list.node);
@@ -88,8 +137,10 @@ class LedgerView {
     if (question === this.question && ledger.version === this.version) return;
     this.toolbar.sync();
     const lines = ledger.lines.filter(ledgerFilter()).reverse();
-    const whyEmpty = ledger.lines.length ? "No prompt matches." : "The ledger is empty. It gains a line for each training prompt when its step ends.";
-    this.list.show(lines, ledger.version && whyEmpty, question !== this.question);
+    const whyEmpty = ledger.lines.length
+      ? "No prompt matches."
+      : "The ledger is empty. It gains a line for each training prompt when its step ends.";
+    this.list.show(lines, ledger.version && whyEmpty, question);
     fill(this.totals, lines.length && [outcomeBars(lines), outcomeTable(lines), reasonTable(lines)]);
     Object.assign(this, { question, version: ledger.version });
   }

@@ -7,12 +7,17 @@ const TALLEST_PIXELS = 8e6;
 class List {
   items = [];
   place = 0;
+  drawn = new Map();
 
   /** `cells` and `addressOf` take an item. */
   constructor({ kind, label, headings, rowHeight, cells, addressOf }) {
     Object.assign(this, { rowHeight, cells, addressOf });
     this.rows = el("div.rows");
-    this.scroller = el("div.scroller", { tabindex: 0, role: "listbox", "aria-label": label, onscroll: () => this.draw() }, this.rows);
+    this.scroller = el(
+      "div.scroller",
+      { tabindex: 0, role: "listbox", "aria-label": label, onscroll: () => this.draw() },
+      this.rows,
+    );
     this.empty = el("div.empty");
     this.node = el("div.list", { class: kind }, el("div.row.headings", headings), this.empty, this.scroller);
     new ResizeObserver(() => this.draw()).observe(this.scroller);
@@ -31,9 +36,14 @@ class List {
     };
   }
 
-  /** Unless it is a `fresh` list, the selected row stays where it is on the screen while others arrive above it. */
-  show(items, whyEmpty, fresh) {
-    const before = this.place;
+  /**
+   * While the `question` stays the same, the selected row keeps its place on the screen as others arrive above it.
+   * `look` is whatever else the cells depend on.
+   */
+  show(items, whyEmpty, question, look) {
+    const [before, fresh] = [this.place, question !== this.question];
+    if (fresh || look !== this.look) this.drawn.clear();
+    Object.assign(this, { question, look });
     const kept = fresh || !(before || this.scroller.scrollTop) ? -1 : items.indexOf(this.items[before]);
     this.items = items;
     this.place = Math.max(0, kept);
@@ -56,18 +66,32 @@ class List {
     this.draw();
   }
 
+  /** A row that stays in sight keeps its element, as a click is lost if that is replaced under it. */
   draw() {
     const { scrollTop, clientHeight } = this.scroller;
     const offset = scrollTop * this.pace;
     const first = Math.max(0, Math.floor(offset / this.rowHeight) - SPARE_ROWS);
     const inSight = this.items.slice(first, Math.ceil((offset + clientHeight) / this.rowHeight) + SPARE_ROWS);
-    fill(this.rows, inSight.map((item, n) => this.row(item, first + n, scrollTop - offset)));
+    const drawn = new Map(inSight.map((item) => [item, this.drawn.get(item) ?? this.row(item)]));
+    const kept = new Set(drawn.values());
+    for (const row of [...this.rows.children]) if (!kept.has(row)) row.remove();
+    [...kept].forEach((row, n) => {
+      const place = first + n;
+      if (this.rows.children[n] !== row) this.rows.insertBefore(row, this.rows.children[n] ?? null);
+      row.style.top = `${place * this.rowHeight + scrollTop - offset}px`;
+      Object.assign(row, {
+        id: `row-${place}`,
+        ariaSelected: place === this.place,
+        ariaPosInSet: place + 1,
+        ariaSetSize: this.items.length,
+      });
+    });
+    this.drawn = drawn;
     this.scroller.setAttribute("aria-activedescendant", `row-${this.place}`);
   }
 
-  row(item, place, shift) {
-    const style = { top: `${place * this.rowHeight + shift}px`, height: `${this.rowHeight}px` };
-    const state = { role: "option", "aria-selected": String(place === this.place), "aria-posinset": place + 1, "aria-setsize": this.items.length };
-    return el("a.row", { id: `row-${place}`, href: this.addressOf(item), tabindex: -1, style, ...state }, this.cells(item));
+  row(item) {
+    const style = { height: `${this.rowHeight}px` };
+    return el("a.row", { href: this.addressOf(item), role: "option", tabindex: -1, style }, this.cells(item));
   }
 }

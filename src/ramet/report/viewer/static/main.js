@@ -2,7 +2,9 @@
 
 const POLL_MS = 2000;
 const RECENT_S = 600;
-const VIEWS = new Map(Object.entries({ curves: CurvesView, groups: GroupsView, group: GroupView, ledger: LedgerView, config: ConfigView }));
+const VIEWS = new Map(
+  Object.entries({ curves: CurvesView, groups: GroupsView, group: GroupView, ledger: LedgerView, config: ConfigView }),
+);
 const TABS = ["curves", "groups", "ledger", "config"];
 
 let view = null;
@@ -34,22 +36,50 @@ const tabAddress = (name) => addressOf({ ...lastRoutes.get(name), view: name, ru
 
 function showTabs() {
   const current = route.view === "group" ? "groups" : route.view;
-  if (!byId("tabs").children.length) fill(byId("tabs"), TABS.map((name, place) => el("a", { title: `Key: ${place + 1}` }, VIEWS.get(name).title)));
-  TABS.forEach((name, place) => Object.assign(byId("tabs").children[place], { href: tabAddress(name), ariaCurrent: name === current ? "page" : null }));
+  if (!byId("tabs").children.length)
+    fill(
+      byId("tabs"),
+      TABS.map((name, place) => el("a", { title: `Key: ${place + 1}` }, VIEWS.get(name).title)),
+    );
+  TABS.forEach((name, place) =>
+    Object.assign(byId("tabs").children[place], {
+      href: tabAddress(name),
+      ariaCurrent: name === current ? "page" : null,
+    }),
+  );
 }
 
 function showRuns(current) {
   const compared = comparedRuns();
   const chip = (run) => {
-    const tick = el("input", { type: "checkbox", "aria-label": `Compare ${run.name}`, style: { "accent-color": run.colour }, onchange: () => compare(run, tick.checked) });
+    const tick = el("input", {
+      type: "checkbox",
+      "aria-label": `Compare ${run.name}`,
+      style: { "accent-color": run.colour },
+      onchange: () => compare(run, tick.checked),
+    });
     tick.checked = compared.includes(run);
     const warnings = run.overview.findings.filter((finding) => finding.severity === "warning").length;
-    const name = el("button", { type: "button", title: "Show its groups and ledger", onclick: () => choose(run) }, run.name);
-    return el("span.run", { "aria-current": run === current && "true" }, runs.size > 1 && tick, name, warnings && el("span.badge", { "data-kind": "warning", title: counted(warnings, "warning") }, `${warnings}`));
+    const name = el(
+      "button",
+      { type: "button", title: "Show its groups and ledger", onclick: () => choose(run) },
+      run.name,
+    );
+    return el(
+      "span.run",
+      { "aria-current": run === current && "true" },
+      runs.size > 1 && tick,
+      name,
+      warnings && el("span.badge", { "data-kind": "warning", title: counted(warnings, "warning") }, `${warnings}`),
+    );
   };
   const controls = () => [...byId("runs").querySelectorAll("input, button")];
   const focused = controls().indexOf(document.activeElement);
-  const state = [...runs.values()].map((run) => [run.name, run.slot, run.overview.findings.map((finding) => finding.severity)]);
+  const state = [...runs.values()].map((run) => [
+    run.name,
+    run.slot,
+    run.overview.findings.map((finding) => finding.severity),
+  ]);
   refill(byId("runs"), [current.name, state], () => [...runs.values()].map(chip));
   controls()[focused]?.focus();
 }
@@ -69,7 +99,13 @@ const choose = (run) => go(here({ run: run.name }));
 
 function showStatus(run) {
   const age = Math.max(0, Date.now() / 1000 - extent(comparedRuns().map((each) => each.listing.changed))[1]);
-  const [kind, text] = snapshot ? ["still", "Exported"] : failure ? ["lost", "Not connected"] : age < RECENT_S ? ["live", `Written ${duration(age)} ago`] : ["still", "Watching"];
+  const [kind, text] = snapshot
+    ? ["still", "Exported"]
+    : failure
+      ? ["lost", "Not connected"]
+      : age < RECENT_S
+        ? ["live", `Written ${duration(age)} ago`]
+        : ["still", "Watching"];
   Object.assign(byId("status"), { className: kind, textContent: text });
   const damaged = run ? run.metrics.damaged + run.ledger.damaged + run.groups.damaged : 0;
   const notices = [
@@ -118,7 +154,7 @@ async function pullAll() {
 
 /** One question at a time, so that answers cannot overtake each other. */
 async function follow() {
-  for (let polled = -Infinity; ; ) {
+  for (let polled = -Infinity; ;) {
     const woken = new Promise((resolve) => (wake = resolve));
     let more = false;
     try {
@@ -134,7 +170,10 @@ async function follow() {
     }
     render();
     const isWatched = !snapshot && !document.hidden;
-    await Promise.race([woken, new Promise((resolve) => (more || isWatched) && setTimeout(resolve, more ? 0 : POLL_MS))]);
+    await Promise.race([
+      woken,
+      new Promise((resolve) => (more || isWatched) && setTimeout(resolve, more ? 0 : POLL_MS)),
+    ]);
   }
 }
 

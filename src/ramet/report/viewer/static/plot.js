@@ -58,13 +58,18 @@ function valueAxis(values, height, isLog) {
   const linear = scale(range, ends);
   const shown = isLog ? range.map((end) => 10 ** end) : range;
   const y = isLog ? (value) => linear(Math.log10(value)) : linear;
-  if (!isLog || range[1] - range[0] < 2) return { y, levels: ticks(shown, count).map((value) => [value, tickText(value, shown)]) };
+  if (!isLog || range[1] - range[0] < 2)
+    return { y, levels: ticks(shown, count).map((value) => [value, tickText(value, shown)]) };
   return { y, levels: ticks(range, count, 1).map((power) => [10 ** power, number(10 ** power)]) };
 }
 
 function axes({ x, y, xs, levels, left, width, height, byTime }) {
   const [unit, suffix] = !byTime ? [1, ""] : xs[1] > 10800 ? [3600, " h"] : xs[1] > 300 ? [60, " min"] : [1, " s"];
-  const along = ticks(xs.map((end) => end / unit), width / 70, byTime ? 0 : 1);
+  const along = ticks(
+    xs.map((end) => end / unit),
+    width / 70,
+    byTime ? 0 : 1,
+  );
   return [
     levels.map(([value, text]) => [
       svg("line.grid", { x1: left, x2: width - MARGIN.right, y1: y(value), y2: y(value) }),

@@ -31,7 +31,7 @@ async function askSnapshot(topic, query = {}) {
   if (found) return found[2];
   throw new Refusal(
     run.groups.groups.some((group) => isAsked(group.file, group.group_id))
-      ? "This group's rollouts were left out of this file for size. `ramet view` on the run folder shows them."
+      ? "This group's rollouts were left out of this file for size. The run folder has them."
       : `The run folder had no rollouts of ${query.id} when this file was written.`,
   );
 }

@@ -67,15 +67,13 @@ class Search {
   after = 0;
   whole = false;
 
-  constructor(groups, phrase) {
-    Object.assign(this, { groups, phrase });
+  constructor(run, phrase) {
+    Object.assign(this, { run, phrase });
   }
 
   async pull() {
-    const page = await ask("search", { run: this.groups.run, phrase: this.phrase, after: this.after });
-    for (const [file, id, excerpt] of page.hits) {
-      this.hits.set(groupKey(file, id), { excerpt, generation: this.groups.files.get(file)?.generation });
-    }
+    const page = await ask("search", { run: this.run, phrase: this.phrase, after: this.after });
+    for (const [file, id, excerpt, generation] of page.hits) this.hits.set(groupKey(file, id), { excerpt, generation });
     if (page.hits.length || this.whole === Boolean(page.more)) this.version++;
     Object.assign(this, { after: page.after, whole: !page.more });
     return page.more;
@@ -130,7 +128,7 @@ class Run {
   }
 
   searchFor(phrase) {
-    if (this.search?.phrase !== phrase) this.search = new Search(this.groups, phrase);
+    if (this.search?.phrase !== phrase) this.search = new Search(this.name, phrase);
     return this.search;
   }
 }
@@ -138,13 +136,17 @@ class Run {
 /** A label may hold slashes itself, so it is told by a metric that each one has. */
 function labelsIn(names, kind) {
   const [start, end] = [`${kind}/`, "/num_rollouts"];
-  return [...names].filter((name) => name.startsWith(start) && name.endsWith(end)).map((name) => name.slice(start.length, -end.length));
+  return [...names]
+    .filter((name) => name.startsWith(start) && name.endsWith(end))
+    .map((name) => name.slice(start.length, -end.length));
 }
 
-const comparedAtFirst = [];
+let comparedAtFirst = [];
 
 async function pullRuns() {
   const listings = await ask("runs");
+  for (const name of runs.keys()) if (!listings.some((listing) => listing.name === name)) runs.delete(name);
+  comparedAtFirst = comparedAtFirst.filter((name) => runs.has(name));
   const fresh = listings.filter((listing) => !runs.has(listing.name));
   for (const { name } of fresh) runs.set(name, new Run(name));
   for (const listing of listings) runs.get(listing.name).listing = listing;
@@ -162,6 +164,7 @@ function comparedRuns() {
   const names = new Set([...comparedNames(), currentRun()?.name]);
   const compared = [...runs.values()].filter((run) => names.has(run.name));
   for (const run of runs.values()) if (!names.has(run.name)) run.slot = null;
-  for (const run of compared) run.slot ??= [...compared.keys()].find((slot) => compared.every((each) => each.slot !== slot));
+  for (const run of compared)
+    run.slot ??= [...compared.keys()].find((slot) => compared.every((each) => each.slot !== slot));
   return compared;
 }

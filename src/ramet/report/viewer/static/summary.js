@@ -1,6 +1,7 @@
 // What stands above the curves: the runs' main figures, the diagnosis, and an evaluation's tables.
 
 const FINDINGS_SHOWN = 4;
+const ENDLESS_STEPS = 1e6;
 
 function figuresOf(run, prefix) {
   const [train, validation] = ["train", "validation"].map((split) => run.linesOf(split));
@@ -9,12 +10,27 @@ function figuresOf(run, prefix) {
   const span = clamp(Math.floor(rewards.length / 4), 1, 20);
   const prompts = sum(OUTCOMES.map((outcome) => sum(column(train, `prompts/${outcome}`))));
   const planned = run.overview.config.grpo?.max_num_steps;
-  const change = (first, last, count) => (count > 1 ? [el("span.faint", `${number(first)} → `), number(last)] : number(last));
+  const change = (first, last, count) =>
+    count > 1 ? [el("span.faint", `${number(first)} → `), number(last)] : number(last);
   return [
-    ["Steps", train.length ? [number(train.at(-1).step), planned && el("span.faint", ` of ${number(planned)}`)] : "–"],
-    ["Training reward", change(mean(rewards.slice(0, span)), mean(rewards.slice(-span)), rewards.length), `The means of the first and the last ${counted(span, "step")}`],
+    [
+      "Steps",
+      train.length
+        ? [number(train.at(-1).step), planned < ENDLESS_STEPS && planned && el("span.faint", ` of ${number(planned)}`)]
+        : "–",
+    ],
+    [
+      "Training reward",
+      change(mean(rewards.slice(0, span)), mean(rewards.slice(-span)), rewards.length),
+      `The means of the first and the last ${counted(span, "step")}`,
+    ],
     ["Validation reward", change(held[0], held.at(-1), held.length), "The first and the latest"],
-    ["Prompts trained on", prompts ? [percent(sum(column(train, "prompts/trained")) / prompts), el("span.faint", ` of ${number(prompts)}`)] : "–"],
+    [
+      "Prompts trained on",
+      prompts
+        ? [percent(sum(column(train, "prompts/trained")) / prompts), el("span.faint", ` of ${number(prompts)}`)]
+        : "–",
+    ],
     ["Rollouts", number(sum(column(run.metrics.lines, "num_rollouts")))],
     ["Time", duration(sum(run.metrics.lines.map((line) => line.seconds ?? 0)))],
   ];
@@ -24,9 +40,17 @@ function figures(compared, prefix) {
   const all = compared.map((run) => figuresOf(run, prefix));
   if (all.length === 1) {
     const known = all[0].filter(([, value]) => value !== "–");
-    return el("dl.figures", known.map(([name, value, title]) => el("div", { title }, el("dt", name), el("dd", value))));
+    return el(
+      "dl.figures",
+      known.map(([name, value, title]) => el("div", { title }, el("dt", name), el("dd", value))),
+    );
   }
-  const row = (run, place) => el("tr", el("th", swatch(run.colour), run.name), all[place].map(([, value, title]) => el("td.number", { title }, value)));
+  const row = (run, place) =>
+    el(
+      "tr",
+      el("th", swatch(run.colour), run.name),
+      all[place].map(([, value, title]) => el("td.number", { title }, value)),
+    );
   return table("table", [el("th", "Run"), all[0].map(([name]) => el("th.number", name))], compared.map(row));
 }
 
@@ -34,13 +58,26 @@ function diagnosis(compared) {
   const findings = compared.flatMap((run) => run.overview.findings.map((finding) => ({ ...finding, run })));
   const listed = (severity, spec) => {
     const own = findings.filter((finding) => finding.severity === severity);
-    const cards = (some) => el(spec, some.map((finding) => findingCard(finding, compared.length > 1)));
+    const cards = (some) =>
+      el(
+        spec,
+        some.map((finding) => findingCard(finding, compared.length > 1)),
+      );
     const rest = own.slice(FINDINGS_SHOWN);
-    return own.length && [cards(own.slice(0, FINDINGS_SHOWN)), rest.length && folded(counted(rest.length, `more ${severity}`), () => cards(rest))];
+    return (
+      own.length && [
+        cards(own.slice(0, FINDINGS_SHOWN)),
+        rest.length && folded(counted(rest.length, `more ${severity}`), () => cards(rest)),
+      ]
+    );
   };
   const isDiagnosed = compared.some((run) => run.linesOf("train").length && !run.problem);
   const warnings = listed("warning", "div.warnings");
-  return [warnings, listed("note", "div.notes"), isDiagnosed && !findings.length && el("p.faint", "The diagnosis has no finding.")];
+  return [
+    warnings,
+    listed("note", "div.notes"),
+    isDiagnosed && !findings.length && el("p.faint", "The diagnosis has no finding."),
+  ];
 }
 
 function findingCard({ run, severity, title, evidence, advice, env, metric, steps }, isAmongOthers) {
@@ -55,22 +92,43 @@ function findingCard({ run, severity, title, evidence, advice, env, metric, step
     el(
       "footer",
       el("a", { href: here({ metric, band: range, zoom: null }), title: metric }, "Its curve"),
-      el("a", { href: there("groups", { run: run.name, steps: range, env, split }) }, `${steps[0] === steps[1] ? "Step" : "Steps"} ${range}`),
+      el(
+        "a",
+        { href: there("groups", { run: run.name, steps: range, env, split }) },
+        `${steps[0] === steps[1] ? "Step" : "Steps"} ${range}`,
+      ),
     ),
   );
 }
 
-const withCode = (text) => text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? el("code", part) : part));
+const SETTING = /\b([a-z]{2,}(?:[._][a-z]\w*)+)/;
+const withCode = (text) => text.split(SETTING).map((part, place) => (place % 2 ? el("code", part) : part));
 
 function comparisonTable(run) {
   const headings = ["Prompts", "Baseline", "Reward", "Difference", "95% interval", "Better", "Worse"];
   const row = ([label, each]) => {
     const interval = isNumber(each.low) ? `${signed(each.low)} to ${signed(each.high)}` : "–";
-    const cells = [number(each.num_prompts), number(each.baseline_reward), number(each.reward), signed(each.difference), interval, number(each.better), number(each.worse)];
-    return el("tr", el("th", label), cells.map((text) => el("td.number", text)));
+    const cells = [
+      number(each.num_prompts),
+      number(each.baseline_reward),
+      number(each.reward),
+      signed(each.difference),
+      interval,
+      number(each.better),
+      number(each.worse),
+    ];
+    return el(
+      "tr",
+      el("th", label),
+      cells.map((text) => el("td.number", text)),
+    );
   };
   const rows = Object.entries(run.overview.comparison).map(row);
-  return table("table", [el("th", `${run.name} beside its baseline`), headings.map((text) => el("th.number", text))], rows);
+  return table(
+    "table",
+    [el("th", `${run.name} beside its baseline`), headings.map((text) => el("th.number", text))],
+    rows,
+  );
 }
 
 /** One point makes no curve. */
@@ -80,6 +138,16 @@ function scoreTable(compared, names) {
     const href = there("groups", { run: run.name, ...filterOf(run, name) });
     return el("td.number", isNumber(line?.[name]) ? el("a", { href }, number(line[name], 4)) : "–");
   };
-  const rows = names.map((name) => el("tr", el("th", name), compared.map((run) => cell(run, name))));
-  return table("table.scores", [el("th", "Metric"), compared.map((run) => el("th.number", swatch(run.colour), run.name))], rows);
+  const rows = names.map((name) =>
+    el(
+      "tr",
+      el("th", name),
+      compared.map((run) => cell(run, name)),
+    ),
+  );
+  return table(
+    "table.scores",
+    [el("th", "Metric"), compared.map((run) => el("th.number", swatch(run.colour), run.name))],
+    rows,
+  );
 }

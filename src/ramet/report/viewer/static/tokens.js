@@ -19,10 +19,21 @@ function spansOf(turn) {
 
 function tokenText(turn, advantageAt) {
   const spans = spansOf(turn);
-  const node = el("div.text.tokens", { tabindex: 0, role: "application", "aria-label": "Sampled tokens. The arrow keys read each one's log-probability." });
-  const tokenOf = (span, place) => el("span.token", { "data-place": place, style: { "--shade": shadeOf(span.logprob) } }, span.text.replaceAll("\n", "↵\n"));
+  const node = el("div.text.tokens", {
+    tabindex: 0,
+    role: "application",
+    "aria-label": "Sampled tokens. The arrow keys read each one's log-probability.",
+  });
+  const tokenOf = (span, place) =>
+    el(
+      "span.token",
+      { "data-place": place, style: { "--shade": shadeOf(span.logprob) } },
+      span.text.replaceAll("\n", "↵\n"),
+    );
   const showAll = () => fill(node, spans.map(tokenOf));
-  const more = spans.length > TOKENS_SHOWN && el("button.more", { type: "button", onclick: showAll }, counted(spans.length - TOKENS_SHOWN, "more token"));
+  const more =
+    spans.length > TOKENS_SHOWN &&
+    el("button.more", { type: "button", onclick: showAll }, counted(spans.length - TOKENS_SHOWN, "more token"));
   let current = null;
   const read = (token) => {
     current?.classList.remove("current");
@@ -36,13 +47,18 @@ function tokenText(turn, advantageAt) {
   node.addEventListener("focus", () => read(current ?? node.firstElementChild));
   for (const type of ["pointerleave", "blur"]) node.addEventListener(type, () => read(null));
   node.addEventListener("keydown", ({ key }) => {
-    if (key === "ArrowRight" || key === "ArrowLeft") read(current?.[key === "ArrowRight" ? "nextSibling" : "previousSibling"] ?? current ?? node.firstElementChild);
+    if (key === "ArrowRight" || key === "ArrowLeft")
+      read(current?.[key === "ArrowRight" ? "nextSibling" : "previousSibling"] ?? current ?? node.firstElementChild);
   });
   return fill(node, spans.slice(0, TOKENS_SHOWN).map(tokenOf), more);
 }
 
 function tokenReading(turn, { text, start, end, logprob }, advantageAt) {
-  const listed = (values, format = String) => values.slice(start, end).map((value) => format(value)).join(", ");
+  const listed = (values, format = String) =>
+    values
+      .slice(start, end)
+      .map((value) => format(value))
+      .join(", ");
   const row = (name, value) => el("div.reading", el("span.faint", name), value);
   return [
     el("code", JSON.stringify(text)),
@@ -60,10 +76,19 @@ function rolloutTokens(rollout) {
     const offset = sampled;
     sampled += turn.token_ids.length;
     const advantageAt = (n) => (Array.isArray(rollout.advantage) ? rollout.advantage[offset + n] : rollout.advantage);
-    const facts = [`Model call ${place + 1}`, counted(turn.token_ids.length, "token"), `mean log-probability ${number(mean(turn.logprobs))}`, words(turn.finish_reason)];
+    const facts = [
+      `Model call ${place + 1}`,
+      counted(turn.token_ids.length, "token"),
+      `mean log-probability ${number(mean(turn.logprobs))}`,
+      words(turn.finish_reason),
+    ];
     const prompt = () => prose("div.text.given", turn.added_text);
     return [
-      turn.dropped && el("p.branch", `The history was rewritten: this call keeps ${counted(turn.kept, "token")} and drops ${turn.dropped}.`),
+      turn.dropped &&
+        el(
+          "p.branch",
+          `The history was rewritten: this call keeps ${counted(turn.kept, "token")} and drops ${turn.dropped}.`,
+        ),
       folded(`${counted(turn.num_added, "prompt token")}, not trained on`, prompt, place > 0 && !turn.dropped),
       el("div.turn", facts.join(" · ")),
       tokenText(turn, advantageAt),
