@@ -31,11 +31,60 @@ Overrides = Annotated[list[str] | None, typer.Argument(help="Settings to change,
 
 
 @app.command()
+def init(folder: Annotated[Path, typer.Argument(help="Where to write it.")] = Path()) -> None:
+    """Write a small environment, with data, a config and a test."""
+    from ramet.cli import starter
+
+    with _exit_codes():
+        starter.init(folder)
+
+
+@app.command()
+def convert(
+    recipe: Annotated[Path, typer.Argument(help="A NeMo RL GRPO recipe.")],
+    overrides: Overrides = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The file to write, if not stdout.")] = None,
+) -> None:
+    """Turn a NeMo RL recipe into a config. What it leaves behind is listed."""
+    from ramet.cli import converting
+
+    with _exit_codes():
+        converting.convert(recipe, overrides or (), output)
+
+
+@app.command()
+def check(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    static: Annotated[bool, typer.Option("--static", help="Load no model, and sample nothing.")] = False,
+) -> None:
+    """Try a config on a few prompts, and say whether it will learn."""
+    from ramet.cli import checking
+
+    keep_freed_memory()
+    with _exit_codes():
+        run_async(checking.check(config, overrides or (), static=static))
+
+
+@app.command()
 def train(config: ConfigArgument, overrides: Overrides = None) -> None:
     """Train a model, or resume the run in run_dir."""
     keep_freed_memory()
     with _exit_codes():
         ramet.train(config, overrides or ())
+
+
+@app.command()
+def view(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders, or folders of runs.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes a free one.")] = 0,
+    export: Annotated[Path | None, typer.Option(help="Write one HTML file, and serve nothing.")] = None,
+) -> None:
+    """Show runs' curves, diagnosis and rollouts in a browser."""
+    from ramet.cli import viewing
+
+    with _exit_codes(), suppress(KeyboardInterrupt):
+        viewing.view(runs, port, export)
 
 
 @app.command("eval")
@@ -59,6 +108,20 @@ def rescore(
 
 
 @app.command()
+def export(
+    run_dir: Annotated[Path, typer.Argument(help="The folder of a training run.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The model folder to make.")],
+    checkpoint: Annotated[str, typer.Option(help="best, latest, or a step.")] = "best",
+    precision: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA adapter alone, not merged.")] = False,
+) -> None:
+    """Write a checkpoint as a model folder that is ready to serve."""
+    with _exit_codes():
+        step = ramet.export(run_dir, output, checkpoint=checkpoint, precision=precision, adapter=adapter)
+    print(f"Wrote step {step} to {output} in {precision}.")
+
+
+@app.command()
 def serve(
     config: ConfigArgument,
     overrides: Overrides = None,
@@ -67,7 +130,7 @@ def serve(
         int, typer.Option(min=0, max=65535, help="The head server's; the others follow. 0 takes free ones.")
     ] = _HEAD_PORT,
 ) -> None:
-    """Offer the config's environments as NeMo Gym resources servers and agents."""
+    """Offer the config's environments as NeMo Gym servers."""
     from ramet.cli import run, serve
 
     async def main() -> None:
@@ -92,69 +155,6 @@ def status(
         servers = run_async(serve.status(where))
     print(json.dumps(servers, indent=1) if as_json else server_table(servers))
     raise typer.Exit(any(server["status"] != "success" for server in servers))
-
-
-@app.command()
-def export(
-    run_dir: Annotated[Path, typer.Argument(help="The folder of a training run.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The model folder to make.")],
-    checkpoint: Annotated[str, typer.Option(help="best, latest, or a step.")] = "best",
-    precision: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
-    adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA adapter alone, not merged.")] = False,
-) -> None:
-    """Write a checkpoint as a model folder that is ready to serve."""
-    with _exit_codes():
-        step = ramet.export(run_dir, output, checkpoint=checkpoint, precision=precision, adapter=adapter)
-    print(f"Wrote step {step} to {output} in {precision}.")
-
-
-@app.command()
-def check(
-    config: ConfigArgument,
-    overrides: Overrides = None,
-    static: Annotated[bool, typer.Option("--static", help="Load no model, and sample nothing.")] = False,
-) -> None:
-    """Try a config on a few prompts, and say whether it will learn."""
-    from ramet.cli import checking
-
-    keep_freed_memory()
-    with _exit_codes():
-        run_async(checking.check(config, overrides or (), static=static))
-
-
-@app.command()
-def view(
-    runs: Annotated[list[Path], typer.Argument(help="Run folders, or folders of runs.")],
-    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes a free one.")] = 0,
-    export: Annotated[Path | None, typer.Option(help="Write one HTML file, and serve nothing.")] = None,
-) -> None:
-    """Show runs in a browser: curves, the diagnosis, the ledger and every rollout."""
-    from ramet.cli import viewing
-
-    with _exit_codes(), suppress(KeyboardInterrupt):
-        viewing.view(runs, port, export)
-
-
-@app.command()
-def convert(
-    recipe: Annotated[Path, typer.Argument(help="A NeMo RL GRPO recipe.")],
-    overrides: Overrides = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The file to write, if not stdout.")] = None,
-) -> None:
-    """Turn a NeMo RL recipe into a config, and list what it leaves behind."""
-    from ramet.cli import converting
-
-    with _exit_codes():
-        converting.convert(recipe, overrides or (), output)
-
-
-@app.command()
-def init(folder: Annotated[Path, typer.Argument(help="Where to write it.")] = Path()) -> None:
-    """Write a small environment with tools, and its data, config and test."""
-    from ramet.cli import starter
-
-    with _exit_codes():
-        starter.init(folder)
 
 
 @contextmanager
