@@ -5,7 +5,7 @@ policy:
   generation: {max_new_tokens: 28}
 data:
   train: train.jsonl
-  validation: validation.jsonl    # asks about other items
+  validation: validation.jsonl    # asks about other shelves
 env:
   stockroom: {type: "stockroom.py:Stockroom", max_rollout_turns: 2}
 grpo:

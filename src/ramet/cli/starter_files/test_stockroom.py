@@ -9,7 +9,7 @@ import pytest
 import ramet
 
 CONFIG = Path(__file__).with_name("config.yaml")
-ROW = {"prompt": "How many rivets are in stock?", "item": "rivets", "stock": 34}
+ROW = {"prompt": "Count the boxes on shelf 7.", "shelf": 7, "boxes": 34}
 
 
 def call(name: str, **arguments: Any) -> list[dict[str, Any]]:
@@ -33,10 +33,10 @@ def reward_of(replies: list[dict[str, Any]], folder: Path) -> Any:
 @pytest.mark.parametrize(
     ("replies", "reward"),
     [
-        pytest.param(call("count", item="rivets") + say("We have 34."), 1.0, id="counts and answers"),
-        pytest.param(call("count", item="rivets") + say("We have 43."), 0.3, id="misreads the count"),
-        pytest.param(call("count", item="rivets") + say("33, 34 or 35."), 0.3, id="hedges"),
-        pytest.param(call("count", item="nails") + say("We have 52."), 0.0, id="counts another item"),
+        pytest.param(call("count", shelf=7) + say("We have 34."), 1.0, id="counts and answers"),
+        pytest.param(call("count", shelf=7) + say("We have 43."), 0.3, id="misreads the count"),
+        pytest.param(call("count", shelf=7) + say("33, 34 or 35."), 0.3, id="hedges"),
+        pytest.param(call("count", shelf=41) + say("We have 52."), 0.0, id="counts another shelf"),
         pytest.param(say("We have 52."), 0.0, id="guesses"),
     ],
 )
