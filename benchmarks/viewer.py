@@ -86,7 +86,7 @@ def timer(page: Page) -> Callable[[str, Callable[[], object], str, str], None]:
     def measure(name: str, action: Callable[[], object], selector: str, text: str = "") -> None:
         started = time.perf_counter()
         action()
-        page.wait_for_function(shows, arg=[selector, text], timeout=300_000)
+        page.wait_for_function(shows, arg=[selector, text], timeout=150_000)
         page.evaluate("new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)))")
         print(f"{name:<52}{time.perf_counter() - started:7.2f} s", flush=True)
 
@@ -103,7 +103,7 @@ def browse(page: Page, url: str, groups: int) -> None:
         return lambda: page.evaluate("(address) => void (location.hash = address)", address)
 
     measure("open the curves", lambda: page.goto(url), "path.curve")
-    measure("from a point to its groups, with nothing read yet", keys("j", "Home", "Enter"), ".tally b", "20 groups")
+    measure("from a point to its groups, with nothing read yet", keys("j", "Home", "Enter"), ".tally", "mean")
     measure("list every group, the first time", go("view=groups"), whole, f"{groups:,} groups")
     measure("scroll to the end", keys("End"), "[aria-selected=true]", f"train-{GROUPS_PER_STEP - 1}")
     measure("filter and sort", go("view=groups&env=code&order=lowest"), whole, "Show all")

@@ -100,6 +100,20 @@ def test_a_resumed_run_replaces_what_came_after_its_checkpoint(run, viewer, step
     assert viewer.all_of("search", "hits", phrase="lost") == []
 
 
+def test_the_diagnosis_follows_the_run_and_forgets_what_a_resume_cut_off(run, viewer):
+    def topics():
+        return [finding["topic"] for finding in viewer.ask("overview")["findings"] if finding["severity"] == "warning"]
+
+    run.train(pair("Q"))
+    checkpoint = run.checkpoint()
+    assert topics() == []
+    for _ in range(6):
+        run.train(*[[answered("Q", "no", 0.0)] * 2] * 5)
+    assert topics() == ["no_spread"]
+    run.resume(checkpoint)
+    assert topics() == []
+
+
 def test_rotated_rollouts_leave_the_list_and_say_why(tmp_path):
     run = WrittenRun(tmp_path / "run", rollouts_limit=1)
     run.train(pair("One"))

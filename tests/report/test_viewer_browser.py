@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from ramet.cli.viewing import view
 from ramet.report.viewer.export import export
 from ramet.report.viewer.runs import Runs
-from support.viewer import HOSTILE, WrittenRun, answered, branching, from_endpoint, pair, viewing, with_tools
+from support.viewer import HOSTILE, WrittenRun, answered, branching, pair, viewing, with_tools
 
 pytestmark = pytest.mark.slow
 
@@ -250,22 +250,22 @@ def test_filters_narrow_a_list_of_which_few_rows_exist(page, run, url):
     expect(page.locator("a.row").first).to_contain_text("train-100")
 
 
-def test_an_evaluation_of_an_endpoint_is_a_table_and_fits_a_narrow_dark_screen(page, tmp_path):
-    run = WrittenRun(tmp_path / "run", with_tokenizer=False)
-    run.validate([from_endpoint("Far", "away " * 40, 1.0)], [from_endpoint("Near", "by", 0.0)])
-    paired = {"num_prompts": 2, "reward": 0.5, "baseline_reward": 0.25, "difference": 0.25, "better": 1, "worse": 0}
-    (run.path / "comparison.json").write_text(json.dumps({"all": paired | {"low": None, "high": None}}))
+def test_an_evaluation_of_an_endpoint_is_a_table_and_fits_a_narrow_dark_screen(page, project, endpoint):
+    endpoint.script = lambda request: "abc" if request["model"] == "older" else "away" * 40
+    project.ask(endpoint)
+    project.configure(env={"main": {"reward": "rewards.py:letters"}}, data={"validation": "held-out.jsonl"})
+    run = project.evaluate("eval.baseline=older")
     page.set_viewport_size({"width": 390, "height": 800})
     page.emulate_media(color_scheme="dark")
     background = "getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0] < 60 ? 'dark' : 'light'"
     with viewing(run.path) as viewer:
         page.goto(viewer.url)
-        expect(page.locator("table", has_text="beside its baseline")).to_contain_text("+0.25")
-        page.locator(".scores tr", has_text="reward").first.get_by_text("0.5").click()
-        page.locator("a.row", has_text="Far").click()
+        expect(page.locator("table", has_text="beside its baseline")).to_contain_text("+39.3")
+        page.locator(".scores tr", has_text="reward").first.get_by_text("40").click()
+        page.locator("a.row", has_text="Held out 2").click()
         press(page, "t")
         expect(page.locator(".note")).to_contain_text("no token ids")
-        expect(page.locator(".rollout")).to_contain_text("away away")
+        expect(page.locator(".rollout")).to_contain_text("awayaway")
         assert (page.evaluate("document.documentElement.scrollWidth"), page.evaluate(background)) == (390, "dark")
         press(page, "d")
         assert page.evaluate(background) == "light"

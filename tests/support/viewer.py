@@ -10,7 +10,6 @@ from urllib.parse import urlencode
 from ramet.chat.messages import tool_call
 from ramet.loop.batch import admit
 from ramet.loop.run_folder import RunFolder
-from ramet.loop.saved_rollouts import rollout_line
 from ramet.loop.settings import GrpoSettings
 from ramet.records import (
     FORMAT_VERSION,
@@ -102,18 +101,12 @@ class WrittenRun:
     def train(self, *groups, **metrics):
         """A group is a list of rollouts, or a pair of an environment's name and that list."""
         self.steps += 1
-        entries = [self._credited(admit(self._record("train", group), self.settings)) for group in groups]
+        entries = [self._credited(admit(self._record(group), self.settings)) for group in groups]
         records = [entry.record for entry in entries]
         self.folder.write_rollouts("train", self.steps, (line for entry in entries for line in entry.lines()))
         self.folder.write_ledger(self.steps, [(entry.record.task, entry.outcome, entry.reason) for entry in entries])
         outcomes = Counter(f"{own}prompts/{e.outcome}" for e in entries for own in ("", f"env/{e.record.task.env}/"))
         self.folder.write_metrics("train", self.steps, _summary(records) | outcomes | metrics)
-
-    def validate(self, *groups):
-        records = [self._record("validation", group) for group in groups]
-        lines = (rollout_line(each, n, set="held-out") for each in records for n in range(len(each.completions)))
-        self.folder.write_rollouts("validation", self.steps, lines)
-        self.folder.write_metrics("validation", self.steps, _summary(records))
 
     def checkpoint(self):
         return self.steps, self.drawn, self.folder.sync()
@@ -122,11 +115,11 @@ class WrittenRun:
         self.steps, self.drawn, sizes = checkpoint
         self.folder.resume(self.config, self.steps, sizes)
 
-    def _record(self, split, group):
+    def _record(self, group):
         env, completions = group if isinstance(group, tuple) else ("main", group)
         prompt = Prompt(completions[0].messages[:1])
         row = {"prompt": prompt.messages[0]["content"], "note": completions[0].answer}
-        task = Task(f"{split}-{self.drawn}", env, prompt, row, "rows.jsonl", self.drawn % 4)
+        task = Task(f"train-{self.drawn}", env, prompt, row, "rows.jsonl", self.drawn % 4)
         self.drawn += 1
         return PromptGroupRecord(task, tuple(completions))
 

@@ -10,7 +10,7 @@ import yaml
 
 from ramet.errors import ConfigError
 from ramet.loop.run_folder import check_format
-from ramet.report.diagnosis import diagnose
+from ramet.report.diagnosis import Case, Finding, findings
 from ramet.report.viewer.detail import group_detail
 from ramet.report.viewer.index import Index
 from ramet.report.viewer.summary import Summary
@@ -32,6 +32,7 @@ class Run:
         self.index = Index(path / "rollouts")
         self._vocabulary = Vocabulary(path / "tokenizer.json")
         self._config: tuple[object, dict[str, Any]] = (None, {})
+        self._case, self._diagnosed, self._num_diagnosed = Case({}), self.metrics.lines, 0
 
     @property
     def config(self) -> dict[str, Any]:
@@ -55,8 +56,17 @@ class Run:
         comparison = None
         with suppress(OSError):
             comparison = parsed((self.path / "comparison.json").read_bytes())
-        findings = diagnose(self.metrics.lines, self.config) if self.config else []
-        return {"config": self.config, "findings": list(map(asdict, findings)), "comparison": comparison}
+        return {"config": self.config, "findings": list(map(asdict, self._findings())), "comparison": comparison}
+
+    def _findings(self) -> list[Finding]:
+        """The case takes only the new lines, unless the metrics were cut back or the config has changed."""
+        config, lines = self.config, self.metrics.lines
+        if self._case.config is not config or self._diagnosed is not lines:
+            self._case, self._diagnosed, self._num_diagnosed = Case(config), lines, 0
+        for line in lines[self._num_diagnosed :]:
+            self._case.add(line)
+        self._num_diagnosed = len(lines)
+        return findings(self._case) if config else []
 
     def detail(self, group: Summary) -> dict[str, Any]:
         self._vocabulary.refresh()

@@ -26,8 +26,11 @@ const ORDERS = new Map([
 
 async function pullGroups(run) {
   const steps = rangeOf(route.steps);
+  const search = route.q && run.searchFor(route.q);
+  // Looking for new files between the slices of a search would slow it down.
+  if (search && !search.whole && run.groups.whole) return search.pull();
   const more = await run.groups.pull(steps && Math.min(steps[1], Number.MAX_SAFE_INTEGER));
-  return (route.q && (await run.searchFor(route.q).pull())) || more;
+  return (search && (await search.pull())) || more;
 }
 
 function groupFilter(run) {
