@@ -47,7 +47,7 @@ lint: .venv/.installed-dev
 docs: .venv/.installed
 	$(BIN)/python -m ramet.config.reference > docs/config.md
 
-bench: .venv/.installed .venv-trl/.installed .venv-vllm/.installed
+bench: .venv/.installed-dev .venv-trl/.installed .venv-vllm/.installed
 	$(BIN)/python benchmarks/step_time.py --trl-python .venv-trl/bin/python
 	$(BIN)/python benchmarks/step_profile.py
 	$(BIN)/python benchmarks/sampling.py --vllm-python .venv-vllm/bin/python
@@ -56,6 +56,7 @@ bench: .venv/.installed .venv-trl/.installed .venv-vllm/.installed
 	$(BIN)/python benchmarks/time_to_learn.py --trl-python .venv-trl/bin/python
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/replicas.py
+	$(BIN)/python benchmarks/viewer.py
 
 # The larger shapes have as many layers as 80 GB can train.
 bench-gpu:

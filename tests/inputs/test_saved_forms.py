@@ -145,3 +145,13 @@ def test_an_override_takes_any_spelling_of_a_number_and_a_path_with_spaces(save,
 def test_a_config_with_a_fault_of_layout_is_refused_with_the_cause(save, clean, typed, cause):
     with pytest.raises(ConfigError, match=cause):
         read_config(save("config.yaml", CONFIG.replace(clean, typed)), [], "train")
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [("policy.optimizer={lr: 0,001}", "a decimal comma"), ("env={no: {}}", "env.False: YAML reads a key such as no")],
+)
+def test_a_key_that_yaml_does_not_read_as_text_is_refused_with_the_cause(save, override, cause):
+    save("my data/rows 1.csv", CSV)
+    _, (problem,) = read_config(save("config.yaml", CONFIG), [override], "train")
+    assert cause in problem

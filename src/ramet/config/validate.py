@@ -79,6 +79,8 @@ def _locate(values: Any, error: ErrorDetails) -> list[Any]:
         if _has(values, part):
             path.append(part)
             values = values[part]
+    if error["type"] == "invalid_key":
+        path[-1] = error["input"]  # Its location has 0 for false.
     return [*path, error["loc"][-1]] if error["type"] == "missing" else path
 
 
@@ -121,6 +123,10 @@ def _reason(error: ErrorDetails, path: list[Any], values: Any) -> str:
         case "extra_forbidden":
             parent = ".".join(map(str, path[:-1]))
             return f"unknown key; did you mean {nearest(Config, error['loc'], parent, _options(values, path[:-1]))}?"
+        case "invalid_key" if isinstance(error["input"], bool):
+            return "YAML reads a key such as no, yes, on or off as true or false, so put it in quotes"
+        case "invalid_key":
+            return "a number is no key; between { and }, a decimal comma makes one, so write 0.001 with a point"
         case "missing":
             return "is required"
         case "too_short" if not error["input"]:
