@@ -198,3 +198,12 @@ def test_the_noise_of_a_small_healthy_run_is_no_finding_at_any_step(seed):
         case.add({"split": "train", "step": step, **metrics, **{f"env/e/{k}": v for k, v in metrics.items()}})
         assert not findings(case)
     assert case.trained()[0].steps == (1, 80)
+
+
+def test_rescoring_reports_a_bias_too(project, monkeypatch, endpoint, caplog):
+    script_replies(monkeypatch, ["a", "b", "c", "d"])
+    rollouts = project.train().path / "rollouts" / "train_000001.jsonl"
+    endpoint.script = lambda _: "<answer>1</answer>"
+    project.configure(env={"main": {}}, judges={"panel": judge_at(endpoint)})
+    project.rescore(rollouts)
+    assert "has a position bias. It prefers whichever answer is shown first" in caplog.text

@@ -40,7 +40,7 @@ def test_a_judge_that_prefers_the_first_gives_no_signal_and_a_warning(chat, endp
     chat.configure(judges={"panel": judge_at(endpoint, kind, comparison_strategy=strategy)})
     run = chat.train()
     assert run.outcomes() == ["no_signal"] * 6 and run.column("judge/panel/position_bias") == [1, 1]
-    assert "has a position bias: it prefers whichever answer is shown first" in run.log()
+    assert "has a position bias in main. It prefers whichever answer is shown first" in run.log()
     assert torch.equal(run.weights(2), weights_in(chat.model_dir))
 
 

@@ -28,6 +28,7 @@ from ramet.loop.run_folder import RunFolder
 from ramet.loop.validation import Plan, Validator
 from ramet.loop.watchdog import Watchdog
 from ramet.records import Metrics, RunResult
+from ramet.report.commentary import Commentary
 from ramet.report.text import comparison_summary, shaping_summary
 from ramet.settings import flattened
 
@@ -170,6 +171,7 @@ async def rescore(inputs: Inputs, source: Path, output: Path, stack: AsyncExitSt
     logger.info("Wrote %d rollouts to %s; the reward of %d has changed.", result.lines, output, result.changed)
     if result.unscored < result.lines:
         logger.info("%s", shaping_summary(result.metrics))
+        Commentary(as_saved(inputs.config), [{"split": "validation", "step": 0, **result.metrics}]).conclude()
     if result.unscored == result.lines:
         raise RunError(f"no rollout could be scored. The first: {result.first_error}")
     if result.unscored:

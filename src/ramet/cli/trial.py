@@ -18,7 +18,6 @@ from ramet.cli.run import Run
 from ramet.cli.training import open_parts
 from ramet.config.saved import as_saved
 from ramet.engines.local.decoders import bytes_per_token
-from ramet.engines.local.engine import _DEFAULT_CACHE_GIB
 from ramet.errors import RunError
 from ramet.learner.tree import pack
 from ramet.loop.batch import Batch, Entry, admit
@@ -121,7 +120,7 @@ class Trial:
             return 0.0
         held = largest.distinct * bytes_per_token(model.learning.policy.network) / 2**30
         needed = held * self._config.grpo.num_prompts_per_step / largest.size
-        return max(0.0, min(needed, generation.kv_cache_gib or _DEFAULT_CACHE_GIB) - held)
+        return max(0.0, min(needed, generation.cache_gib) - held)
 
 
 def _in_turn(tasks: Mapping[str, Sequence[Task]]) -> Iterator[Task]:

@@ -101,6 +101,10 @@ class GenerationSettings(Settings):
     """The most that the KV cache may grow to. Null is 4 GiB, or one full context if that is more."""
 
     @property
+    def cache_gib(self) -> float:
+        return self.kv_cache_gib or 4
+
+    @property
     def training(self) -> Sampling:
         return Sampling(self.temperature, self.top_p, self.top_k)
 

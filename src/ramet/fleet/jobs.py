@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from ramet.errors import ConfigError, RametError
+from ramet.garbage import collect_old_garbage_rarely
 
 _VARIABLE = "RAMET_JOB"
 
@@ -25,6 +26,7 @@ def given_job() -> dict[str, Any]:
 
 def run_job(work: Callable[[dict[str, Any]], None]) -> None:
     """The `main` of a launched server. The launcher takes the exit code 2 for a wrong config."""
+    collect_old_garbage_rarely()
     logging.basicConfig(format="%(levelname)s %(message)s")
     try:
         with suppress(KeyboardInterrupt):

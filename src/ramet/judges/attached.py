@@ -1,4 +1,4 @@
-"""A strategy as a run uses it: under a deadline, with its results checked, and watched for a bias."""
+"""A strategy as a run uses it: under a deadline, and with its results checked."""
 
 import asyncio
 import logging
@@ -16,8 +16,6 @@ from ramet.records import Message, Row, Score, Task
 logger = logging.getLogger(__name__)
 
 _REFERENCE_FIELDS = ("reference_answer", "expected_answer")
-_BIAS_LIMIT = 0.5
-_BIAS_EVIDENCE = 12
 
 
 @dataclass(slots=True)
@@ -84,26 +82,9 @@ class Judge:
             elif not isinstance(error, NotScored) and self._first_time(type(error).__name__):
                 logger.warning("The judge %r raised %s; the log has the traceback.", self.name, reason, exc_info=error)
             return Comparison([None] * len(responses), {"num_comparisons": 1, "num_failed": 1}, error=reason)
-        self._watch(result)
-        return result
-
-    def _watch(self, result: Comparison) -> None:
         if result.error and self._first_time("error"):
             logger.warning("A comparison by the judge %r failed, and is left out: %s.", self.name, result.error)
-        self._seen.update({name: result.metrics.get(name, 0) for name in ("num_verdicts", "num_net_first")})
-        verdicts, lead = self._seen["num_verdicts"], self._seen["num_net_first"]
-        if verdicts >= _BIAS_EVIDENCE and abs(lead) > _BIAS_LIMIT * verdicts and self._first_time("bias"):
-            logger.warning(
-                "The judge %r has a position bias: it prefers whichever answer is shown %s (%+.2f over %d verdicts, "
-                "where 0 is fair). %s",
-                self.name,
-                "first" if lead > 0 else "second",
-                lead / verdicts,
-                verdicts,
-                "Both orders cancel that, but such verdicts give no signal. A stronger judge may help."
-                if self.settings.both_orders and self.settings.calls_a_model
-                else "Unless each pair is shown in both orders, that can become reward.",
-            )
+        return result
 
     def _first_time(self, topic: str) -> bool:
         self._seen[topic] += 1

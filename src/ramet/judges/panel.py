@@ -1,7 +1,10 @@
 """Adds the rewards of an environment's judges to its own."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations
+from statistics import fmean
 
 from ramet.judges.attached import Judge
 from ramet.judges.base import Comparison, Response
@@ -20,10 +23,20 @@ async def judged(
     if judges and members:
         responses = [Response._of(completions[index].replies, completions[index].messages) for index in members]
         found = list(zip(judges, await all_of(judge.judge(task, responses) for judge in judges), strict=True))
-        metrics = {f"judge/{judge.name}/{key}": value for judge, each in found for key, value in each.metrics.items()}
+        for judge, each in found:
+            own = {**each.metrics, **_lean_to_length(responses, each.rewards)}
+            metrics |= {f"judge/{judge.name}/{key}": value for key, value in own.items()}
         for place, index in enumerate(members):
             results[index] = _with_verdicts(completions[index], place, members, found)
     return results, metrics
+
+
+def _lean_to_length(responses: Sequence[Response], rewards: Sequence[float | None]) -> dict[str, float]:
+    """From 1, if the longer answer of every pair has the higher reward, to -1. Ties of either kind say nothing."""
+    scored = [(len(each.answer), reward) for each, reward in zip(responses, rewards, strict=True) if reward is not None]
+    products = ((length - other) * (reward - others) for (length, reward), (other, others) in combinations(scored, 2))
+    signs = [math.copysign(1, product) for product in products if product]
+    return {"num_rankings": 1, "num_net_longer": fmean(signs)} if signs else {}
 
 
 def _with_verdicts(

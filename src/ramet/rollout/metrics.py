@@ -16,6 +16,7 @@ _RATES = {
     "num_malformed": ("malformed_rate", "num_calls"),
     "num_failed": ("failure_rate", "num_comparisons"),
     "num_net_first": ("position_bias", "num_verdicts"),
+    "num_net_longer": ("length_bias", "num_rankings"),
     "num_wins": ("win_rate", "num_duels"),
 }
 """For a count: the name of its rate, and the count that it is a share of."""

@@ -30,7 +30,6 @@ from ramet.records import Sampling, Turn
 T = TypeVar("T")
 
 _GIB = 1 << 30
-_DEFAULT_CACHE_GIB = 4
 
 
 class LocalEngine:
@@ -179,7 +178,7 @@ class LocalEngine:
 
 
 def _cache_capacity(settings: GenerationSettings, token_bytes: int, context_length: int) -> int:
-    capacity = int((settings.kv_cache_gib or _DEFAULT_CACHE_GIB) * _GIB / token_bytes)
+    capacity = int(settings.cache_gib * _GIB / token_bytes)
     if settings.kv_cache_gib and capacity < context_length:
         raise ConfigError(
             f"policy.generation.kv_cache_gib: {settings.kv_cache_gib} GiB holds {capacity} tokens, but one sequence "

@@ -23,6 +23,7 @@ from torch import Tensor
 from ramet.engines.base import Request
 from ramet.engines.local.engine import LocalEngine
 from ramet.errors import RametError, RunError, describe
+from ramet.garbage import collect_old_garbage_rarely
 from ramet.records import Turn
 from ramet.web.channel import Channel
 
@@ -143,6 +144,7 @@ async def _main(descriptor: int, folder: str) -> None:
 
 
 if __name__ == "__main__":
+    collect_old_garbage_rarely()
     # A job scheduler signals every process, and the run may still need this one to finish its step.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     asyncio.run(_main(int(sys.argv[1]), sys.argv[2]))

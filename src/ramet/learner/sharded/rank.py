@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ramet.errors import ConfigError, LearnerLost, RametError, RunError, describe
+from ramet.garbage import collect_old_garbage_rarely
 from ramet.learner.local import is_out_of_memory
 from ramet.learner.passes import Objective
 from ramet.learner.sharded.job import GREETING, TICKET_VARIABLE, Job, Ticket
@@ -150,4 +151,5 @@ def main(ticket: Ticket, linger_s: float = 0) -> NoReturn:
 
 
 if __name__ == "__main__":
+    collect_old_garbage_rarely()
     main(Ticket.read(os.environ.pop(TICKET_VARIABLE)))

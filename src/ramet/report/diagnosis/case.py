@@ -54,7 +54,8 @@ class Case:
 
     def played(self) -> list[Span]:
         """Each environment's steps or, where nothing was trained, its evaluation."""
-        return self.trained() or [self.validation.span(env) for env in self.validation.environments]
+        evaluated = (self.validation.span(env) for env in self.validation.environments or [None])
+        return self.trained() or [span for span in evaluated if len(span)]
 
     def lately(self, span: Span, counts: Values, needed: float) -> Span:
         return span.latest(self.patience, counts, needed)
