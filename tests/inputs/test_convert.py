@@ -169,10 +169,11 @@ MESH, VLLM = "policy.dtensor_v2_cfg", "policy.generation.vllm_cfg"
             {"policy.scheduler": {"name": "cosine", "warmup_steps": 5, "min_lr_ratio": 0.1}},
         ),
         (
-            "policy: {megatron_cfg: {enabled: true, tensor_model_parallel_size: 2, scheduler: {lr_decay_style: linear},"
+            "policy: {megatron_cfg: {enabled: true, tensor_model_parallel_size: 2,"
+            " scheduler: {lr_decay_style: linear, start_weight_decay: 0.1, end_weight_decay: 0.1},"
             " peft: {enabled: true, dim: 16, target_modules: [linear_proj]}}}\ncluster: {gpus_per_node: 4}",
             {
-                "policy.optimizer": {"lr": 2e-6, "betas": [0.9, 0.95]},
+                "policy.optimizer": {"lr": 2e-6, "betas": [0.9, 0.95], "weight_decay": 0.1},
                 "policy.scheduler": {"name": "linear", "min_lr_ratio": 0.25},
                 "policy.max_grad_norm": 0.5,
                 "policy.lora": {"dim": 16, "alpha": 32, "target_modules": ["o_proj"]},
@@ -189,6 +190,23 @@ MESH, VLLM = "policy.dtensor_v2_cfg", "policy.generation.vllm_cfg"
                 f"{MESH}.data_parallel_size": 16,
                 VLLM: {"ray_serve": True, "replicas": 4, "tensor_parallel_size": 2},
                 "cluster.ray_address": "auto",
+            },
+        ),
+        (
+            "async_rl: {max_inflight_prompts: 8}\ngrpo: {penalize_invalid_tool_call: false,"
+            " invalid_tool_call_advantage: -5, penalize_malformed_thinking: true, malformed_thinking_advantage: -2}",
+            {"grpo.max_trajectory_age_steps": 1, "shaping": {"malformed_thinking_advantage": -2}},
+        ),
+        (
+            f"policy: {{scheduler: [{WARM_UP.replace('0.1', '1.0')}, {COSINE}, {{milestones: [5]}}],"
+            " dtensor_cfg: {lora_cfg: {enabled: true, target_modules: ['*.[qv]_proj', '*up_proj', lm_head]}},"
+            " generation: {vllm_cfg: {http_server_serving_chat_kwargs: {default_chat_template_kwargs: {a: 1}}}}}\n"
+            "data: {validation: {data_path: rows/sums.jsonl}}\ncheckpointing: {metric_name: 'val:math/reward/mean'}",
+            {
+                "policy.scheduler": {"name": "cosine", "min_lr_ratio": 0.1},
+                "policy.lora.target_modules": ["q_proj", "v_proj", "up_proj", "lm_head"],
+                "policy.tokenizer.chat_template_kwargs": {"a": 1},
+                "checkpointing.metric_name": "val:env/math/total_reward/mean",
             },
         ),
         (
@@ -234,7 +252,7 @@ MESH, VLLM = "policy.dtensor_v2_cfg", "policy.generation.vllm_cfg"
             },
         ),
     ],
-    ids=["schedule", "megatron", "async", "per-prompt", "loss", "datasets", "verifiers"],
+    ids=["schedule", "megatron", "async", "default-lag", "patterns", "per-prompt", "loss", "datasets", "verifiers"],
 )
 def test_settings_that_are_worked_out(checkout, text, expected):
     config = convert(checkout.recipe(text)).config
@@ -265,16 +283,97 @@ logger: {mlflow_enabled: true}
         "policy.optimizer.name",
         "policy.scheduler.name",
     ]
-    keys = ["policy.model_name", "data.train", "env.nemo_gym.colour", "env.nemo_gym.maze"]
+    keys = ["policy.model_name", "data.validation", "data.train", "env.nemo_gym.colour", "env.nemo_gym.maze"]
     assert [item.partition(": ")[0] for item in to_do] == keys
     assert "logger.mlflow_enabled=true: there are only" in said and "grpo.async_grpo.*" in said
+
+
+def test_what_only_looks_like_tuning_is_listed_as_a_loss(checkout):
+    text = """
+policy:
+  tokenizer: {chat_template: DEFAULT}
+  generation: {top_k: 5, val_top_k: null}
+  megatron_cfg:
+    enabled: true
+    scheduler: {lr_warmup_fraction: 0.1}
+    peft: {enabled: true, target_modules: ["*.layers.0.*.linear_qkv"]}
+env:
+  nemo_gym:
+    config_paths: null
+    dry_run: false
+    error_on_almost_servers: false
+    policy_model: {responses_api_models: {vllm_model: {num_workers: 2, sequential_reasoning_allowed: false}}}
+    common_overrides: {policy_model: {responses_api_models: {vllm_model: {uses_reasoning_parser: false}}}}
+    shards: [{name: quiz, config_paths: [quiz.yaml], overrides: {policy_model: {}}}]
+"""
+    conversion = convert(checkout.recipe(text, "gym"))
+    assert {key[-1] for key, fate in conversion.fates.items() if fate.kind is Kind.LOST} == {
+        *("val_top_k", "lr_warmup_fraction", "target_modules", "sequential_reasoning_allowed", "uses_reasoning_parser")
+    }
+    assert [item.partition(";")[0] for item in conversion.to_do] == [
+        "env.nemo_gym.shards: quiz overrides policy_model in vain"
+    ]
+
+
+GENRM = """
+env:
+  use_genrm_compare: true
+  nemo_gym:
+    config_paths: [genrm_compare.yaml]
+    genrm_compare:
+      resources_servers:
+        genrm_compare:
+          genrm_model_server: {type: responses_api_models, name: critic}
+          genrm_responses_create_params: {temperature: 0.3}
+          answer_bonus: 0.5
+    critic:
+      responses_api_models:
+        vllm_model:
+          {entrypoint: app.py, model: big, base_url: ["http://127.0.0.1:9/v1"], api_key: null, auth: "Key ${.api_key}"}
+"""
+
+
+def test_genrm_becomes_a_judge_and_a_literal_secret_a_variable(checkout, monkeypatch, capsys):
+    monkeypatch.setenv("RECIPE_SECRET_1", "from-the-variable")
+    secret = "env.nemo_gym.critic.responses_api_models.vllm_model.api_key=hunter2-hunter2"
+    (judge,) = checkout.config(checkout.recipe(GENRM, "gym"), secret).judges.values()
+    assert (judge.model, judge.base_url, judge.api_key) == ("big", "http://127.0.0.1:9/v1", "from-the-variable")
+    assert (judge.agent_names, judge.temperature, judge.answer_bonus) == (["genrm_simple_agent"], 0.3, 0.5)
+    assert judge.alone and judge.use_genrm_roles and not (judge.both_orders or judge.use_principle)
+    assert (judge.tiebreak_weight, judge.bonus_rule, judge.length_type) == (1, "shortest_if_top", "chars")
+    said = capsys.readouterr().out
+    assert "hunter2" not in said + (checkout.path / "ramet.yaml").read_text()
+    assert "RECIPE_SECRET_1" in said and LOST not in said
+
+
+def test_a_genrm_server_that_compares_by_itself_needs_whole_groups_and_no_judge(checkout):
+    size = "env.nemo_gym.genrm_compare.resources_servers.genrm_compare.num_rollouts_per_prompt"
+    conversion = convert(checkout.recipe(GENRM, "gym"), [f"{size}=4", "data.validation.data_path=rows/sums.jsonl"])
+    (item,) = conversion.to_do
+    assert "judges" not in conversion.config and f"val_num_generations_per_prompt: must equal {size}" in item
+
+
+def test_no_judge_without_agents_and_unwritten_differences_are_named(checkout):
+    text = "env: {use_genrm_compare: true, genrm_agent_names: []}\ndata: {validation: {dataset_name: AIME2024}}"
+    conversion = convert(checkout.recipe(text + "\npolicy: {tokenizer: {chat_template: null}}"))
+    assert "judges" not in conversion.config and conversion.config["policy"]["tokenizer"] == {
+        "use_chat_template": False
+    }
+    assert all(words in report(conversion) for words in ("16 times", "blank lines"))
+
+
+def test_gym_without_its_section_is_not_taken_for_math(checkout):
+    conversion = convert(checkout.recipe("env: {should_use_nemo_gym: true}"))
+    assert "env" not in conversion.config and conversion.to_do == ["env: needs at least one environment"]
 
 
 def random_recipe(rng, keys):
     values = [None, True, False, 0, 1, 2, 4, 0.5, "text", "???", "${oc.env:UNSET}", [], [1, "a"], {}, {"a.b": 1}]
     chosen = sorted(rng.sample(keys, 30))
     # Nonsense in these ends the conversion at once.
-    counts = re.compile(r"cluster|.*(resources|_parallel_size|megatron_cfg.optimizer.(min_)?lr)")
+    counts = re.compile(
+        r"cluster|.*(enabled$|\.(should_)?use_(nemo|genrm|kl)|resources|_parallel_size|megatron_cfg.optimizer.(min_)?lr)"
+    )
     recipe = {tuple(key.split(".")): deepcopy(rng.choice(values)) for key in chosen if not counts.match(key)}
     return nested(recipe | {("policy", "model_name"): "a/b", ("grpo", "seed"): 1})
 
@@ -314,6 +413,7 @@ def test_the_table_leads_only_to_real_keys():
         ("grpo: {seed: '${nowhere}'}", [], "grpo.seed: Interpolation key 'nowhere' not found"),
         ("grpo: {seed: '${mul:2,${oc.env:SEED}}'}", [], "grpo.seed: mul needs two numbers"),
         ("cluster: {num_nodes: '${oc.env:NODES}'}", [], "give one as cluster.num_nodes="),
+        ("grpo: {async_grpo: {enabled: '${oc.decode:${oc.env:ASYNC,false}}'}}", [], "needs true or false"),
         ("", ["policy.generation.colocated.enabled=false"], "leaves none of the cluster's 1 GPUs"),
     ],
 )
@@ -333,7 +433,7 @@ def test_train_says_where_each_key_of_a_recipe_now_belongs(checkout):
     text = """
 reward_penalties: {penalize_empty_final_answer: true}
 grpo: {async_grpo: {enabled: true}}
-policy: {scheduler: [{milestones: []}], train_micro_batch_size: 1}
+policy: {scheduler: [{milestones: []}], train_micro_batch_size: 1, dtensor_v2_cfg: {sequence_parallel: true}}
 data: {validation: {data_path: gone.jsonl}}
 env: {nemo_gym: {effort_levels: {low_weight: 1}, skip_venv_if_present: true}}
 async_rl: {rollout_failure: {max_backoff_s: 9}}
@@ -347,6 +447,7 @@ async_rl: {rollout_failure: {max_backoff_s: 9}}
         "policy.optimizer.kwargs": "policy.optimizer.lr",
         "policy.scheduler": "policy.scheduler.warmup_steps",
         "policy.train_micro_batch_size": "policy.micro_batch_tokens",
+        "policy.dtensor_v2_cfg.sequence_parallel": "is gone",
         "policy.train_global_batch_size": "mul is NeMo RL's resolver",
         "policy.generation.backend": "vllm_http",
         "data._override_": "marker",

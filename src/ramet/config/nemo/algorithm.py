@@ -1,16 +1,15 @@
 """The keys of the estimator, the loss and the loop, and NeMo RL's defaults where ours differ."""
 
-from ramet.config.nemo.draft import Draft, as_key
+import re
+
+from ramet.config.nemo.draft import Draft
 
 _LAG = "grpo.max_trajectory_age_steps"
 _EFFORT = "env.nemo_gym.effort_levels"
 _KL = "loss_fn.reference_policy_kl_penalty"
 _TRUNCATION = "loss_fn.truncated_importance_sampling_"
-_SAMPLER_LAGS = (
-    "async_rl.sampler.max_lookahead_versions",
-    "async_rl.sampler.max_staleness_versions",
-    "async_rl.max_weight_staleness_versions",
-)
+_SAMPLER = "async_rl.sampler"
+_FAULTS_OF_FORM = ("invalid_tool_call", "malformed_thinking")
 
 
 def translate(draft: Draft) -> None:
@@ -24,6 +23,12 @@ def translate(draft: Draft) -> None:
     weight = draft.get(f"{_EFFORT}.low_weight", 0)
     if not draft.get(f"{_EFFORT}.low_string") or (isinstance(weight, int | float) and weight <= 0):
         draft.needless("it is switched off", _EFFORT)
+    for fault in _FAULTS_OF_FORM:
+        switch, advantage = f"grpo.penalize_{fault}", f"grpo.{fault}_advantage"
+        if draft.get(switch) is False:
+            draft.needless("it is switched off", switch, advantage)
+        elif draft.get(advantage) is not None:
+            draft.derive(f"shaping.{fault}_advantage", draft.get(advantage), switch, advantage)
 
 
 def pin(draft: Draft) -> None:
@@ -58,22 +63,22 @@ def _loss(draft: Draft) -> None:
         draft.needless("no weight is truncated", *(_TRUNCATION + name for name in ("type", "ratio", "ratio_min")))
     elif draft.get(f"{_TRUNCATION}type") is None:
         draft.needless("it is not set", f"{_TRUNCATION}type")
-        draft.pin(f"{_TRUNCATION}type", "tis", "what a bound without a type means in NeMo RL")
+        draft.pin(f"{_TRUNCATION}type", "tis", "the recipe has a bound but no type, so it is taken as a clamp")
 
 
 def _lag(draft: Draft) -> None:
-    given = [key for key in _SAMPLER_LAGS if draft.get(key) is not None]
     if draft.get("grpo.async_grpo.enabled"):
         key = "grpo.async_grpo.max_trajectory_age_steps"
         draft.derive(_LAG, draft.get(key, 1), key, "grpo.async_grpo.enabled")
-    elif given or draft.get("async_rl.sampler"):
-        in_order = draft.get("async_rl.sampler.name", "in_order") == "in_order"
-        key = next((key for key in given if ("lookahead" in key) == in_order or "sampler" not in key), "")
-        draft.derive(_LAG, draft.get(key, 1), key)
+    elif draft.get("async_rl"):
+        in_order = draft.get(f"{_SAMPLER}.name", "in_order") == "in_order"
         if not in_order:
-            draft.lose("async_rl.sampler.name", "a group is drawn for one step, and only a straggler goes to a later")
+            draft.lose(f"{_SAMPLER}.name", "a group is drawn for one step, and only a straggler goes to a later")
+        key = f"{_SAMPLER}.max_{'lookahead' if in_order else 'staleness'}_versions"
+        key = key if draft.get(key) is not None else "async_rl.max_weight_staleness_versions"
+        draft.derive(_LAG, draft.get(key, 1), key, f"{_SAMPLER}.name")
+        if not in_order:
             return
-        draft.derive(_LAG, draft.value(_LAG), "async_rl.sampler.name")
     elif draft.get("loss_fn.use_importance_sampling_correction") is False:
         draft.needless("that is the default without a lag", "loss_fn.use_importance_sampling_correction")
     draft.pin("grpo.straggler_factor", None, "as in NeMo RL, a step waits for its slowest group")
@@ -92,7 +97,8 @@ def _validation(draft: Draft) -> None:
         draft.derive("grpo.val_period", max(period, 0), "grpo.val_period")
     repeats = draft.get("grpo.val_num_generations_per_prompt", draft.get("grpo.num_val_generations_per_prompt", 1))
     names = {"accuracy": "reward", "pass_k": f"pass@{repeats}", "avg_length": "gen_tokens_per_sample/mean"}
-    renamed = {"val_reward": "val:reward"} | {f"val:{old}": f"val:{new}" for old, new in names.items()}
-    for key, table in (("checkpointing.metric_name", renamed), ("grpo.stop_at_validation_metric", names)):
-        if isinstance(name := draft.given.get(as_key(key)), str):
-            draft.derive(key, table.get(name, name), key)
+    for key in ("checkpointing.metric_name", "grpo.stop_at_validation_metric"):
+        if isinstance(given := draft.get(key), str):
+            split, colon, name = ("val:accuracy" if given == "val_reward" else given).rpartition(":")
+            name = re.sub(r"^([^/]+)/reward/(?=\w+$)", r"env/\1/total_reward/", name)
+            draft.derive(key, split + colon + names.get(name, name), key)

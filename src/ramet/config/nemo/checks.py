@@ -1,5 +1,7 @@
-"""Holds a draft against the schema: what it refuses as idle is taken out, and the rest is left to the user."""
+"""The last passes over a draft: idle keys and secrets are taken out, and what `train` would refuse is listed."""
 
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,14 @@ from ramet.config.nemo.environments import gym_problems
 from ramet.config.nemo.recipe import MISSING, is_open
 from ramet.config.nemo.table import Kind
 from ramet.config.validate import validate
-from ramet.settings import flattened, map_leaves
+from ramet.settings import flattened, is_secret, map_leaves
 
 _IDLE = "has no effect"
 _UNKNOWN = "unknown key"
+_REQUIRED_VARIABLE = re.compile(r"(?<!\\)\$\{oc\.env:(\w+)\}")
+_SECRET_VARIABLE = "RECIPE_SECRET_"
+# A short text, a special token, a stand-in or an interpolation.
+_NO_SECRET = re.compile(r"^.{0,6}$|^<|^dummy|\$\{", re.I)
 
 
 def withdraw_refused(draft: Draft) -> None:
@@ -22,10 +28,34 @@ def withdraw_refused(draft: Draft) -> None:
             draft.withdraw("grpo.stop_at_validation_threshold", Fate(Kind.NEEDLESS, reason="there is no metric for it"))
 
 
+def keep_secrets_out(draft: Draft) -> None:
+    """A variable takes the place of each, also where the recipe has interpolated it into another text."""
+    variables: dict[str, str] = {}
+    for key, value in flattened(nested(draft.values)):
+        name = key.rpartition(".")[2]
+        if is_secret(name) and isinstance(value, str) and not _NO_SECRET.search(value) and value not in variables:
+            # A name of our own, since the usual one may be set to another service's key.
+            variables[value] = f"{_SECRET_VARIABLE}{len(variables) + 1}"
+            draft.to_do.append(f"{key}: its value is not written, so set the variable {variables[value]} to it")
+    anywhere = re.compile("|".join(map(re.escape, sorted(variables, key=len, reverse=True))))
+
+    def hidden(leaf: Any) -> Any:
+        return anywhere.sub(lambda found: f"${{oc.env:{variables[found[0]]}}}", leaf) if isinstance(leaf, str) else leaf
+
+    if variables:
+        draft.values = {key: map_leaves(value, hidden) for key, value in draft.values.items()}
+
+
 def left_to_do(draft: Draft) -> list[str]:
     values = _plain(draft)
     open_keys = {key: value for key, value in flattened(values) if is_open(value)}
     missing = [f"{key}: needs a value" for key, value in open_keys.items() if value == MISSING]
+    unset = {name: key for key, value in open_keys.items() for name in _REQUIRED_VARIABLE.findall(value)}
+    missing += [
+        f"{key}: needs the variable {name}"
+        for name, key in unset.items()
+        if name not in os.environ and not name.startswith(_SECRET_VARIABLE)
+    ]
     gym = values.get("env", {}).get("nemo_gym")
     # A missing file hides some conflicts and makes up others, so those are the probe's to find.
     found = [problem for problem in validate(values, "train")[1] if _IDLE not in problem or problem.startswith("env")]

@@ -10,12 +10,13 @@ from typing import Any, get_args
 from pydantic.fields import FieldInfo
 
 from ramet.config.keys import ANY_NAME, fields, section_of
-from ramet.config.nemo import algorithm, checks, environments, hardware, learner
+from ramet.config.nemo import algorithm, checks, environments, genrm, hardware, learner
 from ramet.config.nemo.differences import differences
 from ramet.config.nemo.draft import Draft, Fate, Key, as_key, dotted, is_within, nested
-from ramet.config.nemo.recipe import read_recipe
+from ramet.config.nemo.recipe import is_open, read_recipe
 from ramet.config.nemo.table import Kind, Rule, rule_at
 from ramet.config.schema import Config
+from ramet.errors import ConfigError
 
 _OFF = "it is switched off"
 _OFF_BY_DEFAULT = ("grpo.reward_scaling", "grpo.reward_shaping", "grpo.async_grpo")
@@ -23,6 +24,10 @@ _OFF_BY_DEFAULT = ("grpo.reward_scaling", "grpo.reward_shaping", "grpo.async_grp
 _NOT_SWITCHES = (
     *("checkpointing", "policy.generation.colocated", "grpo.length_penalty", "grpo.length_bonus"),
     *("env", "data.tokenizer_kwargs", "policy.tokenizer", "policy.generation.vllm_kwargs"),
+)
+_OTHER_SWITCHES = (
+    *("env.should_use_nemo_gym", "env.use_genrm_compare", "loss_fn.use_kl_in_reward"),
+    "policy.generation.colocated.enabled",
 )
 # Written even at their defaults: a reader looks for them, or their section would vanish without them.
 _ALWAYS_WRITTEN = (
@@ -46,12 +51,13 @@ class Conversion:
 def convert(recipe: Path, overrides: Iterable[str] = ()) -> Conversion:
     draft = Draft(read_recipe(recipe, overrides), recipe)
     _switched_off(draft)
-    for part in (learner, hardware, environments, algorithm):
+    for part in (learner, hardware, environments, genrm, algorithm):
         part.translate(draft)
     for key in draft.pending():
         draft.fates[key] = _by_table(draft, key)
     algorithm.pin(draft)
     checks.withdraw_refused(draft)
+    checks.keep_secrets_out(draft)
     draft.values = {key: value for key, value in _in_order(draft.values) if not _goes_without_saying(key, value)}
     pins = {key: reason for key, reason in draft.pins.items() if key in draft.values}
     to_do = checks.left_to_do(draft)
@@ -60,7 +66,10 @@ def convert(recipe: Path, overrides: Iterable[str] = ()) -> Conversion:
 
 def _switched_off(draft: Draft) -> None:
     for key, value in draft.given.items():
-        if key[-1] == "enabled" and value is False and key[:-1] and not any(is_within(key, s) for s in _NOT_SWITCHES):
+        is_switch = key[-1] == "enabled" and len(key) > 1 and not any(is_within(key, each) for each in _NOT_SWITCHES)
+        if is_open(value) and (is_switch or dotted(key) in _OTHER_SWITCHES):
+            raise ConfigError(f"{dotted(key)}: the conversion needs true or false here; give one as {dotted(key)}=...")
+        if is_switch and value is False:
             draft.needless(_OFF, key[:-1])
     draft.needless(_OFF, *(section for section in _OFF_BY_DEFAULT if not draft.get(f"{section}.enabled")))
     switches = {name: f"{name}_enabled" for name in ("wandb", "mlflow", "swanlab")} | {"gpu_monitoring": "monitor_gpus"}

@@ -17,13 +17,14 @@ _GYM = "env.nemo_gym"
 _GYM_CHECKOUT = "3rdparty/Gym-workspace/Gym"
 _TURNS = "grpo.max_rollout_turns"
 _ENOUGH_TURNS = 10_000
+_POLICY_OVERRIDE = "policy_model is Ramet's gateway, so set this under policy.generation or policy.tokenizer"
 _DEADLINE = "async_rl.rollout_failure.nemo_gym.rollout_timeout_s"
 
 
 def translate(draft: Draft) -> None:
     if draft.get("env.vf"):
         used = _verifiers(draft)
-    elif draft.get(_GYM) and draft.get("env.should_use_nemo_gym", True):
+    elif draft.get("env.should_use_nemo_gym", draft.get(_GYM)):
         used = _gym(draft)
     else:
         used = _own(draft)
@@ -71,6 +72,7 @@ def _gym(draft: Draft) -> list[str]:
     if (seconds := draft.get(_DEADLINE)) is not None:
         draft.derive(f"{_GYM}.timeout_s", seconds)
         draft.derive(f"{_GYM}.group_timeout_s", seconds, _DEADLINE)
+    draft.lose(f"{_GYM}.common_overrides.{POLICY}", _POLICY_OVERRIDE)
     key = f"{_GYM}.common_inherited_overlays"
     if isinstance(names := draft.get(key), list) and POLICY in names:
         draft.derive(key, _without_policy(names), key)
@@ -108,9 +110,13 @@ def _located(draft: Draft, paths: list[Any]) -> list[Any]:
 
 
 def _shard(draft: Draft, shard: Any) -> Any:
-    if isinstance(shard, dict) and isinstance(paths := shard.get("config_paths"), list):
+    if not isinstance(shard, dict):
+        return shard
+    if isinstance(overrides := shard.get("overrides"), dict) and POLICY in overrides:
+        draft.to_do.append(f"{_GYM}.shards: {shard.get('name')} overrides {POLICY} in vain; {_POLICY_OVERRIDE}")
+    if isinstance(paths := shard.get("config_paths"), list):
         shard = shard | {"config_paths": _located(draft, paths)}
-    if isinstance(shard, dict) and isinstance(names := shard.get("inherited_overlays"), list):
+    if isinstance(names := shard.get("inherited_overlays"), list):
         shard = shard | {"inherited_overlays": _without_policy(names)}
     return shard
 

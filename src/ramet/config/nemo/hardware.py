@@ -2,7 +2,7 @@
 
 from ramet.config.nemo import learner
 from ramet.config.nemo.draft import Draft
-from ramet.config.nemo.table import Kind
+from ramet.config.nemo.table import RULES, Kind
 from ramet.errors import ConfigError
 
 _GENERATION = "policy.generation"
@@ -38,6 +38,7 @@ def _limits(draft: Draft) -> None:
     for name in ("temperature", "top_p", "top_k"):
         if draft.get(f"{_GENERATION}.val_{name}") == draft.get(f"{_GENERATION}.{name}"):
             draft.needless("validation samples as training does", f"{_GENERATION}.val_{name}")
+    draft.lose(f"{_GENERATION}.val_top_k", RULES[f"{_GENERATION}.val_top_k"].reason)
 
 
 def _sampler(draft: Draft, nodes: int, per_node: int) -> int:

@@ -1,5 +1,6 @@
 """The model, the optimiser's schedule and LoRA, from whichever of NeMo RL's learners the recipe uses."""
 
+import fnmatch
 from typing import Any
 
 from ramet.config.nemo.draft import Draft, as_key
@@ -15,6 +16,7 @@ _MEGATRON_LAYERS = {
     "linear_fc1": ["gate_proj", "up_proj"],
     "linear_fc2": ["down_proj"],
 }
+_USUAL_LAYERS = [layer for layers in _MEGATRON_LAYERS.values() for layer in layers]
 
 
 def in_use(draft: Draft) -> str:
@@ -54,7 +56,8 @@ def _chat_template(draft: Draft) -> None:
     template = draft.given.get(as_key(key), "default")
     if template is None:
         draft.derive("policy.tokenizer.use_chat_template", False, key)
-    elif template == "default":
+        draft.differences.append("Without a chat template, blank lines stand between a prompt's messages.")
+    elif str(template).lower() == "default":
         draft.needless("it is the model's own", key)
     elif str(template).endswith(".jinja"):
         draft.derive(key, draft.path(template), key)
@@ -68,13 +71,19 @@ def _lora(draft: Draft, section: str) -> None:
         return
     draft.derive("policy.lora.dim", draft.get(f"{section}.dim", 8), f"{section}.dim", f"{section}.enabled")
     draft.derive("policy.lora.alpha", draft.get(f"{section}.alpha", 32), f"{section}.alpha")
-    names = None if draft.get(f"{section}.match_all_linear") else draft.get(f"{section}.target_modules")
+    key, match_all = f"{section}.target_modules", f"{section}.match_all_linear"
+    names = None if draft.get(match_all) else draft.get(key)
     if isinstance(names, list):
-        last = [str(name).rpartition(".")[2].strip("*") for name in names]
-        names = [layer for name in last for layer in _MEGATRON_LAYERS.get(name, [name])]
-    draft.derive(
-        "policy.lora.target_modules", names or None, f"{section}.target_modules", f"{section}.match_all_linear"
-    )
+        patterns = [str(name).removeprefix("*.") for name in names]
+        if any("." in pattern or ("*" in pattern and not _layers(pattern)) for pattern in patterns):
+            draft.lose(key, "layers are chosen by the end of their name, in every block; check policy.lora")
+        names = list(dict.fromkeys(layer for each in patterns for layer in _layers(each.rpartition(".")[2])))
+    draft.derive("policy.lora.target_modules", names or None, key, match_all)
+
+
+def _layers(pattern: str) -> list[str]:
+    fused = [layer for name in fnmatch.filter(_MEGATRON_LAYERS, pattern) for layer in _MEGATRON_LAYERS[name]]
+    return fnmatch.filter(_USUAL_LAYERS, pattern) + fused or ([] if "*" in pattern else [pattern])
 
 
 def _megatron_optimizer(draft: Draft) -> None:
@@ -83,7 +92,12 @@ def _megatron_optimizer(draft: Draft) -> None:
     if draft.get(clip) is not None:
         draft.needless(f"Megatron reads {clip}", "policy.max_grad_norm")
         draft.derive("policy.max_grad_norm", draft.get(clip) or None, clip)
-    if draft.get(f"{MEGATRON}.optimizer.weight_decay", 0.01):
+    start, end = (f"{MEGATRON}.scheduler.{name}_weight_decay" for name in ("start", "end"))
+    own = f"{MEGATRON}.optimizer.weight_decay"
+    # Megatron's scheduler overwrites the optimiser's weight decay at every step.
+    decay = draft.get(end, draft.get(own, 0.01))
+    draft.derive("policy.optimizer.weight_decay", decay, own, end, *([start] if draft.get(start) == decay else []))
+    if decay:
         draft.differences.append("Weight decay acts on every parameter, where Megatron spares biases and norms.")
 
 
@@ -121,12 +135,13 @@ def _as_schedule(entries: list[Any], peak: float) -> tuple[dict[str, Any], int]:
     """Our schedule's keys, and the step at which the recipe's ends. Raises for one that is not of our shape."""
     stages = [(each["name"].rpartition(".")[2], each.get("kwargs") or {}) for each in entries if "name" in each]
     milestones: list[int] = next((each["milestones"] for each in entries if "milestones" in each), [])
-    warmup = 0
+    warmup = decay_start = 0
     name, first = stages[0] if stages else ("", {})
     if name == "LinearLR" and first.get("start_factor", 1 / 3) <= first.get("end_factor", 1) == 1:
         stages = stages[1:]
-        warmup = milestones[0] if milestones else first.get("total_iters", 5)
-        warmup = 0 if first.get("start_factor") == 1 and len(stages) == 1 and stages[0][0] == "ConstantLR" else warmup
+        ramp = first.get("total_iters", 5)
+        decay_start = milestones[0] if milestones else ramp
+        warmup = 0 if first.get("start_factor") == 1 else min(ramp, decay_start)
     decay: dict[str, Any]
     match stages:
         case [] | [("ConstantLR", {"factor": 1})]:
@@ -137,7 +152,7 @@ def _as_schedule(entries: list[Any], peak: float) -> tuple[dict[str, Any], int]:
             decay = {"name": "linear", "min_lr_ratio": end}
         case _:
             raise ValueError(stages)
-    return {"warmup_steps": warmup, **decay}, warmup + length
+    return {"warmup_steps": warmup, **decay}, decay_start + length
 
 
 def _ratio(floor: float, peak: float) -> float:
@@ -146,4 +161,6 @@ def _ratio(floor: float, peak: float) -> float:
 
 def _compare_length(draft: Draft, length: Any) -> None:
     if length is not None:
-        draft.differences.append(f"The learning rate falls until the run's last step, and there until step {length}.")
+        draft.differences.append(
+            f"The learning rate falls from the warm-up's end to the run's last step; NeMo RL's, to step {length}."
+        )

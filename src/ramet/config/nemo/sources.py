@@ -61,6 +61,8 @@ class _Source:
             self.lose("dataset_name", "NeMo RL prepares these rows in code; save them as a file, and give its path")
             return {"path": MISSING}
         dataset, split, prompt, answer = _NAMED[self.take("dataset_name")]
+        if name == "AIME2024" and self.get("repeat") is None:
+            self._draft.differences.append("Each AIME2024 problem is there once, where NeMo RL repeats it 16 times.")
         columns = {"prompt": prompt, "expected_answer": answer}
         return {"dataset": dataset, "split": self.take("split", split), "columns": columns}
 

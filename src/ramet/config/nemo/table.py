@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
+_NOTHING: Sequence[Any] = (False, "", [], {})
+
 
 class Kind(Enum):
     MOVED = auto()
@@ -29,7 +31,7 @@ class Rule:
     kind: Kind
     target: str = ""
     reason: str = ""
-    neutral: Sequence[Any] = (False, "", [], {})
+    neutral: Sequence[Any] = _NOTHING
 
 
 def _moved(target: str) -> Rule:
@@ -42,11 +44,11 @@ def _derived(target: str) -> Rule:
 
 
 def _lost(reason: str, *neutral: Any) -> Rule:
-    return Rule(Kind.LOST, "", reason, neutral) if neutral else Rule(Kind.LOST, "", reason)
+    return Rule(Kind.LOST, "", reason, neutral or _NOTHING)
 
 
 def _minor(reason: str, *neutral: Any) -> Rule:
-    return Rule(Kind.MINOR, "", reason, neutral) if neutral else Rule(Kind.MINOR, "", reason)
+    return Rule(Kind.MINOR, "", reason, neutral or _NOTHING)
 
 
 def _needless(reason: str) -> Rule:
@@ -62,6 +64,7 @@ _POLICY_ENTRY = "env.nemo_gym.policy_model.responses_api_models"
 _FAILURE = "async_rl.rollout_failure"
 _LEARNERS = "policy.{dtensor_cfg,dtensor_v2_cfg,automodel_cfg,megatron_cfg}"
 _LAG = "grpo.max_trajectory_age_steps"
+_GATEWAY = _needless("policy_model is Ramet's gateway")
 _AS_FLAGS = _minor(f"give what is still needed as flags, in {_VLLM}.extra_cli_args", {})
 
 _ALGORITHM = {
@@ -73,6 +76,8 @@ _ALGORITHM = {
     "grpo.calculate_advantages_on_gpu": _needless("advantages take no time worth moving"),
     "grpo.{reward_scaling,reward_shaping,length_penalty}": _moved("shaping."),
     "grpo.{invalid_tool_call_advantage,malformed_thinking_advantage}": _moved("shaping."),
+    "grpo.penalize_invalid_tool_call": _derived("shaping.invalid_tool_call_advantage"),
+    "grpo.penalize_malformed_thinking": _derived("shaping.malformed_thinking_advantage"),
     "grpo.length_bonus": _moved("shaping.length_penalty"),
     "grpo.{length_penalty,length_bonus}.verbose": _needless("each stage's change is saved with its rollout"),
     "reward_penalties": _moved("shaping."),
@@ -125,7 +130,12 @@ _LEARNER = {
     _MEGATRON + ".scheduler.lr_warmup_iters": _moved("policy.scheduler.warmup_steps"),
     _MEGATRON + ".scheduler.lr_warmup_init": _lost("the warm-up rises from lr / warmup_steps"),
     _MEGATRON + ".scheduler.{lr_decay_style,lr_decay_iters}": _derived("policy.scheduler.name"),
-    _MEGATRON + ".scheduler.weight_decay_incr_style": _lost("weight decay is constant", "constant"),
+    _MEGATRON + ".scheduler.end_weight_decay": _derived("policy.optimizer.weight_decay"),
+    _MEGATRON + ".scheduler.{start_weight_decay,weight_decay_incr_style}": _lost(
+        "weight decay is constant", "constant"
+    ),
+    _MEGATRON + ".scheduler.override_opt_param_scheduler": _needless("the schedule is always the config's"),
+    _MEGATRON + ".scheduler": _lost("policy.scheduler has only a warm-up in steps, and one kind of decay"),
     _MEGATRON + ".freeze_moe_router": _lost("in a mixture of experts, the router is trained too"),
     _MEGATRON + ".{moe_router_load_balancing_type,moe_router_bias_update_rate,moe_aux_loss_coeff}": _lost(
         "experts are not balanced", "none", 0
@@ -138,7 +148,9 @@ _LEARNER = {
     _LEARNERS + ".{context_parallel_size,pipeline_parallel_size,pipeline_model_parallel_size}": (
         _minor("there is no context or pipeline parallelism, so those GPUs join data_parallel_size", 1)
     ),
-    _LEARNERS: _minor("it tunes NeMo RL's learner; ours has policy.dtensor_v2_cfg"),
+    _LEARNERS + "{,.sequence_parallel,.custom_parallel_plan,.env_vars}": _minor(
+        "it tunes NeMo RL's learner; ours has policy.dtensor_v2_cfg"
+    ),
     _DTENSOR + "._v2": _needless("there is one sharded learner"),
     _MEGATRON + ".{mtp_num_layers,mtp_loss_scaling_factor}": _lost("there is no multi-token prediction"),
     _LORA + "{,.enabled,.dim,.alpha,.target_modules,.match_all_linear}": _derived("policy.lora"),
@@ -178,10 +190,14 @@ _SAMPLER = {
         *("hermes", "llama3_json", "qwen3_coder", "qwen3_xml"),
     ),
     _VLLM + ".http_server_serving_chat_kwargs.chat_template": _lost("save it as policy.tokenizer.chat_template's file"),
+    _VLLM + ".http_server_serving_chat_kwargs.{,default_}chat_template_kwargs": _moved(
+        "policy.tokenizer.chat_template_kwargs"
+    ),
     _VLLM + ".{async_engine,expose_http_server,skip_tokenizer_init,http_server_serving_chat_kwargs}": _needless(
         "vLLM sees only token ids, and the gateway serves chats"
     ),
     _VLLM + ".{use_deep_gemm,num_first_layers_in_bf16,num_last_layers_in_bf16}": _needless("sampling is not in FP8"),
+    _VLLM + ".{enable_vllm_metrics_logger,vllm_metrics_logger_interval}": _minor("vLLM's own metrics are not logged"),
     _VLLM: _AS_FLAGS,
 }
 
@@ -210,9 +226,7 @@ _DATA = {
 _ENVIRONMENTS = {
     "env.should_use_nemo_gym": _needless("Gym is used if there is an env.nemo_gym"),
     "env.should_mask_flagged_samples": _lost("a rollout with mask_sample is never scored", True),
-    "env.{use_genrm_compare,genrm_agent_names,genrm_compare_server_name}": _lost(
-        "only a server that compares in /verify works as it is; otherwise add a judge under judges"
-    ),
+    "env.{use_genrm_compare,genrm_agent_names,genrm_compare_server_name}": _derived("judges"),
     "env.{math,math_default}.num_workers": _needless("`type: math` starts its own workers"),
     "env.{math,math_default}.{math_verify_impl,verifier_type}": _lost(
         "`type: math` grades with math-verify", "hf_math_verify", "math"
@@ -225,13 +239,19 @@ _ENVIRONMENTS = {
         "venvs are cached by their requirements, or given as env.nemo_gym.venv"
     ),
     "env.nemo_gym.{default_host,use_absolute_ip,head_server}": _needless("Gym's servers stay on loopback"),
+    "env.nemo_gym.{error_on_almost_servers,model_endpoint_readiness_timeout_seconds}": _minor(
+        "Ramet checks and awaits Gym's entries in its own way"
+    ),
+    "env.nemo_gym.dry_run": _lost("`ramet check` tries a config without training"),
     "env.nemo_gym.{global_aiohttp_connector_limit,global_aiohttp_connector_limit_per_host}": _needless(
         "env.nemo_gym.max_concurrency limits the episodes"
     ),
     _POLICY_ENTRY + ".vllm_model.{,extra_body.}chat_template_kwargs": _moved("policy.tokenizer."),
     _POLICY_ENTRY + ".vllm_model.uses_reasoning_parser": _moved("policy.generation.parse_reasoning"),
     _POLICY_ENTRY + ".vllm_model.extra_body": _lost("sampling follows policy.generation alone"),
-    _POLICY_ENTRY: _needless("policy_model is Ramet's gateway"),
+    _POLICY_ENTRY + ".vllm_model.{entrypoint,host,port,num_workers,return_token_id_information}": _GATEWAY,
+    _POLICY_ENTRY + ".vllm_model.{base_url,api_key,model}": _GATEWAY,
+    _POLICY_ENTRY: _lost("policy_model is Ramet's gateway, which has no such setting", {}),
 }
 
 _INNERMOST_CHOICE = re.compile(r"\{([^{}]*)\}")
