@@ -159,6 +159,26 @@ def test_the_terms_of_an_advantage_lead_to_the_saved_one(tmp_path, estimator):
     assert worked_out == pytest.approx([each["advantage"] for each in rollouts], rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    "change", [{"adv_estimator": {"normalize_rewards": False}}, {"advantage_clip_high": 0}], ids=str
+)
+def test_no_terms_are_given_for_advantages_from_before_a_change_of_settings(run, viewer, change):
+    run.train(pair("Q"))
+    run.config["grpo"] |= change
+    run.resume(run.checkpoint())
+    detail = viewer.ask("group", file=FIRST, id="train-0")
+
+    assert (detail["estimator"], "baseline" in detail["rollouts"][0]) == (None, False)
+
+
+def test_a_turns_own_advantage_leaves_the_terms_in_place(run, viewer):
+    run.train(pair("Q", "ok"))
+    first, second = map(json.loads, (path := run.path / "rollouts" / FIRST).read_text().splitlines())
+    path.write_text(f"{json.dumps(first | {'turn_advantages': [-5], 'advantage': [-5, -5]})}\n{json.dumps(second)}\n")
+
+    assert [each["baseline"] for each in viewer.ask("group", file=FIRST, id="train-0")["rollouts"]] == [0, 1]
+
+
 def test_tokens_have_their_text_and_a_character_of_several_is_whole(run, viewer):
     run.train([answered("Q", "é語🙂!<|im_end|>", 1.0), branching("Q", 0.0)])
     plain, branched = viewer.ask("group", file=FIRST, id="train-0")["rollouts"]

@@ -161,11 +161,12 @@ def test_a_rollout_shows_calls_beside_results_and_branches_and_shaded_tokens(pag
 def test_the_credit_names_each_stage_a_clip_and_the_scores_of_a_genrm(page, tmp_path):
     run = WrittenRun(tmp_path / "run", advantage_clip_high=0.5)
     verdict = {"response_i": 1, "response_j": 0, "judge_idx": 0, "score_1": 2, "score_2": 5, "ranking": 6}
+    tie = verdict | {"score_1": 5, "ranking": 4}
     rewards = {"good": (5.0, {"length_penalty": -1.0}), "poor": (2.0, {"length_penalty": 0.0})}
-    run.train([answered("Q", answer, *each, verdicts={"genrm": [verdict]}) for answer, each in rewards.items()])
+    run.train([answered("Q", answer, *each, verdicts={"genrm": [verdict, tie]}) for answer, each in rewards.items()])
     with viewing(run.path) as viewer:
         page.goto(f"{viewer.url}/{FIRST_GROUP}")
-        expect(page.locator(".verdict")).to_have_text(["2:5"])
+        expect(page.locator(".verdict")).to_have_text(["2:5, 5:5 (4)"])
         headings, best, _ = cells(page.locator("table.credit"))
         assert list(zip(headings, best, strict=True))[3:] == [
             ("Raw reward", "5"),
@@ -180,6 +181,55 @@ def test_the_credit_names_each_stage_a_clip_and_the_scores_of_a_genrm(page, tmp_
         expect(page.get_by_role("button", name="Row 0 of rows.jsonl")).to_be_visible()
         press(page, "?", "Enter")
         expect(page.locator("dialog")).to_be_hidden()
+
+
+def test_close_rewards_are_told_apart_and_the_keyboard_keeps_its_place(page, run, url):
+    close = [answered("Q", "a" * 1502, 100.25, verdicts={"tests": ["passed"]}), answered("Q", "b", 100.0)]
+    run.train(close, [answered("Q", "a", 0.7)] * 3, pair("Q"))
+    page.goto(f"{url}#view=groups&least=0.7")
+    expect(page.locator(".tally b")).to_have_text("2 groups")
+    page.get_by_role("link", name="Groups").click()
+    press(page, "Home", "Enter")
+    expect(page.locator(".credit tbody tr").first).to_contain_text("100.25" + "100" + "0.177" + "+1.41")
+    page.get_by_text("details", exact=True).click()
+    expect(page.locator(".facts")).to_contain_text("passed")
+    press(page, "t")
+    page.locator(".text.tokens").first.press("End")
+    expect(page.locator(".token.current")).to_have_attribute("data-place", "1501")
+    press(page, "t")
+
+    page.get_by_text("The whole row").press("Enter")
+    press(page, "j")
+    expect(page.locator("h1")).to_have_text("train-1")
+    expect(page.get_by_text("The whole row")).to_be_focused()
+    expect(page.locator(".prompt .facts")).to_be_visible()
+    expect(page.locator(".credit tbody tr").first).to_contain_text("0.70.7\N{EN DASH}0")
+
+    page.route("**/api/*", lambda route: route.abort())
+    look_again(page)
+    expect(page.locator("#status")).to_have_text("Out of date")
+    expect(page.locator(".rollout")).to_have_count(1)
+    press(page, "k")
+    expect(page.locator(".upper .empty")).to_be_visible()
+    page.unroute_all()
+    look_again(page)
+    expect(page.locator(".rollout")).to_have_count(2)
+
+
+def test_a_count_falls_to_0_and_a_fault_in_drawing_is_said_and_outlived(page, run, url):
+    run.train([answered("Q", "no", 0.0)] * 2)
+    run.train(pair("Q"))
+    (comparison := run.path / "comparison.json").write_text('{"all": null}')
+    page.goto(f"{url}#find=main/prompts/no_signal&scale=log")
+    expect(page.locator("#notices")).to_contain_text("no longer up to date")
+    press(page, "3")
+    expect(page.locator("a.row")).to_have_count(2)
+    comparison.unlink()
+    press(page, "1")
+    page.reload()
+    expect(page.locator(".latest")).to_have_text("0")
+    page.get_by_label("Steps").fill("1")
+    expect(page.locator(".latest")).to_have_text("1")
 
 
 def test_the_page_follows_a_run_from_before_its_first_step_through_a_resume(page, run, url):
@@ -214,7 +264,7 @@ def test_runs_and_environments_are_compared_and_a_finding_leads_to_its_steps(pag
         page.go_back()
         area = page.locator('[data-metric="env/a/reward"] .area')
         area.drag_to(area, source_position={"x": 10, "y": 50}, target_position={"x": 150, "y": 50})
-        expect(page.locator(".toolbar button.chosen")).to_have_text(re.compile(r"Steps 1-[2-7]"))
+        expect(page.get_by_label("Steps")).to_have_value(re.compile(r"1-[2-7]"))
 
         finding = page.locator(".warnings .finding", has_text="No reward spread")
         finding.get_by_text("Its curve").click()

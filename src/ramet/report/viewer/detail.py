@@ -5,45 +5,63 @@ from typing import Any
 
 import numpy as np
 
+from ramet.records import Score
 from ramet.report.viewer.tail import parsed
 from ramet.report.viewer.tokens import Vocabulary
-from ramet.rewards.advantages import baselines, deviations
+from ramet.rewards.advantages import baselines, deviations, rollout_advantages
+from ramet.rewards.settings import EstimatorSettings
 
 _DIGITS = 4
+_TERM_DIGITS = 12
 
 
 def group_detail(data: bytes, group_id: str, config: Mapping[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
     lines = (parsed(text) for text in data.split(b"\n") if text)
     rollouts = [line for line in lines if isinstance(line, dict) and line.get("group_id") == group_id]
-    estimator = (config.get("grpo") or {}).get("adv_estimator") or {}
-    _add_terms(rollouts, estimator)
+    estimator = _add_terms(rollouts, config.get("grpo") or {})
     rows = [rollout.pop("row", None) for rollout in rollouts]
     for rollout in rollouts:
         rollout["turns"] = list(_turns(rollout["turns"], vocabulary))
     return {
         "row": next(iter(rows), None),
         "rollouts": rollouts,
-        "estimator": estimator.get("name"),
+        "estimator": estimator,
         "tokenizer_problem": vocabulary.problem,
     }
 
 
-def _add_terms(rollouts: list[dict[str, Any]], estimator: Mapping[str, Any]) -> None:
-    """The run saves only the advantage, so its baseline and deviation are worked out again, by the same functions."""
+def _add_terms(rollouts: list[dict[str, Any]], grpo: Mapping[str, Any]) -> str | None:
+    """The run saves only the advantage, so its terms are worked out again, by the same functions.
+
+    Gives the estimator's name, or None if its settings do not lead to the saved advantages: a resume may change them.
+    """
+    settings = EstimatorSettings.model_construct(**grpo.get("adv_estimator") or {})
     scored = [rollout for rollout in rollouts if rollout.get("reward") is not None]
-    is_grpo = estimator.get("name") == "grpo"
-    centres = is_grpo or (estimator.get("name") == "reinforce_plus_plus" and estimator.get("minus_baseline"))
+    is_grpo = settings.name == "grpo"
+    centres = is_grpo or (settings.name == "reinforce_plus_plus" and settings.minus_baseline)
     if not centres or all(rollout.get("advantage") is None for rollout in scored):
-        return
+        return settings.name
     rewards = np.array([rollout["reward"] for rollout in scored], dtype=np.float64)
+    [estimates] = rollout_advantages(settings, [[Score(reward) for reward in rewards]])
+    low, high = grpo.get("advantage_clip_low"), grpo.get("advantage_clip_high")
+    clipped = estimates.clip(-np.inf if low is None else low, high)
+    if is_grpo and not all(map(_agrees, scored, clipped)):
+        return None
     terms = {
-        "baseline": baselines(rewards, leave_one_out=is_grpo and bool(estimator.get("use_leave_one_out_baseline")))
+        "baseline": baselines(rewards, leave_one_out=is_grpo and settings.use_leave_one_out_baseline),
+        "estimate": estimates,
     }
-    if is_grpo and estimator.get("normalize_rewards"):
-        terms["deviation"] = deviations(rewards, leave_one_out=bool(estimator.get("use_leave_one_out_std")))
+    if is_grpo and settings.normalize_rewards:
+        terms["deviation"] = deviations(rewards, leave_one_out=settings.use_leave_one_out_std)
     for name, values in terms.items():
         for rollout, value in zip(scored, values.tolist(), strict=True):
-            rollout[name] = value
+            rollout[name] = round(value, _TERM_DIGITS)
+    return settings.name
+
+
+def _agrees(rollout: Mapping[str, Any], advantage: float) -> bool:
+    overridden = any(own is not None for own in rollout["turn_advantages"])
+    return overridden or rollout["advantage"] is None or np.allclose(rollout["advantage"], advantage)
 
 
 def _turns(turns: list[dict[str, Any]], vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:

@@ -65,7 +65,7 @@ class Chart {
     const drawable = (each) => (this.isLog ? { ...each, points: each.points.filter((point) => point.y > 0) } : each);
     this.series = series.map(drawable).filter((each) => each.points.length);
     this.options = options;
-    const latest = this.series.filter((each) => each.split === this.series[0].split);
+    const latest = series.filter((each) => each.points.length && each.split === this.series[0].split);
     fill(
       this.latest,
       latest.length <= LATEST_UP_TO &&

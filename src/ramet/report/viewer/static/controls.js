@@ -28,6 +28,7 @@ function textControl(name, label, attributes = {}) {
 }
 
 const searchControl = (name, label) => textControl(name, label, { type: "search", class: "wide" });
+const stepsControl = (name) => textControl(name, "Steps", { size: 6, title: "A step, or a range such as 10-20" });
 
 /** `choices` gives [value, text] pairs, beside the default that `label` names. */
 function choiceControl(name, label, choices) {

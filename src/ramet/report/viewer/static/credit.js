@@ -13,34 +13,35 @@ function badgesOf(rollout) {
   return [...names, rollout.turns.some((turn) => turn.dropped) && "branched"].filter(Boolean).map(badge);
 }
 
-/** What the estimator gives from the group alone, if that is known. */
-function estimateOf({ reward, baseline, deviation }) {
-  if (!isNumber(baseline)) return null;
-  return deviation > 0 ? (reward - baseline) / (deviation + 1e-6) : reward - baseline;
-}
+/** `estimate` is what the estimator gives from the group alone. */
+const isAltered = (rollout) => Math.abs(rollout.estimate - (advantageOf(rollout) ?? NaN)) > 1e-4;
 
-const isAltered = (rollout) =>
-  isNumber(estimateOf(rollout)) &&
-  isNumber(advantageOf(rollout)) &&
-  Math.abs(estimateOf(rollout) - advantageOf(rollout)) > 1e-4;
+/** Enough to tell the rewards apart, which is all that an advantage rests on. */
+function rewardDigits(rollouts) {
+  const extra = (field) => {
+    const [low, high] = extent(rollouts.map((rollout) => rollout[field]).filter(isNumber));
+    return high > low ? Math.floor(Math.log10(Math.max(-low, high) / (high - low))) : 0;
+  };
+  return 3 + clamp(Math.max(extra("raw_reward"), extra("reward")), 0, 5);
+}
 
 /** The table's columns as [heading, a rollout's text, class]. A stage that this group did not go through has none. */
 function creditColumns(rollouts) {
   const keysOf = (field) => distinct(rollouts.flatMap((rollout) => Object.keys(rollout[field] ?? {})));
   const has = (field) => rollouts.some((rollout) => isNumber(rollout[field]));
-  const stages = keysOf("shaping");
+  const [stages, digits] = [keysOf("shaping"), rewardDigits(rollouts)];
   return [
     ...keysOf("raw_components").map((name) => [
       name,
-      (rollout) => number(valueIn(rollout.raw_components, name)),
+      (rollout) => number(valueIn(rollout.raw_components, name), digits),
       "faint",
     ]),
-    ["Raw reward", (rollout) => number(rollout.raw_reward), "strong"],
-    ...stages.map((name) => [`+ ${name}`, (rollout) => signed(valueIn(rollout.shaping, name))]),
-    stages.length && ["= Reward", (rollout) => number(rollout.reward), "strong"],
-    has("baseline") && ["− Baseline", (rollout) => number(rollout.baseline)],
-    has("deviation") && ["÷ Deviation", (rollout) => number(rollout.deviation)],
-    rollouts.some(isAltered) && ["= Estimate", (rollout) => signed(estimateOf(rollout))],
+    ["Raw reward", (rollout) => number(rollout.raw_reward, digits), "strong"],
+    ...stages.map((name) => [`+ ${name}`, (rollout) => signed(valueIn(rollout.shaping, name), digits)]),
+    stages.length && ["= Reward", (rollout) => number(rollout.reward, digits), "strong"],
+    has("baseline") && ["− Baseline", (rollout) => number(rollout.baseline, digits)],
+    has("deviation") && ["÷ Deviation", (rollout) => number(rollout.deviation || null)],
+    rollouts.some(isAltered) && ["= Estimate", (rollout) => signed(rollout.estimate)],
   ].filter(Boolean);
 }
 
@@ -99,6 +100,8 @@ function creditTable(rollouts, picked, pick) {
 
 function creditNote({ rollouts, estimator }) {
   if (rollouts.every((rollout) => advantageOf(rollout) === null)) return null;
+  if (!estimator)
+    return "These advantages do not follow from config.yaml, as when a resume has changed the estimator or the clipping. Their baseline is therefore not shown.";
   if (estimator === "gdpo")
     return "gdpo normalises each component within the group, and their weighted sum over the whole step.";
   if (estimator === "reinforce_plus_plus") return "reinforce_plus_plus normalises over all the tokens of the step.";
@@ -131,8 +134,10 @@ function verdictTable(judge, verdicts, rollouts) {
   const judged = rollouts.filter(({ index }) =>
     verdicts.some((verdict) => verdict.response_i === index || verdict.response_j === index),
   );
-  const said = (verdict) =>
-    isNumber(verdict.score) ? number(verdict.score) : `${number(verdict.score_1, 2)}:${number(verdict.score_2, 2)}`;
+  const said = ({ score, score_1: first, score_2: second, ranking }) =>
+    isNumber(score)
+      ? number(score)
+      : `${number(first, 2)}:${number(second, 2)}${first === second ? ` (${number(ranking, 2)})` : ""}`;
   const cell = (first, second) => {
     const found = byPair.get(`${first.index} ${second.index}`);
     if (!found) return el("td.faint", first === second ? "" : "·");
@@ -141,11 +146,7 @@ function verdictTable(judge, verdicts, rollouts) {
       "--tint": lead > 0 ? "var(--good)" : "var(--bad)",
       "--shade": percent(Math.sqrt(Math.abs(lead)) * 0.5),
     };
-    return el(
-      "td.verdict",
-      { style, title: found.map((verdict) => JSON.stringify(verdict)).join("\n") },
-      found.map(said).join(", "),
-    );
+    return el("td.verdict", { style }, found.map(said).join(", "));
   };
   const rows = judged.map((first) =>
     el(
@@ -156,7 +157,7 @@ function verdictTable(judge, verdicts, rollouts) {
   );
   const scale = isNumber(verdicts[0].score)
     ? "1 says that A is far better, and 7 that B is."
-    : "The scores of A and B, from 1 to 5.";
+    : "The scores of A and B, from 1 to 5. A tie has its ranking, from 1 for A to 6 for B.";
   return el(
     "section.verdicts",
     table("table", [el("th", "A \\ B"), judged.map(({ index }) => el("th", `#${index}`))], rows),

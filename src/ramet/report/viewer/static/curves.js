@@ -25,6 +25,12 @@ function filterOf(run, metric) {
   return label === undefined ? {} : { [kind]: label };
 }
 
+/** An environment's count of an outcome is saved only where it is not 0. */
+function valueAt(line, metric) {
+  const env = line.split === "train" && /^(env\/.+)\/prompts\/\w+$/.exec(metric)?.[1];
+  return line[metric] ?? (env && isNumber(line[`${env}/num_rollouts`]) ? 0 : null);
+}
+
 function seriesOf(compared, metric) {
   const zoom = rangeOf(route.zoom);
   return compared.flatMap((run) => {
@@ -32,8 +38,9 @@ function seriesOf(compared, metric) {
     let seconds = 0;
     for (const line of run.metrics.lines) {
       seconds += line.seconds ?? 0;
-      if (!isNumber(line[metric]) || !inRange(line.step, zoom)) continue;
-      points[line.split]?.push({ x: route.axis === "time" ? seconds : line.step, y: line[metric], step: line.step });
+      const y = valueAt(line, metric);
+      if (!isNumber(y) || !inRange(line.step, zoom)) continue;
+      points[line.split]?.push({ x: route.axis === "time" ? seconds : line.step, y, step: line.step });
     }
     // A validation takes so much longer than a step that it would flatten the curve.
     if (metric === "seconds" && points.train.length) points.validation = [];
@@ -113,11 +120,6 @@ function smoothingControl() {
 const smoothingWeight = () =>
   preferences.smoothing ?? (comparedRuns().some((run) => run.linesOf("train").length > 100) ? 0.8 : 0);
 
-function zoomControl() {
-  const node = el("button.chosen", { type: "button", onclick: () => go(here({ zoom: null })) });
-  return { node, sync: () => Object.assign(node, { hidden: !route.zoom, textContent: `Steps ${route.zoom} ×` }) };
-}
-
 class CurvesView {
   static title = "Curves";
   charts = new Map();
@@ -133,11 +135,11 @@ class CurvesView {
     const legend = el("span.legend.faint", el("i.solid"), "train", el("i.dashed"), "validation");
     this.toolbar = toolbar(
       searchControl("find", "Find a metric"),
+      stepsControl("zoom"),
       choiceControl("env", "All environments", environments),
       choiceControl("axis", "By step", () => [["time", "By time"]]),
       choiceControl("scale", "Linear scale", () => [["log", "Log scale"]]),
       smoothingControl(),
-      zoomControl(),
       { node: legend, sync: () => (legend.hidden = this.isScores) },
     );
     [this.top, this.enlarged, this.body] = [el("div.stack"), el("div.enlarged"), el("div")];

@@ -34,12 +34,20 @@ function fill(node, ...children) {
 
 const filledWith = new WeakMap();
 
-/** Fills the node only when the key has changed, so that a live update leaves focus and selection alone. */
+const TAB_STOPS = ':is(a, button, input, summary, [tabindex]):not([tabindex="-1"])';
+
+/** Fills the node only when the key has changed. The keyboard then keeps its place, and open sections stay open. */
 function refill(node, key, children) {
   const text = JSON.stringify(key);
   if (filledWith.get(node) === text) return;
-  filledWith.set(node, text);
+  const all = (selector) => [...node.querySelectorAll(selector)];
+  const focused = node.querySelector(":focus-visible");
+  const place = all(TAB_STOPS).indexOf(focused);
+  const opened = all("[open] > summary").map((summary) => summary.textContent);
   fill(node, children());
+  filledWith.set(node, text);
+  for (const summary of all("summary")) if (opened.includes(summary.textContent)) summary.parentNode.open = true;
+  (focused?.isConnected ? focused : all(TAB_STOPS)[place])?.focus({ preventScroll: true });
 }
 
 function table(spec, headings, rows) {

@@ -50,7 +50,7 @@ function number(value, digits = 3) {
   return (value < 0 ? "−" : "") + text;
 }
 
-const signed = (value) => (value > 0 ? "+" : "") + number(value);
+const signed = (value, digits) => (value > 0 ? "+" : "") + number(value, digits);
 
 function duration(seconds) {
   if (seconds < 90) return `${Math.round(seconds)} s`;

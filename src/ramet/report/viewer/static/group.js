@@ -26,7 +26,8 @@ function twinsAmong(rollouts) {
 /** What the tables of credit and verdicts do not show already. */
 function factsOf(rollout) {
   const { verdicts, ...details } = rollout.details ?? {};
-  const isJudged = Object.values(verdicts ?? {}).every(Array.isArray);
+  const isOfJudge = (list) => Array.isArray(list) && list.every((verdict) => isNumber(verdict?.response_i));
+  const isJudged = typeof verdicts === "object" && Object.values(verdicts ?? {}).every(isOfJudge);
   const { metrics, components, shaping, turn_advantages: own, fault } = rollout;
   const facts = {
     metrics,
@@ -38,7 +39,7 @@ function factsOf(rollout) {
   return Object.entries(facts).filter(([, value]) => !isBlank(value));
 }
 
-function rolloutCard(twins, start, asTokens) {
+function rolloutCard(twins, start, asTokens, digits) {
   const [rollout] = twins;
   const facts = factsOf(rollout);
   const advantage = advantageOf(rollout);
@@ -48,7 +49,7 @@ function rolloutCard(twins, start, asTokens) {
     el(
       "header",
       el("b", twins.map(({ index }) => `#${index}`).join(" ")),
-      el("span", el("span.faint", "reward "), number(rollout.reward)),
+      el("span", el("span.faint", "reward "), number(rollout.reward, digits)),
       advantage !== null &&
         el("span", el("span.faint", "advantage "), el("b", { class: signClass(advantage) }, signed(advantage))),
       el("span.badges", badgesOf(rollout)),
@@ -172,14 +173,14 @@ class GroupView {
       rollouts.some((rollout) => rollout.turns.length > 1 || numSampled(rollout) > 150),
     );
     refill(this.cards, [key, asTokens, [...this.picked]], () =>
-      twinsAmong(shown).map((twins) => rolloutCard(twins, this.start, asTokens)),
+      twinsAmong(shown).map((twins) => rolloutCard(twins, this.start, asTokens, rewardDigits(rollouts))),
     );
   }
 
   /** Again whenever the list says that the group has changed, as it does when a resumed run writes its step anew. */
   async load(run, listed) {
     const identity = `${run.name}/${lastGroupKey}`;
-    const asked = `${identity} ${listed?.generation} ${listed?.rewards.length} ${failure}`;
+    const asked = `${identity} ${listed?.generation} ${listed?.rewards.length}`;
     if (asked === this.asked) return;
     this.asked = asked;
     const answer = await ask("group", { run: run.name, file: route.file, id: route.id }).catch((error) => error);
@@ -190,6 +191,8 @@ class GroupView {
     Object.assign(this, { detail, problem, identity, loaded: asked, start: detail && sharedOpening(detail.rollouts) });
     hideTip();
     this.update();
+    // Without an answer, the next update asks again.
+    if (!detail && !(answer instanceof Refusal)) this.asked = null;
   }
 
   showProblem() {

@@ -3,6 +3,7 @@
 const OUTCOMES = ["trained", "no_signal", "failed", "stale", "skipped", "unused"];
 const GROUP_FILTERS = ["q", "split", "env", "set", "outcome", "flag", "steps", "least", "most", "source", "row"];
 const CELLS_SHOWN = 16;
+const ROUNDING = 1e-9;
 
 const FLAG_TEXTS = {
   mixed: "Rewards differ",
@@ -43,8 +44,8 @@ function groupFilter(run) {
     exact.every((name) => group[name] === route[name]) &&
     (!route.row || group.row_index === Number(route.row)) &&
     (!route.flag || (route.flag === "mixed" ? group.high > group.low : group.flags.includes(route.flag))) &&
-    (!isNumber(least) || (group.mean !== null && group.mean >= least)) &&
-    (!isNumber(most) || (group.mean !== null && group.mean <= most)) &&
+    (!isNumber(least) || (group.mean !== null && group.mean >= least - ROUNDING)) &&
+    (!isNumber(most) || (group.mean !== null && group.mean <= most + ROUNDING)) &&
     (!search || search.excerptOf(group) !== null);
 }
 
@@ -134,7 +135,7 @@ class GroupsView {
       choiceControl(name, label, () => choicesOf(facetsOf(currentRun())[name], name === "outcome" ? words : String));
     this.toolbar = toolbar(
       searchControl("q", "Search messages, tool calls and errors"),
-      textControl("steps", "Steps", { size: 6, title: "A step, or a range such as 10-20" }),
+      stepsControl("steps"),
       facet("split", "Both splits"),
       facet("env", "All environments"),
       facet("set", "All sets"),

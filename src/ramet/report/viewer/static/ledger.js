@@ -92,7 +92,7 @@ class LedgerView {
     const values = (name) => distinct(currentRun().ledger.lines.map((line) => line[name]));
     this.toolbar = toolbar(
       searchControl("q", "Search reasons, groups and sources"),
-      textControl("steps", "Steps", { size: 6, title: "A step, or a range such as 10-20" }),
+      stepsControl("steps"),
       choiceControl("env", "All environments", () => choicesOf(values("env"))),
       choiceControl("outcome", "All outcomes", () => choicesOf(values("outcome"), words)),
     );
@@ -141,7 +141,11 @@ class LedgerView {
       ? "No prompt matches."
       : "The ledger is empty. It gains a line for each training prompt when its step ends.";
     this.list.show(lines, ledger.version && whyEmpty, question);
-    fill(this.totals, lines.length && [outcomeBars(lines), outcomeTable(lines), reasonTable(lines)]);
+    refill(
+      this.totals,
+      [question, ledger.version],
+      () => lines.length && [outcomeBars(lines), outcomeTable(lines), reasonTable(lines)],
+    );
     Object.assign(this, { question, version: ledger.version });
   }
 }

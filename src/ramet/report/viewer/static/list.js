@@ -22,7 +22,11 @@ class List {
     this.node = el("div.list", { class: kind }, el("div.row.headings", headings), this.empty, this.scroller);
     new ResizeObserver(() => this.draw()).observe(this.scroller);
     const page = () => Math.floor(this.scroller.clientHeight / rowHeight);
-    const by = (rows) => () => this.select(this.place + rows());
+    // Enter would otherwise go to the link or button that was last used.
+    const by = (rows) => () => {
+      this.scroller.focus();
+      this.select(this.place + rows());
+    };
     this.keys = {
       j: by(() => 1),
       k: by(() => -1),
@@ -30,8 +34,8 @@ class List {
       ArrowUp: by(() => -1),
       PageDown: by(page),
       PageUp: by(() => -page()),
-      Home: () => this.select(0),
-      End: () => this.select(Infinity),
+      Home: by(() => -Infinity),
+      End: by(() => Infinity),
       Enter: () => this.items.length && go(addressOf(this.items[this.place])),
     };
   }

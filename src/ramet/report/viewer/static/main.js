@@ -28,7 +28,13 @@ function render() {
   document.title = `${run.name} · Ramet`;
   showTabs();
   showRuns(run);
-  view.update();
+  try {
+    view.update();
+  } catch (error) {
+    // The loop must outlive it, or the page would look live and stand still.
+    failure = error.message;
+    showStatus(run);
+  }
 }
 
 /** A tab comes back with the filters that it was left with. */
@@ -73,15 +79,12 @@ function showRuns(current) {
       warnings && el("span.badge", { "data-kind": "warning", title: counted(warnings, "warning") }, `${warnings}`),
     );
   };
-  const controls = () => [...byId("runs").querySelectorAll("input, button")];
-  const focused = controls().indexOf(document.activeElement);
   const state = [...runs.values()].map((run) => [
     run.name,
     run.slot,
     run.overview.findings.map((finding) => finding.severity),
   ]);
   refill(byId("runs"), [current.name, state], () => [...runs.values()].map(chip));
-  controls()[focused]?.focus();
 }
 
 function compare(run, isOn) {
@@ -102,7 +105,7 @@ function showStatus(run) {
   const [kind, text] = snapshot
     ? ["still", "Exported"]
     : failure
-      ? ["lost", "Not connected"]
+      ? ["lost", "Out of date"]
       : age < RECENT_S
         ? ["live", `Written ${duration(age)} ago`]
         : ["still", "Watching"];

@@ -43,12 +43,20 @@ function tokenText(turn, advantageAt) {
     const box = current.getBoundingClientRect();
     showTip(box.left, box.bottom - 8, tokenReading(turn, spans[current.dataset.place], advantageAt));
   };
-  node.addEventListener("pointerover", (event) => read(event.target));
+  node.addEventListener("pointermove", (event) => read(event.target));
   node.addEventListener("focus", () => read(current ?? node.firstElementChild));
-  for (const type of ["pointerleave", "blur"]) node.addEventListener(type, () => read(null));
-  node.addEventListener("keydown", ({ key }) => {
-    if (key === "ArrowRight" || key === "ArrowLeft")
-      read(current?.[key === "ArrowRight" ? "nextSibling" : "previousSibling"] ?? current ?? node.firstElementChild);
+  node.addEventListener("blur", () => read(null));
+  // Scrolling to a token by keyboard moves the text from under a pointer that lies still.
+  node.addEventListener("pointerleave", () => node.matches(":focus-visible") || read(null));
+  node.addEventListener("keydown", (event) => {
+    const stride = event.shiftKey ? 10 : 1;
+    const by = { ArrowLeft: -stride, ArrowRight: stride, Home: -Infinity, End: Infinity }[event.key];
+    if (!by) return;
+    event.preventDefault();
+    const place = clamp(Number(current?.dataset.place ?? 0) + by, 0, spans.length - 1);
+    if (place >= TOKENS_SHOWN && more.isConnected) showAll();
+    node.children[place]?.scrollIntoView({ block: "nearest" });
+    read(node.children[place]);
   });
   return fill(node, spans.slice(0, TOKENS_SHOWN).map(tokenOf), more);
 }
