@@ -459,3 +459,9 @@ async_rl: {rollout_failure: {max_backoff_s: 9}}
     }
     for key, place in expected.items():
         assert place in problems[key] and problems[key].endswith("(see `ramet convert`)"), problems[key]
+
+
+def test_a_setting_of_gyms_policy_entry_is_refused_since_it_would_do_nothing(project):
+    entry = "env.nemo_gym.policy_model.responses_api_models.vllm_model"
+    with pytest.raises(ConfigError, match=r"now belongs under policy\.tokenizer\.chat_template_kwargs"):
+        project.train(f"{entry}.chat_template_kwargs.enable_thinking=false")

@@ -69,12 +69,29 @@ def test_an_environment_that_scores_nothing_fails_the_check_and_leaves_its_log(p
     result = check()
     assert result.exit_code == 1 and "prompts of main could be trained on" in result.stderr
     (log,) = project.path.glob("tmp/ramet-check-*/logs/ramet.log")
-    assert str(log.parent) in result.stderr and "KeyError" in log.read_text()
+    assert str(log.parent) in result.stdout and "KeyError" in log.read_text()
 
 
-def test_a_wrong_config_exits_with_2(check):
-    result = check("--static", "sed=1")
-    assert result.exit_code == 2 and "did you mean seed?" in result.stderr
+def test_a_sampler_with_weights_of_its_own_is_checked_too(check):
+    result = check("grpo.max_trajectory_age_steps=2")
+    assert result.exit_code == 0 and "token_mult_prob_error is at most 1.0000" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("reward", "dynamic", "cause"),
+    [("1", True, "dynamic sampling could not fill"), ("None if row['id'] % 6 else len(answer)", False, "ends a run")],
+)
+def test_what_would_end_the_run_fails_the_check(project, check, reward, dynamic, cause):
+    project.use(f"def custom(answer, row):\n  return {reward}")
+    result = check(f"grpo.use_dynamic_sampling={dynamic}")
+    assert result.exit_code == 1 and cause in result.stderr
+
+
+@pytest.mark.parametrize(("change", "cause"), [("sed=1", "did you mean seed?"), ("seed=1", "cannot resume")])
+def test_what_train_would_refuse_exits_with_2(project, check, change, cause):
+    project.train()
+    result = check("--static", change)
+    assert result.exit_code == 2 and cause in result.stderr
 
 
 def test_static_imports_no_torch_and_sees_a_checkpoint(project):

@@ -56,6 +56,21 @@ def test_no_spread_is_found_in_the_environment_that_has_none(project):
     assert found.env == "a/flat" and "mean reward is 0.7" in found.evidence
 
 
+def test_a_dead_environment_is_not_taken_for_a_learned_one(project):
+    project.write_rows("train.jsonl", [{"prompt": f"{n}", "task_source": "ab"[n % 2]} for n in range(64)])
+    project.write(
+        "odd.py",
+        "import ramet\ndef f(answer, row):\n  return ramet.Score(-len(answer), metrics={'total_reward/mean': 1})",
+    )
+    project.configure(env={"a": {"reward": "rewards.py:constant"}, "b": {"reward": "odd.py:f"}})
+    assert finding(project.train("grpo.num_prompts_per_step=64"), "no_spread").env == "a"
+
+
+def test_a_warning_that_has_passed_is_still_told_at_the_end(project, monkeypatch):
+    script_by_row(project, monkeypatch, lambda row, seed: "a" * (seed % 3 * (row >= 15)), 24)
+    assert "- Earlier in the run: No reward spread" in project.train(steps(8), LETTERS).log()
+
+
 def test_a_task_that_has_been_learned_is_no_fault(project, monkeypatch):
     script_by_row(project, monkeypatch, lambda row, seed: "abc" if row >= 6 or seed % 2 else "1", 21)
     run = project.train(steps(7), LETTERS)
@@ -81,7 +96,7 @@ def test_a_huge_learning_rate_collapses_the_entropy(project):
 
 def test_a_sampler_with_other_probabilities(project, monkeypatch):
     script_replies(monkeypatch, ["a", "b"])
-    assert "above 1.05 on 2 of 2 steps" in finding(project.train(), "sampler_mismatch").evidence
+    assert "above 1.05 on 1 of the last 1 steps" in finding(project.train(steps(1)), "sampler_mismatch").evidence
 
 
 def test_weights_that_move_far_within_the_lag(project):
@@ -142,6 +157,13 @@ def test_an_environment_with_few_rows_is_starved_unless_weights_say_so(project):
     found = finding(project.train(large), "starved")
     assert found.env == "rare" and "1 of the 60 prompts" in found.evidence
     assert "Starved" not in project.train(large, "run_dir=meant", "data.train={path: train.jsonl, weight: 1}").log()
+
+
+def test_an_environment_that_the_order_of_the_rows_never_reaches_is_starved(project):
+    project.write_rows("train.jsonl", [{"prompt": f"{n}", "task_source": "ab"[n // 60]} for n in range(120)])
+    project.configure(env={name: {"reward": "rewards.py:noise"} for name in "ab"})
+    run = project.train("grpo={num_prompts_per_step: 30, num_generations_per_prompt: 2}", "data.shuffle=false")
+    assert "set data.shuffle" in finding(run, "starved").advice
 
 
 def test_an_environment_whose_prompts_do_not_fit_is_starved(project):

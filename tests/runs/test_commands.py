@@ -9,7 +9,8 @@ from contextlib import suppress
 import pytest
 from rich.text import Text
 
-from ramet.report.text import printable, sparkline
+from ramet.report.text import sparkline
+from ramet.terminal import printable
 from support.project import command, run_command
 
 VALIDATED = ["data.validation=held-out.jsonl", "grpo={val_at_start: true, val_at_end: true}"]
@@ -72,6 +73,14 @@ def test_torch_is_not_imported_before_it_is_needed(arguments):
     result = subprocess.run([sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "ramet.records" in imported and not imported & {"torch", "transformers", "ray"}
+
+
+def test_an_answer_that_a_library_logs_is_shown_as_text(project, endpoint):
+    endpoint.script = lambda _: "\x1b]0;title\x07"
+    project.ask(endpoint)
+    project.use("import logging\ndef custom(answer, row):\n  logging.getLogger('grader').warning(answer)\n  return 0")
+    result = run_command("eval", project.config)
+    assert r"\x1b]0;title" in result.stderr and "\x1b" not in result.stdout + result.stderr
 
 
 def test_text_for_the_terminal():

@@ -14,7 +14,7 @@ def test_the_quickstart_teaches_its_task(tmp_path):
     before, after = run.column("reward", "validation")
     assert before < 0.4 and after >= 0.9
     assert max(run.column("token_mult_prob_error")) < 1.001
-    assert "Diagnosis: nothing looks wrong." in result.stdout and "warning" not in result.stdout
+    assert "Diagnosis: no warnings." in result.stdout and "warning: " not in result.stdout
 
 
 @pytest.mark.slow

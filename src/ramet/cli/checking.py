@@ -6,19 +6,22 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from ramet.cli.fingerprints import check_settings
 from ramet.cli.inputs import Inputs
 from ramet.cli.run import Run, open_folder, opened
 from ramet.config.load import ConfigSource
 from ramet.data.stream import TaskStream
 from ramet.data.table import Table
-from ramet.loop.checkpoints import Checkpoints
+from ramet.errors import RunError
+from ramet.loop.checkpoints import Checkpoint, Checkpoints
 from ramet.loop.run_folder import RunFolder
 from ramet.loop.trainer import planned_steps
 from ramet.records import Task
+from ramet.report.display import Display
 from ramet.report.text import table
 
 logger = logging.getLogger(__name__)
@@ -27,22 +30,49 @@ _KEPT_TASKS = 256
 
 
 async def check(source: ConfigSource, overrides: Iterable[str], *, static: bool) -> None:
-    """Nothing is written to `run_dir`. The trial has a temporary folder, which stays for its logs if it fails."""
+    """Nothing is written to `run_dir`."""
     async with opened(source, overrides, "train", quiet=False) as (inputs, display, _):
         config = inputs.config
         rows, tasks = _survey(inputs.train, config.seed)
-        stream = TaskStream(inputs.train, seed=config.seed, shuffle=False, max_epochs=config.grpo.max_num_epochs)
-        steps = planned_steps(config.grpo, stream.limit)
+        stream = inputs.stream()
+        steps, checkpoint = planned_steps(config.grpo, stream.limit), _checkpoint_to_resume(inputs, stream)
         logger.info("%s", "\n".join(_plan(inputs, rows, steps)))
-        if static:
-            return
-        from ramet.cli.trial import Trial
+        if checkpoint:
+            logger.info("It would resume from %s.", checkpoint.path)
+        if not static:
+            await _try(inputs, display, tasks, steps)
 
-        path = Path(tempfile.mkdtemp(prefix="ramet-check-"))
-        async with AsyncExitStack() as own:
-            run = Run(inputs, open_folder(path, inputs, own), display, own, time.monotonic())
-            await Trial(run, tasks, steps).run()
-        shutil.rmtree(path)
+
+async def _try(inputs: Inputs, display: Display, tasks: Mapping[str, Sequence[Task]], steps: int) -> None:
+    """In a temporary folder, which stays only if its logs explain a fault."""
+    from ramet.cli.trial import Trial
+
+    path, keep = Path(tempfile.mkdtemp(prefix="ramet-check-")), False
+    try:
+        async with AsyncExitStack() as stack:
+            trial = Trial(Run(inputs, open_folder(path, inputs, stack), display, stack, time.monotonic()), tasks, steps)
+            await trial.run()
+        keep = trial.had_faults
+    except RunError:
+        keep = True
+        raise
+    finally:
+        if keep:
+            logger.info("The logs are in %s", path / "logs")
+        else:
+            shutil.rmtree(path)
+
+
+def _checkpoint_to_resume(inputs: Inputs, stream: TaskStream) -> Checkpoint | None:
+    """Raises what `train` would, if the run in `run_dir` cannot go on with this config."""
+    config = inputs.config
+    if config.run_dir is None:
+        return None
+    saved = RunFolder(config.run_dir).saved_config()
+    if checkpoint := Checkpoints(config.run_dir, config.checkpointing).latest():
+        check_settings(inputs, saved)
+        stream.restore(checkpoint.state["data"])
+    return checkpoint
 
 
 def _survey(tables: Sequence[Table], seed: int) -> tuple[Counter[str], dict[str, list[Task]]]:
@@ -73,6 +103,3 @@ def _plan(inputs: Inputs, rows: Counter[str], steps: int) -> Iterator[str]:
         yield f"No row names the environment {name!r}, so it would never run."
     prompts, count = config.grpo.num_prompts_per_step, config.grpo.num_generations_per_prompt
     yield f"The run takes {steps:,} steps of {prompts} prompts, with {count} rollouts for each."
-    saved = config.run_dir and RunFolder(config.run_dir).saved_config()
-    if config.run_dir and saved and (checkpoint := Checkpoints(config.run_dir, config.checkpointing).latest()):
-        yield f"It would resume from {checkpoint.path}."

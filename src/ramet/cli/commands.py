@@ -13,8 +13,9 @@ import typer
 import ramet
 from ramet.cli.allocator import keep_freed_memory
 from ramet.garbage import collect_old_garbage_rarely
-from ramet.loops import Terminated, run_async
-from ramet.report.text import printable, server_table
+from ramet.loops import Terminated, run_async, until_terminated
+from ramet.report.text import server_table
+from ramet.terminal import guard_library_logs, printable
 
 _HEAD_PORT = 11000
 
@@ -63,14 +64,14 @@ def check(
 
     keep_freed_memory()
     with _exit_codes():
-        run_async(checking.check(config, overrides or (), static=static))
+        run_async(until_terminated(checking.check(config, overrides or (), static=static)))
 
 
 @app.command()
 def train(config: ConfigArgument, overrides: Overrides = None) -> None:
     """Train a model, or resume the run in run_dir."""
     keep_freed_memory()
-    with _exit_codes():
+    with _exit_codes(resumable=True):
         ramet.train(config, overrides or ())
 
 
@@ -91,7 +92,7 @@ def view(
 def evaluate(config: ConfigArgument, overrides: Overrides = None) -> None:
     """Score a model on the validation data, without training."""
     keep_freed_memory()
-    with _exit_codes():
+    with _exit_codes(resumable=True):
         ramet.evaluate(config, overrides or ())
 
 
@@ -158,14 +159,15 @@ def status(
 
 
 @contextmanager
-def _exit_codes() -> Iterator[None]:
+def _exit_codes(*, resumable: bool = False) -> Iterator[None]:
     try:
         yield
     except ramet.RametError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, ramet.ConfigError) else 1) from error
     except (KeyboardInterrupt, Terminated) as interrupt:
-        print("Interrupted. The same command with the same run_dir resumes from what was saved.", file=sys.stderr)
+        hint = " The same command with the same run_dir resumes from what was saved." if resumable else ""
+        print(f"Interrupted.{hint}", file=sys.stderr)
         raise typer.Exit(143 if isinstance(interrupt, Terminated) else 130) from interrupt
 
 
@@ -173,5 +175,6 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model can write any character, and one that the terminal lacks must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
+    guard_library_logs()
     collect_old_garbage_rarely()
     app(prog_name="ramet")

@@ -8,7 +8,7 @@ from ramet.config.nemo import conversion
 from ramet.config.nemo.report import report
 from ramet.config.nemo.writing import as_yaml
 from ramet.errors import ConfigError
-from ramet.report.text import printable
+from ramet.terminal import printable
 
 
 def convert(recipe: Path, overrides: Iterable[str], output: Path | None) -> None:

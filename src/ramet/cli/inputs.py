@@ -12,6 +12,7 @@ from ramet.cli.shards import Shards, open_shards
 from ramet.config.load import ConfigSource, read_config
 from ramet.config.schema import Config, Mode
 from ramet.data.settings import SourceSettings
+from ramet.data.stream import TaskStream
 from ramet.data.table import Table
 from ramet.envs.base import Environment
 from ramet.envs.gym.family import GymFamily
@@ -56,6 +57,12 @@ class Inputs:
     @property
     def gyms(self) -> list[GymFamily]:
         return list(filter(None, [shard.gym for shard in self.shards.shards] if self.shards else [self.gym]))
+
+    def stream(self) -> TaskStream:
+        config = self.config
+        return TaskStream(
+            self.train, seed=config.seed, shuffle=config.data.shuffle, max_epochs=config.grpo.max_num_epochs
+        )
 
     def key_of(self, name: str) -> str:
         if (package := name.partition("/")[0]) in self.config.env.vf:

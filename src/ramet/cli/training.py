@@ -30,9 +30,7 @@ async def train(run: Run) -> RunResult:
     config = run.inputs.config
     check_launch(run)
     checkpoints = Checkpoints(run.folder.path, config.checkpointing)
-    stream = TaskStream(
-        run.inputs.train, seed=config.seed, shuffle=config.data.shuffle, max_epochs=config.grpo.max_num_epochs
-    )
+    stream = run.inputs.stream()
     if resumed := checkpoints.latest():
         logger.info("Resuming from %s.", resumed.path)
         check_settings(run.inputs, run.folder.saved_config())

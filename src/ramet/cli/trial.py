@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, cycle, islice
 
+from ramet.cli.learning import check_launch
 from ramet.cli.local_model import TrainableModel
 from ramet.cli.run import Run
 from ramet.cli.training import open_parts
@@ -44,21 +45,35 @@ class Trial:
         self._rounds: list[Round] = []
         self._case = Case(as_saved(self._config), patience=1)
 
+    @property
+    def had_faults(self) -> bool:
+        return any(entry.record.first_error for entry in self._entries)
+
     async def run(self) -> None:
-        """Raises `RunError`, after the report, if an environment had no group that could be scored."""
+        """Raises `RunError`, after the report, if the run would fail, or would learn nothing from an environment."""
+        check_launch(self._run)
         model, manager, watchdog = await open_parts(self._run, None, self._steps)
+        async with model.engine.updating(0):  # A sampler with weights of its own gets the learner's.
+            pass
         deadline = time.monotonic() + _SECONDS
         async with watchdog.watching():
             while size := self._next_size(deadline - time.monotonic()):
                 await self._step(list(islice(self._tasks, size)), model, manager, watchdog)
         logger.info("%s", "\n".join(self._report(model)))
+        if obstacle := next(self._obstacles(), None):
+            raise RunError(obstacle)
+
+    def _obstacles(self) -> Iterator[str]:
         for name in self._environments:
             entries = self._entries_of(name)
             if all(entry.outcome in (Outcome.FAILED, Outcome.SKIPPED) for entry in entries):
-                raise RunError(
-                    f"none of the {len(entries)} prompts of {name} could be trained on. "
-                    f"The first: {entries[0].reason}. The logs are in {self._run.folder.path / 'logs'}"
-                )
+                yield f"none of {len(entries)} prompts of {name} could be trained on. The first: {entries[0].reason}"
+        tried, failed = len(self._entries), [entry for entry in self._entries if entry.outcome is Outcome.FAILED]
+        if len(failed) > tried / 2:
+            yield f"{len(failed)} of {tried} prompts failed, a share that ends a run. The first: {failed[0].reason}"
+        spread = any(entry.outcome is Outcome.TRAINED for entry in self._entries)
+        if self._config.grpo.use_dynamic_sampling and not spread and tried >= _GROUPS_WITHOUT:
+            yield f"none of {tried} groups had a spread, so dynamic sampling could not fill a step"
 
     def _next_size(self, seconds_left: float) -> int:
         full = self._config.grpo.num_prompts_per_step

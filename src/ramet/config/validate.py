@@ -1,6 +1,7 @@
 """Checks merged values against the schema, and finds every problem in one go."""
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 from pydantic import ValidationError
@@ -49,7 +50,8 @@ def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[st
 def _take_nemo_keys(env: Any) -> dict[str, str]:
     """Remove NeMo RL's keys where the schema would take them for an environment's name or a variable of Gym's."""
     problems = {}
-    for path, section in ((["env"], env), (["env", "nemo_gym"], env["nemo_gym"] if _has(env, "nemo_gym") else {})):
+    for inner in ([], ["nemo_gym"], ["nemo_gym", "policy_model", "responses_api_models", "vllm_model"]):
+        path, section = ["env", *inner], reduce(lambda node, key: node[key] if _has(node, key) else {}, inner, env)
         for name in list(section) if isinstance(section, dict) else ():
             if problem := advice.known_key([*path, name]):
                 problems[".".join([*path, name])] = problem

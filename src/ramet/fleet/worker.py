@@ -20,6 +20,7 @@ def main(reference: str, timeout_s: float) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.path[:] = os.environ["RAMET_WORKER_PATH"].split(os.pathsep)
+    importlib.import_module("ramet.terminal").guard_library_logs()  # Only now on the path.
     source, _, name = reference.rpartition(":")
     if source.endswith(".py"):
         sys.path.append(str(Path(source).parent))

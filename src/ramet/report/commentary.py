@@ -1,41 +1,61 @@
 """Says the diagnosis aloud: each warning as it arises, and all that holds at the end."""
 
 import logging
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
+from ramet.errors import describe
 from ramet.report.diagnosis import Case, Finding, findings
 
 logger = logging.getLogger(__name__)
 
 _REPEAT_FACTOR = 10
 
+_Subject: TypeAlias = tuple[str, str | None, str]
+
 
 class Commentary:
     def __init__(self, config: Mapping[str, Any], earlier: Iterable[Mapping[str, Any]] = ()) -> None:
-        self._case = Case(config)
-        self._said_at: dict[tuple[str, str], int] = {}
+        self._case: Case | None = Case(config)
+        self._said: dict[_Subject, tuple[int, Finding]] = {}
         for line in earlier:
             self._case.add(line)
 
     def hear(self, line: Mapping[str, Any]) -> None:
         """A warning that lasts is said again once the run is ten times as long."""
-        self._case.add(line)
-        for finding in findings(self._case) if line["split"] == "train" else ():
-            key = finding.topic, finding.metric
-            if finding.severity == "warning" and line["step"] >= _REPEAT_FACTOR * self._said_at.get(key, 0):
-                self._said_at[key] = line["step"]
+        if self._case:
+            self._case.add(line)
+        for finding in self._findings() if line["split"] == "train" else ():
+            said_at, _ = self._said.get(_subject(finding), (0, None))
+            if finding.severity == "warning" and line["step"] >= _REPEAT_FACTOR * said_at:
+                self._said[_subject(finding)] = line["step"], finding
                 logger.warning("%s", _paragraph(finding))
 
     def conclude(self) -> None:
-        if found := findings(self._case):
-            logger.info("%s", summary(found))
+        if found := self._findings():
+            present = set(map(_subject, found))
+            logger.info("%s", summary(found, [said for key, (_, said) in self._said.items() if key not in present]))
+
+    def _findings(self) -> list[Finding]:
+        """Environments name metrics as they like, and no surprise among those may end a run."""
+        try:
+            return findings(self._case) if self._case else []
+        except Exception as error:
+            self._case = None
+            logger.warning("The diagnosis failed, and the run goes on without it: %s.", describe(error), exc_info=error)
+            return []
 
 
-def summary(found: list[Finding]) -> str:
-    count = sum(finding.severity == "warning" for finding in found)
-    verdict = {0: "nothing looks wrong", 1: "1 warning"}.get(count, f"{count} warnings")
-    return "\n".join([f"\nDiagnosis: {verdict}.", *(f"- {_paragraph(finding)}" for finding in found), ""])
+def summary(found: Sequence[Finding], earlier: Sequence[Finding] = ()) -> str:
+    count = sum(finding.severity == "warning" for finding in found) + len(earlier)
+    lines = [f"\nDiagnosis: {count or 'no'} {'warning' if count == 1 else 'warnings'}."]
+    lines += [f"- {_paragraph(finding)}" for finding in found]
+    lines += [f"- Earlier in the run: {_paragraph(finding)}" for finding in earlier]
+    return "\n".join([*lines, ""])
+
+
+def _subject(finding: Finding) -> _Subject:
+    return finding.topic, finding.env, finding.title
 
 
 def _paragraph(finding: Finding) -> str:

@@ -14,7 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ramet.records import Metrics, PromptGroupRecord
-from ramet.report.text import duration, number, one_line, printable, sparkline, step_summary, validation_summary
+from ramet.report.text import duration, number, one_line, sparkline, step_summary, validation_summary
+from ramet.terminal import printable
 
 logger = logging.getLogger(__name__)
 

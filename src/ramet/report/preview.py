@@ -82,11 +82,14 @@ def sharing_lines(rounds: Sequence[Round]) -> Iterator[str]:
 
 
 def time_line(rounds: Sequence[Round], settings: GrpoSettings, steps: int) -> str:
-    """Computing is taken to grow with the prompts, and waiting not to. The first round also warms up."""
+    """Computing is taken to grow with the prompts, and waiting as much as it has. The first round also warms up."""
     warm = rounds[1:] or rounds
     scale = settings.num_prompts_per_step / sum(each.size for each in warm)
     sampling, learning = (scale * sum(getattr(each, part) for each in warm) for part in ("sampling", "learning"))
-    waiting = fmean(each.waiting for each in warm)
+    first, size = rounds[0], max(each.size for each in rounds)
+    waiting = fmean(each.waiting for each in warm if each.size == size) if size > first.size else warm[-1].waiting
+    if first.size < size < settings.num_prompts_per_step:
+        waiting += max(0.0, waiting - first.waiting) / (size - first.size) * (settings.num_prompts_per_step - size)
     line = (
         f"Time      about {(step := sampling + waiting + learning):.1f} s for a step ({sampling:.1f} sampling, "
         f"{waiting:.1f} waiting, {learning:.1f} learning), and {duration(step * steps)} for the run."

@@ -5,13 +5,9 @@ from statistics import fmean
 from typing import Any
 
 from ramet.records import Metrics
+from ramet.terminal import printable
 
 _BARS = "▁▂▃▄▅▆▇█"
-
-
-def printable(text: str) -> str:
-    """The text with control characters spelled out, so that it cannot move the cursor or restyle the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def one_line(text: str, width: int) -> str:

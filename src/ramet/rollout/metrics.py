@@ -113,8 +113,9 @@ def _rates(totals: Mapping[str, float]) -> Iterator[tuple[str, float | None]]:
 
 
 def labelled(prefix: str, parts: Mapping[str, Metrics]) -> Metrics:
-    """Each part's metrics as `prefix/label/metric`, without the spreads."""
+    """Each part's metrics as `prefix/label/metric`, of the spreads only with the reward's range."""
     spreads = {f"{family}/{spread}" for family in _FAMILIES for spread in _SPREADS}
+    spreads -= {"total_reward/min", "total_reward/max"}
     return {
         f"{prefix}/{label}/{name}": value
         for label, metrics in sorted(parts.items())

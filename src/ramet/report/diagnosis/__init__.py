@@ -7,7 +7,7 @@ agree, and any run folder can be diagnosed later.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ramet.report.diagnosis import faults, signal, timing, trends
+from ramet.report.diagnosis import faults, judges, signal, timing, trends
 from ramet.report.diagnosis.case import Case, Finding, Rule
 
 __all__ = ["Case", "Finding", "diagnose", "findings"]
@@ -16,10 +16,9 @@ __all__ = ["Case", "Finding", "diagnose", "findings"]
 _RULES: tuple[Rule, ...] = (
     faults.sampler_mismatch,
     faults.lost_prompts,
-    faults.judge_failures,
+    judges.bad_judges,
     faults.tool_errors,
     faults.truncation,
-    signal.judge_bias,
     signal.no_spread,
     signal.entropy_collapse,
     signal.rare_environment,

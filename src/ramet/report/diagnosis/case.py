@@ -50,7 +50,7 @@ class Case:
 
     def trained(self) -> list[Span]:
         """Each environment's steps."""
-        return [self.train.span(env) for env in self.train.environments]
+        return [span for env in self.train.environments if len(span := self.train.span(env))]
 
     def played(self) -> list[Span]:
         """Each environment's steps or, where nothing was trained, its evaluation."""
@@ -68,10 +68,13 @@ def judges_of(span: Span) -> list[str]:
     return sorted({name.rpartition("/")[0] for name in span.names("judge/") if name.rpartition("/")[2][:4] == "num_"})
 
 
-def is_mastered(span: Span) -> bool:
-    """Whether the reward has gone nine tenths of the way from the worst that any rollout got to the best."""
-    run = span.history.span()
+def reward_range(span: Span) -> tuple[float, float]:
+    """The best reward that a rollout of the span's environment has ever got, and how far below that the worst lies."""
+    run = span.history.span(span.env)
     lowest, highest = run.known("total_reward/min"), run.known("total_reward/max")
-    if not len(lowest) or (width := highest.max() - lowest.min()) == 0:
-        return False
-    return bool(span.mean("reward") >= highest.max() - width / 10)
+    return (highest.max(), highest.max() - lowest.min()) if len(highest) else (0.0, 0.0)
+
+
+def is_mastered(span: Span) -> bool:
+    best, width = reward_range(span)
+    return bool(width and span.mean("reward") >= best - width / 10)

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from ramet.records import Outcome
-from ramet.report.diagnosis.case import Case, Finding, judges_of
+from ramet.report.diagnosis.case import Case, Finding
 from ramet.report.diagnosis.history import surely_above
 
 _GAP = "token_mult_prob_error"
 _WIDE, _WIDE_WITH_LAG = 1.05, 2.0
-_LASTING_STEPS = 3
+_LASTING_STEPS, _RECENT_STEPS = 3, 20
 
 _REMEDIES = {
     Outcome.FAILED: "The ledger gives each one's reason. Mend that, or allow more under rollout_failure.",
@@ -20,9 +20,8 @@ _REMEDIES = {
 
 def sampler_mismatch(case: Case) -> Iterator[Finding]:
     """Tokens of older weights widen the gap, and one rare token can then dominate a step, so there it must last."""
-    run = case.train.span()
-    lag = case.setting("grpo.max_trajectory_age_steps")
-    gaps, aged = run.values(_GAP), (run.values("max_trajectory_age") > 0) & bool(lag)
+    run = case.train.span()[-_RECENT_STEPS:]
+    gaps, aged = run.values(_GAP), run.values("max_trajectory_age") > 0
     wide = np.flatnonzero((gaps > _WIDE) & ~aged)
     drifting = np.flatnonzero((gaps > _WIDE_WITH_LAG) & aged)
     lasting = drifting[_LASTING_STEPS - 1 :] - drifting[: 1 - _LASTING_STEPS] == _LASTING_STEPS - 1
@@ -39,7 +38,7 @@ def sampler_mismatch(case: Case) -> Iterator[Finding]:
     else:
         return
     evidence = (
-        f"{_GAP}, which is 1 when they agree, was above {bound:g} on {len(steps)} of {len(run)} steps, "
+        f"{_GAP}, which is 1 when they agree, was above {bound:g} on {len(steps)} of the last {len(run)} steps, "
         f"and at most {gaps[steps].max():.3f}."
     )
     span = run[steps[0] : steps[-1] + 1]
@@ -86,19 +85,3 @@ def tool_errors(case: Case) -> Iterator[Finding]:
                 "or raise policy.generation.max_new_tokens so that they are not cut off."
             )
             yield Finding.at(span, "tool_errors", "tool_errors_per_sample", "Most tool calls fail", evidence, advice)
-
-
-def judge_failures(case: Case) -> Iterator[Finding]:
-    for whole in case.played():
-        for judge in judges_of(whole):
-            own = f"judge/{judge}/"
-            span = case.lately(whole, whole.values(f"{own}num_comparisons"), 16)
-            failed, count = span.total(f"{own}num_failed"), span.total(f"{own}num_comparisons")
-            if count and surely_above(failed / count, count, 0.1):
-                evidence = f"{failed:.0f} of its {count:.0f} comparisons in {span.when} gave no verdict."
-                advice = (
-                    f"The log has the first one's cause. If verdicts are cut off, raise judges.{judge}.max_new_tokens; "
-                    f"a judge that cannot keep to the form needs judges.{judge}.verdict: probabilities."
-                )
-                title = f"The judge {judge!r} often fails"
-                yield Finding.at(span, "judge_failures", f"{own}failure_rate", title, evidence, advice)

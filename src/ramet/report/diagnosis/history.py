@@ -116,8 +116,8 @@ class Trend:
         if (third := len(values) // 3) < 2:
             return cls(math.nan, math.nan, 0.0)
         early, late = values[:third], values[-third:]
-        # Both thirds may be calm by chance, so the jumps from step to step in the whole span count too.
-        error = math.sqrt(max(early.var(ddof=1) + late.var(ddof=1), np.mean(np.diff(values) ** 2)) / third)
+        # The noise is in the jumps from step to step. A variance would count the trend itself.
+        error = math.sqrt(np.mean(np.diff(values) ** 2) / third)
         # The floor keeps rounding from counting as a change in a metric that is constant.
         t, freedom = (late.mean() - early.mean()) / max(error, 1e-9), 2 * (third - 1)
         # Wallace's approximation. Few steps say little about their noise, so their t counts for less.

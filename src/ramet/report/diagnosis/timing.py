@@ -39,7 +39,7 @@ def _advice(case: Case, part: str) -> str:
     lag = case.setting("grpo.max_trajectory_age_steps")
     if part == _WAITING:
         overlap = f"Raise grpo.max_trajectory_age_steps from {lag or 0} to keep the model busy meanwhile"
-        return f"{overlap}, or the max_concurrency of the environment or the judge if calls queue there."
+        return f"{overlap}. If calls queue at a server or a judge, raise its max_concurrency."
     if part == "validating" and case.setting("grpo.val_period"):
         return "Raise grpo.val_period, or lower grpo.max_val_samples."
     on_gpu = len(case.train.span().known("max_gpu_memory_gib")) > 0

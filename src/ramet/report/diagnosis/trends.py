@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ramet.records import Outcome
-from ramet.report.diagnosis.case import Case, Finding, Severity, is_mastered, judges_of
+from ramet.report.diagnosis.case import Case, Finding, Severity, is_mastered, judges_of, reward_range
 from ramet.report.diagnosis.history import Span, Trend
 
 _FEW_STEPS = 12
@@ -64,7 +64,8 @@ def no_progress(case: Case) -> Iterator[Finding]:
     for whole in case.trained():
         if judges_of(whole) or is_mastered(whole[-case.patience :]):
             continue
-        fallen = [span for span in _spans(whole) if Trend.of(span, "reward").score <= -_CLEAR]
+        trends = ((span, Trend.of(span, "reward")) for span in _spans(whole))
+        fallen = [span for span, each in trends if each.score <= -_CLEAR and -each.change > reward_range(whole)[1] / 20]
         with_signal = int((whole.prompts(Outcome.TRAINED) > 0).sum())
         if fallen:
             evidence = f"Over {fallen[0].when} it went {Trend.of(fallen[0], 'reward')}."
