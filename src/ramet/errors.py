@@ -1,6 +1,7 @@
 """The errors that Ramet reports in words, without a traceback."""
 
 import re
+import signal
 
 _CODE = re.compile(r"\[([a-z_]+)\]$")
 # How `socket`, `http.client`, aiohttp and httpx say that a call was lost. By name, so that none has to be imported.
@@ -107,6 +108,13 @@ def is_outage(error: BaseException, *, in_tool: bool = False) -> bool:
 def is_passing(status: int) -> bool:
     """Whether the same HTTP request may succeed later."""
     return status >= 500 or status in (408, 429)
+
+
+class Terminated(SystemExit):
+    """SIGTERM, raised once the run has wound up."""
+
+    def __init__(self) -> None:
+        super().__init__(128 + signal.SIGTERM)
 
 
 def describe(error: BaseException) -> str:

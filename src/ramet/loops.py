@@ -8,12 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, TypeVar
 
+from ramet.errors import Terminated
+
 T = TypeVar("T")
-
-
-class Terminated(SystemExit):
-    def __init__(self) -> None:
-        super().__init__(128 + signal.SIGTERM)
 
 
 def run_async(run: Coroutine[Any, Any, T]) -> T:

@@ -9,7 +9,7 @@ import yaml
 from ramet.config.keys import ANY_NAME, fields
 from ramet.config.schema import Config
 from ramet.engines.local.engine import LocalEngine
-from ramet.report.diagnosis import Case, diagnose, findings
+from ramet.report.diagnosis import Case, findings
 from support.engines import ScriptedEngine, script_replies
 from support.judging import judge_at, prefers_longer, shown
 from support.project import read_lines
@@ -26,8 +26,10 @@ def steps(count):
 def finding(run, topic, severity="warning"):
     """It must also be in the log, and name only metrics and settings that exist."""
     lines = read_lines(run.path / "metrics.jsonl")
-    found = diagnose(lines, yaml.safe_load((run.path / "config.yaml").read_text()))
-    (chosen,) = [each for each in found if each.topic == topic]
+    case = Case(yaml.safe_load((run.path / "config.yaml").read_text()))
+    for line in lines:
+        case.add(line)
+    (chosen,) = [each for each in findings(case) if each.topic == topic]
     assert chosen.severity == severity and any(chosen.metric in line for line in lines)
     named = {key.replace("judges.panel", f"judges.{ANY_NAME}") for key in SETTING.findall(chosen.advice)}
     assert named and named <= KEYS

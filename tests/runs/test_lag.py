@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from ramet import ConfigError, RunError
 from ramet.engines.local.copy import OwnCopy
-from ramet.loop.health import Health
 from ramet.loop.saved_rollouts import completion_of
 from ramet.model.policy import Policy
+from ramet.report.commentary import Commentary
 from support.engines import engine_for, generate, request, script_replies
 from support.models import plain_logprobs, tiny_policy
 
@@ -96,9 +96,9 @@ def test_a_sampler_with_other_probabilities_raises_an_alarm(project, monkeypatch
 
 @pytest.mark.parametrize(("gaps", "alarm"), [([9, 9, 1.5, 9], False), ([1.5, 3, 3, 3], True)])
 def test_with_old_tokens_only_a_gap_that_lasts_does(caplog, gaps, alarm):
-    health = Health()
-    for gap in gaps:
-        health.observe([], {"token_mult_prob_error": gap, "max_trajectory_age": 2})
+    commentary = Commentary({})
+    for step, gap in enumerate(gaps, 1):
+        commentary.hear({"split": "train", "step": step, "token_mult_prob_error": gap, "max_trajectory_age": 2})
     assert ("The weights move far within the lag" in caplog.text) == alarm
 
 

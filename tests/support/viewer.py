@@ -2,13 +2,12 @@
 
 import asyncio
 import threading
-from collections import Counter
 from contextlib import AsyncExitStack, contextmanager
 from functools import cache
 from urllib.parse import urlencode
 
 from ramet.chat.messages import tool_call
-from ramet.loop.batch import admit
+from ramet.loop.batch import admit, by_environment, summarize_entries
 from ramet.loop.run_folder import RunFolder
 from ramet.loop.settings import GrpoSettings
 from ramet.records import (
@@ -102,11 +101,11 @@ class WrittenRun:
         """A group is a list of rollouts, or a pair of an environment's name and that list."""
         self.steps += 1
         entries = [self._credited(admit(self._record(group), self.settings)) for group in groups]
-        records = [entry.record for entry in entries]
         self.folder.write_rollouts("train", self.steps, (line for entry in entries for line in entry.lines()))
         self.folder.write_ledger(self.steps, [(entry.record.task, entry.outcome, entry.reason) for entry in entries])
-        outcomes = Counter(f"{own}prompts/{e.outcome}" for e in entries for own in ("", f"env/{e.record.task.env}/"))
-        self.folder.write_metrics("train", self.steps, _summary(records) | outcomes | metrics)
+        self.folder.write_metrics(
+            "train", self.steps, summarize_entries(entries) | by_environment(entries) | {"seconds": 2.0} | metrics
+        )
 
     def checkpoint(self):
         return self.steps, self.drawn, self.folder.sync()
@@ -136,8 +135,8 @@ class WrittenRun:
 
 def _summary(records):
     names = {record.task.env for record in records}
-    by_environment = {name: summarize(record for record in records if record.task.env == name) for name in names}
-    return summarize(records) | labelled("env", by_environment) | {"seconds": 2.0}
+    parts = {name: summarize(record for record in records if record.task.env == name) for name in names}
+    return summarize(records) | labelled("env", parts) | {"seconds": 2.0}
 
 
 def pair(question, best="right", worst="wrong"):

@@ -20,6 +20,7 @@ from ramet.errors import RunError
 from ramet.loop.checkpoints import Checkpoint, Checkpoints
 from ramet.loop.run_folder import RunFolder
 from ramet.loop.trainer import planned_steps
+from ramet.loops import run_async, until_terminated
 from ramet.records import Task
 from ramet.report.display import Display
 from ramet.report.text import table
@@ -29,8 +30,12 @@ logger = logging.getLogger(__name__)
 _KEPT_TASKS = 256
 
 
-async def check(source: ConfigSource, overrides: Iterable[str], *, static: bool) -> None:
+def check(source: ConfigSource, overrides: Iterable[str], *, static: bool) -> None:
     """Nothing is written to `run_dir`."""
+    run_async(until_terminated(_check(source, overrides, static=static)))
+
+
+async def _check(source: ConfigSource, overrides: Iterable[str], *, static: bool) -> None:
     async with opened(source, overrides, "train", quiet=False) as (inputs, display, _):
         config = inputs.config
         rows, tasks = _survey(inputs.train, config.seed)

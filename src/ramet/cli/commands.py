@@ -1,4 +1,7 @@
-"""The `ramet` command. It exits with 2 for a wrong config or file, and with 1 for a failed run."""
+"""The `ramet` command. It exits with 2 for a wrong config or file, and with 1 for a failed run.
+
+Each command imports what it needs itself, so that `--help` answers at once.
+"""
 
 import io
 import json
@@ -12,8 +15,8 @@ import typer
 
 import ramet
 from ramet.cli.allocator import keep_freed_memory
+from ramet.errors import Terminated
 from ramet.garbage import collect_old_garbage_rarely
-from ramet.loops import Terminated, run_async, until_terminated
 from ramet.report.text import server_table
 from ramet.terminal import guard_library_logs, printable
 
@@ -64,7 +67,7 @@ def check(
 
     keep_freed_memory()
     with _exit_codes():
-        run_async(until_terminated(checking.check(config, overrides or (), static=static)))
+        checking.check(config, overrides or (), static=static)
 
 
 @app.command()
@@ -133,6 +136,7 @@ def serve(
 ) -> None:
     """Offer the config's environments as NeMo Gym servers."""
     from ramet.cli import run, serve
+    from ramet.loops import run_async
 
     async def main() -> None:
         async with run.opened(config, overrides or (), "serve", quiet=False) as (inputs, _, stack):
@@ -151,6 +155,7 @@ def status(
 ) -> None:
     """List servers and their health. Exits with 1 if one of them is down."""
     from ramet.cli import serve
+    from ramet.loops import run_async
 
     with _exit_codes():
         servers = run_async(serve.status(where))

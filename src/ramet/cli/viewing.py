@@ -5,10 +5,10 @@ from pathlib import Path
 
 from ramet.errors import ConfigError
 from ramet.loops import run_async
-from ramet.report.text import printable
 from ramet.report.viewer import export as exporting
 from ramet.report.viewer.runs import Runs
 from ramet.report.viewer.server import serving
+from ramet.terminal import printable
 
 
 def view(runs: list[Path], port: int, export: Path | None) -> None:

@@ -114,13 +114,10 @@ class Batch:
         return {"avg_trajectory_age": mean(ages), "max_trajectory_age": max(ages, default=None)}
 
     def _metrics(self) -> Metrics:
-        records = [entry.record for entry in self.entries]
-        outcomes = Counter(entry.outcome for entry in self.entries)
         masks = Counter(reason for entry in self.entries for reason in entry.masked.values())
         advantages = [fmean(np.atleast_1d(sample.advantage)) for sample in self._samples()]
         scored = [entry for entry in self.entries if entry.outcome not in (Outcome.FAILED, Outcome.SKIPPED)]
-        metrics = summarize(records) | {
-            **{f"prompts/{outcome}": outcomes[outcome] for outcome in Outcome if outcome is not Outcome.UNUSED},
+        metrics = summarize_entries(self.entries) | {
             "no_signal_rate": mean(entry.outcome is Outcome.NO_SIGNAL for entry in scored),
             "num_masked_seqs_overlong": masks["overlong"],
             "num_masked_seqs_by_logprob_error": masks["logprob_error"],
@@ -131,14 +128,19 @@ class Batch:
         }
         if self._settings.use_dynamic_sampling:
             metrics["filtered_reward"] = mean(reward for entry in self._members for reward in entry.record.rewards)
-        by_environment = {
-            name: summarize(record for record in records if record.task.env == name)
-            for name in {record.task.env for record in records}
-        }
-        for entry in self.entries:
-            own, name = by_environment[entry.record.task.env], f"prompts/{entry.outcome}"
-            own[name] = (own.get(name) or 0) + 1
-        return metrics | labelled("env", by_environment)
+        return metrics | by_environment(self.entries)
+
+
+def summarize_entries(entries: Sequence[Entry]) -> Metrics:
+    outcomes = Counter(entry.outcome for entry in entries)
+    counts = {f"prompts/{outcome}": outcomes[outcome] for outcome in Outcome if outcome is not Outcome.UNUSED}
+    return summarize(entry.record for entry in entries) | counts
+
+
+def by_environment(entries: Sequence[Entry]) -> Metrics:
+    names = {entry.record.task.env for entry in entries}
+    parts = {name: [entry for entry in entries if entry.record.task.env == name] for name in names}
+    return labelled("env", {name: summarize_entries(part) for name, part in parts.items()})
 
 
 def _why_no_signal(entry: Entry) -> str:

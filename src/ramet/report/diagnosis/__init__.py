@@ -4,13 +4,10 @@ Findings are a function of `metrics.jsonl` and the saved config alone, so the te
 agree, and any run folder can be diagnosed later.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any
-
 from ramet.report.diagnosis import faults, judges, signal, timing, trends
 from ramet.report.diagnosis.case import Case, Finding, Rule
 
-__all__ = ["Case", "Finding", "diagnose", "findings"]
+__all__ = ["Case", "Finding", "findings"]
 
 # Causes come before their effects.
 _RULES: tuple[Rule, ...] = (
@@ -33,10 +30,3 @@ def findings(case: Case) -> list[Finding]:
     """What holds at the latest step, warnings first."""
     found = [finding for rule in _RULES for finding in rule(case)]
     return sorted(found, key=lambda finding: finding.severity != "warning")
-
-
-def diagnose(lines: Iterable[Mapping[str, Any]], config: Mapping[str, Any]) -> list[Finding]:
-    case = Case(config)
-    for line in lines:
-        case.add(line)
-    return findings(case)

@@ -25,12 +25,6 @@ function filterOf(run, metric) {
   return label === undefined ? {} : { [kind]: label };
 }
 
-/** An environment's count of an outcome is saved only where it is not 0. */
-function valueAt(line, metric) {
-  const env = line.split === "train" && /^(env\/.+)\/prompts\/\w+$/.exec(metric)?.[1];
-  return line[metric] ?? (env && isNumber(line[`${env}/num_rollouts`]) ? 0 : null);
-}
-
 function seriesOf(compared, metric) {
   const zoom = rangeOf(route.zoom);
   return compared.flatMap((run) => {
@@ -38,7 +32,7 @@ function seriesOf(compared, metric) {
     let seconds = 0;
     for (const line of run.metrics.lines) {
       seconds += line.seconds ?? 0;
-      const y = valueAt(line, metric);
+      const y = line[metric];
       if (!isNumber(y) || !inRange(line.step, zoom)) continue;
       points[line.split]?.push({ x: route.axis === "time" ? seconds : line.step, y, step: line.step });
     }
