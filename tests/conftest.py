@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -23,6 +24,10 @@ collect_old_garbage_rarely()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 IS_ISOLATED = [name for name, stats in psutil.net_if_stats().items() if stats.isup] == ["lo"] and os.geteuid() == 0
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each evaluation ends with a collection, which would walk all that has been imported.
 
 
 def pytest_runtest_setup(item):

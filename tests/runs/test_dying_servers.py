@@ -7,6 +7,7 @@ from ramet import RunError
 from support.families import restart_at_the_first_model_call, unsteady_gym
 
 
+@pytest.mark.slow
 def test_a_restarted_server_never_grades_the_sessions_that_it_has_lost(counting, monkeypatch):
     counting.configure(env={"nemo_gym": unsteady_gym(counting)})
     reference, lives = counting.train("run_dir=reference"), counting.path / "lives"
@@ -18,7 +19,8 @@ def test_a_restarted_server_never_grades_the_sessions_that_it_has_lost(counting,
     assert len(lives.read_text().split()) == 2 and not psutil.Process().children()
 
 
-@pytest.mark.parametrize("lag", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lag", [0, 1])
 def test_a_server_that_cannot_come_back_ends_the_run_with_the_first_cause(project, lag):
     """Failure mode 25."""
     source = """

@@ -35,7 +35,7 @@ class custom(ramet.Environment):
 """
 
 
-@pytest.mark.parametrize("own_process", [False, True], ids=["thread", "process"])
+@pytest.mark.parametrize("own_process", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["thread", "process"])
 def test_each_token_has_the_version_and_the_probability_that_sampled_it(project, device, own_process):
     """Failure mode 22."""
     project.use(TWO_TURNS, "type")

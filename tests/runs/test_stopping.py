@@ -33,6 +33,7 @@ async def custom(answer, row):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "prompt", "code"),
     [(signal.SIGKILL, "Row 9", -9), (signal.SIGINT, "Row 9", 130), (signal.SIGTERM, "Held out 2", 143)],

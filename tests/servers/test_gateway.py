@@ -26,7 +26,8 @@ def within_a_rollout(agent, *replies, **options):
     failures = []
 
     def play(base_url, row):
-        with openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0) as client:
+        http = openai.DefaultHttpxClient(verify=False)  # There is no TLS, and loading the certificates is slow.
+        with openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0, http_client=http) as client:
             try:
                 agent(client)
             except BaseException as failure:

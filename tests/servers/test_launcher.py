@@ -82,6 +82,7 @@ def test_a_failed_start_names_the_entry_and_ends_the_others(tmp_path, prelude, e
     assert not psutil.Process().children()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_outlives_a_run_and_nothing_else_is_touched(project, endpoint, number):
     """Failure mode 30."""

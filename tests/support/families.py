@@ -20,7 +20,8 @@ def play(base_url, row):
     request, count = row["responses_create_params"], row["initial_count"]
     messages = request["input"]
     tools = [{"type": "function", "function": tool} for tool in request["tools"]]
-    with openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0) as client:
+    http = openai.DefaultHttpxClient(verify=False)  # There is no TLS, and loading the certificates is slow.
+    with openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0, http_client=http) as client:
         while True:
             message = client.chat.completions.create(model="any", messages=messages, tools=tools).choices[0].message
             if not message.tool_calls:
