@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, TypeVar
@@ -97,7 +97,7 @@ async def cancel(jobs: Iterable["asyncio.Future[Any]"]) -> None:
     await asyncio.gather(*jobs, return_exceptions=True)
 
 
-async def uninterrupted(job: Coroutine[Any, Any, T]) -> T:
+async def uninterrupted(job: Coroutine[Any, Any, T], on_cancel: Callable[[], None] = lambda: None) -> T:
     """If the caller is cancelled, the job is still finished before that takes effect."""
     task, cancelled = asyncio.ensure_future(job), None
     while not task.done():
@@ -105,6 +105,7 @@ async def uninterrupted(job: Coroutine[Any, Any, T]) -> T:
             await asyncio.wait([task])
         except asyncio.CancelledError as error:
             cancelled = error
+            on_cancel()
     result = task.result()
     if cancelled is not None:
         raise cancelled

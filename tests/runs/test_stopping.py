@@ -49,6 +49,7 @@ def test_a_stopped_run_resumes_as_if_unbroken(project, monkeypatch, number, prom
         stopped = run_command("train", project.config, *overrides)
     assert stopped.returncode == code and "Traceback" not in stopped.stderr and project.run.column("step") == [1, 2, 3]
     assert project.run.checkpoints()[-1] == ("step_2" if number == signal.SIGKILL else "step_3")
+    assert stopped.stdout.count("Stopping, once") == (number != signal.SIGKILL)
     if number == signal.SIGINT:
         assert [line["outcome"] for line in project.run.accounted()[9:]] == ["unused"] * 3
 

@@ -78,7 +78,9 @@ class Trainer:
         try:
             async with self.time_limit.running():
                 await self._train()
-        except (Exception, asyncio.CancelledError):
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError):
+                self._acknowledge()
             try:
                 await uninterrupted(self._wind_up())
             except RametError as later:
@@ -97,10 +99,14 @@ class Trainer:
             started, busy = time.perf_counter(), self.engine.busy_seconds
             entries, metrics = await self.collector.collect()
             with self.time_limit.reserving("learning"):
-                await uninterrupted(self._learn(entries, metrics, started, busy))
+                await uninterrupted(self._learn(entries, metrics, started, busy), self._acknowledge)
             await self._validate_if_due()
             if self._due(self.checkpoints.settings.save_period):
-                await uninterrupted(self._save())
+                await uninterrupted(self._save(), self._acknowledge)
+
+    def _acknowledge(self) -> None:
+        """Silence would invite a second Ctrl-C, which abandons the save."""
+        self.health.say_once("stopping", "Stopping, once what has been learned is saved.")
 
     def _due(self, period: int) -> bool:
         return period > 0 and self.step % period == 0

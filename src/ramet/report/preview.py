@@ -30,11 +30,12 @@ class Round:
 
 def overview(groups: Mapping[str, Sequence[PromptGroupRecord]]) -> str:
     """A row for each environment, and then its best and its worst answer to one prompt."""
-    header = ["environment", "reward", "groups with spread", "spread", "length", "truncated", "unscored"]
+    header = ["environment", "reward", "groups with spread", "spread", "tokens", "truncated", "unscored"]
     rows = [[*header, "failed tool calls", "failed comparisons"]]
     rows += [[name, *_cells(records)] for name, records in groups.items()]
+    used = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
     examples = [line for name, records in groups.items() for line in _example(name, records)]
-    return "\n".join([table(rows), *examples, ""])
+    return "\n".join([table(list(zip(*used, strict=True))), *examples, ""])
 
 
 def _cells(records: Sequence[PromptGroupRecord]) -> Iterator[str]:
