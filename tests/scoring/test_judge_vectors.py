@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from ramet.chat.groups import prompt_key
-from ramet.cli.inputs import open_inputs
+from ramet.cli.opening import open_inputs
 from ramet.cli.routes import manager_for
 from ramet.config.load import read_config
 from ramet.errors import BadInput

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from ramet.cli.inputs import Inputs, open_inputs
+from ramet.cli.inputs import Inputs
+from ramet.cli.opening import open_inputs
 from ramet.cli.torchrun import Torchrun
 from ramet.config.load import ConfigSource, name_of
 from ramet.config.schema import Mode

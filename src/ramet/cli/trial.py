@@ -20,7 +20,7 @@ from ramet.cli.training import open_parts
 from ramet.config.saved import as_saved
 from ramet.engines.local.decoders import bytes_per_token
 from ramet.errors import RunError
-from ramet.learner.tree import pack
+from ramet.learner.tree import size_of
 from ramet.loop.batch import Batch, Entry, admit
 from ramet.loop.observer import Observer
 from ramet.loops import all_of, uninterrupted
@@ -111,7 +111,7 @@ class Trial:
         self._entries += entries
         self._case.add({"split": "train", "step": step, **metrics})
         samples = [Sample(each.turns, 0) for entry in entries for each in entry.record.completions if each.turns]
-        tokens, distinct = (len(pack(samples, share=share).token_ids) if samples else 0 for share in (False, True))
+        tokens, distinct = size_of(*samples, share=False), size_of(*samples, share=True)
         times = computed, collected - started - computed, time.perf_counter() - collected
         self._rounds.append(Round(len(tasks), *times, tokens, distinct, metrics))
 

@@ -65,7 +65,8 @@ Rule: TypeAlias = Callable[[Case], Iterable[Finding]]
 
 
 def judges_of(span: Span) -> list[str]:
-    return sorted({name.rpartition("/")[0] for name in span.names("judge/") if name.rpartition("/")[2][:4] == "num_"})
+    parts = (name.rpartition("/") for name in span.names("judge/"))
+    return sorted({judge for judge, _, metric in parts if metric.startswith("num_")})
 
 
 def reward_range(span: Span) -> tuple[float, float]:

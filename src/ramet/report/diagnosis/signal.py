@@ -1,6 +1,7 @@
 """Rules on whether the rewards carry a signal, and the right one."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from ramet.records import Outcome
@@ -80,14 +81,7 @@ def rare_environment(case: Case) -> Iterator[Finding]:
         advice += "." if case.setting("data.shuffle") else ", or set data.shuffle."
         held_out = not drawn and bool(case.setting("data.validation"))
         advice += " If it is only for validation, all is well." if held_out else ""
-        metric = span.full_name("num_rollouts") if drawn else "num_rollouts"
-        yield Finding(
-            "starved",
-            "Starved of prompts",
-            evidence,
-            advice,
-            span.env,
-            metric,
-            run.steps,
-            "note" if held_out else "warning",
-        )
+        # One that was never drawn has no curve of its own.
+        shown = replace(run, env=span.env) if drawn else run
+        found = Finding.at(shown, "starved", "num_rollouts", "Starved of prompts", evidence, advice)
+        yield replace(found, env=span.env, severity="note" if held_out else "warning")
