@@ -110,6 +110,7 @@ def test_its_shipped_configs_load():
     assert failures == [] and loaded > 200
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(900)
 def test_venvs_are_built_from_a_servers_requirements_or_project(project, endpoint):
     """Its `vllm_model`, which has a `pyproject.toml`, is the judge of a server that has a `requirements.txt`."""

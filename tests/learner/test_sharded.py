@@ -59,7 +59,11 @@ def compare(cases, folder, tolerance=1e-4):
 
 
 @pytest.mark.slow
-def test_every_mesh_equals_one_process_and_resumes_on_any_other(dense, moe, tmp_path):
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "on_four", [("moe, all three", "resumed"), pytest.param(None, marks=pytest.mark.thorough)], ids=["some", "all"]
+)
+def test_every_mesh_equals_one_process_and_resumes_on_any_other(dense, moe, tmp_path, on_four):
     two = {
         "fsdp": Case(dense, (2, 1, 1)),
         "tensor": Case(dense, (1, 2, 1)),
@@ -88,7 +92,7 @@ def test_every_mesh_equals_one_process_and_resumes_on_any_other(dense, moe, tmp_
         "moe, resumed": Case(moe, (2, 2, 2), resumed=saved("moe, experts")),
         "lora, resumed": replace(two["fsdp, lora"], mesh=(4, 1, 1), resumed=saved("fsdp, lora")),
     }
-    compare(four, tmp_path / "4")
+    compare({name: four[name] for name in on_four or four}, tmp_path / "4")
 
     for name in ("tensor", "moe, experts"):
         take_steps(replace(two[name], resumed=saved(name)), tmp_path / "1" / name, sharded=False)

@@ -54,7 +54,13 @@ def as_message(text):
     )
 
 
-@pytest.fixture(scope="module", params=[pytest.param(api, marks=vf.needs(api)) for api in KNOWN])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("classic", marks=vf.needs("classic")),
+        pytest.param("v1", marks=[*vf.needs("v1"), pytest.mark.thorough]),
+    ],
+)
 def known(request, tmp_path_factory, model_dir):
     """Each example's good and bad rollout, and the requests that they were."""
     api, project = request.param, Project(tmp_path_factory.mktemp("known"), model_dir)
