@@ -1,5 +1,6 @@
 """Reading and merging YAML mappings, with errors in words."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ from ramet.errors import ConfigError
 
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 _FALSE_SPACES = {"\t": "a tab", _NO_BREAK: "a no-break space"}
+_NOT_DECIMAL = re.compile(r"[-+]?(0+[1-7][0-7]+|[1-9]\d*(:[0-5]?\d)+(\.\d*)?)")
 
 
-def read_mapping(path: Path, where: str | None = None) -> dict[str, Any]:
-    """With its interpolations unresolved. `where` stands for the file in errors."""
+def read_mapping(path: Path, where: str | None = None, *, decimal: bool = False) -> dict[str, Any]:
+    """With its interpolations unresolved. `where` names the file in errors; `decimal` refuses `misread_numbers`."""
     where = where or str(path)
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -23,6 +25,8 @@ def read_mapping(path: Path, where: str | None = None) -> dict[str, Any]:
             raise ConfigError(f"{where}: line {line} has a no-break space, where YAML needs plain spaces")
         if not isinstance(yaml.compose(text), yaml.MappingNode | None):
             raise ConfigError(f"{where}: a config should be a mapping of keys to values")
+        if decimal and (misread := list(misread_numbers(text))):
+            raise ConfigError(*(f"{where}: line {line}: {problem}" for line, problem in misread))
         values: Any = OmegaConf.to_container(OmegaConf.create(text))
     except OSError as error:
         raise ConfigError(f"cannot read {where}: {error.strerror}") from error
@@ -31,6 +35,15 @@ def read_mapping(path: Path, where: str | None = None) -> dict[str, Any]:
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise ConfigError(f"{where}: {explain(error)}{_false_space(text, error)}") from error
     return dict(values)
+
+
+def misread_numbers(text: str) -> Iterator[tuple[int, str]]:
+    """Lines with a number that YAML reads in base 8 or 60, as a postcode or a time of day is not meant to be."""
+    for token in yaml.scan(text):
+        if isinstance(token, yaml.ScalarToken) and token.plain and _NOT_DECIMAL.fullmatch(token.value):
+            base, read = 60 if ":" in token.value else 8, yaml.safe_load(token.value)
+            advice = "put it in quotes, or write the number plainly"
+            yield token.start_mark.line + 1, f"YAML reads {token.value} in base {base}, as {read}; {advice}"
 
 
 def merge(base: Any, over: Any) -> Any:

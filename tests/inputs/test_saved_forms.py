@@ -155,3 +155,14 @@ def test_a_key_that_yaml_does_not_read_as_text_is_refused_with_the_cause(save, o
     save("my data/rows 1.csv", CSV)
     _, (problem,) = read_config(save("config.yaml", CONFIG), [override], "train")
     assert cause in problem
+
+
+@pytest.mark.parametrize(("typed", "cause"), [("01234", "in base 8, as 668"), ("10:30", "in base 60, as 630")])
+def test_a_number_that_yaml_reads_in_another_base_is_refused_unless_it_is_quoted(save, typed, cause):
+    save("my data/rows 1.csv", CSV)
+    with pytest.raises(ConfigError, match=f"line 7: YAML reads {typed} {cause}"):
+        read_config(save("config.yaml", CONFIG.replace("{note:", f"{{code: {typed}, note:")), [], "train")
+    _, (problem,) = read_config(save("config.yaml", CONFIG), [f"env.quiz.args.code={typed}"], "train")
+    assert f"env.quiz.args.code: YAML reads {typed} {cause}" in problem
+    config, problems = read_config(save("config.yaml", CONFIG), [f"env.quiz.args.code='{typed}'", "seed=07"], "train")
+    assert (problems, config.env.named["quiz"].args["code"], config.seed) == ([], typed, 7)

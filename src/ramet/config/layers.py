@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from ramet.config.nemo.advice import SEE_CONVERT
 from ramet.errors import ConfigError
 from ramet.settings import Anchored, folder_of, map_leaves, unanchored
-from ramet.yaml_files import explain, merge, read_mapping
+from ramet.yaml_files import explain, merge, misread_numbers, read_mapping
 
 _LEADING_REFERENCE = re.compile(r"\$\{(\w[\w.-]*)\}")
 _NEMO_RESOLVER = re.compile(r"Unsupported interpolation type (add|sub|mul|div|max)$")
@@ -50,7 +50,7 @@ def _file(path: Path, children: tuple[Path, ...], combine: Merge) -> dict[str, A
     if path in children:
         raise ConfigError(f"defaults go in a circle: {' -> '.join(map(str, (*children, path)))}")
     where = f"{path} (in the defaults of {children[-1]})" if children else str(path)
-    values = read_mapping(path, where)
+    values = read_mapping(path, where, decimal=True)
     return _inherit(_anchor(values, path.parent), path.parent, (*children, path), combine)
 
 
@@ -78,6 +78,8 @@ def _override(values: dict[str, Any], override: str) -> None:
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise ConfigError(f"{key}: cannot read the value {text!r}: {explain(error)}") from error
+    if misread := [f"{key}: {problem}" for _, problem in misread_numbers(text)]:
+        raise ConfigError(*misread)
 
     def put(node: Any, depth: int) -> Any:
         if depth == len(parts):

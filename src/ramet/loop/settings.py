@@ -76,7 +76,6 @@ class GrpoSettings(AdvantageSettings):
 
 
 def _duration(value: object) -> str:
-    # Without quotes, YAML reads 1:00:00:00 as a number in base 60, which is two and a half days.
     if not isinstance(value, str) or not re.fullmatch(r"(\d+:){2,3}\d+", value):
         raise ValueError(f'should look like "DD:HH:MM:SS", in quotes, not {value!r}')
     return str(value)
