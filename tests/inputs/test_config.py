@@ -72,6 +72,7 @@ def test_a_path_is_relative_to_whoever_gave_it(project, monkeypatch):
         ("grpo.num_generations_per_prompt=1", "must be at least 2"),
         ("grpo.batch_multiplier=2", "has no effect without use_dynamic_sampling"),
         ("grpo.val_at_end=true", "has no effect without data.validation"),
+        ("data.validation={path: held-out.jsonl, split_validation_size: 2}", "it is for data.train"),
         ("loss_fn.reference_policy_kl_type=k1", "has no effect while reference_policy_kl_penalty is 0"),
         ("loss_fn.truncated_importance_sampling_ratio=2", "has no effect without truncated_importance_sampling_type"),
         ("seed=${nowhere}", "'nowhere' not found"),

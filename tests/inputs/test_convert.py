@@ -105,6 +105,17 @@ def test_defaults_that_differ_are_pinned_and_paths_keep_their_files(checkout):
     assert "path: rows/sums.jsonl" in text and "reference_policy_kl_penalty: 0.01  # NeMo RL's default" in text
 
 
+def test_a_prompt_file_and_a_held_out_share_keep_their_meaning(checkout):
+    form = checkout.write("prompts/steps.txt", "Step by step: {}")
+    text = "data: {default: {prompt_file: prompts/steps.txt, split_validation_size: 0.5}}\ngrpo: {val_period: 3}"
+    config = checkout.config(checkout.recipe(text))
+    (source,) = config.data.train
+    assert (source.prompt_file, source.split_validation_size, config.grpo.val_period) == (form, 0.5, 3)
+    named = [{"dataset_name": "OpenMathInstruct-2"}, {"dataset_name": "DeepScaler", "split_validation_size": 0.5}]
+    sources = convert(checkout.recipe(f"data: {{train: {named}}}")).config["data"]["train"]
+    assert [source.get("split_validation_size") for source in sources] == [0.05, None]
+
+
 def test_gyms_shaping_and_shards_keep_their_meaning(checkout, monkeypatch, capsys):
     monkeypatch.setenv("JUDGE_KEY", "hunter2-hunter2")
     monkeypatch.setenv("WORKERS", "3")

@@ -158,6 +158,62 @@ def test_the_forms_of_a_prompt(table):
     assert others == [Prompt(({"role": "system", "content": "Be kind."}, user("Hi")))] * 2
 
 
+@pytest.mark.parametrize("saved", [b"Solve: {}\nEnd in \\boxed{{}}.", b"\xef\xbb\xbfSolve: {0}\r\nEnd in \\boxed{{}}."])
+def test_a_prompt_file_goes_around_each_prompt(table, tmp_path, saved):
+    (tmp_path / "form.txt").write_bytes(saved)
+    (task,) = tasks(table([{"ask": "{1} + 2"}], columns={"prompt": "ask"}, prompt_file=tmp_path / "form.txt"))
+    text = "Solve: {1} + 2\nEnd in \\boxed{}."
+    assert task.prompt.messages == (user(text),) and task.row == {"ask": "{1} + 2", "prompt": text}
+
+
+@pytest.mark.parametrize(
+    ("saved", "row", "expected"),
+    [
+        (b"Solve it.", {"prompt": "a"}, "has no {}. Write {} where"),
+        (b"{} in \\boxed{}", {"prompt": "a"}, "has {} and {}. "),
+        (b"{} in \\boxed{answer}", {"prompt": "a", "answer": "7"}, "has {} and {answer}. "),
+        (b"{} }", {"prompt": "a"}, "has a stray brace"),
+        (b"{:d}", {"prompt": "a"}, "has a stray brace"),
+        (b"L\xf6se {}", {"prompt": "a"}, "is not UTF-8"),
+        (b"{}", {"messages": [user("a")]}, "line 1: prompt_file needs a `prompt` that is text"),
+        (b"{}", {"prompt": "a", "responses_create_params": {"input": "b"}}, "line 1: prompt_file needs"),
+    ],
+)
+def test_a_prompt_file_that_would_not_do_what_it_says_is_refused(table, tmp_path, saved, row, expected):
+    (tmp_path / "form.txt").write_bytes(saved)
+    with pytest.raises(ConfigError) as refusal:
+        table([row], prompt_file=tmp_path / "form.txt")
+    assert expected in str(refusal.value)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_held_out_rows_share_no_prompt_with_the_rest_whatever_their_order(table, tmp_path, seed):
+    random = Random(seed)
+    rows = [{"prompt": f"Sum {n}", "take": take} for n in range(60) for take in range(random.randint(1, 3))]
+    count = random.randint(3, 40)
+    train = table(rows, split_validation_size=count)
+    kept, held = tasks(train), tasks(train.held_out)
+    assert count <= len(held) <= count + 2
+    assert sorted(task.row_index for task in kept + held) == list(range(len(rows)))
+    assert all(task.row == rows[task.row_index] for task in kept + held)
+    prompts = {task.row["prompt"] for task in held}
+    assert not prompts & {task.row["prompt"] for task in kept}
+    (tmp_path / "form.txt").write_text("Do {}")
+    other = table(random.sample(rows, len(rows)), split_validation_size=count, prompt_file=tmp_path / "form.txt")
+    assert {task.row["prompt"].removeprefix("Do ") for task in tasks(other.held_out)} == prompts
+
+
+def test_a_share_is_held_out_also_where_all_rows_open_alike(table):
+    train = table([{"prompt": "Guess my word.", "word": index} for index in range(100)], split_validation_size=0.07)
+    assert (len(train), len(train.held_out)) == (93, 7)
+
+
+@pytest.mark.parametrize(("rows", "size"), [(numbered(3), 3), (numbered(3), 50), (numbered(1) * 9, 0.1)])
+def test_holding_out_every_row_is_refused(table, rows, size):
+    with pytest.raises(ConfigError, match=f"leaves none of its {len(rows)} rows for training"):
+        table(rows, split_validation_size=size)
+
+
 def test_rows_are_routed_by_agent_then_by_task_source(table):
     rows = [{"prompt": "a", "agent_ref": {"name": "x"}, "task_source": "y"}, {"prompt": "a", "task_source": "y"}]
     assert [task.env for task in tasks(table(rows, environments="xy"))] == ["x", "y"]

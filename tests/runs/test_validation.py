@@ -40,6 +40,21 @@ def test_evaluating_a_checkpoint_repeats_its_validation(project):
     assert evaluated.metrics() == [] and evaluated.checkpoints() == []
 
 
+def test_held_out_rows_are_validated_and_evaluated_but_never_trained_on(project):
+    project.configure(data={"train": {"path": "train.jsonl", "split_validation_size": 0.25}})
+    run = project.train("grpo.max_num_steps=9", "grpo.val_at_end=true")
+    held_out = {line["row"]["id"] for line in run.rollouts("validation")}
+    assert len(held_out) == 3
+    assert sorted(line["row_index"] for line in run.accounted()) == sorted(set(range(12)) - held_out)
+    both = project.evaluate(
+        f"run_dir={project.path / 'eval'}", "seed=5", f"data.validation={project.path}/held-out.jsonl"
+    )
+    prompts = {line["row"]["prompt"] for line in both.rollouts("validation")}
+    assert prompts == {*(f"Row {index}" for index in held_out), *(f"Held out {index}" for index in range(4))}
+    with pytest.raises(ConfigError, match="position in the data is lost"):
+        project.train("data.train.split_validation_size=0")
+
+
 def test_validation_has_its_own_temperature_and_size(project):
     project.write_rows("held-out.jsonl", [{"prompt": "The same"}] * 9)
     for temperature, distinct in [("null", 5), (0, 1)]:

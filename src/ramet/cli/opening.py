@@ -9,7 +9,7 @@ from ramet.cli.inputs import Inputs
 from ramet.cli.shards import Shards, open_shards
 from ramet.config.load import ConfigSource, read_config
 from ramet.config.schema import Mode
-from ramet.data.settings import SourceSettings
+from ramet.data.settings import DEFAULT_SET, SourceSettings
 from ramet.data.table import Table
 from ramet.envs.gym.family import GymFamily
 from ramet.envs.loading import EnvironmentLoader, blaming
@@ -62,8 +62,10 @@ async def open_inputs(source: ConfigSource, overrides: Iterable[str], mode: Mode
 
     if mode != "serve" and inputs.names and all_known:
         inputs.validation = {name: tables("data.validation", each) for name, each in config.data.validation.items()}
-        if mode != "eval" or not inputs.validation:
+        if mode != "eval" or not inputs.validation or config.data.holds_out:
             inputs.train = tables("data.train", config.data.train or [])
+        for held_out in filter(None, (table.held_out for table in inputs.train)):
+            inputs.validation.setdefault(DEFAULT_SET, []).append(held_out)
     if problems:
         raise (ShardConfigError if _is_sharded(inputs) else ConfigError)(*problems)
     return inputs

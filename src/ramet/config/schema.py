@@ -167,7 +167,7 @@ class Config(Settings):
             yield "grpo.num_generations_per_prompt", self.grpo.num_generations_per_prompt
         if judge.validation == "group" and mode == "eval" and self.eval.num_repeats:
             yield "eval.num_repeats", self.eval.num_repeats
-        elif judge.validation == "group" and (mode == "eval" or (mode == "train" and self.data.validation)):
+        elif judge.validation == "group" and (mode == "eval" or (mode == "train" and self.data.validates)):
             yield "grpo.val_num_generations_per_prompt", self.grpo.val_num_generations_per_prompt
 
     def _training_conflicts(self) -> Conflicts:
@@ -195,7 +195,7 @@ class Config(Settings):
             yield "policy.train_global_batch_size", f"is more than the {rollouts} rollouts of a step"
         if self.loss_fn.force_on_policy_ratio and (per_update < rollouts or policy.passes_per_batch > 1):
             yield "loss_fn.force_on_policy_ratio", "is wrong with more than one update for each step"
-        if not self.data.validation and not self.takes_vf_data:
+        if not self.data.validates and not self.takes_vf_data:
             for name in grpo.changed("val_at_start", "val_at_end", "val_period", "stop_at_validation_metric"):
                 if getattr(grpo, name):
                     yield f"grpo.{name}", "has no effect without data.validation"

@@ -1,9 +1,11 @@
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
-from pydantic import BeforeValidator, Field, PositiveFloat
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 
 from ramet.settings import Conflicts, FilePath, FolderOrHubName, Settings
+
+DEFAULT_SET = "validation"
 
 
 class SourceSettings(Settings):
@@ -22,6 +24,8 @@ class SourceSettings(Settings):
     validation."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Fields to add to each row, as `field: column`; for example `{prompt: question}`. Dots reach into a column."""
+    prompt_file: FilePath | None = None
+    """A text to put around each row's `prompt`, which takes the place of `{}` in it. Other braces are doubled."""
     system_prompt: str | None = None
     """A system message for the rows that have none."""
     env: str | None = None
@@ -29,6 +33,8 @@ class SourceSettings(Settings):
     weight: PositiveFloat | None = None
     """This source's share of the training prompts. If no source has a weight, each has its number of rows; otherwise
     a missing weight is 1."""
+    split_validation_size: NonNegativeFloat = 0
+    """Training rows to move to the validation set `validation`: below 1 their share, and from 1 their number."""
 
     @property
     def name(self) -> str:
@@ -37,10 +43,12 @@ class SourceSettings(Settings):
         return self.path.name if self.path else f"{self.dataset}[{self.split or 'train'}]"
 
     def conflicts(self) -> Conflicts:
+        if self.split_validation_size > 1 and self.split_validation_size % 1:
+            yield "split_validation_size", "should be a share below 1, or a whole number of rows"
         if len(self.changed("path", "dataset", "gym", "vf")) != 1:
             yield "", "needs exactly one of path, dataset, gym and vf"
         elif self.vf:
-            yield from self.without_effect("with vf", "subset")
+            yield from self.without_effect("with vf", "subset", "prompt_file")
             if self.split not in (None, "train", "eval"):
                 yield "split", "should be train or eval"
         elif not self.dataset:
@@ -57,7 +65,7 @@ def _sources(value: Any) -> Any:
 
 def _named_sets(value: Any) -> Any:
     named = isinstance(value, dict) and not value.keys() & {"path", "dataset", "gym", "vf"}
-    return value if named else {} if value is None else {"validation": value}
+    return value if named else {} if value is None else {DEFAULT_SET: value}
 
 
 Sources: TypeAlias = Annotated[
@@ -73,7 +81,17 @@ class DataSettings(Settings):
     shuffle: bool = True
     """Draw each epoch's training rows in a new order, decided by `seed`."""
 
+    @property
+    def holds_out(self) -> bool:
+        return any(source.split_validation_size for source in self.train or ())
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.validation) or self.holds_out
+
     def conflicts(self) -> Conflicts:
         for name, sources in self.validation.items():
+            if any(source.split_validation_size for source in sources):
+                yield "validation", f"split_validation_size has no effect in the set {name!r}; it is for data.train"
             if any(source.weight is not None for source in sources):
                 yield "validation", f"weights have no effect in the set {name!r}, whose rows are each taken once"

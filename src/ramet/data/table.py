@@ -1,14 +1,18 @@
 """A source's rows, checked once and then kept on disk."""
 
+import copy
 import pickle
 import tempfile
 import zlib
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
+from ramet.data.holdout import Holdout
 from ramet.data.readers import read
 from ramet.data.rows import prompt_of, route, with_columns
 from ramet.data.settings import SourceSettings
+from ramet.data.templates import read_template, with_template
 from ramet.errors import BadInput, ConfigError
 from ramet.records import Row, Task
 
@@ -21,6 +25,8 @@ class Table:
     Every row is checked up front, so that none can stop a run hours in, and is copied to an unnamed temporary file, so
     that a source that changes meanwhile does not change the run. Raises `ConfigError` with the bad rows' places.
     `names` leads from each name that a row may use to its environment, which `check` asks about the row.
+
+    The rows that the source holds out are in the table `held_out` instead, which is closed with this one.
     """
 
     def __init__(
@@ -32,23 +38,27 @@ class Table:
     ) -> None:
         self.source = source
         self.checksum = 0
+        self.held_out: Self | None = None
         self._names = names
         self._check = check
         self._repeats = repeats
         self._offsets = array("q", [0])
+        self._kept: Sequence[int] = ()
+        """The indices of this table's rows among the source's."""
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         if problems := self._fill():
             self.close()
             raise ConfigError(*problems)
 
     def __len__(self) -> int:
-        return (len(self._offsets) - 1) * self._repeats
+        return len(self._kept) * self._repeats
 
     def task(self, index: int, group_id: str, epoch: int = 0) -> Task:
-        self._file.seek(self._offsets[index // self._repeats])
+        number, repeat = self._kept[index // self._repeats], index % self._repeats
+        self._file.seek(self._offsets[number])
         row = pickle.load(self._file)
         prompt = prompt_of(row, self.source.system_prompt)
-        return Task(group_id, self._route(row), prompt, row, self.source.name, index, epoch)
+        return Task(group_id, self._route(row), prompt, row, self.source.name, number * self._repeats + repeat, epoch)
 
     def close(self) -> None:
         self._file.close()
@@ -59,26 +69,43 @@ class Table:
     def _fill(self) -> list[str]:
         where = self.source.name if self.source.vf else self.source.path or self.source.name
         problems, bad_rows = [], 0
+        holdout = Holdout(size) if (size := self.source.split_validation_size) else None
         try:
+            template = read_template(self.source.prompt_file) if self.source.prompt_file else None
             unit, rows = read(self.source)
             for place, row in rows:
                 try:
-                    self._append(row)
+                    self._append(row, template, holdout)
                 except BadInput as problem:
                     bad_rows += 1
                     if bad_rows <= _SHOWN_PROBLEMS:
                         problems.append(f"{where}, {unit} {place}: {problem}")
+            self._kept = range(len(self._offsets) - 1)
+            if holdout and self._kept and not problems:
+                self._hold_out(holdout)
         except BadInput as problem:
             problems.append(f"{where}: {problem}")
         if bad_rows > _SHOWN_PROBLEMS:
             problems.append(f"{where}: {bad_rows - _SHOWN_PROBLEMS:,} more rows are bad")
         return problems or ([] if len(self) else [f"{where}: there are no rows"])
 
-    def _append(self, raw: object) -> None:
+    def _hold_out(self, holdout: Holdout) -> None:
+        other = copy.copy(self)
+        for table, indices in zip((self, other), holdout.split(), strict=True):
+            table._kept = array("q", indices)
+            table.checksum = zlib.crc32(table._kept, table.checksum)
+        self.held_out = other
+
+    def _append(self, raw: object, template: str | None, holdout: Holdout | None) -> None:
         if isinstance(raw, BadInput):
             raise raw
         row = with_columns(raw, self.source.columns)
-        prompt_of(row)
+        prompt = prompt_of(row)
+        if holdout:
+            # Before the template, so that two templates can be compared on the same rows.
+            holdout.add(row, prompt)
+        if template:
+            row = with_template(row, template)
         environment = self._route(row)
         if self._check is not None:
             self._check(environment, row)

@@ -9,6 +9,7 @@ from typing import Any
 from ramet.config.nemo.draft import Draft, Fate, nested
 from ramet.config.nemo.environments import gym_problems
 from ramet.config.nemo.recipe import MISSING, is_open
+from ramet.config.nemo.sources import validates
 from ramet.config.nemo.table import Kind
 from ramet.config.validate import validate
 from ramet.settings import flattened, is_secret, map_leaves
@@ -85,7 +86,8 @@ def _refused(draft: Draft) -> Iterator[tuple[str, Fate]]:
 def _probe(draft: Draft) -> dict[str, Any]:
     """The draft with a model, data and an environment that are sound wherever it is checked."""
     values = _plain(draft)
-    splits = [split for split in ("train", "validation") if draft.has(f"data.{split}") or draft.has("env.vf")]
+    present = {"train": draft.has("data.train"), "validation": validates(draft)}
+    splits = [split for split in present if present[split] or draft.has("env.vf")]
     return values | {
         "policy": values.get("policy", {}) | {"model_name": "probe"},
         "data": {split: {"dataset": "probe"} for split in splits},

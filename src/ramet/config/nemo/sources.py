@@ -6,6 +6,7 @@ from typing import Any
 from ramet.config.nemo.draft import Draft, Fate, Key, as_key
 from ramet.config.nemo.recipe import MISSING, as_text, is_open
 from ramet.config.nemo.table import Kind, rule_at
+from ramet.settings import flattened
 
 # NeMo RL's names for datasets that need no more than a choice of columns: (dataset, split, prompt, answer).
 _NAMED = {
@@ -14,7 +15,10 @@ _NAMED = {
     "AIME2024": ("HuggingFaceH4/aime_2024", "train", "problem", "answer"),
 }
 _FROM_A_PATH = (None, "ResponseDataset", "NemoGymDataset")
+# The datasets that heed split_validation_size, and its default for each.
+_HELD_OUT = {None: 0, "ResponseDataset": 0, "OpenMathInstruct-2": 0.05}
 _FILE_ENDINGS = (".jsonl", ".json", ".parquet", ".csv", ".tsv", ".gz")
+_OTHER_ROWS = "Other rows are held out than in NeMo RL, and those with the same prompt stay on one side."
 _FLAT_NAMES = {
     "train": {"data_path": ("train_jsonl_fpath", "train_data_path"), "split": ("train_split",)},
     "validation": {"data_path": ("validation_jsonl_fpath", "val_data_path"), "split": ("val_split",)},
@@ -49,7 +53,8 @@ class _Source:
         return {"path": self._draft.path(self.take("data_path", MISSING))}
 
     def for_own_environment(self) -> dict[str, Any]:
-        return self._rows() | self._system_prompt() | {"env": str(self.take("env_name", "math"))}
+        env = {"env": str(self.take("env_name", "math"))}
+        return self._rows() | self._prompt_file() | self._system_prompt() | self._held_out() | env
 
     def _rows(self) -> dict[str, Any]:
         name = self.get("dataset_name")
@@ -72,6 +77,18 @@ class _Source:
             return {"path": self._draft.path(name)}
         chosen = {key: value for key in ("subset", "split") if (value := self.take(key)) is not None}
         return {"dataset": self._draft.found(name) or name, **chosen}
+
+    def _prompt_file(self) -> dict[str, Any]:
+        return {"prompt_file": self._draft.path(name)} if (name := self.take("prompt_file")) else {}
+
+    def _held_out(self) -> dict[str, Any]:
+        name = self.get("dataset_name")
+        if self._split != "train" or name not in list(_HELD_OUT):
+            return {}
+        size = self.take("split_validation_size", _HELD_OUT[name])
+        if size and _OTHER_ROWS not in self._draft.differences:
+            self._draft.differences.append(_OTHER_ROWS)
+        return {"split_validation_size": size} if size else {}
 
     def _system_prompt(self) -> dict[str, Any]:
         if self.get("system_prompt_file") is None:
@@ -96,13 +113,18 @@ def translate(draft: Draft, *, for_gym: bool) -> list[str]:
         short = [_shortest(source, is_routed=len(names) > 1) for source in sources]
         if short:
             draft.derive(f"data.{split}", short if len(short) > 1 else short[0])
-    if names and not sets["validation"] and str(draft.get("data.dataset_name")) in _NAMED:
+    if names and not validates(draft) and str(draft.get("data.dataset_name")) in _NAMED:
         draft.to_do.append("data.validation: NeMo RL's dataset brought its own validation rows; name some here")
     for key in draft.pending("data"):
         rule = rule_at(key)
-        if rule and (rule.kind is Kind.DERIVED or (for_gym and key[-1] in ("prompt_file", "processor"))):
+        if rule and (rule.kind is Kind.DERIVED or (for_gym and key[-1] == "processor")):
             draft.needless("no source needs it", key)
     return names
+
+
+def validates(draft: Draft) -> bool:
+    held_out = (key.endswith(".split_validation_size") for key, _ in flattened({"train": draft.value("data.train")}))
+    return draft.has("data.validation") or any(held_out)
 
 
 def _sources(draft: Draft, split: str) -> list[_Source]:

@@ -210,11 +210,10 @@ _DATA = {
     _SOURCE + ".{input_key,output_key}": _derived("data.train.columns"),
     _SOURCE + ".system_prompt_file": _derived("data.train.system_prompt"),
     _SOURCE + ".env_name": _derived("data.train.env"),
-    _SOURCE + ".prompt_file": _lost("prompts are used as they stand, so write the template into the rows"),
+    _SOURCE + ".{prompt_file,split_validation_size}": _derived("data.train."),
     _SOURCE + ".processor": _lost(
         "rows need a prompt, messages or responses_create_params", "math_hf_data_processor", "nemo_gym_data_processor"
     ),
-    _SOURCE + ".split_validation_size": _lost("no rows are held out, so give data.validation rows of its own"),
     _SOURCE + ".repeat": _lost("use a source's weight, or grpo.val_num_generations_per_prompt", 1),
     _SOURCE + ".seed": _needless("seed orders the rows"),
     "data.max_input_seq_length": _lost("only a prompt beyond policy.max_total_sequence_length is skipped"),
