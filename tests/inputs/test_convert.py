@@ -357,6 +357,14 @@ def test_genrm_becomes_a_judge_and_a_literal_secret_a_variable(checkout, monkeyp
     assert "RECIPE_SECRET_1" in said and LOST not in said
 
 
+def test_a_secret_that_a_variable_falls_back_on_is_not_written(checkout, capsys):
+    text = GENRM.replace("api_key: null", 'api_key: "${oc.env:CRITIC_KEY,hunter2-hunter2}"')
+    converting.convert(checkout.recipe(text, "gym"), [], None)
+    written, said = capsys.readouterr()
+    assert "hunter2" not in written + said
+    assert "api_key: ${oc.env:CRITIC_KEY}" in written and "needs the variable CRITIC_KEY" in said
+
+
 def test_a_genrm_server_that_compares_by_itself_needs_whole_groups_and_no_judge(checkout):
     size = "env.nemo_gym.genrm_compare.resources_servers.genrm_compare.num_rollouts_per_prompt"
     conversion = convert(checkout.recipe(GENRM, "gym"), [f"{size}=4", "data.validation.data_path=rows/sums.jsonl"])

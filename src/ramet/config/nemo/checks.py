@@ -17,6 +17,7 @@ from ramet.settings import flattened, is_secret, map_leaves
 _IDLE = "has no effect"
 _UNKNOWN = "unknown key"
 _REQUIRED_VARIABLE = re.compile(r"(?<!\\)\$\{oc\.env:(\w+)\}")
+_WITH_FALLBACK = re.compile(r"\$\{oc\.env:(\w+),'?(.*?)'?\}")
 _SECRET_VARIABLE = "RECIPE_SECRET_"
 # A short text, a special token, a stand-in or an interpolation.
 _NO_SECRET = re.compile(r"^.{0,6}$|^<|^dummy|\$\{", re.I)
@@ -33,8 +34,11 @@ def keep_secrets_out(draft: Draft) -> None:
     """A variable takes the place of each, also where the recipe has interpolated it into another text."""
     variables: dict[str, str] = {}
     for key, value in flattened(nested(draft.values)):
-        name = key.rpartition(".")[2]
-        if is_secret(name) and isinstance(value, str) and not _NO_SECRET.search(value) and value not in variables:
+        if not is_secret(key.rpartition(".")[2]) or not isinstance(value, str) or value in variables:
+            continue
+        if (given := _WITH_FALLBACK.fullmatch(value)) and not _NO_SECRET.search(given[2]):
+            variables[value] = given[1]
+        elif not _NO_SECRET.search(value):
             # A name of our own, since the usual one may be set to another service's key.
             variables[value] = f"{_SECRET_VARIABLE}{len(variables) + 1}"
             draft.to_do.append(f"{key}: its value is not written, so set the variable {variables[value]} to it")
