@@ -4,6 +4,7 @@ import base64
 import gzip
 import json
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -241,7 +242,7 @@ def test_a_long_ledger_comes_in_pages(run, viewer):
     assert first["rows"] + second["rows"] == [[step] for step in range(20_005)]
 
 
-def test_runs_in_folders_get_distinct_names_and_new_ones_join(tmp_path):
+def test_runs_in_folders_get_distinct_names_as_they_come_and_go(tmp_path):
     for name in ("sweep/low/run", "sweep/high/run", "sweep/eval", "sweep/eval/baseline", "alone"):
         WrittenRun(tmp_path / name, with_tokenizer=False)
     (tmp_path / "sweep" / "config.yaml").write_text("policy: {}")
@@ -253,6 +254,9 @@ def test_runs_in_folders_get_distinct_names_and_new_ones_join(tmp_path):
 
         assert [run["name"] for run in viewer.ask("runs")] == [*names, "sweep/alone"]
         assert viewer.ask("overview", "sweep/alone")["config"] == {}
+        shutil.rmtree(tmp_path / "sweep" / "eval")
+
+        assert [run["name"] for run in viewer.ask("runs")] == [*names[2:], "sweep/alone"]
 
 
 def test_only_loopback_names_are_answered_and_only_about_the_runs(run, viewer):

@@ -74,7 +74,7 @@ class Run:
 
 
 class Runs:
-    """A run that appears later in a folder of runs joins them. A run's name never changes."""
+    """A run that appears later in a folder of runs joins them, and a deleted one leaves. A name never changes."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.named: dict[str, Run] = {}
@@ -95,7 +95,7 @@ class Runs:
         for path in list(paths)[len(known) :]:
             name = _shortest_name(path, [other for other in paths if other != path])
             self.named[name] = Run(name, path)
-        return list(self.named.values())
+        return [run for run in self.named.values() if run.path.is_dir()]
 
     def _folders(self, path: Path, depth: int) -> Iterator[Path]:
         with suppress(OSError):
