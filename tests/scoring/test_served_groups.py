@@ -1,6 +1,8 @@
 """`ramet serve` with judges: `/compare`, and groups that arrive one rollout at a time."""
 
 import json
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -86,6 +88,15 @@ def test_training_through_verify_and_through_compare(served, project, endpoint, 
         assert (
             fetch(f"{urls['genrm_compare']}/compare", {"conversation_history": "Hi", "response_objs": [{}]})[0] == 400
         )
+
+
+def test_a_served_judge_that_prefers_the_first_answer_is_named_once(served, endpoint):
+    endpoint.script = lambda _: json.dumps({"score_1": 5, "score_2": 1})
+    body = {"conversation_history": "Hi", "response_objs": [{"output": [said(answer)]} for answer in "abcd"]}
+    with served() as urls:
+        assert [fetch(f"{urls['genrm_compare']}/compare", body)[0] for _ in range(4)] == [200] * 4
+        os.kill(urls["pid"], signal.SIGTERM)
+        assert urls["output"].read().count("'genrm_compare' has a position bias. It prefers whichever") == 1
 
 
 def test_a_served_group_reward_sees_whole_groups(project):

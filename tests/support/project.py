@@ -165,7 +165,7 @@ class Project:
                     if "head" in urls:
                         break
                 assert "head" in urls
-                yield urls | {"pid": process.pid}
+                yield urls | {"pid": process.pid, "output": process.stdout}
             finally:
                 process.terminate()
 

@@ -22,6 +22,7 @@ from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import BadInput, ConfigError, NotScored
 from ramet.fleet.entry import answers
 from ramet.gateway.server import Caller, Gateway, Stranger
+from ramet.report.commentary import BiasWatch
 from ramet.rewards.shaping.settings import ShapingSettings
 from ramet.rollout.manager import RolloutManager
 from ramet.serving.agent import AgentServer
@@ -71,6 +72,8 @@ async def serve(inputs: Inputs, address: str, port: int, stack: AsyncExitStack) 
         logger.info("Served rewards are raw: shaping is applied by the run that trains on them.")
     inputs.config = config.model_copy(update={"shaping": ShapingSettings()})
     grader = manager_for(inputs, stack, None)
+    for name, judge in {each.name: each for route in grader.routes.values() for each in route.judges}.items():
+        judge.listener = BiasWatch(name, dict(judge.settings)).hear
     model, policy = config.policy.model_name, _LazyPolicy(inputs, stack, grader)
     instances = []
 

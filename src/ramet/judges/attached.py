@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ramet.envs.scores import checked, one_each
@@ -25,6 +25,8 @@ class Judge:
     strategy: Strategy
     for_duels: Strategy | None = None
     """Replaces it against an opponent."""
+    listener: Callable[[Mapping[str, float]], None] = lambda _: None
+    """Gets the metrics of each comparison."""
     _seen: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -84,6 +86,7 @@ class Judge:
             return Comparison([None] * len(responses), {"num_comparisons": 1, "num_failed": 1}, error=reason)
         if result.error and self._first_time("error"):
             logger.warning("A comparison by the judge %r failed, and is left out: %s.", self.name, result.error)
+        self.listener(result.metrics)
         return result
 
     def _first_time(self, topic: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from ramet.errors import describe
 from ramet.report.diagnosis import Case, Finding, findings
+from ramet.report.diagnosis.judges import position_bias
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,22 @@ class Commentary:
             self._case = None
             logger.warning("The diagnosis failed, and the run goes on without it: %s.", describe(error), exc_info=error)
             return []
+
+
+class BiasWatch:
+    """For a judge that is served, and so has no run to diagnose it. It warns once."""
+
+    def __init__(self, judge: str, settings: Mapping[str, Any]) -> None:
+        self._judge, self._settings = judge, settings
+        self._lead = self._count = 0.0
+        self._said = False
+
+    def hear(self, metrics: Mapping[str, float]) -> None:
+        self._lead += metrics.get("num_net_first", 0)
+        self._count += metrics.get("num_verdicts", 0)
+        if not self._said and (words := position_bias(self._judge, self._settings, self._lead, self._count, "so far")):
+            self._said = True
+            logger.warning("%s. %s\n  %s", *words)
 
 
 def summary(found: Sequence[Finding], earlier: Sequence[Finding] = ()) -> str:

@@ -35,11 +35,19 @@ def _failures(case: Case, whole: Span, judge: str, settings: Mapping[str, Any]) 
 
 def _position_bias(case: Case, whole: Span, judge: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
     span, lead, count = _lately(case, whole, judge, "num_net_first", "num_verdicts", 100)
+    if words := position_bias(judge, settings, lead, count, f"in {span.when}"):
+        yield Finding.at(span, "judge_bias", f"judge/{judge}/position_bias", *words)
+
+
+def position_bias(
+    judge: str, settings: Mapping[str, Any], lead: float, count: float, when: str
+) -> tuple[str, str, str] | None:
+    """The title, the evidence and the advice, if the first answer's lead in `count` verdicts shows one."""
     if not _leans(lead, count, 0.5):
-        return
+        return None
     evidence = (
         f"It prefers whichever answer is shown {'first' if lead > 0 else 'second'}: {lead / count:+.2f} over "
-        f"{count:.0f} verdicts in {span.when}, where 0 is fair."
+        f"{count:.0f} verdicts {when}, where 0 is fair."
     )
     if not settings.get("model"):
         advice = "That becomes reward, unless the judge's own code shows each pair in both orders."
@@ -47,8 +55,7 @@ def _position_bias(case: Case, whole: Span, judge: str, settings: Mapping[str, A
         advice = f"Both orders cancel that, but such verdicts give no signal. Try a stronger judges.{judge}.model."
     else:
         advice = f"That becomes reward. Set judges.{judge}.both_orders to cancel it."
-    title = f"The judge {judge!r} has a position bias"
-    yield Finding.at(span, "judge_bias", f"judge/{judge}/position_bias", title, evidence, advice)
+    return f"The judge {judge!r} has a position bias", evidence, advice
 
 
 def _length_bias(case: Case, whole: Span, judge: str) -> Iterator[Finding]:
