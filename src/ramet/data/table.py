@@ -6,7 +6,6 @@ import tempfile
 import zlib
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self
 
 from ramet.data.holdout import Holdout
 from ramet.data.readers import read
@@ -38,7 +37,7 @@ class Table:
     ) -> None:
         self.source = source
         self.checksum = 0
-        self.held_out: Self | None = None
+        self.held_out: Table | None = None
         self._names = names
         self._check = check
         self._repeats = repeats
