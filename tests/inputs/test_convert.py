@@ -111,9 +111,13 @@ def test_a_prompt_file_and_a_held_out_share_keep_their_meaning(checkout):
     config = checkout.config(checkout.recipe(text))
     (source,) = config.data.train
     assert (source.prompt_file, source.split_validation_size, config.grpo.val_period) == (form, 0.5, 3)
-    named = [{"dataset_name": "OpenMathInstruct-2"}, {"dataset_name": "DeepScaler", "split_validation_size": 0.5}]
+    named = [{"dataset_name": name, "split_validation_size": 0.5} for name in ("DeepScaler", "Unheard-of")]
+    named.append({"dataset_name": "OpenMathInstruct-2", "output_key": "generated_solution"})
     sources = convert(checkout.recipe(f"data: {{train: {named}}}")).config["data"]["train"]
-    assert [source.get("split_validation_size") for source in sources] == [0.05, None]
+    assert [source.get("split_validation_size") for source in sources] == [None, 0.5, 0.05]
+    assert sources[2]["columns"]["expected_answer"] == "generated_solution"
+    form.write_text("{} in \\boxed{}")
+    assert "has {} and {}" in convert(checkout.recipe(text)).to_do[0]
 
 
 def test_gyms_shaping_and_shards_keep_their_meaning(checkout, monkeypatch, capsys):
@@ -357,12 +361,14 @@ def test_genrm_becomes_a_judge_and_a_literal_secret_a_variable(checkout, monkeyp
     assert "RECIPE_SECRET_1" in said and LOST not in said
 
 
-def test_a_secret_that_a_variable_falls_back_on_is_not_written(checkout, capsys):
-    text = GENRM.replace("api_key: null", 'api_key: "${oc.env:CRITIC_KEY,hunter2-hunter2}"')
+@pytest.mark.parametrize("form", ["%s", "Bearer %s", "${oc.env:FIRST,%s}", "${oc.decode:%s}"])
+@pytest.mark.parametrize("secret", ["hunter2-hunter2", "'hunter2, {too}'"])
+def test_a_secret_that_a_variable_falls_back_on_is_not_written(checkout, capsys, form, secret):
+    text = GENRM.replace("api_key: null", f'api_key: "{form}"' % f"${{oc.env:CRITIC_KEY,{secret}}}")
     converting.convert(checkout.recipe(text, "gym"), [], None)
     written, said = capsys.readouterr()
     assert "hunter2" not in written + said
-    assert "api_key: ${oc.env:CRITIC_KEY}" in written and "needs the variable CRITIC_KEY" in said
+    assert form % "${oc.env:CRITIC_KEY}" in written and said.count("CRITIC_KEY") == 1
 
 
 def test_a_genrm_server_that_compares_by_itself_needs_whole_groups_and_no_judge(checkout):

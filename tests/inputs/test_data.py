@@ -162,8 +162,7 @@ def test_the_forms_of_a_prompt(table):
 def test_a_prompt_file_goes_around_each_prompt(table, tmp_path, saved):
     (tmp_path / "form.txt").write_bytes(saved)
     (task,) = tasks(table([{"ask": "{1} + 2"}], columns={"prompt": "ask"}, prompt_file=tmp_path / "form.txt"))
-    text = "Solve: {1} + 2\nEnd in \\boxed{}."
-    assert task.prompt.messages == (user(text),) and task.row == {"ask": "{1} + 2", "prompt": text}
+    assert task.prompt.messages == (user("Solve: {1} + 2\nEnd in \\boxed{}."),) and task.row["prompt"] == "{1} + 2"
 
 
 @pytest.mark.parametrize(
@@ -173,7 +172,8 @@ def test_a_prompt_file_goes_around_each_prompt(table, tmp_path, saved):
         (b"{} in \\boxed{}", {"prompt": "a"}, "has {} and {}. "),
         (b"{} in \\boxed{answer}", {"prompt": "a", "answer": "7"}, "has {} and {answer}. "),
         (b"{} }", {"prompt": "a"}, "has a stray brace"),
-        (b"{:d}", {"prompt": "a"}, "has a stray brace"),
+        (b"{:.5}", {"prompt": "a"}, "has {...}. "),
+        (b"{0:{0.x}}", {"prompt": "a"}, "has {0...}. "),
         (b"L\xf6se {}", {"prompt": "a"}, "is not UTF-8"),
         (b"{}", {"messages": [user("a")]}, "line 1: prompt_file needs a `prompt` that is text"),
         (b"{}", {"prompt": "a", "responses_create_params": {"input": "b"}}, "line 1: prompt_file needs"),
@@ -190,7 +190,8 @@ def test_a_prompt_file_that_would_not_do_what_it_says_is_refused(table, tmp_path
 def test_held_out_rows_share_no_prompt_with_the_rest_whatever_their_order(table, tmp_path, seed):
     random = Random(seed)
     rows = [{"prompt": f"Sum {n}", "take": take} for n in range(60) for take in range(random.randint(1, 3))]
-    count = random.randint(3, 40)
+    rows += [{"prompt": "Solve it.", "take": take} for take in range(50)]
+    count = random.randint(1, 40)
     train = table(rows, split_validation_size=count)
     kept, held = tasks(train), tasks(train.held_out)
     assert count <= len(held) <= count + 2
@@ -200,12 +201,12 @@ def test_held_out_rows_share_no_prompt_with_the_rest_whatever_their_order(table,
     assert not prompts & {task.row["prompt"] for task in kept}
     (tmp_path / "form.txt").write_text("Do {}")
     other = table(random.sample(rows, len(rows)), split_validation_size=count, prompt_file=tmp_path / "form.txt")
-    assert {task.row["prompt"].removeprefix("Do ") for task in tasks(other.held_out)} == prompts
+    assert [task.row for task in tasks(other.held_out)] == [task.row for task in held]
 
 
-def test_a_share_is_held_out_also_where_all_rows_open_alike(table):
+def test_a_share_is_held_out_also_where_all_rows_open_alike(table, caplog):
     train = table([{"prompt": "Guess my word.", "word": index} for index in range(100)], split_validation_size=0.07)
-    assert (len(train), len(train.held_out)) == (93, 7)
+    assert (len(train), len(train.held_out)) == (93, 7) and "held-out rows share theirs" in caplog.text
 
 
 @pytest.mark.parametrize(("rows", "size"), [(numbered(3), 3), (numbered(3), 50), (numbered(1) * 9, 0.1)])

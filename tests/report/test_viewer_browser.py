@@ -251,6 +251,20 @@ def test_the_page_follows_a_run_from_before_its_first_step_through_a_resume(page
     expect(page.locator(".list .empty")).to_contain_text("no longer in the run folder")
 
 
+def test_the_page_says_when_its_last_run_is_deleted_and_shows_the_next(page, run, url):
+    run.train(pair("Why?"))
+    page.goto(url)
+    expect(page.locator("span.run")).to_have_count(1)
+    shutil.rmtree(run.path)
+    look_again(page)
+    expect(page.locator("#notices")).to_have_text("There are no runs in these folders now.")
+    expect(page.locator("span.run, figure")).to_have_count(0)
+    WrittenRun(run.path).train(pair("Why?"))
+    look_again(page)
+    expect(page.locator('[data-metric="reward"]')).to_be_visible()
+    expect(page.locator("#notices")).to_be_empty()
+
+
 def test_runs_and_environments_are_compared_and_a_finding_leads_to_its_steps(page, tmp_path):
     runs = [WrittenRun(tmp_path / name, max_num_steps=steps) for name, steps in (("first", 8), ("second", 9))]
     for _ in range(8):

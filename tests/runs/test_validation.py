@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from ramet import ConfigError, RunError
@@ -53,6 +55,27 @@ def test_held_out_rows_are_validated_and_evaluated_but_never_trained_on(project)
     assert prompts == {*(f"Row {index}" for index in held_out), *(f"Held out {index}" for index in range(4))}
     with pytest.raises(ConfigError, match="position in the data is lost"):
         project.train("data.train.split_validation_size=0")
+
+
+def test_two_templates_are_compared_on_the_same_rows_and_a_changed_one_is_noticed(project):
+    project.configure(data={"train": {"path": "train.jsonl", "split_validation_size": 4, "prompt_file": "form.txt"}})
+    project.write("form.txt", "Do {}")
+    first = project.train("grpo.val_at_end=true")
+    assert first.rollouts()[0]["messages"][0]["content"].startswith("Do Row")
+    form = project.write("form.txt", "Try {}")
+    second = project.evaluate(f"run_dir={project.path / 'eval'}", f"eval.baseline={first.path}")
+    assert json.loads((second.path / "comparison.json").read_text())["all"]["num_prompts"] == 4
+    assert "form.txt has changed" in project.train("grpo.max_num_steps=3").log()
+    with pytest.raises(ConfigError, match="gym_output"):
+        project.evaluate(f"run_dir={project.path / 'eval'}", f"eval.gym_output={form}")
+    assert form.read_text() == "Try {}"
+
+
+@pytest.mark.parametrize("key", ["system_prompt", "prompt_file"])
+def test_what_a_source_adds_to_prompts_is_refused_for_an_agent(project, key):
+    project.use("def custom(base_url, row):\n  return 1.0", "agent")
+    with pytest.raises(ConfigError, match=f"the source's {key} has no effect on main"):
+        project.train(f"data.train={{path: {project.path / 'train.jsonl'}, {key}: {project.write('form.txt', '{}')}}}")
 
 
 def test_validation_has_its_own_temperature_and_size(project):

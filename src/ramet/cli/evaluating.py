@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ramet.cli.fingerprints import code_files
+from ramet.cli.fingerprints import named_files
 from ramet.cli.hosting import host
 from ramet.cli.inputs import Inputs
 from ramet.cli.reporting import follow_metrics
@@ -47,10 +47,9 @@ async def evaluate(run: Run) -> RunResult:
         )
     plan = _plan(run.inputs)
     if settings.gym_output:
-        sources = (table.source.path for tables in plan.sets.values() for table in tables)
-        inputs = [*sources, *(source.path for source in config.data.train or ())]
+        sources = [*(table.source for tables in plan.sets.values() for table in tables), *(config.data.train or ())]
         for path in gym_paths(settings.gym_output):
-            check_writable(path, "eval.gym_output", inputs)
+            check_writable(path, "eval.gym_output", (file for source in sources for file in source.files))
     await host(run.inputs, run.folder.path, run.stack, ordered=plan.ordered)
     baseline = await _baseline(run, plan, settings.baseline) if settings.baseline else None
     metrics = await _evaluate(run, plan, config.policy.model_name, run.folder)
@@ -104,7 +103,7 @@ async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep
         models = await start_models(run.inputs, model, stack, ordered=plan.ordered)
         manager = manager_for(run.inputs, stack, models, ordered=plan.ordered)
         before = folder.saved_config()
-        same = before and _decisive(before) == _decisive(config) and not _code_changed(config, folder)
+        same = before and _decisive(before) == _decisive(config) and not _files_changed(config, folder)
         if same and (keep or not _finished(folder)):
             folder.resume(config, 0, {"metrics.jsonl": 0, "ledger.jsonl": 0})
         else:
@@ -143,9 +142,9 @@ def _reference_folders(run: Run, model: str) -> list[Path]:
     return [folder.parent for folder in Path(model).parents[1:2] if folder.name == "checkpoints"]
 
 
-def _code_changed(config: dict[str, Any], folder: RunFolder) -> bool:
-    """Whether a file that an environment names is newer than the evaluation, whose rewards it then no longer gives."""
-    return any(file.stat().st_mtime > (folder.path / "config.yaml").stat().st_mtime for file in code_files(config))
+def _files_changed(config: dict[str, Any], folder: RunFolder) -> bool:
+    """Whether a file of code or a template is newer than the evaluation, whose rewards it then no longer gives."""
+    return any(file.stat().st_mtime > (folder.path / "config.yaml").stat().st_mtime for file in named_files(config))
 
 
 def _finished(folder: RunFolder) -> bool:
@@ -165,7 +164,7 @@ def _decisive(config: dict[str, Any]) -> object:
 
 async def rescore(inputs: Inputs, source: Path, output: Path, stack: AsyncExitStack) -> int:
     tables = [*inputs.train, *(table for tables in inputs.validation.values() for table in tables)]
-    check_writable(output, "the output", [source, *(table.source.path for table in tables)])
+    check_writable(output, "the output", [source, *(file for table in tables for file in table.source.files)])
     await host(inputs, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack, ordered=False)
     result = await Rescorer(manager_for(inputs, stack, None), inputs.names, tables).run(source, output)
     logger.info("Wrote %d rollouts to %s; the reward of %d has changed.", result.lines, output, result.changed)

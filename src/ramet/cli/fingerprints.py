@@ -1,6 +1,7 @@
 """Notices what has changed between a checkpoint and the run that resumes it, in the config or behind its paths."""
 
 import logging
+import os
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,17 +17,21 @@ logger = logging.getLogger(__name__)
 MODEL = "the starting model"
 
 _PROBES, _PROBE_BYTES = 256, 4096
+_TEMPLATE_KEYS = (".prompt_file", ".prompt_template")
 
 
-def code_files(config: Mapping[str, Any]) -> list[Path]:
-    """The files that a saved config's environments and judges name."""
-    values = (str(value) for _, value in flattened([config["env"], config["judges"]]))
-    paths = {Path(f"{value}:".partition(".py:")[0] + ".py") for value in values if ".py:" in f"{value}:"}
-    return sorted(path for path in paths if path.is_file())
+def named_files(config: Mapping[str, Any]) -> list[Path]:
+    """The code and the templates of a saved config's environments, judges and sources."""
+    values = dict(flattened([config["env"], config["judges"]]))
+    paths = {Path(f"{value}:".partition(".py:")[0] + ".py") for value in values.values() if ".py:" in f"{value}:"}
+    values |= flattened(config["data"], "data")
+    paths |= {Path(str(value)) for key, value in values.items() if value and key.endswith(_TEMPLATE_KEYS)}
+    # Gym's config may hold a template's text, which is too long a name for `Path.is_file`.
+    return sorted(filter(os.path.isfile, paths))
 
 
 def fingerprints(inputs: Inputs, model_folder: Path | None) -> dict[str, str]:
-    found = {str(path): zlib.crc32(path.read_bytes()) for path in code_files(as_saved(inputs.config))}
+    found = {str(path): zlib.crc32(path.read_bytes()) for path in named_files(as_saved(inputs.config))}
     for name, tables in inputs.validation.items():
         found[f"the validation set {name!r}"] = zlib.crc32(repr([table.checksum for table in tables]).encode())
     model = model_fingerprint(model_folder)

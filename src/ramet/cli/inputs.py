@@ -7,6 +7,7 @@ from typing import Any
 from ramet.cli import verifiers
 from ramet.cli.shards import Shards
 from ramet.config.schema import Config
+from ramet.data.settings import SourceSettings
 from ramet.data.stream import TaskStream
 from ramet.data.table import Table
 from ramet.envs.base import Environment
@@ -60,7 +61,12 @@ class Inputs:
             return f"env.vf.{package}"
         return f"env.{name}" if name in self.config.env.named else "env.nemo_gym"
 
-    def check_row(self, name: str, row: Row) -> None:
+    def check_row(self, source: SourceSettings, name: str, row: Row) -> None:
+        is_agent = name in self.config.env.named and self.config.env.named[name].agent
+        if source.system_prompt is not None and is_agent:
+            raise BadInput(f"the source's system_prompt has no effect on {name}, whose agent gets only the row")
+        if source.prompt_file and (is_agent or name.partition("/")[0] in self.vf):
+            raise BadInput(f"the source's prompt_file has no effect on {name}, which makes its prompts from the row")
         try:
             if name in self.environments:
                 self.environments[name].check_row(row)

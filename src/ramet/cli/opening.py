@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
+from functools import partial
 
 from ramet.cli import verifiers
 from ramet.cli.inputs import Inputs
@@ -56,7 +57,7 @@ async def open_inputs(source: ConfigSource, overrides: Iterable[str], mode: Mode
         for given in sources if _Problems(found).sound(key) else ():
             with problems.collected():
                 for each, repeats in _expanded(given, inputs, "train" if key == "data.train" else "eval"):
-                    opened.append(Table(each, inputs.names, inputs.check_row, repeats))
+                    opened.append(Table(each, inputs.names, partial(inputs.check_row, each), repeats))
                     stack.callback(opened[-1].close)
         return opened
 

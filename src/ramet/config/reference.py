@@ -14,7 +14,7 @@ from ramet.envs.builtin.settings import BUILT_IN
 _INTRODUCTION = """# Config reference
 
 `make docs` generates this page from the settings. [Running](running.md) explains inheritance, interpolation, overrides
-and paths. A validation source takes the keys of `data.train`, apart from `weight`.
+and paths. A validation source takes the keys of `data.train`, apart from `weight` and `split_validation_size`.
 """
 
 _NAMES = {int: "integer", float: "number", str: "text", bool: "boolean", Path: "path", NoneType: "null"}

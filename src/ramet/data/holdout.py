@@ -1,5 +1,6 @@
 """Which rows of a training source are held out for validation."""
 
+import logging
 import math
 from array import array
 from fractions import Fraction
@@ -7,19 +8,19 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
+from ramet.data.settings import SourceSettings
 from ramet.errors import BadInput
 from ramet.records import Prompt, Row
 from ramet.seeds import seed_of
 
+logger = logging.getLogger(__name__)
+
 
 class Holdout:
-    """Takes the rows whose prompts have the lowest hashes, so the choice follows from neither a seed nor their order.
+    """Takes the prompts with the lowest hashes, so the choice follows from neither a seed nor the rows' order."""
 
-    `size` is a share of the rows if it is below 1, and otherwise their number.
-    """
-
-    def __init__(self, size: float) -> None:
-        self._size = size
+    def __init__(self, source: SourceSettings) -> None:
+        self._source = source
         self._by_prompt, self._by_row = array("q"), array("q")
 
     def add(self, row: Row, prompt: Prompt) -> None:
@@ -27,14 +28,19 @@ class Holdout:
         self._by_row.append(seed_of(row))
 
     def split(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """The indices of the training rows in their order, and those of the others in a fixed random one."""
-        hashes = np.asarray(self._by_prompt)
+        """The indices of the training rows in their order, and those of the others in the order of the hashes."""
+        hashes, size, total = np.asarray(self._by_prompt), self._source.split_validation_size, len(self._by_row)
         # As a float, 0.07 of 100 rows would be above 7.
-        count = math.ceil(Fraction(str(self._size)) * len(hashes)) if self._size < 1 else int(self._size)
-        if np.unique(hashes, return_counts=True)[1].max() > count:
-            # As in a game with one opening, the prompt is not what tells these tasks apart.
-            hashes = np.asarray(self._by_row)
-        held = hashes <= np.sort(hashes)[min(count, len(hashes)) - 1]
-        if held.all():
-            raise BadInput(f"split_validation_size leaves none of its {len(hashes):,} rows for training")
-        return np.flatnonzero(~held), np.random.RandomState(0).permutation(np.flatnonzero(held))
+        count = min(total, math.ceil(Fraction(str(size)) * total) if size < 1 else int(size))
+        _, places, rows = np.unique(hashes, return_inverse=True, return_counts=True)
+        # A prompt that has much of the source would swamp the validation set.
+        may_go = rows[places] <= max(count, total / 10)
+        if not (whole_prompts := may_go.sum() >= count):
+            hashes, may_go = np.asarray(self._by_row), np.ones_like(may_go)
+        is_held = may_go & (hashes <= np.sort(hashes[may_go])[count - 1])
+        if is_held.all():
+            raise BadInput(f"split_validation_size leaves none of its {total:,} rows for training")
+        if not whole_prompts:
+            logger.warning("%s has so few prompts that its held-out rows share theirs with others.", self._source.name)
+        order = np.lexsort((np.asarray(self._by_row), hashes))
+        return np.flatnonzero(~is_held), order[is_held[order]]

@@ -34,7 +34,8 @@ class SourceSettings(Settings):
     """This source's share of the training prompts. If no source has a weight, each has its number of rows; otherwise
     a missing weight is 1."""
     split_validation_size: NonNegativeFloat = 0
-    """Training rows to move to the validation set `validation`: below 1 their share, and from 1 their number."""
+    """Training rows to move to the validation set `validation`: below 1 their share, and from 1 their number.
+    With `gym`, so many of each dataset."""
 
     @property
     def name(self) -> str:
@@ -42,13 +43,17 @@ class SourceSettings(Settings):
             return f"{self.vf}[{self.split}]"
         return self.path.name if self.path else f"{self.dataset}[{self.split or 'train'}]"
 
+    @property
+    def files(self) -> list[Path]:
+        return list(filter(None, (self.path, self.prompt_file)))
+
     def conflicts(self) -> Conflicts:
         if self.split_validation_size > 1 and self.split_validation_size % 1:
             yield "split_validation_size", "should be a share below 1, or a whole number of rows"
         if len(self.changed("path", "dataset", "gym", "vf")) != 1:
             yield "", "needs exactly one of path, dataset, gym and vf"
         elif self.vf:
-            yield from self.without_effect("with vf", "subset", "prompt_file")
+            yield from self.without_effect("with vf", "subset")
             if self.split not in (None, "train", "eval"):
                 yield "split", "should be train or eval"
         elif not self.dataset:

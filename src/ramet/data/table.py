@@ -13,7 +13,7 @@ from ramet.data.rows import prompt_of, route, with_columns
 from ramet.data.settings import SourceSettings
 from ramet.data.templates import read_template, with_template
 from ramet.errors import BadInput, ConfigError
-from ramet.records import Row, Task
+from ramet.records import Prompt, Row, Task
 
 _SHOWN_PROBLEMS = 5
 
@@ -41,6 +41,7 @@ class Table:
         self._names = names
         self._check = check
         self._repeats = repeats
+        self._template: str | None = None
         self._offsets = array("q", [0])
         self._kept: Sequence[int] = ()
         """The indices of this table's rows among the source's."""
@@ -56,8 +57,12 @@ class Table:
         number, repeat = self._kept[index // self._repeats], index % self._repeats
         self._file.seek(self._offsets[number])
         row = pickle.load(self._file)
-        prompt = prompt_of(row, self.source.system_prompt)
-        return Task(group_id, self._route(row), prompt, row, self.source.name, number * self._repeats + repeat, epoch)
+        place = number * self._repeats + repeat
+        return Task(group_id, self._route(row), self.prompt(row), row, self.source.name, place, epoch)
+
+    def prompt(self, row: Row) -> Prompt:
+        """With what the source adds to it."""
+        return prompt_of(with_template(row, self._template) if self._template else row, self.source.system_prompt)
 
     def close(self) -> None:
         self._file.close()
@@ -68,13 +73,13 @@ class Table:
     def _fill(self) -> list[str]:
         where = self.source.name if self.source.vf else self.source.path or self.source.name
         problems, bad_rows = [], 0
-        holdout = Holdout(size) if (size := self.source.split_validation_size) else None
+        holdout = Holdout(self.source) if self.source.split_validation_size else None
         try:
-            template = read_template(self.source.prompt_file) if self.source.prompt_file else None
+            self._template = read_template(self.source.prompt_file) if self.source.prompt_file else None
             unit, rows = read(self.source)
             for place, row in rows:
                 try:
-                    self._append(row, template, holdout)
+                    self._append(row, holdout)
                 except BadInput as problem:
                     bad_rows += 1
                     if bad_rows <= _SHOWN_PROBLEMS:
@@ -95,16 +100,15 @@ class Table:
             table.checksum = zlib.crc32(table._kept, table.checksum)
         self.held_out = other
 
-    def _append(self, raw: object, template: str | None, holdout: Holdout | None) -> None:
+    def _append(self, raw: object, holdout: Holdout | None) -> None:
         if isinstance(raw, BadInput):
             raise raw
         row = with_columns(raw, self.source.columns)
         prompt = prompt_of(row)
+        if self._template:
+            with_template(row, self._template)
         if holdout:
-            # Before the template, so that two templates can be compared on the same rows.
             holdout.add(row, prompt)
-        if template:
-            row = with_template(row, template)
         environment = self._route(row)
         if self._check is not None:
             self._check(environment, row)

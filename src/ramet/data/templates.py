@@ -10,20 +10,20 @@ _RULE = "Write {} where the prompt goes, and double every other brace, as in \\b
 
 
 def read_template(path: Path) -> str:
-    """A format string with one argument."""
+    """A format string that takes one text, whole."""
     try:
         template = path.read_text(encoding="utf-8-sig")
-        slots = [f"{{{name}}}" for _, name, _, _ in Formatter().parse(template) if name is not None]
-        if slots == ["{}"] or set(slots) == {"{0}"}:
-            template.format("")
-            return template
+        fields = [field for _, *field in Formatter().parse(template) if field[0] is not None]
     except OSError as error:
-        raise BadInput(f"its prompt_file {path} cannot be read: {error.strerror}") from error
+        raise BadInput(f"the prompt_file {path} cannot be read: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise BadInput(f"its prompt_file {path} is not UTF-8; save it as that") from error
-    except (ValueError, LookupError) as error:
-        raise BadInput(f"its prompt_file {path} has a stray brace. {_RULE}") from error
-    raise BadInput(f"its prompt_file {path} has {' and '.join(slots) or 'no {}'}. {_RULE}")
+        raise BadInput(f"the prompt_file {path} is not UTF-8; save it as that") from error
+    except ValueError as error:
+        raise BadInput(f"the prompt_file {path} has a stray brace. {_RULE}") from error
+    slots = [f"{{{name}...}}" if any(options) else f"{{{name}}}" for name, *options in fields]
+    if slots != ["{}"] and set(slots) != {"{0}"}:
+        raise BadInput(f"the prompt_file {path} has {' and '.join(slots) or 'no {}'}. {_RULE}")
+    return template
 
 
 def with_template(row: Row, template: str) -> Row:

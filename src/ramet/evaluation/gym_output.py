@@ -47,9 +47,9 @@ def gym_paths(output: Path) -> list[Path]:
     return [output, *(output.with_name(output.stem + ending) for ending in endings)]
 
 
-def check_writable(output: Path, key: str, inputs: Iterable[Path | None]) -> None:
+def check_writable(output: Path, key: str, inputs: Iterable[Path]) -> None:
     """Refuse now what would fail, or destroy an input, at the end."""
-    if output.is_dir() or output.resolve() in {path.resolve() for path in inputs if path}:
+    if output.is_dir() or output.resolve() in {path.resolve() for path in inputs}:
         raise ConfigError(f"{key}: {output} is a folder or one of the inputs")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)

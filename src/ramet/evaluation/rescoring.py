@@ -119,10 +119,8 @@ class Rescorer:
 
     def _saved_task(self, line: dict[str, Any]) -> Task:
         # The environment adds to the prompt again, so this is the row's, not the saved conversation.
-        system = next(
-            (table.source.system_prompt for table in self._tables if table.source.name == line["source"]), None
-        )
-        return Task("", self._route({"task_source": line["env"]}), prompt_of(line["row"], system), line["row"])
+        prompt = next((table.prompt for table in self._tables if table.source.name == line["source"]), prompt_of)
+        return Task("", self._route({"task_source": line["env"]}), prompt(line["row"]), line["row"])
 
     def _gym_task(self, line: dict[str, Any]) -> Task:
         row = {key: value for key, value in line.items() if key != "response" and key not in _VERDICT_KEYS}

@@ -3,13 +3,13 @@
 import os
 import re
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ramet.config.nemo.draft import Draft, Fate, nested
 from ramet.config.nemo.environments import gym_problems
 from ramet.config.nemo.recipe import MISSING, is_open
-from ramet.config.nemo.sources import validates
 from ramet.config.nemo.table import Kind
 from ramet.config.validate import validate
 from ramet.settings import flattened, is_secret, map_leaves
@@ -17,7 +17,7 @@ from ramet.settings import flattened, is_secret, map_leaves
 _IDLE = "has no effect"
 _UNKNOWN = "unknown key"
 _REQUIRED_VARIABLE = re.compile(r"(?<!\\)\$\{oc\.env:(\w+)\}")
-_WITH_FALLBACK = re.compile(r"\$\{oc\.env:(\w+),'?(.*?)'?\}")
+_WITH_FALLBACK = re.compile(r"\$\{oc\.env:(\w+),(?:'((?:\\'|[^'])*)'|([^${}']*))\}")
 _SECRET_VARIABLE = "RECIPE_SECRET_"
 # A short text, a special token, a stand-in or an interpolation.
 _NO_SECRET = re.compile(r"^.{0,6}$|^<|^dummy|\$\{", re.I)
@@ -30,17 +30,20 @@ def withdraw_refused(draft: Draft) -> None:
             draft.withdraw("grpo.stop_at_validation_threshold", Fate(Kind.NEEDLESS, reason="there is no metric for it"))
 
 
-def keep_secrets_out(draft: Draft) -> None:
-    """A variable takes the place of each, also where the recipe has interpolated it into another text."""
+def keep_secrets_out(draft: Draft) -> set[str]:
+    """A variable takes the place of each, also where the recipe has interpolated it. Returns their names."""
     variables: dict[str, str] = {}
+    numbers = count(1)
     for key, value in flattened(nested(draft.values)):
-        if not is_secret(key.rpartition(".")[2]) or not isinstance(value, str) or value in variables:
+        if not is_secret(key.rpartition(".")[2]) or not isinstance(value, str):
             continue
-        if (given := _WITH_FALLBACK.fullmatch(value)) and not _NO_SECRET.search(given[2]):
-            variables[value] = given[1]
-        elif not _NO_SECRET.search(value):
+        for found in _WITH_FALLBACK.finditer(value):
+            if not _NO_SECRET.search(found[2] or found[3] or "") and found[0] not in variables:
+                variables[found[0]] = found[1]
+                draft.to_do.append(f"{key}: what it falls back on is not written, so set the variable {found[1]}")
+        if not _NO_SECRET.search(value) and value not in variables:
             # A name of our own, since the usual one may be set to another service's key.
-            variables[value] = f"{_SECRET_VARIABLE}{len(variables) + 1}"
+            variables[value] = f"{_SECRET_VARIABLE}{next(numbers)}"
             draft.to_do.append(f"{key}: its value is not written, so set the variable {variables[value]} to it")
     anywhere = re.compile("|".join(map(re.escape, sorted(variables, key=len, reverse=True))))
 
@@ -49,9 +52,10 @@ def keep_secrets_out(draft: Draft) -> None:
 
     if variables:
         draft.values = {key: map_leaves(value, hidden) for key, value in draft.values.items()}
+    return set(variables.values())
 
 
-def left_to_do(draft: Draft) -> list[str]:
+def left_to_do(draft: Draft, named_variables: set[str]) -> list[str]:
     values = _plain(draft)
     open_keys = {key: value for key, value in flattened(values) if is_open(value)}
     missing = [f"{key}: needs a value" for key, value in open_keys.items() if value == MISSING]
@@ -59,7 +63,7 @@ def left_to_do(draft: Draft) -> list[str]:
     missing += [
         f"{key}: needs the variable {name}"
         for name, key in unset.items()
-        if name not in os.environ and not name.startswith(_SECRET_VARIABLE)
+        if name not in os.environ and name not in named_variables
     ]
     gym = values.get("env", {}).get("nemo_gym")
     # A missing file hides some conflicts and makes up others, so those are the probe's to find.
@@ -90,7 +94,7 @@ def _refused(draft: Draft) -> Iterator[tuple[str, Fate]]:
 def _probe(draft: Draft) -> dict[str, Any]:
     """The draft with a model, data and an environment that are sound wherever it is checked."""
     values = _plain(draft)
-    present = {"train": draft.has("data.train"), "validation": validates(draft)}
+    present = {"train": draft.has("data.train"), "validation": draft.validates}
     splits = [split for split in present if present[split] or draft.has("env.vf")]
     return values | {
         "policy": values.get("policy", {}) | {"model_name": "probe"},

@@ -57,10 +57,10 @@ def convert(recipe: Path, overrides: Iterable[str] = ()) -> Conversion:
         draft.fates[key] = _by_table(draft, key)
     algorithm.pin(draft)
     checks.withdraw_refused(draft)
-    checks.keep_secrets_out(draft)
+    variables = checks.keep_secrets_out(draft)
     draft.values = {key: value for key, value in _in_order(draft.values) if not _goes_without_saying(key, value)}
     pins = {key: reason for key, reason in draft.pins.items() if key in draft.values}
-    to_do = checks.left_to_do(draft)
+    to_do = checks.left_to_do(draft, variables)
     return Conversion(nested(draft.values), pins, draft.given, draft.fates, list(differences(draft)), to_do)
 
 

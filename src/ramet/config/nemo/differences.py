@@ -36,4 +36,6 @@ _WITH = {
 def differences(draft: Draft) -> Iterator[str]:
     yield from (text for key, text in _WITH.items() if draft.has(key))
     yield from draft.differences
+    if draft.holds_out:
+        yield "Other rows are held out than in NeMo RL, and those with the same prompt stay on one side."
     yield from _ALWAYS

@@ -55,8 +55,13 @@ class Draft:
         self.pins: dict[Key, str] = {}
         self.differences: list[str] = []
         self.to_do: list[str] = []
+        self.holds_out = False
         self._recipe = recipe
         self._roots = [Path.cwd(), *path.resolve().parents]
+
+    @property
+    def validates(self) -> bool:
+        return self.holds_out or self.has("data.validation")
 
     def get(self, key: str | Key, default: Any = None) -> Any:
         """The recipe's value, or the default where that is absent or null."""

@@ -6,19 +6,19 @@ from typing import Any
 from ramet.config.nemo.draft import Draft, Fate, Key, as_key
 from ramet.config.nemo.recipe import MISSING, as_text, is_open
 from ramet.config.nemo.table import Kind, rule_at
-from ramet.settings import flattened
+from ramet.data.templates import read_template
+from ramet.errors import BadInput
 
+_OPEN_MATH = "OpenMathInstruct-2"
 # NeMo RL's names for datasets that need no more than a choice of columns: (dataset, split, prompt, answer).
 _NAMED = {
-    "OpenMathInstruct-2": ("nvidia/OpenMathInstruct-2", "train_1M", "problem", "expected_answer"),
+    _OPEN_MATH: ("nvidia/OpenMathInstruct-2", "train_1M", "problem", "expected_answer"),
     "DeepScaler": ("agentica-org/DeepScaleR-Preview-Dataset", "train", "problem", "answer"),
     "AIME2024": ("HuggingFaceH4/aime_2024", "train", "problem", "answer"),
 }
 _FROM_A_PATH = (None, "ResponseDataset", "NemoGymDataset")
-# The datasets that heed split_validation_size, and its default for each.
-_HELD_OUT = {None: 0, "ResponseDataset": 0, "OpenMathInstruct-2": 0.05}
+_NEVER_SPLIT = ("DeepScaler", "AIME2024")
 _FILE_ENDINGS = (".jsonl", ".json", ".parquet", ".csv", ".tsv", ".gz")
-_OTHER_ROWS = "Other rows are held out than in NeMo RL, and those with the same prompt stay on one side."
 _FLAT_NAMES = {
     "train": {"data_path": ("train_jsonl_fpath", "train_data_path"), "split": ("train_split",)},
     "validation": {"data_path": ("validation_jsonl_fpath", "val_data_path"), "split": ("val_split",)},
@@ -68,7 +68,10 @@ class _Source:
         dataset, split, prompt, answer = _NAMED[self.take("dataset_name")]
         if name == "AIME2024" and self.get("repeat") is None:
             self._draft.differences.append("Each AIME2024 problem is there once, where NeMo RL repeats it 16 times.")
-        columns = {"prompt": prompt, "expected_answer": answer}
+        columns = {
+            "prompt": prompt,
+            "expected_answer": self.take("output_key", answer) if name == _OPEN_MATH else answer,
+        }
         return {"dataset": dataset, "split": self.take("split", split), "columns": columns}
 
     def _location(self) -> dict[str, Any]:
@@ -79,15 +82,22 @@ class _Source:
         return {"dataset": self._draft.found(name) or name, **chosen}
 
     def _prompt_file(self) -> dict[str, Any]:
-        return {"prompt_file": self._draft.path(name)} if (name := self.take("prompt_file")) else {}
+        if not (name := self.take("prompt_file")):
+            return {}
+        try:
+            if path := self._draft.found(name):
+                read_template(path)
+        except BadInput as problem:
+            self._draft.to_do.append(f"data.{self._split}: {problem}")
+        return {"prompt_file": self._draft.path(name)}
 
     def _held_out(self) -> dict[str, Any]:
         name = self.get("dataset_name")
-        if self._split != "train" or name not in list(_HELD_OUT):
+        if self._split != "train" or name in _NEVER_SPLIT:
             return {}
-        size = self.take("split_validation_size", _HELD_OUT[name])
-        if size and _OTHER_ROWS not in self._draft.differences:
-            self._draft.differences.append(_OTHER_ROWS)
+        by_default = name == _OPEN_MATH and self.key("split_validation_size") not in self._draft.given
+        size = self.take("split_validation_size", 0.05 if by_default else 0)
+        self._draft.holds_out |= bool(size)
         return {"split_validation_size": size} if size else {}
 
     def _system_prompt(self) -> dict[str, Any]:
@@ -113,18 +123,13 @@ def translate(draft: Draft, *, for_gym: bool) -> list[str]:
         short = [_shortest(source, is_routed=len(names) > 1) for source in sources]
         if short:
             draft.derive(f"data.{split}", short if len(short) > 1 else short[0])
-    if names and not validates(draft) and str(draft.get("data.dataset_name")) in _NAMED:
+    if names and not draft.validates and str(draft.get("data.dataset_name")) in _NAMED:
         draft.to_do.append("data.validation: NeMo RL's dataset brought its own validation rows; name some here")
     for key in draft.pending("data"):
         rule = rule_at(key)
         if rule and (rule.kind is Kind.DERIVED or (for_gym and key[-1] == "processor")):
             draft.needless("no source needs it", key)
     return names
-
-
-def validates(draft: Draft) -> bool:
-    held_out = (key.endswith(".split_validation_size") for key, _ in flattened({"train": draft.value("data.train")}))
-    return draft.has("data.validation") or any(held_out)
 
 
 def _sources(draft: Draft, split: str) -> list[_Source]:

@@ -16,7 +16,11 @@ function render() {
   document.documentElement.style.colorScheme = preferences.theme ?? "";
   const run = currentRun();
   showStatus(run);
-  if (!run) return;
+  if (!run) {
+    view = null;
+    refill(byId("runs"), null, () => []);
+    return fill(byId("view"), []);
+  }
   const View = VIEWS.get(route.view) ?? CurvesView;
   if (!(view instanceof View)) {
     view = new View();
@@ -113,6 +117,7 @@ function showStatus(run) {
   const damaged = run ? run.metrics.damaged + run.ledger.damaged + run.groups.damaged : 0;
   const notices = [
     failure && `The page is no longer up to date (${failure}). It keeps trying.`,
+    !failure && !run && "There are no runs in these folders now.",
     snapshot?.held < snapshot?.total &&
       `This file holds ${snapshot.held.toLocaleString("en")} of ${counted(snapshot.total, "rollout")}, as whole groups drawn evenly from the steps. The others were left out for size, and search does not see them.`,
     damaged && `${run.name} has ${counted(damaged, "damaged line")}, which the viewer leaves out.`,
@@ -166,7 +171,7 @@ async function follow() {
         polled = performance.now();
       }
       if (!view) render();
-      more = await view.pull?.(currentRun());
+      more = await view?.pull?.(currentRun());
       failure = null;
     } catch (error) {
       failure = error.message;
