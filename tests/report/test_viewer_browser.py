@@ -251,6 +251,15 @@ def test_the_page_follows_a_run_from_before_its_first_step_through_a_resume(page
     expect(page.locator(".list .empty")).to_contain_text("no longer in the run folder")
 
 
+def test_a_key_right_after_a_link_goes_to_the_new_view(page, run, url):
+    run.train(pair("Why?"))
+    page.goto(url)
+    expect(page.locator('[data-metric="reward"]')).to_be_visible()
+    key = "new KeyboardEvent('keydown', {key: 't', bubbles: true})"
+    page.evaluate(f"location.hash = '{FIRST_GROUP}'; document.body.dispatchEvent({key})")
+    expect(page.locator(".token").first).to_be_visible()
+
+
 def test_the_page_says_when_its_last_run_is_deleted_and_shows_the_next(page, run, url):
     run.train(pair("Why?"))
     page.goto(url)

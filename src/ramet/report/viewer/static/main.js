@@ -140,6 +140,8 @@ const KEYS = {
 };
 
 function onKey(event) {
+  // A key can overtake the news that a link was followed.
+  if (location.hash !== readAddress) onRoute();
   const { key, target } = event;
   // Some keyboards need AltGr or Option for the brackets.
   const isChord = event.metaKey || ((event.ctrlKey || event.altKey) && key !== "[" && key !== "]");

@@ -1,8 +1,10 @@
 // What is shown lives in the address, and how it is shown in the browser's storage.
 
 const route = {};
+let readAddress = null;
 
 function readRoute() {
+  readAddress = location.hash;
   for (const name of Object.keys(route)) delete route[name];
   Object.assign(route, { view: "curves" }, Object.fromEntries(new URLSearchParams(location.hash.slice(1))));
 }
