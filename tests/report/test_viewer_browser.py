@@ -93,6 +93,9 @@ def test_a_real_run_leads_by_keyboard_from_a_curve_to_verdicts_and_tokens(page, 
         assert shown == pytest.approx([line["advantage"] for line in saved], rel=1e-2)
         verdict, matrix = saved[0]["details"]["verdicts"]["taste"][0], cells(page.locator(".verdicts table"))
         assert matrix[1 + verdict["response_i"]][1 + verdict["response_j"]] == str(verdict["score"])
+        for width in (1100, 1300, 1500):
+            page.set_viewport_size({"width": width, "height": 700})
+            assert page.locator(".scrolls:has(.credit)").evaluate("box => box.scrollWidth - box.clientWidth") == 0
 
         press(page, "t")
         page.locator('[data-index="0"] .token').first.hover()

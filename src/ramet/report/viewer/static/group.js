@@ -1,7 +1,5 @@
 // The view of one group: its prompt, its credit, and its rollouts side by side.
 
-const COLUMNS_BESIDE_PROMPT = 5;
-
 function factsTable(facts) {
   const rows = flattened(facts).map(([name, value]) => el("tr", el("th", name), el("td", prose("div.text", value))));
   return el("table.facts", el("tbody", rows));
@@ -164,7 +162,6 @@ class GroupView {
       : rollouts.toSorted((a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE));
     const key = [this.loaded, preferences.byIndex, route.q];
     refill(this.heading, key, () => this.headline(rollouts[0]));
-    this.upper.classList.toggle("stacked", creditColumns(rollouts).length > COLUMNS_BESIDE_PROMPT);
     refill(this.upper, key, () => [promptCard(this.detail, this.start), this.credit(ordered)]);
     const shown = ordered.filter(({ index }) => !this.picked.size || this.picked.has(index));
     const asTokens = Boolean(preferences.tokens) && hasTokens(rollouts);
