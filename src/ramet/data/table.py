@@ -106,7 +106,7 @@ class Table:
         row = with_columns(raw, self.source.columns)
         prompt = prompt_of(row)
         if self._template:
-            with_template(row, self._template)
+            with_template(row, self._template)  # Only to check that it fits.
         if holdout:
             holdout.add(row, prompt)
         environment = self._route(row)
