@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ramet.config.schema import Config
-from ramet.data.settings import DataSettings, SourceSettings
+from ramet.data.settings import DEFAULT_SET, DataSettings, SourceSettings
 from ramet.envs.vf.package import Member, VerifiersPackage
 from ramet.envs.vf.worker.files import rows_file
 from ramet.errors import ConfigError
@@ -46,7 +46,7 @@ def with_own_rows(data: DataSettings, described: Mapping[str, Described]) -> Dat
     def sources(split: str) -> list[SourceSettings]:
         return [SourceSettings(vf=name, split=split) for name, each in described.items() if each.count(name, split)]
 
-    validation = data.validation or ({"validation": sources("eval")} if sources("eval") else {})
+    validation = data.validation or ({DEFAULT_SET: own} if (own := sources("eval")) else {})
     return data.model_copy(update={"train": sources("train") or None, "validation": validation})
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from ramet.encoding import dumps
 from ramet.errors import ConfigError
 from ramet.loop.saved_rollouts import read_lines
@@ -35,8 +37,6 @@ def _mean_rewards(path: Path) -> dict[tuple[str, str, int], float]:
 
 def _paired(rewards: list[tuple[float, float]]) -> dict[str, Any]:
     """The mean difference, with a 95% percentile interval from resampling the prompts."""
-    import numpy as np  # Here, as nothing else in an evaluation of an endpoint needs it.
-
     pairs = np.array(rewards)
     differences = pairs[:, 0] - pairs[:, 1]
     random = np.random.default_rng(0)
