@@ -71,6 +71,21 @@ def test_two_templates_are_compared_on_the_same_rows_and_a_changed_one_is_notice
     assert form.read_text() == "Try {}"
 
 
+def test_rescoring_sees_the_prompt_with_what_its_source_adds(project):
+    source = """
+        import ramet
+
+        class custom(ramet.Environment):
+            def score(self, episode):
+                return float(episode.messages[0]["content"] == "Be kind." and "Do" in episode.messages[1]["content"])
+    """
+    project.use(source, kind="type")
+    project.write("form.txt", "Do {}")
+    project.configure(data={"train": {"path": "train.jsonl", "prompt_file": "form.txt", "system_prompt": "Be kind."}})
+    rescored = project.rescore(project.train().path / "rollouts" / "train_000001.jsonl")
+    assert [(line["previous_reward"], line["reward"]) for line in rescored] == [(1, 1)] * 12
+
+
 @pytest.mark.parametrize("key", ["system_prompt", "prompt_file"])
 def test_what_a_source_adds_to_prompts_is_refused_for_an_agent(project, key):
     project.use("def custom(base_url, row):\n  return 1.0", "agent")
