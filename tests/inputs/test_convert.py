@@ -105,6 +105,12 @@ def test_defaults_that_differ_are_pinned_and_paths_keep_their_files(checkout):
     assert "path: rows/sums.jsonl" in text and "reference_policy_kl_penalty: 0.01  # NeMo RL's default" in text
 
 
+def test_a_byte_order_mark_stays_out_of_the_system_prompt(checkout):
+    checkout.write("prompts/system.txt", "\ufeffBe brief.")
+    config = checkout.config(checkout.recipe("data: {default: {system_prompt_file: prompts/system.txt}}"))
+    assert config.data.train[0].system_prompt == "Be brief."
+
+
 def test_a_prompt_file_and_a_held_out_share_keep_their_meaning(checkout):
     form = checkout.write("prompts/steps.txt", "Step by step: {}")
     text = "data: {default: {prompt_file: prompts/steps.txt, split_validation_size: 0.5}}\ngrpo: {val_period: 3}"

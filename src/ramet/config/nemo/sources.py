@@ -104,7 +104,7 @@ class _Source:
         if self.get("system_prompt_file") is None:
             return {}
         try:
-            text = (self._draft.found(self.get("system_prompt_file")) or Path()).read_text(encoding="utf-8")
+            text = (self._draft.found(self.get("system_prompt_file")) or Path()).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError):
             self.lose("system_prompt_file", "the file cannot be read; give its text as the source's system_prompt")
             return {}
