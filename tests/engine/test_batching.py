@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -81,18 +82,27 @@ def runs_of(plan, table):
     return [Run(path, 1) for path in paths]
 
 
-@pytest.mark.parametrize("seed", range(200))
+def planned_ahead(scheduler, sequences, drawn):
+    """With the tokens that the device would put in."""
+    plan = scheduler.plan_ahead(sequences, {sequence: place for place, sequence in enumerate(drawn)})
+    tokens = list(drawn.values())
+    scheduler.settle(tokens)
+    return plan and replace(plan, token_ids=np.array(tokens)[plan.token_ids])
+
+
+@pytest.mark.parametrize("seed", range(300))
 def test_the_scheduler_keeps_every_path_intact_within_its_bounds(seed):
     random = Random(seed)
     capacity, max_tokens = random.randint(20, 50), random.choice([1, 3, 10, 100])
     scheduler, arriving = Scheduler(capacity, max_tokens, 10), list(map(Sequence, random_requests(random, 10)))
     running, table, contents = [], np.full((10, 20), -1), {}  # What each slot's keys were computed from.
+    ahead = None
     for _ in range(1000):
         running += [arriving.pop() for _ in range(random.randint(not running, 3)) if arriving]
         if not running:
             assert scheduler.cache.available == capacity
             return
-        plan = scheduler.plan(running[:max_tokens])
+        plan = ahead or scheduler.plan(running[:max_tokens])
         runs = runs_of(plan, table)
         slots = [run.path[depth] for run in runs for depth in run.depths]
         assert 0 < len(plan.token_ids) == len(slots) == len(set(slots)) <= max_tokens
@@ -105,9 +115,12 @@ def test_the_scheduler_keeps_every_path_intact_within_its_bounds(seed):
             assert [contents[slot] for slot in run.path] == [whole[: n + 1] for n in range(len(whole))]
         assert max(contents) < capacity
 
+        drawn = {sequence: random.randrange(2) for sequence in plan.ready}
+        ahead = planned_ahead(scheduler, running[:max_tokens], drawn) if seed % 2 else None
         for sequence, row in plan.ready.items():
-            assert contents[slots[row]] == tuple(sequence.tokens)
-            sequence.append(random.randrange(2), 0.0, 0)
+            if sequence in running:
+                assert contents[slots[row]] == tuple(sequence.tokens)
+                sequence.append(drawn[sequence], 0.0, 0)
         for sequence in [each for each in running if len(each.tokens) == each.max_length or random.random() < 0.02]:
             running.remove(sequence)
             scheduler.release(sequence)

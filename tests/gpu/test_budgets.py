@@ -4,6 +4,7 @@ import asyncio
 import sys
 import tracemalloc
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -109,12 +110,12 @@ def test_the_hosts_work_for_a_token_does_not_grow_with_the_context(counts):
         turns = asyncio.gather(*(engine.generate(request(each, 20, seed=n)) for n, each in enumerate(prompts)))
         while engine.computed_tokens < 5 * context + 8 * 3:
             await asyncio.sleep(0)
-        lines, goal = [], engine.computed_tokens + 8 * 10
+        lines, goal = count(), engine.computed_tokens + 8 * 10
 
         def trace(frame, event, _):
             if "/ramet/" not in frame.f_code.co_filename:
                 return None
-            lines.append(event)
+            next(lines)
             return trace
 
         tracemalloc.start()
@@ -126,7 +127,7 @@ def test_the_hosts_work_for_a_token_does_not_grow_with_the_context(counts):
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         await turns
-        return len(lines), counted, peak
+        return next(lines), counted, peak
 
     (short_lines, short, _), (long_lines, long, peak) = (asyncio.run(work_for_ten_tokens(n)) for n in (1500, 32_000))
     assert long_lines == short_lines > 1000 and long == short and long["waits"] == long["replays"] == 10

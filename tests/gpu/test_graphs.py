@@ -1,6 +1,7 @@
 """The engine on a GPU: graphs against eager passes, and both against the stock model."""
 
 import asyncio
+from itertools import chain
 from random import Random
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 from ramet.engines.local import graphs
+from ramet.engines.local.decoders import TreeDecoder
 from ramet.engines.local.paged import PagedDecoding
 from ramet.records import Sampling
 from support.engines import GREEDY, engine_for, generate, request
@@ -72,6 +74,32 @@ def test_graphs_outlast_new_weights_and_a_cache_that_grows_or_is_freed(gpu, poli
 
     asyncio.run(run())
     assert not switched_off()
+
+
+def test_a_pass_that_starts_before_the_last_tokens_are_read_changes_no_token(gpu, policy_on, sizes, monkeypatch):
+    """Sequences end at unforeseen tokens, and the next turn of each finds its history in the cache."""
+    advance_ahead, started = TreeDecoder.advance_ahead, []
+
+    def watched(*arguments):
+        started.append(advance_ahead(*arguments))
+        return started[-1]
+
+    async def two_turns(engine, seed):
+        first = await engine.generate(request([5, 6, 7], 8, Sampling(1.0 + seed % 2), seed))
+        return first, await engine.generate(request([*first.prompt_ids, *first.token_ids, 8], 3, seed=seed))
+
+    async def run(way):
+        monkeypatch.setattr(TreeDecoder, "advance_ahead", way)
+        engine = engine_for(policy_on(), end_ids=range(0, 300, 13), max_batch_sequences=8)
+        return await asyncio.gather(*(two_turns(engine, seed) for seed in range(4))), engine.computed_tokens
+
+    found, computed = asyncio.run(run(watched))
+    expected, needed = asyncio.run(run(lambda *_: None))
+    assert sum(map(bool, started)) > 2 and {first.finish_reason for first, _ in found} == {"end_token", "length"}
+    assert_as_stock([second for _, second in found], tiny_module("qwen3", **sizes), gpu)
+    if gpu.dtype == torch.float32:  # In bfloat16, a batch of another shape may round to another token.
+        assert [each.token_ids for each in chain(*found)] == [each.token_ids for each in chain(*expected)]
+        assert needed <= computed <= needed + len(found)
 
 
 def test_running_out_of_memory_in_a_capture_shrinks_the_batch(gpu, policy_on, sizes, monkeypatch, switched_off):

@@ -23,6 +23,19 @@ def upload(values: ArrayLike, device: torch.device, dtype: torch.dtype = torch.l
     return tensor.to(device, non_blocking=True)
 
 
+class Download:
+    """A copy for the host. Reading it waits for no work that is queued after it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True)
+        self._arrival = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def wait(self) -> Tensor:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._copy
+
+
 def selected(device: torch.device) -> AbstractContextManager[object]:
     """Triton and CUDA graphs work on the thread's current GPU, wherever their tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

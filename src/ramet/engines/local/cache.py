@@ -25,6 +25,11 @@ class Node:
         self.users = 0
         """The sequences that end here, and the children that are in use."""
 
+    @property
+    def is_private(self) -> bool:
+        """Whether it grows in place, as the end of one sequence that nothing else continues."""
+        return self.users == 1 and not self.children
+
     def path(self) -> Indices:
         """The slots from the root to its end."""
         parts, node = [], self
@@ -67,7 +72,7 @@ class PrefixCache:
 
     def step(self, node: Node, token: int) -> Node:
         """Move a hold on by one token, whether or not that has a slot yet. One must be `available`."""
-        if node.users == 1 and not node.children and self.size < self.capacity:  # As for nearly every token.
+        if node.is_private and self.size < self.capacity:  # As for nearly every token.
             node.tokens.append(token)
             node.slots.append(self.size)
             self.size += 1
@@ -80,7 +85,7 @@ class PrefixCache:
     def extend(self, node: Node, tokens: "array[int]") -> Node:
         """Move a hold on by tokens that no child begins with. As many slots must be `available`."""
         slots = self._take(len(tokens))
-        if node.users == 1 and not node.children:
+        if node.is_private:
             node.tokens += tokens
             node.slots += slots
             return node

@@ -62,9 +62,22 @@ class TreeDecoder:
         self._scheduler.release(sequence)
 
     def advance(self, sequences: list[Sequence]) -> tuple[Tensor, dict[Sequence, int]]:
-        plan = self._scheduler.plan(sequences)
+        return self._run(self._scheduler.plan(sequences))
+
+    def advance_ahead(
+        self, sequences: list[Sequence], places: abc.Mapping[Sequence, int], tokens: Tensor
+    ) -> tuple[Tensor, dict[Sequence, int]] | None:
+        """As `advance`, by `tokens` that are still on the device. None if the host must see them first."""
+        plan = self._scheduler.plan_ahead(sequences, places)
+        return None if plan is None else self._run(plan, tokens)
+
+    def settle(self, tokens: list[int]) -> None:
+        """Tell it the `tokens` of `advance_ahead`."""
+        self._scheduler.settle(tokens)
+
+    def _run(self, plan: Prefill | Decode, tokens: Tensor | None = None) -> tuple[Tensor, dict[Sequence, int]]:
         self.pools.reserve(self._scheduler.cache.size, self._scheduler.cache.capacity)
-        hidden = self._prefill(plan) if isinstance(plan, Prefill) else self._decode(plan)
+        hidden = self._prefill(plan) if isinstance(plan, Prefill) else self._decode(plan, tokens)
         self.computed_tokens += len(plan.token_ids)
         return hidden, plan.ready
 
@@ -75,10 +88,10 @@ class TreeDecoder:
         token_ids, slots = self._network.tensor([plan.token_ids, list(plan.rows)])
         return self._network.on_tree(token_ids, self._network.path_attention(plan.runs, self.pools.store_at(slots)))
 
-    def _decode(self, plan: Decode) -> Tensor:
+    def _decode(self, plan: Decode, tokens: Tensor | None) -> Tensor:
         write_entries(self.table, plan)
         if self.paged is not None:
-            return self.paged.run(plan)
+            return self.paged.run(plan, tokens)
         token_ids, slots = self._network.tensor([plan.token_ids, plan.slots])
         return self._network.on_tree(token_ids, GatheredAttention(plan, self.table, self.pools.store_at(slots)))
 

@@ -24,12 +24,11 @@ from ramet.engines.local.decoders import Decoder, PlainDecoder, TreeDecoder
 from ramet.engines.local.limits import Limits, limits_for
 from ramet.engines.local.packing import PackedWeights
 from ramet.engines.local.pools import CacheTooLarge
-from ramet.engines.local.sampler import Draw, sample
+from ramet.engines.local.sampler import Sampler
 from ramet.engines.local.sequence import Sequence
 from ramet.engines.local.trial import fastest_draw, speed_up
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import RunError, describe
-from ramet.model import distribution
 from ramet.model.devices import is_out_of_memory
 from ramet.model.footprint import Footprint
 from ramet.model.layers import computing_with
@@ -70,7 +69,7 @@ class LocalEngine:
             footprint = replace(footprint, kv_bytes=sum(shape.bytes_per_token for shape in self._shapes))
         self.bytes_per_token = footprint.kv_bytes
         self._decoder = self._new_decoder(limits_for(settings, footprint, context_length, memory))
-        self._draw: Draw = distribution.draw
+        self._sampler = Sampler(network, self._decoder)
         if network.fast.triton:
             policy.compute_now(self._in_pass, self._try_fast_paths)
         self.busy_seconds = 0.0
@@ -147,7 +146,7 @@ class LocalEngine:
                 if not result.done():
                     result.set_exception(failure)
             self._pending.clear()
-            self._decoder.clear()
+            self._sampler.clear()
 
     async def _step(self, batch: list[Sequence]) -> None:
         for sequence, token, logprob in await self._policy.compute(self._sample_within_memory, batch):
@@ -190,12 +189,12 @@ class LocalEngine:
             return function(*arguments)
 
     def _try_fast_paths(self) -> None:
-        self._draw = fastest_draw(self._network)
+        self._sampler.draw = fastest_draw(self._network)
         if isinstance(self._decoder, TreeDecoder):
             speed_up(self._decoder, self._network, self._shapes)
 
     def _free_memory(self) -> None:
-        self._decoder.clear()
+        self._sampler.clear()
         self._packed.clear()
 
     def _weigh(self, decoder: Decoder, batch: list[Sequence], token_ids: list[int]) -> dict[Sequence, list[float]]:
@@ -207,14 +206,11 @@ class LocalEngine:
         logits = self._network.logits(hidden[list(ready.values())])
         return dict(zip(ready, logits.double().softmax(-1)[:, token_ids].tolist(), strict=True))
 
-    def _sample(self, batch: list[Sequence]) -> list[tuple[Sequence, int, float]]:
-        return sample(self._network, *self._decoder.advance(batch), self._draw)
-
     def _sample_within_memory(self, batch: list[Sequence]) -> list[tuple[Sequence, int, float]]:
         """If memory runs out, lower the limits for good and draw nothing. The sequences are then prefilled again."""
         limits = self.limits
         try:
-            return self._in_pass(self._sample, batch)
+            return self._in_pass(self._sampler.sample, batch)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -230,7 +226,7 @@ class LocalEngine:
                 ) from error
         gc.collect()
         self._decoder.limits = smaller
-        self._decoder.clear()
+        self._sampler.clear()
         logger.warning(
             "Sampling ran out of memory, and goes on with %d sequences and %d tokens a pass, and %d in the KV cache.",
             smaller.sequences,

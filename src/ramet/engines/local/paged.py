@@ -29,8 +29,12 @@ class PagedDecoding:
     def capture(self, max_rows: int) -> None:
         self.graphs = Graphs(self._forward, lambda rows: self._network.tensor(_padding(rows)), max_rows)
 
-    def run(self, plan: Decode) -> Tensor:  # [bucket, width]
+    def run(self, plan: Decode, tokens: Tensor | None = None) -> Tensor:  # [bucket, width]
+        """With `tokens`, the plan has indices of them in place of token ids."""
         inputs = self._network.tensor(describe(plan, bucket_for(len(plan.lengths)), self._group))
+        if tokens is not None:
+            # Logits that are not numbers may give any token, and the host has yet to notice them.
+            inputs[0] = tokens[inputs[0]].clamp(0, self._network.vocabulary - 1)
         return self._forward(inputs) if self.graphs is None else self.graphs.replay(inputs)
 
     def _forward(self, inputs: Tensor) -> Tensor:

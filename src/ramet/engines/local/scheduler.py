@@ -4,10 +4,14 @@ A pass either prefills prompts or decodes one token for each sequence, and promp
 the order of their arrival. When slots run out, the one admitted last gives its slots back and is prefilled again later,
 so the first always advances. A plan depends only on the sequences and their order, and planning a decoding pass takes
 no longer for long contexts than for short ones.
+
+Once every sequence has left its siblings, a decoding pass no longer depends on which tokens they drew. It can then be
+planned ahead, while those are still on the device.
 """
 
 from bisect import bisect
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import attrgetter
@@ -83,16 +87,38 @@ class Scheduler:
         self._prefilled: list[_Holder] = []
         self._decoding: list[_Holder] = []
         self._free_table_rows = list(reversed(range(max_sequences)))
+        self._unsettled: list[Node] = []
         self._is_full = False
 
     def plan(self, sequences: list[Sequence]) -> Prefill | Decode:
         """`sequences` are all that have not been released, with the newcomers last."""
-        self._enqueue(sequences[len(self._holders) + len(self._waiting) :])
+        self._enqueue(sequences)
         first = next(iter(self._holders or self._waiting))
         if len(first.tokens) > self.cache.capacity:  # The cache always has room for one sequence.
             self.cache.capacity = min(2 * len(first.tokens), first.max_length)
         prefill = self._plan_prefill()
         return prefill if prefill.runs else self._plan_decode()
+
+    def plan_ahead(self, sequences: list[Sequence], stand_ins: Mapping[Sequence, int]) -> Decode | None:
+        """The pass after the last one planned, unless that depends on the tokens that the last one draws.
+
+        It has `stand_ins` for those tokens. `settle` must give the real ones before anything else is called.
+        """
+        self._enqueue(sequences)
+        may_admit = self._waiting and not self._is_full
+        if may_admit or len(self._decoding) < len(self._holders) or self.cache.available < len(self._holders):
+            return None
+        going_on = [holder for holder in self._decoding if holder.length + 1 < holder.sequence.max_length]
+        if not going_on or not all(holder.node.is_private for holder in going_on):
+            return None
+        self._unsettled = [holder.node for holder in going_on]
+        return self._decode({holder: stand_ins[holder.sequence] for holder in going_on}, new_paths=[])
+
+    def settle(self, tokens: list[int]) -> None:
+        """Replace each stand-in by the token at that index."""
+        for node in self._unsettled:
+            node.tokens[-1] = tokens[node.tokens[-1]]
+        self._unsettled = []
 
     def release(self, sequence: Sequence) -> None:
         self._is_full = False
@@ -112,11 +138,12 @@ class Scheduler:
             for follower in self._decoding[index : index + 1]:
                 follower.shared = min(follower.shared, holder.shared)
 
-    def _enqueue(self, newcomers: list[Sequence]) -> None:
+    def _enqueue(self, sequences: list[Sequence]) -> None:
         """Of those that arrive together, the ones with most in the cache go first, and their slots are taken last.
 
         Episodes that go in lockstep and overflow the cache would otherwise each evict the next one's history.
         """
+        newcomers = sequences[len(self._holders) + len(self._waiting) :]
         found = {sequence: self.cache.follow(sequence.tokens) for sequence in newcomers}
         in_order = sorted(newcomers, key=lambda sequence: -found[sequence][1])
         for sequence in reversed(in_order):
@@ -173,17 +200,22 @@ class Scheduler:
             self._is_full = True
         new_paths = [(self._start_decoding(holder), holder.node.path()) for holder in self._prefilled]
         self._prefilled = []
+        return self._decode({holder: holder.sequence.tokens[-1] for holder in self._decoding}, new_paths)
 
+    def _decode(self, tokens: Mapping[_Holder, int], new_paths: list[tuple[int, Indices]]) -> Decode:
+        """Give each of these holders' tokens its slot."""
         rows: list[tuple[int, ...]] = []
         row_of_slot: dict[int, int] = {}
         ready, entries, shared = {}, [], 0
         for holder in self._decoding:
-            token = holder.sequence.tokens[-1]
+            shared = min(shared, holder.shared)
+            token = tokens.get(holder)
+            if token is None:
+                continue
             holder.node = self.cache.step(holder.node, token)
             slot, table_row = holder.node.slots[-1], holder.table_row or 0
             entries.append((table_row, holder.length, slot))
             holder.length += 1
-            shared = min(shared, holder.shared)
             if slot not in row_of_slot:
                 row_of_slot[slot] = len(rows)
                 rows.append((token, slot, table_row, holder.length, shared))
