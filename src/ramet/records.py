@@ -156,8 +156,9 @@ class Completion:
     shaped: Shaped | None = None
     """What is trained on. Every scored rollout of a record has it."""
 
-    def unscored(self, error: str) -> "Completion":
-        return replace(self, score=replace(self.score, reward=None, components={}), error=error, shaped=None)
+    def unscored(self, error: str, fault: Fault | None = None) -> "Completion":
+        score = replace(self.score, reward=None, components={})
+        return replace(self, score=score, error=error, fault=fault or self.fault, shaped=None)
 
     @property
     def turns(self) -> tuple[Turn, ...]:

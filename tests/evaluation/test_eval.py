@@ -104,7 +104,11 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_is_never_a_zero(quiz, endp
 
 @pytest.mark.parametrize(
     ("reply", "expected"),
-    [((401, "Wrong key sesame-key"), "Wrong key <secret>. Check its"), ((200, "{}"), "26 of the last 26")],
+    [
+        ((401, "Wrong key sesame-key"), "Wrong key <secret>. Check its"),
+        ((400, "No"), "26 of the last 26"),
+        ((200, "{}"), "as nothing has been scored yet.*which is no completion"),
+    ],
 )
 def test_an_endpoint_that_cannot_work_ends_the_evaluation(quiz, endpoint, reply, expected):
     endpoint.script = lambda request: reply

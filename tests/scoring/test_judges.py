@@ -58,7 +58,8 @@ def test_a_failed_comparison_is_retried_then_dropped_and_counted(chat, endpoint,
     assert [line["reward"] for line in run.rollouts()] == [-1, 1, -1, None] and run.rollouts()[3]["advantage"] is None
     (metrics,) = run.metrics()
     calls = 2 + 4 * (1 if fault == (400, "No") else 3)
-    assert (metrics["judge/panel/num_calls"], len(endpoint.requests)) == (calls, calls)
+    groups = 3 if fault in [(429, "Slow down"), (200, "")] else 1  # What may be an outage gets a probe and an attempt.
+    assert (metrics["judge/panel/num_calls"], len(endpoint.requests)) == (calls, groups * calls)
     assert metrics["judge/panel/failure_rate"] == pytest.approx(2 / 3)
     assert metrics["judge/panel/malformed_rate"] == pytest.approx(12 / 14 * isinstance(fault, str))
     assert metrics["judge/panel/num_prompt_tokens"] == 11 * (14 if isinstance(fault, str) else 2)
@@ -78,10 +79,10 @@ def test_an_outage_stops_the_run_with_its_cause_and_trains_on_nothing_false(chat
     chat.configure(judges={"panel": judge_at(endpoint, max_retries=0)})
     healthy = chat.train("grpo.max_num_steps=1", "run_dir=healthy")
     endpoint.requests.clear()
-    with pytest.raises(RunError, match=r"27 of the last 30 prompts failed.*answered 503: The judge is down"):
-        chat.train("grpo={max_num_steps: 99, max_num_epochs: null}")
-    assert chat.run.outcomes()[:30] == ["trained"] * 3 + ["failed"] * 27
-    assert torch.equal(chat.run.weights(10), healthy.weights(1))
+    with pytest.raises(RunError, match=r"an outage in the environment .*answered 503: The judge is down"):
+        chat.train("grpo={max_num_steps: 99, max_num_epochs: null}", "rollout_failure.max_outage_s=0")
+    assert chat.run.outcomes() == ["trained"] * 3 + ["unused"] * 3
+    assert torch.equal(chat.run.weights(1), healthy.weights(1))
 
 
 def test_a_wrong_key_stops_the_run_at_once(chat, endpoint):

@@ -117,7 +117,7 @@ class Project:
             },
             "data": {"train": "train.jsonl"},
             "env": {"main": {"reward": "rewards.py:noise"}},
-            "rollout_failure": {"backoff_base_s": 0.01},
+            "rollout_failure": {"backoff_base_s": 0.01, "max_outage_s": 1},
             "grpo": {"num_prompts_per_step": 3, "num_generations_per_prompt": 4, "max_num_steps": 2},
         }
         self.write("config.yaml", yaml.safe_dump(config))

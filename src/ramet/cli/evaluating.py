@@ -24,6 +24,7 @@ from ramet.evaluation.gym_output import check_writable, gym_paths, write_gym_fil
 from ramet.evaluation.rescoring import Rescorer
 from ramet.evaluation.resuming import FinishedGroups
 from ramet.loop.checkpoints import Checkpoints
+from ramet.loop.outages import Outages
 from ramet.loop.run_folder import RunFolder
 from ramet.loop.validation import Plan, Validator
 from ramet.loop.watchdog import Watchdog
@@ -117,8 +118,9 @@ async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep
         sources = _reference_folders(run, model)
         watchdog = Watchdog(run.display, run.inputs.config.stall_watchdog, manager.awaited)
         await stack.enter_async_context(watchdog.watching())
+        outages = Outages(manager, watchdog)
         validator = Validator(
-            plan, manager, folder, watchdog, strict=True, finished=earlier.record, reference_folders=sources
+            plan, outages, folder, watchdog, strict=True, finished=earlier.record, reference_folders=sources
         )
         if (asked := await validator.prepare()) and folder is run.folder:
             logger.warning(

@@ -15,6 +15,7 @@ from ramet.config.saved import as_saved
 from ramet.data.stream import TaskStream
 from ramet.loop.checkpoints import Checkpoint, Checkpoints
 from ramet.loop.collector import Collector
+from ramet.loop.outages import Outages
 from ramet.loop.time_limit import TimeLimit
 from ramet.loop.trainer import Trainer, planned_steps
 from ramet.loop.validation import Validator
@@ -88,13 +89,14 @@ async def _assemble(
         logger.info("The data ends after %d steps. Raise grpo.max_num_epochs, or set it to null, to go on.", steps)
     model, manager, watchdog = await open_parts(run, resumed, steps)
     plan, budget = validation_plan(run.inputs, ordered=_is_ordered(run)), config.checkpointing.budget_s
+    outages = Outages(manager, watchdog)
     trainer = Trainer(
         settings=grpo,
         loss=config.loss,
-        collector=Collector(stream, manager, config.policy.generation.training, grpo, watchdog),
+        collector=Collector(stream, outages, config.policy.generation.training, grpo, watchdog),
         engine=model.engine,
         learner=model.learning.learner,
-        validator=Validator(plan, manager, run.folder, watchdog) if run.inputs.validation else None,
+        validator=Validator(plan, outages, run.folder, watchdog) if run.inputs.validation else None,
         folder=run.folder,
         checkpoints=checkpoints,
         observer=watchdog,

@@ -29,6 +29,7 @@ class TaskStream:
     """
 
     def __init__(self, tables: Sequence[Table], *, seed: int, shuffle: bool, max_epochs: int | None) -> None:
+        self.tables = tables
         weighted = any(table.source.weight is not None for table in tables)
         self._cursors = [_Cursor(table, (table.source.weight or 1) if weighted else len(table)) for table in tables]
         self._seed = seed if shuffle else None

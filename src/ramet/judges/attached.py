@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ramet.envs.scores import checked, one_each
-from ramet.errors import NotScored, RunError, describe
+from ramet.errors import NotScored, RunError, describe, is_outage
 from ramet.judges.base import Comparison, Response, Strategy
 from ramet.judges.settings import GroupJudgeSettings
 from ramet.loops import all_of
@@ -58,7 +58,8 @@ class Judge:
             counts.update({name: value for name, value in duel.metrics.items() if name.startswith("num_")})
         wins = [results.get(answer, 0.5) for answer in answers]
         counts.update({"num_duels": len(decided := [win for win in wins if win is not None]), "num_wins": sum(decided)})
-        return Comparison(wins, dict(counts), error=next((duel.error for duel in duels if duel.error), None))
+        error = next((duel.error for duel in duels if duel.error), None)
+        return Comparison(wins, dict(counts), error=error, met_outage=any(duel.met_outage for duel in duels))
 
     async def compare(
         self,
@@ -83,7 +84,8 @@ class Judge:
                 reason = f"it did not finish within its timeout_s ({settings.timeout_s:g} s)"
             elif not isinstance(error, NotScored) and self._first_time(type(error).__name__):
                 logger.warning("The judge %r raised %s; the log has the traceback.", self.name, reason, exc_info=error)
-            return Comparison([None] * len(responses), {"num_comparisons": 1, "num_failed": 1}, error=reason)
+            counts = {"num_comparisons": 1, "num_failed": 1}
+            return Comparison([None] * len(responses), counts, error=reason, met_outage=is_outage(error))
         if result.error and self._first_time("error"):
             logger.warning("A comparison by the judge %r failed, and is left out: %s.", self.name, result.error)
         self.listener(result.metrics)

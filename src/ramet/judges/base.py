@@ -52,6 +52,8 @@ class Comparison(NamedTuple):
     """Each with `response_i`, which was shown first, `response_j` and `judge_idx`."""
     error: str | None = None
     """Why the first comparison that failed did so."""
+    met_outage: bool = False
+    """Whether one failed through the infrastructure."""
 
 
 class Strategy(Protocol):

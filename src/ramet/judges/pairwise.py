@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 
 from ramet.engines.base import ChatModel
+from ramet.errors import is_outage
 from ramet.judges.base import Comparison, Response
 from ramet.judges.calls import Caller, Outcome, Question
 from ramet.judges.genrm_terms import with_terms
@@ -69,11 +70,13 @@ class PairwiseJudge:
             {"response_i": j.pair[0], "response_j": j.pair[1], "judge_idx": j.number, **j.verdict.said} for j in judged
         ]
         metrics = dict(counts) | dict(self._metrics([each.verdict for each in judged]))
-        return Comparison(list(map(rewards.get, range(len(answers)))), metrics, verdicts, next(iter(errors), None))
+        error = str(errors[0]) if errors else None
+        in_order = [rewards.get(index) for index in range(len(answers))]
+        return Comparison(in_order, metrics, verdicts, error, any(map(is_outage, errors)))
 
     async def _judge(
         self, case: Case, answers: Sequence[str], planned: Sequence[tuple[Pair, ...]], counts: Counter[str]
-    ) -> tuple[list[_Judged], list[str]]:
+    ) -> tuple[list[_Judged], list[Exception]]:
         """A comparison is dropped whole, since one order without the other would pay for a position."""
         passes = [(n, orders) for n in range(self._settings.num_judges_per_comparison) for orders in planned]
         questions = [
@@ -83,7 +86,7 @@ class PairwiseJudge:
         judged, errors = [], []
         for number, orders in passes:
             found = [(pair, next(outcomes)) for pair in orders]
-            if failures := [str(outcome) for _, outcome in found if isinstance(outcome, Exception)]:
+            if failures := [outcome for _, outcome in found if isinstance(outcome, Exception)]:
                 errors.append(failures[0])
             else:
                 judged += [_Judged(pair, number, each) for pair, each in found if isinstance(each, Verdict)]

@@ -51,9 +51,8 @@ def _with_verdicts(
         if reward is None and judge.settings.weight == 0:
             continue
         if reward is None:
-            return completion.unscored(
-                f"the judge {judge.name} did not score it: {comparison.error or 'it has no verdict'}"
-            )
+            error = f"the judge {judge.name} did not score it: {comparison.error or 'it has no verdict'}"
+            return completion.unscored(error, "infrastructure" if comparison.met_outage else None)
         total += judge.settings.weight * reward
         parts[judge.name] = parts.get(judge.name, 0.0) + judge.settings.weight * reward
     verdicts = {judge.name: _concerning(place, members, each) for judge, each in found if each.verdicts}

@@ -1,4 +1,7 @@
-"""Another server's `/compare` as a strategy: NeMo Gym's `genrm_compare`, or `ramet serve`."""
+"""Another server's `/compare` as a strategy: NeMo Gym's `genrm_compare`, or `ramet serve`.
+
+Neither says whether a comparison failed through an outage, so each that fails is taken for one.
+"""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -49,7 +52,7 @@ class RemoteJudge:
                 body.get("metrics") or {},
             )
             if "num_failed" in metrics:
-                return Comparison(rewards, metrics, verdicts, body.get("error"))
+                return Comparison(rewards, metrics, verdicts, body.get("error"), met_outage=bool(metrics["num_failed"]))
             return _without_stand_ins(rewards, verdicts, metrics)
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise NotScored(f"its reply is no comparison: {body!r:.200}") from error
@@ -77,7 +80,7 @@ def _without_stand_ins(
         "num_net_first": sum((gap > 0) - (gap < 0) for gap in gaps),
     }
     error = "the server's judge gave no verdict" if counts["num_failed"] else None
-    return Comparison(mended, {**metrics, **counts}, real, error)
+    return Comparison(mended, {**metrics, **counts}, real, error, met_outage=error is not None)
 
 
 def _rewards_of(verdict: Mapping[str, Any]) -> tuple[float, float]:

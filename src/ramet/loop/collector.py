@@ -16,11 +16,11 @@ from ramet.data.stream import TaskStream
 from ramet.errors import RunError
 from ramet.loop.batch import Entry, admit
 from ramet.loop.observer import Observer
+from ramet.loop.outages import Outages
 from ramet.loop.scheduler import Scheduler, Step
 from ramet.loop.settings import GrpoSettings
 from ramet.loops import cancel
 from ramet.records import Metrics, Outcome, PromptGroupRecord, Sampling, Task
-from ramet.rollout.manager import RolloutManager
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +29,13 @@ class Collector:
     def __init__(
         self,
         stream: TaskStream,
-        manager: RolloutManager,
+        outages: Outages,
         sampling: Sampling,
         settings: GrpoSettings,
         observer: Observer,
     ) -> None:
         self.stream = stream
-        self._manager = manager
+        self._outages = outages
         self.sampling = sampling
         self._observer = observer
         self._settings = settings
@@ -105,9 +105,13 @@ class Collector:
             self._run(task)
 
     def _run(self, task: Task) -> None:
-        running = self._manager.run(task, self._settings.num_generations_per_prompt, self.sampling)
+        running = self._outages.outlast(self._play, task, self.stream.tables)
         job = self._jobs[task.group_id] = asyncio.create_task(running)
         job.add_done_callback(partial(self._ended, task.group_id))
+
+    async def _play(self, task: Task, attempts: int | None) -> PromptGroupRecord:
+        count = self._settings.num_generations_per_prompt
+        return await self._outages.manager.run(task, count, self.sampling, attempts)
 
     def _ended(self, key: str, job: "asyncio.Task[PromptGroupRecord]") -> None:
         error = RunError(f"the environment of {key} cancelled its own group") if job.cancelled() else job.exception()

@@ -1,17 +1,18 @@
 """The fixed answers that judged validation compares with: the rows' own, or else the starting model's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
 
+from ramet.data.table import Table
 from ramet.encoding import dumps
 from ramet.errors import ConfigError
+from ramet.loop.outages import Outages
 from ramet.loop.run_folder import REFERENCES, replace_file
 from ramet.loop.saved_rollouts import read_lines
 from ramet.loops import as_finished
 from ramet.records import PromptGroupRecord, Sampling, Task
-from ramet.rollout.manager import RolloutManager
 from ramet.seeds import seed_of
 
 ROW_FIELD = "reference_answer"
@@ -20,9 +21,10 @@ ROW_FIELD = "reference_answer"
 class References:
     """A model's answers are kept in a folder, by their prompts, so that they stay fixed when its weights are gone."""
 
-    def __init__(self, manager: RolloutManager, *folders: Path) -> None:
+    def __init__(self, outages: Outages, *folders: Path) -> None:
         """It writes to the first folder, and also takes what the others hold."""
-        self._manager = manager
+        self._outages = outages
+        self._manager = outages.manager
         self._path = folders[0] / REFERENCES
         self._answers = {key: answer for folder in reversed(folders) for key, answer in _read(folder / REFERENCES)}
 
@@ -30,15 +32,18 @@ class References:
         opponent = (_own(task) or self._answers.get(_key(task))) if self._needed_by(task) else None
         return replace(task, validating=True, opponent=opponent)
 
-    async def fill(self, tasks: Iterable[Task], sampling: Sampling, width: int) -> int:
+    async def fill(self, tasks: Iterable[Task], tables: Sequence[Table], sampling: Sampling, width: int) -> int:
         """Have the present model answer the prompts that have no reference yet, and return how many it was asked."""
         missing = {
             _key(task): task for task in tasks if self._needed_by(task) and self.for_validation(task).opponent is None
         }
+
+        async def play(task: Task, attempts: int | None) -> PromptGroupRecord:
+            return await self._manager.play(task, 1, sampling, attempts)
+
         # Another id gives other seeds, or the first validation would compare an answer with itself.
-        jobs = (
-            self._manager.play(replace(task, group_id=f"reference-{key}"), 1, sampling) for key, task in missing.items()
-        )
+        renamed = (replace(task, group_id=f"reference-{key}") for key, task in missing.items())
+        jobs = (self._outages.outlast(play, task, tables) for task in renamed)
         async with aclosing(as_finished(jobs, width)) as records:
             async for record in records:
                 self._take(record)

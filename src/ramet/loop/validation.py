@@ -15,13 +15,13 @@ from pathlib import Path
 from ramet.data.table import Table
 from ramet.errors import RunError
 from ramet.loop.observer import Observer
+from ramet.loop.outages import Outages
 from ramet.loop.references import References
 from ramet.loop.reward_errors import RewardErrors
 from ramet.loop.run_folder import RunFolder
 from ramet.loop.saved_rollouts import rollout_line
 from ramet.loops import as_finished
 from ramet.records import Completion, Metrics, PromptGroupRecord, Sampling, Task
-from ramet.rollout.manager import RolloutManager
 from ramet.rollout.metrics import Summary, labelled
 from ramet.rollout.passes import majority_at, pass_at
 
@@ -49,6 +49,10 @@ class Plan:
     @property
     def size(self) -> int:
         return sum(min(rows := sum(map(len, tables)), self.limit or rows) for tables in self.sets.values())
+
+    @property
+    def tables(self) -> list[Table]:
+        return [table for tables in self.sets.values() for table in tables]
 
     def all_tasks(self) -> Iterator[Task]:
         return (task for name in self.sets for task in self.tasks(name))
@@ -98,7 +102,7 @@ class Validator:
     def __init__(
         self,
         plan: Plan,
-        manager: RolloutManager,
+        outages: Outages,
         folder: RunFolder,
         observer: Observer,
         *,
@@ -108,7 +112,8 @@ class Validator:
     ) -> None:
         self.first_error: str | None = None
         self._plan = plan
-        self._manager = manager
+        self._outages = outages
+        self._manager = outages.manager
         self._folder = folder
         self._observer = observer
         self._strict = strict
@@ -120,11 +125,12 @@ class Validator:
 
     async def prepare(self) -> int:
         """Fix the answers that judges compare with, and return how many of them the present model had to give."""
-        self._references = References(self._manager, *self._reference_folders)
+        self._references = References(self._outages, *self._reference_folders)
         if not any(route.judges for route in self._manager.routes.values()):
             return 0
         self._observer.working("sampling reference answers")
-        return await self._references.fill(self._plan.all_tasks(), self._plan.sampling, self._plan.width)
+        plan = self._plan
+        return await self._references.fill(plan.all_tasks(), plan.tables, plan.sampling, plan.width)
 
     async def run(self, step: int) -> Metrics:
         started, count = time.perf_counter(), self._plan.count
@@ -167,9 +173,12 @@ class Validator:
     async def _records(self, name: str) -> AsyncGenerator[PromptGroupRecord, None]:
         plan, tasks = self._plan, map(self._references.for_validation, self._plan.tasks(name))
 
+        async def play(task: Task, attempts: int | None) -> PromptGroupRecord:
+            return await self._manager.run(task, plan.count, plan.sampling, attempts)
+
         async def run(task: Task) -> PromptGroupRecord:
             earlier = self._finished(task)
-            return self._manager.shape(earlier) if earlier else await self._manager.run(task, plan.count, plan.sampling)
+            return self._manager.shape(earlier) if earlier else await self._outages.outlast(play, task, plan.tables)
 
         if not plan.ordered:
             async with aclosing(as_finished(map(run, tasks), plan.width)) as records:

@@ -53,9 +53,15 @@ class RolloutManager:
         self._running: dict[int, tuple[Task, float, Callable[[], str]]] = {}
         self._reported: set[tuple[str, type]] = set()
 
-    async def run(self, task: Task, count: int, sampling: Sampling) -> PromptGroupRecord:
+    @property
+    def retries(self) -> Retries:
+        return self._retries
+
+    async def run(
+        self, task: Task, count: int, sampling: Sampling, infra_attempts: int | None = None
+    ) -> PromptGroupRecord:
         """Run `count` rollouts of one task. The seed, the group's id and a rollout's index decide what it draws."""
-        return await self.score(await self.play(task, count, sampling))
+        return await self.score(await self.play(task, count, sampling, infra_attempts))
 
     def awaited(self) -> list[str]:
         """What each running group is waiting for, oldest first. Another thread may ask."""
@@ -65,7 +71,9 @@ class RolloutManager:
             for task, since, what in list(self._running.values())
         ]
 
-    async def play(self, task: Task, count: int, sampling: Sampling) -> PromptGroupRecord:
+    async def play(
+        self, task: Task, count: int, sampling: Sampling, infra_attempts: int | None = None
+    ) -> PromptGroupRecord:
         """The group with its environment's rewards alone.
 
         A rollout that is played again keeps its seed, so retries do not favour the answers that can be graded.
@@ -73,7 +81,10 @@ class RolloutManager:
         route = self.routes[task.env]
         group, episodes = self.begin(task, [route.model.open() for _ in range(count)], sampling)
         try:
-            with self._retries.budget() as budget, self._listed(task, lambda: _waiting_for(group, episodes)):
+            with (
+                self._retries.budget(infra_attempts) as budget,
+                self._listed(task, lambda: _waiting_for(group, episodes)),
+            ):
                 latest = best = await self._attempt(group, episodes)
                 while not _obstacle(episodes) and budget.allows_another(latest):
                     together = route.environment._scores_together

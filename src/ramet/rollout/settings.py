@@ -30,13 +30,17 @@ class RolloutSettings(Settings):
 class FailureSettings(Settings):
     max_infra_attempts_per_prompt: PositiveInt = 4
     """The attempts of a group that meets an outage: a deadline, a lost connection, a dead process, a reply that cannot
-    be read, or the HTTP status 408, 429 or 5xx."""
+    be read, or the HTTP status 408, 429 or 5xx. It gets one more once another row has shown that the environment
+    works."""
     max_data_attempts_per_prompt: PositiveInt = 2
     """The attempts of a group that meets any other error. There is no wait between them."""
     backoff_base_s: NonNegativeFloat = 0.5
     """The wait after a group's first outage. It doubles with each further one."""
     max_backoff_s: NonNegativeFloat = 30.0
     """The longest such wait."""
+    max_outage_s: NonNegativeFloat = 900.0
+    """How long a run or an evaluation pauses while an environment or its judge fails for every row. It then saves and
+    stops. A tenth of this holds until the command has scored a first prompt of that environment."""
 
     def conflicts(self) -> Conflicts:
         if self.max_backoff_s < self.backoff_base_s:
