@@ -1,5 +1,6 @@
 """The errors that Ramet reports in words, without a traceback."""
 
+import errno
 import re
 import signal
 import traceback
@@ -9,6 +10,10 @@ from pathlib import Path
 TRACEBACK = "traceback"
 """Among the details of a rollout whose reward function has raised, unless `on_error` says what to do."""
 
+UNAUTHORISED = 401, 402, 403
+"""Such a status says that a key or a quota has run out, and nothing about the call."""
+
+_EXHAUSTED = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE
 _CODE = re.compile(r"\[([a-z_]+)\]$")
 # How `socket`, `http.client`, aiohttp and httpx say that a call was lost. By name, so that none has to be imported.
 _LOST = {
@@ -130,8 +135,10 @@ def is_outage(error: BaseException) -> bool:
         is_lost = any(kind.__name__ in _LOST for kind in type(cause).__mro__)
         if is_lost or isinstance(cause, Outage | ConnectionError | TimeoutError):
             return True
+        if isinstance(cause, OSError) and cause.errno in _EXHAUSTED:
+            return True
         if (status := status_of(cause)) is not None:
-            return is_passing(status)
+            return is_passing(status) or status in UNAUTHORISED
     return False
 
 

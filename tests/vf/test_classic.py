@@ -62,7 +62,8 @@ def bonus(**_):
     return 1
 
 def watched(completion):
-    return 1 / (completion[-1]["content"] != "metric")
+    said = completion[-1]["content"]
+    return float("nan") if said == "nan metric" else 1 / (said != "metric")
 
 def load_environment(prompts):
     rubric = vf.Rubric([main, bonus, watched], [2, 0.25, 0])
@@ -93,9 +94,8 @@ def test_a_rubric_gets_all_rollouts_of_one_prompt_and_no_others(project, lag):
 
 def test_a_reward_function_that_fails_leaves_its_rollout_unscored(project, endpoint):
     """Where the library itself gives 0."""
-    use(
-        project, FAULTY, {"prompts": ["fine", "raise", "outage", "none", "nan", "hang", "metric", "empty"]}, timeout_s=3
-    )
+    prompts = ["fine", "raise", "outage", "none", "nan", "hang", "metric", "nan metric", "empty"]
+    use(project, FAULTY, {"prompts": prompts}, timeout_s=3)
     project.ask(endpoint)
     endpoint.script = lambda request: last_text(request).replace("empty", "")
     attempts = "rollout_failure={max_infra_attempts_per_prompt: 1, max_data_attempts_per_prompt: 1}"
@@ -109,6 +109,7 @@ def test_a_reward_function_that_fails_leaves_its_rollout_unscored(project, endpo
         "nan": (None, None),
         "hang": (None, "infrastructure"),
         "metric": (1.25, None),
+        "nan metric": (1.25, None),
         "empty": (0.25, None),
     }
     assert lines["raise"]["error"] == "main raised ValueError: no grade" and "timeout_s" in lines["hang"]["error"]
@@ -178,7 +179,7 @@ def test_the_models_faults_are_scored_and_those_of_the_infrastructure_are_not(pr
         "musing": (0, None, 2),
         "single": (7, None, 1),
     }
-    assert lines["link"]["error"] == "InfraError: a tool raised ConnectionError: <secret>"
+    assert lines["link"]["error"] == "InfraError: the tool probe failed: ConnectionError: <secret>"
     assert "sesame" not in (run.path / "config.yaml").read_text() and lines["chat"]["row"]["made"] == "2020-01-02"
 
 

@@ -6,6 +6,7 @@ from ramet import ConfigError, RunError
 from support import vf
 from support.counting import ROWS
 from support.endpoint import last_text
+from support.rollouts import tool_call
 
 pytestmark = vf.needs("v1")
 
@@ -33,11 +34,16 @@ class Generous(Graded):
     async def bonus(self):
         return 3
 
+class Watched(Graded):
+    @vf.reward(weight=0)
+    async def watched(self):
+        return float("nan")
+
 class Faulty(vf.Taskset[Graded]):
     def load(self):
         tasks = [Graded(vf.TaskData(prompt=each)) for each in ("fine", "raise", "outage", "hang", "hosted")]
         tasks.append(Graded(vf.TaskData(prompt="unfinished", timeout=vf.TaskTimeout(finalize=0.1))))
-        return [*tasks, Generous(vf.TaskData(prompt="subclass"))]
+        return [*tasks, Generous(vf.TaskData(prompt="subclass")), Watched(vf.TaskData(prompt="nan without weight"))]
 """
 
 
@@ -56,9 +62,92 @@ def test_faults_are_not_scored_and_no_judge_is_hosted_by_default(project, endpoi
         "hosted": (None, "data"),
         "unfinished": (None, "infrastructure"),
         "subclass": (4, None),
+        "nan without weight": (1, None),
     }
     assert "ValueError: no grade" in lines["raise"]["error"] and "hosted models are off" in lines["hosted"]["error"]
     assert lines["subclass"]["components"] == {"main": 1, "bonus": 3}
+
+
+def test_a_reward_that_raises_stops_an_evaluation_unless_on_error_says_what_it_earns(project, endpoint):
+    project.write("faulty.py", FAULTY)
+    project.configure(env={"vf": vf.entry("v1", "faulty.py", max_train_rows=2)}, data={})
+    project.ask(endpoint)
+    endpoint.script = last_text
+    with pytest.raises(RunError, match=r"(?s)raised on 3 of its last 6 .*faulty.py\", line.*ValueError: no grade"):
+        project.evaluate("eval.num_repeats=3")
+    assert project.evaluate("env.vf.on_error=-2").column("reward", "validation") == [-0.5]
+
+
+TOOLS = """
+import errno
+import verifiers.v1 as vf
+
+__all__ = ["Probing"]
+
+class Refused(Exception):
+    def __init__(self, status):
+        self.status_code = status
+
+class Tools(vf.Toolset[vf.CONFIG]):
+    TOOL_PREFIX = None
+    hiccups = [Refused(500)]
+
+    @vf.tool
+    async def probe(self, fault: str) -> str:
+        match fault:
+            case "link": raise ConnectionError("no route")
+            case "disk": raise OSError(errno.ENOSPC, "No space left on device")
+            case "bug": return fualt
+            case "typo": return eval("fualt")
+            case "once" if self.hiccups: raise self.hiccups.pop()
+            case "401" | "404" | "500": raise Refused(int(fault))
+        return "found"
+
+class Task(vf.Task):
+    @vf.reward
+    async def found(self, trace):
+        return trace.last_reply == "found"
+
+class Probing(vf.Taskset[Task]):
+    def load(self):
+        return [Task(vf.TaskData(prompt=each)) for each in PROMPTS]
+
+OWNER.toolsets = classmethod(lambda cls, config: [Tools(vf.CONFIG())])
+
+if __name__ == "__main__":
+    Tools.run()
+"""
+OUTAGE = None, "infrastructure"
+
+
+@pytest.mark.parametrize(
+    ("owner", "config", "expected"),
+    [
+        (
+            "Probing",
+            "SharedToolsetConfig",
+            dict.fromkeys(["link", "disk", "bug", "401"], OUTAGE)
+            | dict.fromkeys(["typo", "404", "500"], (0, None))
+            | dict.fromkeys(["fine", "once"], (1, None)),
+        ),
+        ("Task", "ToolsetConfig", {"fine": (1, None), "401": OUTAGE}),
+    ],
+    ids=["shared", "one for each rollout"],
+)
+def test_a_tools_own_trouble_is_not_the_models(project, endpoint, owner, config, expected):
+    def script(request):
+        return last_text(request) if vf.turn_of(request) else tool_call("probe", fault=last_text(request))
+
+    project.write(
+        "probing.py", TOOLS.replace("OWNER", owner).replace("CONFIG", config).replace("PROMPTS", str([*expected]))
+    )
+    project.configure(env={"vf": vf.entry("v1", "probing.py")}, data={})
+    project.ask(endpoint)
+    endpoint.script = script
+    run = project.evaluate("rollout_failure={max_infra_attempts_per_prompt: 1, max_outage_s: 600}")
+    lines = {line["row"]["prompt"]: line for line in run.rollouts("validation")}
+    assert {name: (line["reward"], line["fault"]) for name, line in lines.items()} == expected
+    assert lines["401"]["error"] == "the tool probe failed: Refused: 401"
 
 
 def test_what_would_leave_the_machine_or_run_unisolated_has_to_be_asked_for(project):

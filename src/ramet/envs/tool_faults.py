@@ -1,31 +1,37 @@
 """Whose fault a failed tool call is, by one rule for every family of tools."""
 
-import errno
 import sys
 import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Any
 
-from ramet.errors import Outage, causes, is_outage, is_passing, status_of
+from ramet.errors import UNAUTHORISED, Outage, causes, is_outage, is_passing, status_of
 
-_UNAUTHORISED = 401, 402, 403
-_EXHAUSTED = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE
 _REMEMBERED = 4096
 
 
 @dataclass(slots=True)
 class Doubts:
-    """The 500s that one episode's calls have met. The model reads them, and whose fault they were is settled after."""
+    """What one episode's calls have met, and the model has read, though it may not have been the model's fault."""
 
     began: float = field(default_factory=time.monotonic)
+    _outages: list[str] = field(default_factory=list)
     _pending: list[tuple[str, Callable[[], bool]]] = field(default_factory=list)
 
-    def add(self, tool: str, is_models: Callable[[], bool]) -> None:
+    def add_500(self, tool: str, is_models: Callable[[], bool]) -> None:
+        """Whose fault it was is settled after the episode."""
         self._pending.append((tool, is_models))
 
+    def add_outage(self, message: str) -> None:
+        """For a library that shows the model every error."""
+        self._outages.append(message)
+
     def outage(self) -> Outage | None:
+        if self._outages:
+            return Outage(self._outages[0])
         for tool, is_models in self._pending:
             if not is_models():
                 return Outage(f"the tool {tool} met the status 500, and nothing shows that the call was at fault")
@@ -50,21 +56,26 @@ class ToolFaults:
     def shows_status(self, status: int, tool: str, arguments: Any, doubts: Doubts) -> bool:
         """Whether the model is shown this error. If not, the episode has met an outage."""
         if status != 500:
-            return status not in _UNAUTHORISED and not is_passing(status)
+            return status not in UNAUTHORISED and not is_passing(status)
         key = hash((tool, repr(arguments)))
         earlier_began, failed = self._first_failures.setdefault(key, (doubts.began, time.monotonic()))
         if len(self._first_failures) > _REMEMBERED:
             del self._first_failures[next(iter(self._first_failures))]
-        doubts.add(tool, lambda: failed < doubts.began and self._last_success.get(tool, 0) > earlier_began)
+        doubts.add_500(tool, lambda: failed < doubts.began and self._last_success.get(tool, 0) > earlier_began)
         return True
 
     def shows_error(self, error: BaseException, tool: str, arguments: Any, doubts: Doubts) -> bool:
-        for cause in causes(error):
-            if (isinstance(cause, OSError) and cause.errno in _EXHAUSTED) or _is_own_bug(cause):
-                return False
-            if (status := status_of(cause)) is not None:
-                return self.shows_status(status, tool, arguments, doubts)
-        return not is_outage(error)
+        return self.shows_status(status_for(error), tool, arguments, doubts)
+
+
+def status_for(error: BaseException) -> int:
+    """The status that the tool has met, or the one that a server would answer this error with."""
+    for cause in causes(error):
+        if _is_own_bug(cause):
+            return HTTPStatus.SERVICE_UNAVAILABLE
+        if (status := status_of(cause)) is not None:
+            return status
+    return HTTPStatus.SERVICE_UNAVAILABLE if is_outage(error) else HTTPStatus.BAD_REQUEST
 
 
 def _is_own_bug(error: BaseException) -> bool:

@@ -9,7 +9,7 @@ run that is stopped, by a signal or by `max_outage_s`, takes it up again when it
 import asyncio
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -97,10 +97,12 @@ class Outages:
     async def _probe_until_up(self, play: Play, failed: PromptGroupRecord, tables: Sequence[Table], name: str) -> None:
         environment, unclear = failed.task.env, 0
         status = self._statuses[environment]
+        tried: deque[Task] = deque(maxlen=_MOST_UNCLEAR_PROBES)
         for number in count():
             if not unclear:
                 await self.manager.retries.back_off(status.failed_probes)
-            task = probe_for(failed.task, f"{name}-{number}", tables, self._held.values())
+            task = probe_for(failed.task, f"{name}-{number}", tables, [*self._held.values(), *tried])
+            tried.append(task)
             probe = await play(task, _PROBE_ATTEMPTS)
             found = finding(probe, failed)
             unclear = unclear + 1 if found == "unclear" else 0

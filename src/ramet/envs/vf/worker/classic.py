@@ -41,7 +41,6 @@ from ramet.records import Row
 _ROUTE = "env_id"
 
 _in_turn = ContextVar("in_turn", default=False)
-_tool_outages: ContextVar[list[Exception]] = ContextVar("tool_outages")
 _doubts: ContextVar[Doubts] = ContextVar("doubts")
 
 
@@ -144,9 +143,7 @@ class Classic:
 
     async def _play(self, leaf: Any, given: Row, rollout: Rollout, clock: Clock) -> Any:
         client = _Client(self._shared, rollout, clock)
-        outages: list[Exception] = []
         doubts = Doubts()
-        _tool_outages.set(outages)
         _doubts.set(doubts)
         try:
             async with deadline(self._job, clock):
@@ -154,9 +151,8 @@ class Classic:
         finally:
             client.recorded = None
             rollout.close()
-        outages += filter(None, [doubts.outage()])
-        if outages:
-            state["error"] = vf.InfraError(f"a tool raised {describe(outages[0])}")
+        if outage := doubts.outage():
+            state["error"] = vf.InfraError(str(outage))
         elif state.get("timed_out") and client.was_cut_off:
             state["error"] = vf.InfraError("the environment's timeout_seconds ran out while it waited for the model")
         elif state.get("timed_out") and getattr(leaf, "timeout_seconds", 0) is None:
@@ -185,10 +181,9 @@ def _watch(leaf: Any) -> None:
         try:
             result = await call_tool(tool_name, tool_args, *more, **keywords)
         except Exception as error:
-            if isinstance(error, vf.InfraError) or not faults.shows_error(
-                error, tool_name, written, _doubts.get(Doubts())
-            ):
-                _tool_outages.get([]).append(error)
+            doubts = _doubts.get(Doubts())
+            if isinstance(error, vf.InfraError) or not faults.shows_error(error, tool_name, written, doubts):
+                doubts.add_outage(f"the tool {tool_name} failed: {describe(error)}")
             raise
         faults.succeeded(tool_name)
         return result

@@ -21,6 +21,7 @@ from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.utils.compile import validate_pairing
 
 from ramet.clock import Clock
+from ramet.envs.tool_faults import Doubts
 from ramet.envs.vf.worker.base import (
     LIMIT_CODES,
     MODEL,
@@ -35,12 +36,13 @@ from ramet.envs.vf.worker.base import (
 )
 from ramet.envs.vf.worker.loading import NO_HOSTED_MODEL
 from ramet.envs.vf.worker.v1_config import resolve
-from ramet.errors import ConfigError, NotScored, Outage, is_passing
+from ramet.envs.vf.worker.v1_tools import ToolWatch
+from ramet.errors import ConfigError, NotScored, Outage, RewardRaised, is_outage, is_passing, own_traceback
 from ramet.records import Row
 
 _TASK_TYPE = "task_type"
 _OUR_FIELDS = ("task_source", "responses_create_params", _TASK_TYPE)
-# The library keeps only the text of an error.
+# Of an error in a harness or in an `Env`'s own hooks, the library keeps only the text.
 _OUTAGE = re.compile(
     r"\b(Sandbox|Interception|Tunnel|\w*Connect\w*|\w*Timeout|RateLimit|InternalServer|RemoteProtocol)Error\b"
     r"|\b(Read|Connect|Pool)Timeout\b|Server error '5"
@@ -54,6 +56,7 @@ class _Episode:
     rollouts: Sequence[Rollout]
     trained: list[Any] = field(default_factory=list)
     clock: Clock = field(default_factory=Clock)
+    doubts: Doubts = field(default_factory=Doubts)
 
 
 class V1:
@@ -64,6 +67,8 @@ class V1:
         self._env = vf.load_environment(resolve(module, settings["environment_config"]))
         self._task_type = type(self._env.taskset).task_type()
         self._destinations: dict[str, tuple[str, Any, Clock]] = {}
+        self._tools = ToolWatch(job.own_url)
+        self._exceptions = _kept_exceptions()
         client = {"base_url": f"{job.own_url}/model/v1", "api_key_var": "RAMET_NO_KEY"}
         try:
             self._client = (
@@ -117,7 +122,11 @@ class V1:
     async def serving(self, http: aiohttp.ClientSession, gateway_url: str) -> AsyncIterator[Sequence[web.RouteDef]]:
         self._http, self._gateway_url = http, gateway_url
         async with self._env.serving():
-            yield [web.route("*", "/model/{path:.*}", self._pass_on), web.post(f"{NO_HOSTED_MODEL}/{{_:.*}}", _refuse)]
+            yield [
+                web.route("*", "/model/{path:.*}", self._pass_on),
+                web.post(f"{NO_HOSTED_MODEL}/{{_:.*}}", _refuse),
+                self._tools.route,
+            ]
 
     async def run(self, group: Group) -> list[Result]:
         task = self._task(_with_prompt(group))
@@ -130,26 +139,30 @@ class V1:
 
         def admit(trace: Any) -> None:
             known.append(trace.id)
+            self._tools.doubts[trace.id] = episode.doubts
             self._destinations[trace.id] = self._url_for(trace, episode), trace, episode.clock
 
         try:
             async with deadline(self._job, episode.clock):
                 played = await self._env.run_episode(task, vf.ModelContext(MODEL, self._client), on_trace=admit)
+            if outage := episode.doubts.outage():
+                raise outage
             if len(episode.trained) > self._per_episode:
                 raise NotScored(
                     f"an episode has {len(episode.trained)} traces of trained agents, but rollouts_per_episode is "
                     f"{self._per_episode}"
                 )
             if not self._env.complete(played):
-                raise _error([*(error for trace in played.traces for error in trace.errors), *played.errors])
+                raise self._failure(played.traces, played.errors)
+            results = [self._result(trace) for trace in episode.trained[: len(episode.rollouts)]]
         except Exception as error:
             return [failed(error)] * len(episode.rollouts)
         finally:
             for rollout in episode.rollouts:
                 rollout.close()
             for trace_id in known:
-                del self._destinations[trace_id]
-        results = [self._result(trace) for trace in episode.trained[: len(episode.rollouts)]]
+                del self._destinations[trace_id], self._tools.doubts[trace_id]
+                self._exceptions.pop(trace_id, None)
         unused = {"error": f"the episode has only {len(results)} traces of trained agents that use the policy"}
         return results + [unused] * (len(episode.rollouts) - len(results))
 
@@ -165,7 +178,7 @@ class V1:
 
     def _result(self, trace: Any) -> Result:
         if not trace.ok:
-            return failed(_error(trace.errors))
+            return failed(self._failure([trace], []))
         # Time that ran out on the agent itself is a limit like any other, unless it was waiting for the model.
         if trace.is_timeout and (
             trace.stop_condition != "agent_timeout" or any(call.error for call in trace.calls[-1:])
@@ -182,6 +195,20 @@ class V1:
                 {**wire, "content": wire.get("content") or ""} for wire in map(message_to_wire, trace.messages)
             ]
         return result
+
+    def _failure(self, traces: Sequence[Any], own_errors: Sequence[Any]) -> NotScored:
+        errors = [*(error for trace in traces for error in trace.errors), *own_errors]
+        texts = [f"{error.type}: {error.message}" for error in errors]
+        message = "; ".join(dict.fromkeys(texts)) or "the episode is not complete"
+        raised = [(trace, self._exceptions[trace.id]) for trace in traces if trace.id in self._exceptions]
+        if any(is_outage(exception) for _, exception in raised):
+            return Outage(message)
+        if any(map(_OUTAGE.search, texts)) or any(is_passing(error.status_code or 0) for error in errors):
+            return Outage(message)
+        for trace, exception in raised:
+            if trace.timing.scoring.start:
+                return RewardRaised(message, own_traceback(exception.__cause__ or exception))
+        return NotScored(message)
 
     async def _pass_on(self, request: web.Request) -> web.Response:
         session = request.headers.get(SESSION_ID_HEADER, "")
@@ -212,10 +239,17 @@ def _with_prompt(group: Group) -> Row:
     return row
 
 
-def _error(errors: Sequence[Any]) -> NotScored:
-    texts = [f"{error.type}: {error.message}" for error in errors]
-    passing = any(map(_OUTAGE.search, texts)) or any(is_passing(error.status_code or 0) for error in errors)
-    return (Outage if passing else NotScored)("; ".join(dict.fromkeys(texts)) or "the episode is not complete")
+def _kept_exceptions() -> dict[str, BaseException]:
+    """From now on, the first that each trace records, by the trace's id."""
+    kept: dict[str, BaseException] = {}
+    record_error = vf.Trace.record_error
+
+    def keep(trace: Any, error: Exception) -> None:
+        kept.setdefault(trace.id, error)
+        record_error(trace, error)
+
+    vf.Trace.record_error = keep
+    return kept
 
 
 def _subclasses(kind: Any) -> Iterator[Any]:
