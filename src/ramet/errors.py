@@ -9,6 +9,8 @@ from pathlib import Path
 
 TRACEBACK = "traceback"
 """Among the details of a rollout whose reward function has raised, unless `on_error` says what to do."""
+REWARD_RAISED = "ramet_reward_raised"
+"""How Ramet's own servers mark such a rollout. The traceback stays in their log."""
 
 UNAUTHORISED = 401, 402, 403
 """Such a status says that a key or a quota has run out, and nothing about the call."""

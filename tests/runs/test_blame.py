@@ -56,6 +56,38 @@ def test_on_error_gives_them_a_reward(guessing, mode):
     assert run.column("reward") == [0.25] * 2 and run.column("num_unscored_rollouts") == [0, 0]
 
 
+def test_on_error_is_a_penalty_under_gdpo_too(project, monkeypatch):
+    script_replies(monkeypatch, ["1", "9", "0", "?"])
+    project.use("def custom(answer, row):\n    return {'right': int(answer) / (row['id'] > 0), 'cost': -1}\n")
+    run = project.train("env.main.on_error=-5", "grpo.adv_estimator.name=gdpo", "data.shuffle=false")
+    ranked = sorted(run.rollouts()[4:8], key=lambda line: line["advantage"])
+    assert [line["answer"] for line in ranked] == ["?", "0", "1", "9"] and run.outcomes()[0] == "no_signal"
+
+
+@pytest.mark.slow
+def test_a_reward_that_raises_behind_ramet_serve_is_treated_alike(guessing):
+    project = guessing()
+    with project.serving(config=project.write("served.yaml", "env: {main: {reward: 'custom.py:custom'}}")) as urls:
+        project.configure(env={"main": {"url": urls["main"]}})
+        with pytest.raises(RunError, match=r"(?s)raised on 3 of its last 12 .*ValueError: invalid"):
+            project.train()
+        assert project.train("env.main.on_error=-1", "run_dir=paid").column("reward") == [0.25] * 2
+
+
+@pytest.mark.parametrize("error", ["OSError(28, 'No space left')", "HTTPError('', 401, 'Expired', None, None)"])
+def test_on_error_pays_nothing_for_the_rewards_own_trouble(project, error):
+    project.use(f"from urllib.error import HTTPError\ndef custom(answer, row):\n    raise {error}\n")
+    with pytest.raises(RunError, match="an outage in the environment 'main'"):
+        project.train("env.main.on_error=0")
+
+
+def test_a_comparison_says_how_many_rollouts_it_leaves_out(guessing):
+    project = guessing(on_error="unscored")
+    project.evaluate("eval.num_repeats=4", "run_dir=earlier")
+    run = project.evaluate("eval.num_repeats=4", "eval.baseline=earlier", "env.main.on_error=0")
+    assert "(0 rollouts not scored, and 12 of the baseline's)" in run.log()
+
+
 def test_a_headline_says_how_many_rollouts_it_leaves_out(guessing):
     run = guessing(on_error="unscored").train()
     assert run.log().count("reward 0.667 (3 of 12 rollouts not scored)") == 2
@@ -91,6 +123,33 @@ def test_an_agent_that_raises_on_a_reply_that_was_cut_off_is_scored(project, mon
     project.configure(env={"main": {"agent": "custom.py:custom", **reward}})
     run = project.train("grpo={max_num_steps: 1, num_prompts_per_step: 1}")
     assert sorted(line["reward"] for line in run.rollouts()) == expected and run.column("truncation_rate") == [0.25]
+
+
+def test_replies_that_are_all_cut_off_count_as_truncated(project, monkeypatch):
+    script_replies(monkeypatch, ["far too long"])
+    project.use(AGENT, "agent")
+    with pytest.raises(RunError, match=r"gave up at a limit \(length\)"):
+        project.train()
+    assert project.run.column("truncation_rate") == [1, 1]
+
+
+def test_a_reply_that_was_cut_off_ties_with_its_worst_sibling_under_gdpo(project, monkeypatch):
+    script_replies(monkeypatch, ["2", "3", "5", "far too long"])
+    project.use(
+        AGENT.replace('float(choice["message"]["content"])', '{"a": int(choice["message"]["content"]), "b": -9}'),
+        "agent",
+    )
+    run = project.train("grpo={max_num_steps: 1, num_prompts_per_step: 1, adv_estimator: {name: gdpo}}")
+    advantages = {line["answer"]: line["advantage"] for line in run.rollouts()}
+    assert advantages["far "] == advantages["2"] < advantages["3"]
+
+
+def test_an_agent_whose_own_reward_raises_on_some_answers_saves_and_stops(project, monkeypatch):
+    script_replies(monkeypatch, ["1", "1", "0", "?"])
+    project.use(AGENT, "agent")
+    with pytest.raises(RunError, match=r"(?s)raised on 3 of its last 12 .*the answer '\?'.*could not convert"):
+        project.train()
+    assert project.train("env.main.on_error=-1", "run_dir=paid").column("reward") == [0.25] * 2
 
 
 def full_disk(code: str) -> str:
@@ -163,6 +222,42 @@ def test_retry_after_holds_back_every_caller_of_a_server():
 
     asyncio.run(main())
     assert len(arrivals) == 9 and arrivals[1] - arrivals[0] >= 0.6
+
+
+LIMITED = """
+import time
+from urllib.error import HTTPError
+
+refused = []
+
+def ask():
+    if not refused:
+        refused.append(time.monotonic())
+        raise HTTPError("", 429, "Slow down", {"Retry-After": "0.5"}, None)
+    return time.monotonic() - refused[0]
+
+def custom(answer, row):
+    return ask()
+
+class Judge:
+    async def compare(self, conversation, responses, principle, reference):
+        return [ask()] * len(responses), {}
+"""
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"env": {"main": {"reward": "custom.py:custom"}}},
+        {"env": {"main": {}}, "judges": {"own": {"type": "custom.py:Judge"}}},
+    ],
+    ids=["reward", "judge"],
+)
+def test_retry_after_is_honoured_where_the_users_own_client_meets_it(project, sections):
+    project.write("custom.py", LIMITED)
+    project.configure(**sections)
+    run = project.train("grpo={max_num_steps: 1, num_prompts_per_step: 1}")
+    assert run.column("total_reward/max")[0] >= 0.5
 
 
 def completion(message, finish_reason="stop"):

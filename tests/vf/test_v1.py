@@ -43,6 +43,7 @@ class Faulty(vf.Taskset[Graded]):
     def load(self):
         tasks = [Graded(vf.TaskData(prompt=each)) for each in ("fine", "raise", "outage", "hang", "hosted")]
         tasks.append(Graded(vf.TaskData(prompt="unfinished", timeout=vf.TaskTimeout(finalize=0.1))))
+        tasks += tasks[:1] * 40  # So that a probe finds a row that works.
         return [*tasks, Generous(vf.TaskData(prompt="subclass")), Watched(vf.TaskData(prompt="nan without weight"))]
 """
 

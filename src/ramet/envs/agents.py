@@ -48,6 +48,7 @@ class AgentEnvironment(Environment):
                     # Few agents survive a reply that is cut off or refused, and reaching a limit was the model's doing.
                     is_lost = episode.end_reason == "length" and is_outage(error)
                     if episode.end_reason == "completed" or is_lost:
+                        played.reward_failed = self._reward is None and bool(played.replies)
                         raise
                     played.gave_up = True
 

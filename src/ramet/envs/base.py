@@ -65,6 +65,8 @@ class ManagedEpisode(Episode, Protocol):
     doubts: Doubts
     gave_up: bool
     """Whether its agent has raised after meeting a limit."""
+    reward_failed: bool
+    """Whether its agent, which gives the reward itself, has raised after a reply."""
     started: bool
     played: bool
     closed: bool

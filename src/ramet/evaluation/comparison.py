@@ -1,7 +1,7 @@
 """Two evaluations, prompt by prompt. Pairing takes out how hard each prompt is, which is most of the noise."""
 
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -24,7 +24,16 @@ def compare(rollouts: Path, baseline: Path) -> dict[str, dict[str, Any]]:
             pairs[label].append((ours[key], theirs[key]))
     if not pairs:
         raise ConfigError(f"eval.baseline: {baseline} has no scored prompt in common with this evaluation")
-    return {label: _paired(values) for label, values in pairs.items()}
+    counts = {"num_unscored_rollouts": _unscored(rollouts), "baseline_num_unscored_rollouts": _unscored(baseline)}
+    return {
+        label: _paired(values) | {name: unscored[label] for name, unscored in counts.items()}
+        for label, values in pairs.items()
+    }
+
+
+def _unscored(path: Path) -> Counter[str]:
+    lines = (line for _, _, line in read_lines(path) if line["reward"] is None)
+    return Counter(label for line in lines for label in ("all", f"env/{line['env']}"))
 
 
 def _mean_rewards(path: Path) -> dict[tuple[str, str, int], float]:

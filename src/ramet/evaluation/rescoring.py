@@ -14,7 +14,7 @@ from ramet.chat.groups import GROUP_ID, OPPONENT, TASK_INDEX, group_key
 from ramet.data.rows import prompt_of, route
 from ramet.data.table import Table
 from ramet.encoding import dumps
-from ramet.errors import BadInput, ConfigError, complaint, describe
+from ramet.errors import REWARD_RAISED, BadInput, ConfigError, complaint, describe
 from ramet.evaluation.resuming import line_at
 from ramet.loop.saved_rollouts import completion_of, read_lines, score_fields
 from ramet.loops import as_finished
@@ -27,6 +27,7 @@ from ramet.rollout.replay import Replay
 _GROUPS_AT_ONCE = 64
 _JUDGED_BY = ("principle", "reference_answer")
 _VERDICT_KEYS = (
+    REWARD_RAISED,
     "reward",
     "reward_components",
     "mask_sample",

@@ -14,6 +14,7 @@ from ramet.judges.base import Comparison, Response, Strategy
 from ramet.judges.settings import GroupJudgeSettings
 from ramet.loops import all_of
 from ramet.records import Message, Row, Score, Task
+from ramet.web import throttle
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +71,8 @@ class Judge:
         strategy: Strategy | None = None,
     ) -> Comparison:
         """Never raises, but for a fault that every comparison would meet."""
+        caller = f"the judge {self.name}"
+        await throttle.wait_for(caller)
         settings, deadline = self.settings, asyncio.timeout(self.settings.timeout_s)
         principle = str(principle) if principle and settings.use_principle else settings.default_principle
         try:
@@ -79,6 +82,7 @@ class Judge:
         except RunError as error:
             raise RunError(f"judges.{self.name}: {error}") from error
         except Exception as error:
+            throttle.pause_for(caller, error)
             reason = str(error) if isinstance(error, NotScored) else describe(error)
             if deadline.expired():
                 reason = f"it did not finish within its timeout_s ({settings.timeout_s:g} s)"

@@ -97,13 +97,14 @@ class Outages:
     async def _probe_until_up(self, play: Play, failed: PromptGroupRecord, tables: Sequence[Table], name: str) -> None:
         environment, unclear = failed.task.env, 0
         status = self._statuses[environment]
+        attempts = min(_PROBE_ATTEMPTS, self.manager.retries.settings.max_infra_attempts_per_prompt)
         tried: deque[Task] = deque(maxlen=_MOST_UNCLEAR_PROBES)
         for number in count():
             if not unclear:
                 await self.manager.retries.back_off(status.failed_probes)
             task = probe_for(failed.task, f"{name}-{number}", tables, [*self._held.values(), *tried])
             tried.append(task)
-            probe = await play(task, _PROBE_ATTEMPTS)
+            probe = await play(task, attempts)
             found = finding(probe, failed)
             unclear = unclear + 1 if found == "unclear" else 0
             if found == "down":

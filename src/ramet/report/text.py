@@ -88,9 +88,14 @@ def comparison_summary(comparison: Mapping[str, Mapping[str, Any]]) -> str:
     return "\n".join(
         f"  {label.removeprefix('env/')}: {each['reward']:.3f} against {each['baseline_reward']:.3f}, a difference of "
         f"{each['difference']:+.3f} (95% interval {number(each['low'], '+.3f')} to {number(each['high'], '+.3f')}); "
-        f"better on {each['better']} and worse on {each['worse']} of {each['num_prompts']} prompts"
+        f"better on {each['better']} and worse on {each['worse']} of {each['num_prompts']} prompts{_left_out(each)}"
         for label, each in (parts if len(parts) > 2 else parts[:1])
     )
+
+
+def _left_out(comparison: Mapping[str, Any]) -> str:
+    ours, theirs = comparison["num_unscored_rollouts"], comparison["baseline_num_unscored_rollouts"]
+    return f" ({ours} rollouts not scored, and {theirs} of the baseline's)" if ours or theirs else ""
 
 
 def server_table(servers: Sequence[Mapping[str, Any]]) -> str:

@@ -98,15 +98,24 @@ def _gdpo(settings: EstimatorSettings, groups: Sequence[Sequence[Score | Shaped]
     weights = _component_weights(settings, sorted({name for g in groups for score in g for name in score.components}))
 
     def weighted(group: Sequence[Score | Shaped], name: str) -> Floats:
-        return weights[name] * _relative(settings, np.array([score.components.get(name, 0.0) for score in group]))
+        return weights[name] * _relative(settings, _component(group, name))
 
     for group in groups:
-        if not any(score.components for score in group):
+        if not any(score.components for score in group) and varies([score.reward or 0.0 for score in group]):
             raise ConfigError("grpo.adv_estimator.name: gdpo needs named reward components from every environment")
     sums = [np.sum([weighted(group, name) for name in weights], axis=0) for group in groups]
     batch = np.concatenate(sums)
     scale = 1 / batch.std(ddof=1) if varies(batch) else 0.0
     return [_snapped((group - batch.mean()) * scale) for group in sums]
+
+
+def _component(group: Sequence[Score | Shaped], name: str) -> Floats:
+    """A bare reward, such as that of `on_error`, is shared equally among the components of its siblings."""
+    names = {each for score in group for each in score.components}
+    share = 1 / len(names) if name in names else 0.0
+    return np.array(
+        [score.components.get(name, 0.0) if score.components else (score.reward or 0.0) * share for score in group]
+    )
 
 
 def _component_weights(settings: EstimatorSettings, names: list[str]) -> dict[str, float]:

@@ -85,6 +85,7 @@ class RecordedEpisode:
         self.tool_errors = 0
         self.doubts = Doubts()
         self.gave_up = False
+        self.reward_failed = False
         self.started = False
         self.played = False
         self.closed = False

@@ -10,7 +10,7 @@ from ramet.chat import responses
 from ramet.chat.calls import INVALID_CALL, all_as_served, as_served
 from ramet.chat.groups import ROLLOUT_INDEX, TASK_INDEX
 from ramet.chat.messages import mapping_of, tool_call
-from ramet.errors import BadInput
+from ramet.errors import REWARD_RAISED, TRACEBACK, BadInput
 from ramet.records import Completion, Reply, Task
 from ramet.rollout.passes import majority_at, pass_at
 from ramet.rollout.replay import replies_in
@@ -71,7 +71,8 @@ def verdict(completion: Completion) -> dict[str, Any]:
     """Gym has no rollout without a reward, but marks one that must not be learned from."""
     if completion.error:
         failure = {"failure_reason": completion.error, "_ng_failure_class": completion.fault or "not_scored"}
-        return {"reward": 0.0, "mask_sample": True, **failure}
+        raised = {REWARD_RAISED: True} if TRACEBACK in completion.score.details else {}
+        return {"reward": 0.0, "mask_sample": True, **failure, **raised}
     score = completion.score
     components = {"reward_components": score.components} if score.components else {}
     return {**score.metrics, **score.details, **components, "reward": score.reward, "mask_sample": False}

@@ -36,6 +36,7 @@ from ramet.rollout.episode import Group, RecordedEpisode, Route
 from ramet.rollout.metrics import summarize
 from ramet.rollout.retries import Retries
 from ramet.rollout.settings import FailureSettings
+from ramet.web import throttle
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +80,7 @@ class RolloutManager:
         A rollout that is played again keeps its seed, so retries do not favour the answers that can be graded.
         """
         route = self.routes[task.env]
+        await throttle.wait_for(_caller(task))
         group, episodes = self.begin(task, [route.model.open() for _ in range(count)], sampling)
         try:
             with (
@@ -91,6 +93,7 @@ class RolloutManager:
                     again = [index for index, each in enumerate(latest) if together or each.fault]
                     spoilt = [episodes[index] for index in again if not episodes[index].can_be_scored_again]
                     await self.release(group, spoilt)
+                    await throttle.wait_for(_caller(task))
                     await budget.wait()
                     group.attempt += 1
                     for episode in spoilt:
@@ -174,7 +177,9 @@ class RolloutManager:
                 return episode.completion(checked(result))
             except NotScored as reason:
                 return episode.completion(Score(), str(reason) if group.route.needs_reward else None)
-        if episode.played and not isinstance(error, NotScored) and not is_outage(error):
+        throttle.pause_for(_caller(group.task), error)
+        is_of_reward = episode.played or episode.reward_failed
+        if is_of_reward and not isinstance(error, NotScored) and not is_outage(error):
             self._report(group.task, error, "The environment's on_error says what such answers earn")
             error = RewardRaised(complaint(error), own_traceback(error))
         if isinstance(error, RewardRaised):
@@ -193,6 +198,11 @@ class RolloutManager:
             logger.warning(message, task.env, describe(error), consequence, exc_info=error)
 
 
+def _caller(task: Task) -> str:
+    """Which server an environment's own code calls is not known, so a `Retry-After` holds back all its episodes."""
+    return f"the environment {task.env}"
+
+
 def _after_reward_error(episode: RecordedEpisode, error: RewardRaised, on_error: float | str | None) -> Completion:
     if isinstance(on_error, float):
         return episode.completion(Score(on_error, details={"error": str(error)}))
@@ -202,12 +212,17 @@ def _after_reward_error(episode: RecordedEpisode, error: RewardRaised, on_error:
 
 def _with_worst_rewards(completions: Sequence[Completion], episodes: Sequence[RecordedEpisode]) -> list[Completion]:
     """An agent that gives its own reward has none once it has given up at a limit. That must not pay."""
-    rewards = [each.reward for each in completions if each.reward is not None]
+    scores = [each.score for each in completions if each.reward is not None]
+    worst = min(scores, key=lambda score: score.reward or 0.0, default=None)
     mended = list(completions)
     for index, episode in enumerate(episodes):
-        if rewards and episode.gave_up and completions[index].error and not completions[index].fault:
-            worst = Score(min(rewards))
-            mended[index] = replace(completions[index], score=worst, end_reason=episode.end_reason, error=None)
+        if episode.gave_up and completions[index].error and not completions[index].fault:
+            ended = replace(completions[index], end_reason=episode.end_reason)
+            if worst is None:
+                reason = f"the agent gave up at a limit ({episode.end_reason}), and no sibling has a reward to go by"
+                mended[index] = ended.unscored(reason)
+            else:
+                mended[index] = replace(ended, score=Score(worst.reward, worst.components), error=None)
     return mended
 
 

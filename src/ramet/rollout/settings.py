@@ -30,8 +30,8 @@ class RolloutSettings(Settings):
 class FailureSettings(Settings):
     max_infra_attempts_per_prompt: PositiveInt = 4
     """The attempts of a group that meets an outage: a deadline, a lost connection, a dead process, a reply that cannot
-    be read, or the HTTP status 408, 429 or 5xx. It gets one more once another row has shown that the environment
-    works."""
+    be read, a full disk, or the HTTP status 401 to 403, 408, 429 or 5xx. It gets one more once another row has shown
+    that the environment works."""
     max_data_attempts_per_prompt: PositiveInt = 2
     """The attempts of a group that meets any other error. There is no wait between them."""
     backoff_base_s: NonNegativeFloat = 0.5

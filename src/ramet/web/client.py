@@ -150,7 +150,7 @@ class Client:
                         method, URL(self.url + path), data=data, headers=headers, allow_redirects=False
                     ) as response,
                 ):
-                    if response.status in (429, 503):
+                    if response.status in throttle.ASKING_TO_WAIT:
                         throttle.pause(self._server, response.headers.get("Retry-After", ""))
                     body = await _read(response, where, on_data)
         except TimeoutError as error:

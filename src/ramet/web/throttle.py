@@ -6,6 +6,10 @@ import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
+from ramet.errors import causes, status_of
+
+ASKING_TO_WAIT = 429, 503
+
 _LONGEST_S = 120
 _JITTER = 0.2
 _pauses: dict[str, tuple[float, float]] = {}
@@ -16,6 +20,15 @@ def pause(server: str, retry_after: str) -> None:
     seconds = min(_seconds(retry_after), _LONGEST_S)
     if seconds > 0:
         _pauses[server] = max(_pauses.get(server, (0, 0)), (time.monotonic() + seconds, seconds))
+
+
+def pause_for(caller: str, error: BaseException) -> None:
+    """If the error, or one that led to it, holds such a reply in the way of the common HTTP clients."""
+    # A tool's error comes wrapped in one of Ramet's own, at which `causes` ends.
+    for cause in (*causes(error), *causes(error.__cause__ or error)):
+        if status_of(cause) in ASKING_TO_WAIT:
+            headers = getattr(cause, "headers", None) or getattr(getattr(cause, "response", None), "headers", None)
+            pause(caller, headers.get("Retry-After", "") if headers else "")
 
 
 def is_paused(server: str) -> bool:

@@ -14,7 +14,7 @@ from ramet.envs.services import DEFAULT_CONCURRENCY
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.tool_faults import ToolFaults
 from ramet.envs.tools import ServerToolError, ToolError
-from ramet.errors import Outage, error_of
+from ramet.errors import REWARD_RAISED, Outage, RewardRaised, error_of
 from ramet.fleet.launcher import Fleet
 from ramet.records import Row, Score
 from ramet.web.client import Answer, Client, Unreachable
@@ -145,6 +145,8 @@ def score_of(reply: Any, row: Row) -> Score:
         reasons = dict.fromkeys(str(reply[key]) for key in keys if reply.get(key))
         fault = reply.get("_ng_failure_class")
         message = f"the server marks this rollout as unusable: {': '.join(reasons) or 'mask_sample':.300}"
+        if reply.get(REWARD_RAISED):
+            raise RewardRaised(message, f"{reply.get('failure_reason')}. The server's log has the traceback.")
         raise error_of("infrastructure" if fault == "judge_failed" else fault, message)
     details = {
         key: value
