@@ -11,6 +11,7 @@ import torch
 
 from ramet.cli.fingerprints import MODEL, model_fingerprint
 from ramet.cli.formats import judge_format
+from ramet.cli.model_folders import folder_of_model
 from ramet.errors import ConfigError
 from ramet.loop.checkpoints import Checkpoint
 from ramet.model import lora
@@ -18,7 +19,6 @@ from ramet.model.companions import Companions, read_processor_files
 from ramet.model.loading import (
     DECLARED_ENDS,
     as_id_list,
-    folder_of_model,
     load_config,
     load_end_ids,
     load_generation_config,

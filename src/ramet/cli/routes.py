@@ -1,10 +1,10 @@
 """Gives each environment its model, and makes a rollout manager of them. Torch is imported only for a local model."""
 
 from collections.abc import Mapping
-from contextlib import AsyncExitStack, suppress
-from pathlib import Path
+from contextlib import AsyncExitStack
 
 from ramet.cli.inputs import Inputs
+from ramet.cli.model_folders import folder_of_model
 from ramet.cli.scoring import open_judges, open_shaper
 from ramet.config.schema import Config
 from ramet.engines.base import ChatModel
@@ -70,7 +70,10 @@ def open_models(inputs: Inputs, name: str, stack: AsyncExitStack, *, ordered: bo
 def _served_templates(inputs: Inputs, name: str) -> dict[str, ServedTemplate]:
     """An endpoint's name for its model is never looked up on the Hub."""
     settings = inputs.config.policy.tokenizer
-    found = settings.name or _tokenizer_here(name)
+    found = settings.name
+    if not found:
+        folder = folder_of_model(name, "tokenizer.json")
+        found = str(folder) if folder and (folder / "tokenizer.json").exists() else None
     if found is None:
         if settings.chat_template:
             raise ConfigError("policy.tokenizer.chat_template: needs policy.tokenizer.name on this endpoint")
@@ -78,16 +81,6 @@ def _served_templates(inputs: Inputs, name: str) -> dict[str, ServedTemplate]:
     from ramet.cli.formats import served_templates
 
     return served_templates(inputs, found)
-
-
-def _tokenizer_here(name: str) -> str | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    with suppress(ValueError, OSError):
-        file = Path(name, "tokenizer.json") if Path(name).is_dir() else try_to_load_from_cache(name, "tokenizer.json")
-        if isinstance(file, str | Path) and Path(file).exists():
-            return str(Path(file).parent)
-    return None
 
 
 def manager_for(

@@ -8,6 +8,7 @@ from ramet.cli.fingerprints import MODEL, check_files, check_settings, fingerpri
 from ramet.cli.hosting import host
 from ramet.cli.learning import check_launch
 from ramet.cli.local_model import TrainableModel, load_trainable_model
+from ramet.cli.model_folders import folder_of_model
 from ramet.cli.reporting import follow_metrics
 from ramet.cli.routes import is_ordered, manager_for, validation_plan
 from ramet.cli.run import Run
@@ -19,7 +20,6 @@ from ramet.loop.time_limit import TimeLimit
 from ramet.loop.trainer import Trainer, planned_steps
 from ramet.loop.validation import Validator
 from ramet.loop.watchdog import Watchdog
-from ramet.model.loading import folder_of_model
 from ramet.records import Outcome, RunResult
 from ramet.rollout.manager import RolloutManager
 
