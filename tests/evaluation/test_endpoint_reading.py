@@ -76,3 +76,12 @@ def test_reasoning_that_ends_without_its_closing_is_no_answer_unless_the_server_
     endpoint.script = lambda request: "Maybe 41" if last_text(request) == "Hello" else whole
     assert answer_of(project, "policy.tokenizer.name=served", "policy.generation.stop_token_ids=[7]") == answer
     assert len(endpoint.requests[0]["stop_token_ids"]) == 2
+
+
+def test_each_prompt_says_for_itself_whether_it_opens_reasoning(project, endpoint):
+    switch = "{% if add_generation_prompt and '/think' in messages[-1].content %}<think>{% endif %}"
+    tokenizer_for(FAMILIES["hermes"].template + switch).save_pretrained("served")
+    project.write_rows("train.jsonl", [{"prompt": "Hello /think"}, {"prompt": "Hello"}])
+    endpoint.script = lambda request: cut_off("Maybe 41")
+    lines = project.evaluate("policy.tokenizer.name=served", "eval.num_repeats=2").rollouts("validation")
+    assert {(line["row"]["prompt"], line["answer"]) for line in lines} == {("Hello /think", ""), ("Hello", "Maybe 41")}

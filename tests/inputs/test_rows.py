@@ -11,7 +11,7 @@ import pytest
 from ramet import ConfigError
 from ramet.data.settings import SourceSettings
 from ramet.data.table import Table
-from ramet.encoding import loads
+from ramet.encoding import loads, loads_reply
 from ramet.errors import BadInput
 
 
@@ -266,7 +266,11 @@ def test_a_tsv_file_that_cannot_be_read_for_certain_is_refused_by_line(project, 
         tasks_in(project.write("rows.tsv", text))
 
 
-def test_json_is_utf8_and_may_have_what_python_writes():
-    assert loads('\ufeff{"é": -Infinity}'.encode()) == {"é": float("-inf")}
-    with pytest.raises(BadInput, match="not UTF-8"):
-        loads('{"a": 1}'.encode("utf-16"))
+@pytest.mark.parametrize("read", [loads, loads_reply])
+def test_json_is_utf8_and_may_have_what_python_writes(read):
+    for value in ["é", float("nan"), float("-inf"), "\ud83d", 10**30]:
+        assert repr(read(json.dumps([value]).encode())) == repr([value])
+    assert read('\ufeff"é"'.encode()) == "é"
+    for data in ['{"a": 1}'.encode("utf-16"), '"é"'.encode("cp1252"), b"[" * 99 + b"]" * 99]:
+        with pytest.raises(BadInput):
+            read(data)

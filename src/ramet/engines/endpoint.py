@@ -1,6 +1,5 @@
 """A `ChatModel` behind any OpenAI-style endpoint. Its weights are not ours to change, so it cannot be trained."""
 
-import asyncio
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,7 +33,6 @@ class Endpoint(Dialogue, ChatModel):
     attempts: int = 3
     template: ServedTemplate = field(default_factory=ServedTemplate)
     _dialect: ApiDialect = field(default_factory=ApiDialect)
-    _trying: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def open(self, *, ordered: bool = True) -> Dialogue:
         return self
@@ -114,7 +112,9 @@ class Endpoint(Dialogue, ChatModel):
         (given,) = messages_of([without_token_fields(said) | {"role": "assistant"}], "message")
         reasoning, text, prefix = given.get("reasoning_content"), given["content"], call_prefix(prompt)
         parses_reasoning = reasoning is None and self.generation.parse_reasoning and prompt.raw is None
-        reader = replace(self.template.reader, parses_reasoning=parses_reasoning)
+        reader = self.template.reader
+        if reader.parses_reasoning != parses_reasoning:
+            reader = replace(reader, parses_reasoning=parses_reasoning)
         unparsed = replace(prompt, tools=()) if "tool_calls" in given else prompt
         at_limit = choice.get("finish_reason") == "length"
         message = reader.message(text, unparsed, cut_off=at_limit)
@@ -122,8 +122,7 @@ class Endpoint(Dialogue, ChatModel):
         is_parsed = "" in (said.get("reasoning"), said.get("reasoning_content")) or "tool_calls" in given
         if parses_reasoning and not is_parsed and text and "reasoning_content" not in message:
             cut_off = at_limit or isinstance(choice.get("stop_reason"), str)
-            async with self._trying:
-                prompt_text = await self.template.prompt_text(prompt, self._whole_text, cut_off=cut_off)
+            prompt_text = await self.template.prompt_text(prompt, self._whole_text, cut_off=cut_off)
             if prompt_text:
                 message = reader.message(text, unparsed, prompt_text, cut_off=at_limit)
         if reasoning:

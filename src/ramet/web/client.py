@@ -12,7 +12,7 @@ import aiohttp
 from yarl import URL
 
 from ramet.clock import deadlines_paused
-from ramet.encoding import dumps, loads
+from ramet.encoding import dumps, loads_reply
 from ramet.errors import BadInput, ConfigError, NotScored, Outage, describe, is_passing
 from ramet.settings import MASK
 from ramet.web import throttle
@@ -46,7 +46,7 @@ class Answer:
         if self.status >= 300:
             raise (Unreachable if is_passing(self.status) else NotScored)(self.complaint())
         try:
-            return loads(self.body)
+            return loads_reply(self.body)
         except BadInput as error:
             raise Unreachable(f"{self.complaint()}, which is {error}") from error
 
