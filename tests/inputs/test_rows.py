@@ -63,15 +63,33 @@ ROWS = {
     "earlier replies stay": ({"messages": [QUESTION, GOLD, QUESTION, GOLD]}, {}, [QUESTION, GOLD, QUESTION]),
     "a gold in two messages": ({"messages": [QUESTION, GOLD, GOLD]}, {}, [QUESTION]),
     "messages mapped to prompt": ({"messages": [QUESTION, GOLD]}, {"columns": {"prompt": "messages"}}, [QUESTION]),
+    "a preference pair": ({"chosen": [QUESTION, GOLD]}, {"columns": {"prompt": "chosen"}}, [QUESTION]),
+    "messages chosen over a prompt": (
+        {"prompt": "Be brief.", "chat": [SYSTEM, QUESTION, GOLD]},
+        {"columns": {"messages": "chat"}},
+        [SYSTEM, QUESTION],
+    ),
+    "a system beside messages": ({"system": "Be brief.", "messages": [QUESTION, GOLD]}, {}, [SYSTEM, QUESTION]),
     "a gold in prompt": ({"prompt": [QUESTION, GOLD]}, {"last_assistant_message": "reference"}, [QUESTION]),
     "history": ({"messages": [QUESTION, GOLD]}, {"last_assistant_message": "history"}, [QUESTION, GOLD]),
     "a Gym row": ({"responses_create_params": {"input": [QUESTION, GOLD]}}, {}, [QUESTION, GOLD]),
     "an empty prefill": ({"prompt": [QUESTION, said("assistant", "")]}, {}, [QUESTION]),
     "JSON in a cell": ({"prompt": json.dumps([SYSTEM, QUESTION], indent=1)}, {}, [SYSTEM, QUESTION]),
     "pandas' spelling": ({"prompt": repr([SYSTEM, QUESTION])}, {}, [SYSTEM, QUESTION]),
+    "another key first": ({"prompt": json.dumps([{"name": None} | QUESTION])}, {}, [QUESTION]),
+    "accounts": ({"prompt": '[{"id": 1, "role": "user"}]'}, {}, [said("user", '[{"id": 1, "role": "user"}]')]),
+    "a question on a list": ({"prompt": f"{[QUESTION]} Who?"}, {}, [said("user", f"{[QUESTION]} Who?")]),
     "other JSON": ({"prompt": '[{"role": "chef"}]'}, {}, [said("user", '[{"role": "chef"}]')]),
     "ShareGPT": ({"conversations": SHAREGPT, "system": "Be brief."}, {}, [SYSTEM, QUESTION]),
     "ShareGPT as prompt": ({"chat": json.dumps(SHAREGPT)}, {"columns": {"prompt": "chat"}}, [QUESTION]),
+    "ShareGPT's chatgpt": ({"conversations": [SHAREGPT[0], {"from": "chatgpt", "value": "5"}]}, {}, [QUESTION]),
+    "ShareGPT among other layouts": ({"prompt": None, "conversations": SHAREGPT}, {}, [QUESTION]),
+    "Alpaca among other layouts": (
+        ALPACA | {"prompt": None, "responses_create_params": None},
+        {},
+        [said("user", "Add.\n\n2 + 3")],
+    ),
+    "an index into pandas' cell": ({"turns": "['2 + 3?']"}, {"columns": {"prompt": "turns.0"}}, [QUESTION]),
     "LMSYS": ({"conversation": [QUESTION, GOLD]}, {}, [QUESTION]),
     "Alpaca": (ALPACA, {}, [said("user", "Add.\n\n2 + 3")]),
     "Alpaca by columns": (ALPACA, {"columns": {"prompt": "instruction"}}, [said("user", "Add.\n\n2 + 3")]),
@@ -120,6 +138,15 @@ CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "argume
         ({"messages": [GOLD]}, {}, "no prompt is left. .*last_assistant_message"),
         ({"prompt": [QUESTION, CALL]}, {}, "ends with a tool call.*last_assistant_message"),
         ({"prompt": '[{"role": "user", "content": "a" "b"}]'}, {}, "looks like a list of messages.*prompt_file"),
+        ({"prompt": json.dumps([QUESTION, GOLD])[:-5]}, {}, "looks like a list of messages"),
+        ({"prompt": json.dumps({"messages": [QUESTION, GOLD]})}, {}, "messages: prompt.messages"),
+        ({"responses_create_params": {"input": "a"}, "q": "b"}, {"columns": {"prompt": "q"}}, "has one too"),
+        ({"prompt": "<|im_start|>user", "messages": [QUESTION, GOLD]}, {}, "use_chat_template"),
+        ({"prompt": "a", "question_image": "1.png"}, {}, "'question_image' holds an image"),
+        ({"prompt": "a", "file_name": "1.jpg"}, {}, "'file_name' holds an image"),
+        ({"prompt": "a", "images": '["1.png"]'}, {}, "'images' holds an image"),
+        ({"prompt": [QUESTION | {"images": ["1.png"]}]}, {}, "has images"),
+        ({"prompt": [said("user", [{"type": "image", "text": ""}])]}, {}, "of the type 'image'"),
         ({"prompt": "a", "gold": []}, {"columns": {"answer": "gold.0"}}, r"no column 'gold.0'; gold is \[\]"),
         ({"prompt": "What is this?", "image_url": "cat.JPG"}, {}, "'image_url' holds an image.*allow_media"),
         ({"prompt": "a", "figures": [{"bytes": None, "path": "1"}]}, {}, "'figures' holds an image"),
@@ -175,6 +202,35 @@ def test_tools_and_calls_in_parquet_give_the_prompts_that_json_gives(project, ma
     dataset.to_parquet(project.path / "rows.parquet")
     found, expected = ([task.prompt for task in tasks_in(each)] for each in (project.path / "rows.parquet", path))
     assert found == expected and [list(prompt.tools) for prompt in found] == [row["tools"] for row in rows]
+
+
+@pytest.mark.parametrize("column", ["conversation", "responses_create_params"])
+def test_parquet_keeps_whole_numbers_and_each_calls_own_arguments(project, asked, column):
+    import pyarrow.parquet
+
+    def row(arguments, parameter):
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+        turns, tools = [QUESTION, call, said("tool", "5")], [tool("f", a=parameter)]
+        return (
+            {column: turns, "tools": tools} if column == "conversation" else {column: {"input": turns, "tools": tools}}
+        )
+
+    rows = [row({"a": 2}, {"type": "integer", "default": 1}), row({"b": 2}, {"type": "number", "default": 0.5})]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), project.path / "rows.parquet")
+    requests = json.dumps(asked(path="rows.parquet"))
+    assert '"default": 1}' in requests and r'"{\"a\": 2}"' in requests
+
+
+def test_a_tool_or_its_parameters_may_be_json_text(asked):
+    whole = tool("f", a={"type": "string"})
+    flat = {"name": "f", "parameters": json.dumps(whole["function"]["parameters"])}
+    (request,) = asked([{"prompt": "a", "tools": [json.dumps(whole), flat]}])
+    assert request["tools"] == [whole, whole]
+
+
+def test_a_prompt_file_does_not_hide_a_templated_prompt(project, asked):
+    with pytest.raises(ConfigError, match=r"line 1: .*use_chat_template"):
+        asked([{"prompt": "<|im_start|>user"}], prompt_file=str(project.write("form.txt", "Solve {}")))
 
 
 def test_a_table_that_was_exported_as_json_loses_the_parameters_of_other_tools(asked):
@@ -234,9 +290,10 @@ def test_shards_that_are_not_one_table_are_refused(project, asked, names, path, 
         asked(path=path)
 
 
-def test_a_quote_at_the_start_of_a_tsv_cell_joins_no_rows(project, asked):
+@pytest.mark.parametrize("gap", ["", " "])
+def test_a_quote_at_the_start_of_a_tsv_cell_joins_no_rows(project, asked, gap):
     prompts = ['"To be', "or not", 'a nail of 5"']
-    path = project.write("rows.tsv", "prompt\tid\n" + "".join(f"{prompt}\t1\n" for prompt in prompts))
+    path = project.write("rows.tsv", f"prompt\t{gap}id\n" + "".join(f"{prompt}\t{gap}1\n" for prompt in prompts))
     assert {request["messages"][0]["content"] for request in asked(path=str(path))} == set(prompts)
 
 
@@ -258,6 +315,9 @@ def test_a_tsv_file_gives_its_cells_whether_or_not_its_writer_quotes(tmp_path, s
     ("text", "cause"),
     [
         ('prompt\n"a\nb\nc"\n', "lines 2 to 4 may be a row each"),
+        ('prompt\tid\n"a\t1\nb\nc"\t3\n', "lines 2 to 4 may be a row each"),
+        ('prompt\tid\n"a\t1\nb\tb\t2\nc"\t3\n', "lines 2 to 4 may be a row each"),
+        ('id\tprompt\n1\t"a\n\tb"\n', "lines 2 to 3 may be a row each"),
         ('prompt\tid\n"a\nb"\t1\n"c\t2\nd\n', "line 5: 1 cells"),
     ],
 )

@@ -73,6 +73,8 @@ def _message(item: Any, field: str) -> Message:
 def _chat_message(item: dict[str, Any], field: str) -> Message:
     if not isinstance(item.get("role"), str) or item["role"] not in _ROLES:
         raise BadInput(f"{field} has the role {item.get('role')!r}, which is none of {list(_ROLES)}")
+    if item.get("images"):
+        raise BadInput(f"{field} has images, and the model is given only text")
     empty = item.get("content") is None and item["role"] == "assistant"
     message = {"role": _ROLES[item["role"]], "content": "" if empty else text_of(item.get("content"), field)}
     # Columnar formats and the OpenAI client give every message every key, with nulls that a template would read.
@@ -95,13 +97,13 @@ def _call(call: Any, field: str) -> dict[str, Any]:
 
 
 def text_of(content: Any, field: str) -> str:
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
     if isinstance(content, list):
         kinds = (str(part.get("type")) for part in content if isinstance(part, dict))
         media = next((kind for kind in kinds if re.search("image|audio|video|file", kind)), None)
         if media:
             raise BadInput(f"the content of {field} should be text, but it has a part of the type {media!r:.60}")
+        if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise BadInput(f"the content of {field} should be text, not {content!r:.60}")
     try:
@@ -114,16 +116,21 @@ def text_of(content: Any, field: str) -> str:
 def tools_of(value: Any) -> tuple[Tool, ...]:
     """Tools of either API in the Chat Completions form, which is what chat templates take."""
     tools = unquoted(value, "tools") if value else []
+    if isinstance(tools, list):
+        tools = [unquoted(tool, "a tool") for tool in tools]
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadInput("tools should be a list of objects")
     functions = [tool.get("function", tool) for tool in tools]
     if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
         raise BadInput("each tool should be a function with a name; hosted tools are not supported")
-    keys = ("name", "description", "parameters")
-    return tuple(
-        {"type": "function", "function": {key: function[key] for key in keys if function.get(key) is not None}}
-        for function in functions
-    )
+    return tuple(map(_tool, functions))
+
+
+def _tool(function: dict[str, Any]) -> Tool:
+    kept = {key: function[key] for key in ("name", "description", "parameters") if function.get(key) is not None}
+    if "parameters" in kept:
+        kept["parameters"] = unquoted(kept["parameters"], "a tool's parameters")
+    return {"type": "function", "function": kept}
 
 
 def unquoted(value: Any, field: str) -> Any:

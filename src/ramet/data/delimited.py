@@ -36,10 +36,12 @@ def read_delimited(
     line, cells = next(records, (line, []))
     header = [cell.strip() for cell in cells]
     columns = _columns(header, line)
-    if delimiter == "\t" and header and not spaced:
+    if delimiter == "\t" and header:
         first = line + 1 + sum(cell.count("\n") for cell in cells)
-        quotes_all = all(cell.startswith('"') for cell in opening[0].split("\t"))
-        records = iter(TsvRecords(lines, first, len(header), quotes_all=quotes_all))
+        quotes_all = all(cell.lstrip().startswith('"') for cell in opening[0].split("\t"))
+        prompt_is_first = _plain(header[0]) in map(_plain, header_columns[0])
+        rest = (re.sub("\t +", "\t", text) for text in lines) if spaced else lines
+        records = iter(TsvRecords(rest, first, len(header), quotes_all=quotes_all, prompt_is_first=prompt_is_first))
     for line, cells in records:
         if len(cells) == len(header):
             yield line, {name: cells[index] for name, index in columns.items()}

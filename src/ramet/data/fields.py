@@ -1,5 +1,6 @@
 """Reaches a row's values by their paths, such as `final_answer.0` or `messages.-1.content`."""
 
+import ast
 import json
 import math
 import re
@@ -26,7 +27,7 @@ def value_at(row: Row, path: str) -> Any:
     value = row[reached]
     for key in keys:
         if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-            value = unquoted(value, reached)
+            value = structure_in(value, reached)
         if isinstance(value, dict) and key in value:
             value = value[key]
         elif isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", key) and -len(value) <= int(key) < len(value):
@@ -35,6 +36,19 @@ def value_at(row: Row, path: str) -> Any:
             raise BadInput(f"no column {path!r}; {reached} is {value!r:.80}")
         reached += f".{key}"
     return value
+
+
+def structure_in(cell: str, field: str) -> Any:
+    """A list or an object as JSON, or as Python spells it, which is how pandas writes one into a CSV file."""
+    try:
+        return unquoted(cell, field)
+    except BadInput as not_json:
+        if "'" not in cell:
+            raise
+        try:
+            return ast.literal_eval(cell.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise not_json from not_json.__cause__
 
 
 def steps_of(path: str) -> list[str]:

@@ -1,35 +1,42 @@
 """Rows in the layouts of supervised data, Alpaca's and ShareGPT's, and conversations that a cell holds as text."""
 
-import ast
-import json
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from ramet.chat.messages import unquoted
-from ramet.data.fields import as_text
+from ramet.data.fields import as_text, steps_of, structure_in
 from ramet.errors import BadInput
 from ramet.records import Message, Row
 
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 
-_SPEAKERS = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
-_MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SPEAKERS = {"human": "user", "observation": "tool", "function_response": "tool"}
+_SPEAKERS |= dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model"], "assistant")
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
+_WRAPPED_LIST = re.compile(r"""\s*\{\s*["'](messages|conversations?)["']\s*:\s*\[""")
+_SPEAKER_KEY = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|developer|user|human)["']""")
+_TEXT_KEY = re.compile(r"""["'](content|value)["']\s*:""")
+_AS_WORDS = "If it is meant as the user's words, give the source a `prompt_file` that has {prompt}"
 
 
 def with_prompt_field(row: Row, columns: Mapping[str, str], template_fields: Collection[str] | None) -> Row:
     """The row with a `prompt` or `messages`, if it has them by other names."""
-    if "responses_create_params" in row:
+    if row.get("responses_create_params") is not None:
+        if "prompt" in columns or "messages" in columns:
+            raise BadInput("`columns` names a prompt, but the row's responses_create_params has one too")
         return row
-    has_prompt = "prompt" in row or "messages" in row
+    # A table of rows in several layouts has nulls in the columns of the others.
+    has_prompt = row.get("prompt") is not None or row.get("messages") is not None
     for column in () if has_prompt else CONVERSATION_COLUMNS:
-        if column in row:
-            return row | {"messages": _with_system(conversation_in(row[column], column), row)}
+        if row.get(column) is not None:
+            return row | {"messages": with_system(conversation_in(row[column], column), row)}
     is_alpaca = columns.get("prompt", "").lower() == "instruction" or (not has_prompt and "instruction" in row)
     if is_alpaca:
-        used = {*columns.values()}
+        paths = [*columns.values()]
         if template_fields is not None:
-            used |= {*template_fields, "system", "history"}  # A template makes a single message.
+            paths += [*template_fields, "system", "history"]  # A template makes a single message.
+        used = {steps_of(path)[0].lower() for path in paths}
         return row | {"prompt": _alpaca_prompt(row, used)}
     return row
 
@@ -37,7 +44,7 @@ def with_prompt_field(row: Row, columns: Mapping[str, str], template_fields: Col
 def conversation_in(value: Any, field: str) -> Any:
     """With roles, also where it is ShareGPT's or is written as text. What is no conversation is left to its reader."""
     if isinstance(value, str):
-        value = _parsed(value, field) if _MESSAGE_LIST.match(value) else unquoted(value, field)
+        value = _parsed(value, field) if _LIST_OF_OBJECTS.match(value) else unquoted(value, field)
     if not is_sharegpt(value):
         return value
     return [_message(turn, f"{field}[{index}]") for index, turn in enumerate(value)]
@@ -45,11 +52,17 @@ def conversation_in(value: Any, field: str) -> Any:
 
 def conversation_or_text(text: str) -> Any:
     """The messages that a `prompt` spells. A question may also start with a list, or be one of other objects."""
-    if not _MESSAGE_LIST.match(text) or not text.rstrip().endswith("]"):
+    wrapped = _WRAPPED_LIST.match(text)
+    if not (wrapped or _LIST_OF_OBJECTS.match(text)) or not _SPEAKER_KEY.search(text) or not _TEXT_KEY.search(text):
         return text
-    if not re.search(r"""["'](role|from)["']\s*:\s*["'](system|developer|user|human)["']""", text):
-        return text
-    return _parsed(text, "prompt")
+    if wrapped and text.rstrip().endswith("}"):
+        raise BadInput(
+            f"prompt is an object with {wrapped[1]}. Reach them with the source's `columns: "
+            f"{{messages: prompt.{wrapped[1]}}}`. {_AS_WORDS}"
+        )
+    # A list that never closes has been cut off, as a spreadsheet does to a long cell.
+    has_words_after = not text.rstrip().endswith("]") and re.search(r"\}\s*\]", text)
+    return text if wrapped or has_words_after else _parsed(text, "prompt")
 
 
 def is_sharegpt(value: Any) -> bool:
@@ -57,14 +70,11 @@ def is_sharegpt(value: Any) -> bool:
 
 
 def _parsed(text: str, field: str) -> Any:
-    """pandas writes a list into a CSV file as Python spells it."""
-    is_json = text.lstrip("[{ \t\r\n").startswith('"')
     try:
-        return json.loads(text) if is_json else ast.literal_eval(text.strip())
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        return structure_in(text, field)
+    except BadInput as error:
         raise BadInput(
-            f"{field} looks like a list of messages, but is not valid JSON ({error}). If it is meant as the user's "
-            "words, give the source a `prompt_file` that has {prompt}"
+            f"{field} looks like a list of messages, but is not valid JSON ({error.__cause__}). {_AS_WORDS}"
         ) from error
 
 
@@ -76,29 +86,32 @@ def _message(turn: dict[str, Any], field: str) -> Message:
     return {"role": _SPEAKERS.get(speaker, speaker), "content": text}
 
 
-def _with_system(messages: Any, row: Row) -> Any:
+def with_system(messages: Any, row: Row) -> Any:
+    """After the row's `system`, unless they have their own."""
     if not _is_text(row.get("system")) or not isinstance(messages, list):
         return messages
-    if any(isinstance(message, dict) and message.get("role") == "system" for message in messages):
+    if any(isinstance(message, dict) and message.get("role") in ("system", "developer") for message in messages):
         return messages
     return [{"role": "system", "content": row["system"]}, *messages]
 
 
 def _alpaca_prompt(row: Row, used: Collection[str]) -> Any:
     """Dolly calls the input `context`. LLaMA-Factory adds `system`, and `history` as pairs of question and reply."""
-    instruction = row.get("prompt", row.get("instruction"))
+    instruction = row.get("instruction") if row.get("prompt") is None else row["prompt"]
     if not isinstance(instruction, str):
         return instruction
     unused = {field: value for field, value in row.items() if field not in used}
     parts = [instruction, as_text(unused.get("input")), as_text(unused.get("context"))]
     question = "\n\n".join(filter(_is_text, parts))
-    history = unquoted(unused.get("history") or [], "history")
+    history = unused.get("history") or []
+    if isinstance(history, str):
+        history = structure_in(history, "history")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadInput("history should be a list of pairs, each a question and its reply")
     messages = []
     for asked, replied in history:
         messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": replied}]
-    messages = _with_system(messages, unused)
+    messages = with_system(messages, unused)
     return [*messages, {"role": "user", "content": question}] if messages else question
 
 

@@ -12,7 +12,7 @@ def without_padding(row: Row, *, columnar: bool) -> Row:
         changed["tools"] = _schema(row["tools"], columnar)
     if isinstance(row.get("responses_create_params"), dict):
         changed["responses_create_params"] = without_padding(row["responses_create_params"], columnar=columnar)
-    for field in ("prompt", "messages") if columnar else ():
+    for field in ("prompt", "messages", "conversation", "conversations", "input") if columnar else ():
         if isinstance(row.get(field), list):
             changed[field] = list(map(_message, row[field]))
     return row | changed
@@ -33,7 +33,16 @@ def _schema(value: Any, columnar: bool) -> Any:
             cleaned[key] = _schema(item, columnar)
         elif key in ("strict", "parameters") and "name" in value:
             cleaned[key] = None  # Gym demands these keys of a tool.
+    if columnar and value.get("type") == "integer":
+        return {key: _whole(item) for key, item in cleaned.items()}
     return cleaned
+
+
+def _whole(value: Any) -> Any:
+    """A column turns 1 into 1.0, if another row has a fraction in that place."""
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _may_be_null(schema: dict[str, Any]) -> bool:

@@ -16,6 +16,7 @@ from typing import IO, Any, TypeAlias
 
 from ramet.data.arrow import json_decoder
 from ramet.data.delimited import read_delimited
+from ramet.data.fields import steps_of
 from ramet.data.files import files_at, format_of, is_columnar
 from ramet.data.rows import PROMPT_FIELDS
 from ramet.data.settings import SourceSettings
@@ -37,7 +38,8 @@ def read(source: SourceSettings, other_columns: Collection[str] = ()) -> Iterato
     if source.path is None:
         yield source.name, "row", _dataset(source)
         return
-    mapped = [source.columns[field] for field in PROMPT_FIELDS if field in source.columns]
+    paths = [source.columns[field] for field in PROMPT_FIELDS if field in source.columns]
+    mapped = [*paths, *(steps_of(path)[0] for path in paths)]
     header_columns = (mapped or PROMPT_FIELDS, other_columns)
     for path in files_at(source.path):
         unit = "row" if is_columnar(path) else "line"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ramet.chat import responses
 from ramet.chat.last_reply import LastAssistant, with_last_assistant_as
 from ramet.chat.messages import messages_of, tools_of, without_token_fields
-from ramet.data.layouts import conversation_in, conversation_or_text, is_sharegpt
+from ramet.data.layouts import conversation_in, conversation_or_text, is_sharegpt, with_system
 from ramet.data.templates import Template
 from ramet.errors import BadInput
 from ramet.records import Prompt, Row
@@ -42,7 +42,9 @@ def prompt_of(
         messages = messages_of(template.fill(row), "prompt")
         prompt, usual = Prompt(messages, tools_of(row.get("tools"))), "history"
     # Rows made from rollouts may hold the ids of another model.
-    prompt = replace(prompt, messages=tuple(map(without_token_fields, prompt.messages)))
+    messages = tuple(map(without_token_fields, prompt.messages))
+    if messages != prompt.messages:
+        prompt = replace(prompt, messages=messages)
     prompt = with_last_assistant_as(last_assistant or usual, prompt)
     if system_prompt is None or prompt.messages[0]["role"] == "system":
         return prompt
@@ -63,7 +65,8 @@ def _as_written(row: Row) -> tuple[Prompt, LastAssistant]:
             return Prompt(messages_of(conversation_in(value, "prompt"), "prompt"), tools), "reference"
         return Prompt(messages_of(value, "prompt"), tools), "prefill"
     if "messages" in row:
-        return Prompt(messages_of(conversation_in(row["messages"], "messages"), "messages"), tools), "reference"
+        conversation = with_system(conversation_in(row["messages"], "messages"), row)
+        return Prompt(messages_of(conversation, "messages"), tools), "reference"
     raise BadInput(
         f"no prompt, messages or responses_create_params; the row has {list(row)}. "
         "Name the column with the source's `columns: {prompt: ...}`"

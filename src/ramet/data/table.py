@@ -52,7 +52,8 @@ class Table:
         self._repeats = repeats
         self._template: Template | None = None
         self._template_fields: list[str] | None = None
-        is_supervised = source.columns.get("prompt") in CONVERSATION_COLUMNS
+        # Such as `chosen` or `dialog`, whose last reply must not reach the model.
+        is_supervised = "prompt" not in source.columns.get("prompt", "prompt").lower()
         self._last_assistant = source.last_assistant_message or ("reference" if is_supervised else None)
         self._offsets = array("q", [0])
         self._kept: Sequence[int] = ()
@@ -74,7 +75,7 @@ class Table:
 
     def prompt(self, row: Row) -> Prompt:
         """With what the source adds to it."""
-        return prompt_of(row, self.source.system_prompt, self._last_assistant, self._template)
+        return prompt_of(self._for_prompt(row), self.source.system_prompt, self._last_assistant, self._template)
 
     def problems_on_endpoint(self) -> Iterator[str]:
         for environment in dict.fromkeys(self._names.values()):
@@ -88,6 +89,22 @@ class Table:
 
     def close(self) -> None:
         self._file.close()
+
+    def _for_prompt(self, row: Row) -> Row:
+        """A `prompt` comes before `messages`, unless the source has chosen those."""
+        if "messages" in self.source.columns and "prompt" not in self.source.columns and self._template is None:
+            return row | {"prompt": None}
+        return row
+
+    def _bare_texts(self, row: Row, prompt: Prompt) -> Iterator[str]:
+        """Those that may be templated. In a list of messages, the row has said that a text is the user's words."""
+        own = row.get("prompt")
+        if row.get("responses_create_params") is not None:
+            return
+        if self._template or (isinstance(own, str) and own):
+            yield prompt.messages[0]["content"]
+        if self._template and self._template.takes_prompt:
+            yield row["prompt"]
 
     def _route(self, row: Row) -> str:
         return route({"task_source": self.source.env} if self.source.env else row, self._names)
@@ -140,7 +157,7 @@ class Table:
         if not self.source.allow_media:
             check_for_media(saved)
         row = with_prompt_field(without_padding(saved, columnar=columnar), self.source.columns, self._template_fields)
-        prompt = prompt_of(row, None, self._last_assistant, self._template)
+        prompt = prompt_of(self._for_prompt(row), None, self._last_assistant, self._template)
         if holdout:
             holdout.add(saved, _bare_prompt(saved, prompt))
         environment = self._route(row)
@@ -148,7 +165,8 @@ class Table:
             self.routes_with_tools.add(environment)
         if prompt.prefill and self._first_prefill is None:
             self._first_prefill = place
-        self.opening_tags.add(environment, row, prompt.messages[0]["content"], place)
+        for text in self._bare_texts(self._for_prompt(row), prompt):
+            self.opening_tags.add(environment, text, place)
         if self._check is not None:
             self._check(environment, row)
         # Of the row as it was saved, so that a run still resumes when Ramet has learned to read more into it.

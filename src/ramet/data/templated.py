@@ -3,8 +3,6 @@
 import re
 from collections.abc import Callable, Iterator
 
-from ramet.records import Row
-
 _OPENING_TAG = re.compile(r"\s*(<[^<>\s]{1,40}>|\[[A-Za-z_]{3,40}\])")
 _CONTROL_TOKEN = re.compile(r"<[|\N{FULLWIDTH VERTICAL LINE}].+|<bos>|<start_of_turn>|\[INST\]|\[gMASK\]")
 _AFTER_START = re.compile(r"\s*<s>(?=\s*[<\[])")
@@ -17,10 +15,7 @@ class OpeningTags:
     def __init__(self) -> None:
         self._places: dict[tuple[str, str], str] = {}
 
-    def add(self, environment: str, row: Row, text: str, place: str) -> None:
-        """`text` is the user's only message. In a list of messages, the row has said that it is the user's words."""
-        if isinstance(row.get("prompt"), list) or "messages" in row or "responses_create_params" in row:
-            return
+    def add(self, environment: str, text: str, place: str) -> None:
         start = _AFTER_START.match(text)
         tag = _OPENING_TAG.match(text, start.end() if start else 0)
         if tag and len(self._places) < _MAX_TAGS:

@@ -23,6 +23,10 @@ class Template:
     def fields(self) -> list[str]:
         return [field for _, field in self.parts if field and field not in _PROMPT]
 
+    @property
+    def takes_prompt(self) -> bool:
+        return any(field in _PROMPT for _, field in self.parts)
+
     def fill(self, row: Row) -> str:
         if row.get("responses_create_params") is not None:
             raise BadInput("prompt_file needs a `prompt` that is text, but this row's is a request")
@@ -48,7 +52,7 @@ def read_template(path: Path) -> Template:
         if any(options):
             raise BadInput(f"the prompt_file {path} has {{{field}...}}. {_RULE}")
         # Filled in, \boxed{answer} would give the answer away.
-        command = re.search(r"\\[A-Za-z]{2,}\Z", text)
+        command = re.search(r"\\(?:[A-Za-z]{2,}|(?:boxed|fbox) +)\Z", text)
         if command and field is not None:
             raise BadInput(f"the prompt_file {path} has {command[0]}{{{field}}}, which looks like LaTeX. {_RULE}")
     return Template(tuple((text, field) for text, field, _, _ in parsed))

@@ -4,6 +4,7 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 
 from ramet.errors import BadInput
 
@@ -12,13 +13,19 @@ _ENOUGH_ROWS = 100
 
 
 class TsvRecords:
-    """A line that has all its cells is a row. Quotes join lines only where some of them would be no row."""
+    """A line that has all its cells is a row. Quotes never join two such lines, unless every cell is in quotes.
 
-    def __init__(self, lines: Iterator[str], first: int, width: int, *, quotes_all: bool) -> None:
+    If the `prompt_is_first`, no row starts with an empty cell, so a line that starts with a tab is indented text.
+    """
+
+    def __init__(
+        self, lines: Iterator[str], first: int, width: int, *, quotes_all: bool, prompt_is_first: bool
+    ) -> None:
         self._lines = lines
         self._line = first
         self._width = width
         self._quotes_all = quotes_all
+        self._prompt_is_first = prompt_is_first
         self._ahead: deque[str] = deque()
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
@@ -50,12 +57,16 @@ class TsvRecords:
             quoted = []
         count = reader.line_num
         if len(quoted) == self._width:
-            if self._quotes_all or not all(self._is_row(self._ahead[index]) for index in range(count)):
+            lines = [line for line in islice(self._ahead, count) if line.strip()]
+            rows = sum(map(self._is_row, lines))
+            if self._quotes_all or rows < min(2, len(lines)):
                 return quoted, count
-            if count > 1 and self._width == 1:
+            # Rows on both sides of a line that is none, or an empty cell that may be an indent.
+            in_doubt = rows < len(lines) or any(line.startswith("\t") for line in lines[1:])
+            if in_doubt or (count > 1 and self._width == 1):
                 raise BadInput(
                     f"lines {self._line} to {self._line + count - 1} may be a row each, or one cell in quotes. "
-                    "Add a second column, or save the rows as CSV or JSON lines"
+                    "Save the rows as CSV or JSON lines"
                 )
         return list(map(self._cell, plain)), 1
 
@@ -68,8 +79,8 @@ class TsvRecords:
             index += 1
 
     def _is_row(self, line: str) -> bool:
-        """One that starts with a tab is more likely indented code."""
-        return not line.strip() or (line.count("\t") == self._width - 1 and not line.startswith("\t"))
+        is_indented = self._prompt_is_first and line.startswith("\t")
+        return not line.strip() or (line.count("\t") == self._width - 1 and not is_indented)
 
     def _cell(self, text: str) -> str:
         """Quotes that no spreadsheet would have added are part of the text."""
