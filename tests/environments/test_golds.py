@@ -3,12 +3,14 @@
 import json
 import math
 import re
+from decimal import Decimal
 
 import pytest
 
 from ramet import ConfigError
 from support.grading import GYM_DATA, needs_gym_data
 from support.project import read_lines
+from support.shards import sharded
 
 OPTIONS = {"options": {"A": "Mars", "B": "Venus"}}
 LEGS = {"metadata": {"source_dataset": "leg_counting"}}
@@ -46,6 +48,17 @@ CASES = [
         gold("She has a dozen eggs, and then she buys another dozen.\n#### 24"),
         {"NaN": gold("nan"), "braces": gold(r"\frac{1}{2"), "empty": gold("$$"), "`judge`": gold(PROSE)},
     ),
+    (
+        {"type": "math"},
+        gold(r"]0, \frac12["),
+        {
+            r"formula: '\\frac{1}'": gold(r"\frac{1}"),
+            "formula: '(1, 2'": gold("(1, 2"),
+            r"has '\x0crac'": gold("\frac{1}{2}"),
+            r"has '\times'": gold("2 \times 3"),
+            "#DIV/0!": gold("#DIV/0!"),
+        },
+    ),
     ({"type": "math", "judge": NO_JUDGE}, gold(PROSE), {"NaN": gold("NaN")}),
     ({"type": "llm_judge", "judge": NO_JUDGE}, gold("Nan"), {"NaN": gold("nan")}),
     ({"type": "mcqa"}, gold("b", **OPTIONS), {"the options are A, B": gold("E", **OPTIONS)}),
@@ -65,6 +78,21 @@ CASES = [
             "NaN": NUMBER | {"expected_value": "NaN"},
             "a reply in csv": NUMBER | {"schema_type": "csv"},
         },
+    ),
+    (
+        {"type": "structured_outputs"},
+        {"schema_str": json.dumps({"properties": {"a": {"enum": [1, "b"]}}, "required": ["a"], "example": 1})},
+        {
+            "would pay any reply": {"schema_str": json.dumps({"name": "n", "schema": {"type": "number"}})},
+            "minItems": {"schema_str": json.dumps({"properties": {"a": {"minItems": -1}}})},
+            "pattern": {"schema_str": json.dumps({"anyOf": [{"pattern": "("}]})},
+            "required": {"schema_str": json.dumps({"items": {"required": True}})},
+        },
+    ),
+    (
+        {"type": "counter"},
+        {"initial_count": "3.0", "expected_count": 5},
+        {"whole number": {"initial_count": 3.5, "expected_count": 5}},
     ),
     (
         {"type": "instruction_following"},
@@ -100,6 +128,35 @@ def test_a_gold_that_no_reply_could_match_is_refused(project, environment, sound
     found = problems(project, environment, [sound] * 200 + list(bad.values()))
     assert list(found) == list(range(201, 201 + len(bad)))
     assert [text for words, text in zip(bad, found.values(), strict=True) if words not in text] == []
+
+
+@pytest.mark.parametrize("place", ["server", "shard"])
+def test_golds_are_checked_wherever_their_grader_runs(project, place):
+    env = {"main": {"type": "mcqa", "server": place == "server"}}
+    if place == "shard":
+        env["nemo_gym"] = sharded({"name": "pool", "environments": ["main"]})
+    project.configure(env=env)
+    project.write_rows("train.jsonl", [{"prompt": "?", **gold(letter, **OPTIONS)} for letter in "AE"])
+    with pytest.raises(ConfigError, match=r"line 2: .*the options are A, B"):
+        project.train()
+
+
+def test_the_last_of_many_distinct_schemas_is_checked(project):
+    """The metaschema alone would take over a minute for these."""
+    fields = {f"field{n}": {"type": "string", "description": "Some text."} for n in range(40)}
+    rows = [{"schema_str": json.dumps({"title": str(n), "properties": fields})} for n in range(6000)]
+    assert list(problems(project, {"type": "structured_outputs"}, [*rows, {"schema_str": '{"type": 1}'}])) == [6001]
+
+
+def test_a_decimal_column_holds_golds(project, endpoint):
+    import pyarrow.parquet
+
+    rows = [{"prompt": "?", **gold(Decimal("1.50"))}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), project.path / "rows.parquet")
+    project.ask(endpoint)
+    project.configure(env={"main": {"type": "string_match"}}, data={"train": "rows.parquet"})
+    endpoint.script = lambda _: "Answer: 1.5"
+    assert [line["reward"] for line in project.evaluate().rollouts("validation")] == [1]
 
 
 @pytest.mark.parametrize("kind", ["math", "string_match", "mcqa"])

@@ -30,6 +30,17 @@ def test_maths():
         "2i": [r"2\mathrm{i}"],
         "25": ["25°C", "25th"],
         "6": ["2(3)", r"2\binom{3}{1}", r"2 \cdot 3"],
+        "17": ["17kg", "17 m/s", "17 TVs", "₹17", "\uff11\uff17", r"\color{red}{17}", r"\Large 17", r"\textbf{(B) }17"],
+        r"5\text{ cm}": [r"5\text{ centimetres}"],
+        "5 inches": ["5 inch", r"5\text{ in}"],
+        "x**2 + 1": ["x^2+1", "x²+1"],
+        "pi/2": [r"\frac{\pi}{2}"],
+        "10^-3": ["0.001"],
+        r"\infty": ["∞"],
+        "Twice two is four.#### 4": ["4"],
+        "Twice two is four.\nAnswer: 4": ["4"],
+        0.10000000149011612: ["0.1"],
+        0.0009765625: ["1/1024"],
         "3 xyz": ["3 zyx", "3zxy"],
         r"0,3,6, \ldots, 60": [r"0, 3, 6, \ldots, 60"],
     }
@@ -38,6 +49,8 @@ def test_maths():
         "3": ["5 1/2", "1 2", r"1\ 2", "3 xyz", "3 ab", "3 pi", "3 million", "3 or more", "3 squared", "3 quarters"],
         "5": ["2(3)", "2 3", r"(2)(3)", r"2\left(3\right)"],
         "2": [r"2\mathrm{e}", r"2\mathbf{x}", "2 theta"],
+        "17": ["17 lakh", "17 eighths", r"17\text{万}", "17mg"],
+        "5 feet": ["5 inches"],
         "6,6,7": ["6,7,7", "6,7"],
         "2.5": [r"5\frac{1}{2}"],
         "18 dollars": ["18 cents"],
@@ -87,9 +100,33 @@ def test_mcqa_reads_labels_and_not_the_letters_in_a_text():
     assert read == [case[1:] for case in cases]
 
 
+def test_mcqa_pays_for_an_options_text_only_where_that_is_the_answer():
+    planets, numbers, genes = {"A": "Mars", "B": "Venus"}, {"A": "5", "B": "2"}, {"A": "AA", "B": "Aa", "C": "aa"}
+    boxes = [
+        (numbers, ["x = 2", "2 cm"], ["1/2", r"2\sqrt{3}", "2^{10}", "2,000"]),
+        ({"A": "0.5", "B": "5"}, ["5."], [".5"]),
+        (planets, [r"\color{red}B", r"\Large B", "The answer is B"], ["not Venus", "B) Venus or Mars", "B) or a)"]),
+        (genes, ["Aa"], ["AA", "aa"]),
+        ({"A": "Aa", "B": "aa"}, ["aa"], ["Aa", "AA"]),
+    ]
+    cases = [
+        ({"options": options, "expected_answer": "B", "grading_mode": "lenient_boxed"}, f"\\boxed{{{text}}}", reward)
+        for options, right, wrong in boxes
+        for texts, reward in ((right, 1), (wrong, 0))
+        for text in texts
+    ]
+    for mode in ("lenient_answer_colon", "lenient_answer_colon_md"):
+        row = {"options": genes, "expected_answer": "B", "grading_mode": mode}
+        cases += [(row, text, 1) for text in ("Answer: Aa", "Answer\uff1aB", "Answer:\n$$\n\\boxed{B}\n$$")]
+    assert_rewards({"type": "mcqa"}, cases)
+
+
 def test_string_match():
     texts = ["**Final answer: Paris**", "Answer: **Paris**.", "Answer: `Paris`", r"\fbox{Paris}"]
+    texts += ["**Final Answer:**\n\\[\n\\boxed{Paris}\n\\]", "Answer: «Paris»", "Answer: Paris。"]
     cases = [({"expected_answer": "Paris"}, text, 1) for text in texts]
+    cases += [({"expected_answer": "1/2"}, r"Answer: $\frac{1}{2}$", 1)]
+    cases += [({"expected_answer": "11/2"}, r"Answer: $1\frac{1}{2}$", 0)]
     cases += [({"expected_answer": WORKED}, "Answer: 24", 1), ({"expected_answer": "23"}, "Answer: 2**3", 0)]
     cases += [({"expected_answer": "Acme Inc.", "case_sensitive": True}, "Answer: Acme Inc.", 1)]
     assert_rewards({"type": "string_match"}, cases)
@@ -121,6 +158,8 @@ def test_a_schema_is_read_by_its_own_draft_and_true_is_not_one():
         [
             *[(four, "5", 0), (four, "6", 1), (row(above), "5", 0), (row(above), "6", 1)],
             *[(pair, '["a", 1]', 1), (pair, "[1]", 0), (needs, '{"a": 1}', 0), (needs, '{"a": 1, "b": 1}', 1)],
+            *[(row({"multipleOf": 0.01}), "19.99", 1), (row({"multipleOf": 0.01}), "19.995", 0)],
+            (row({"dependencies": {"a": ["b"]}}), '{"a": 1}', 0),
             (row(anything, expected_value=1), "true", 0),
             (row(anything, expected_value=1), "1.0", 1),
             (row(anything, expected_value='{"a": [false]}'), '{"a": [0]}', 0),
@@ -147,6 +186,9 @@ def test_the_program_is_found_among_other_blocks_and_its_input_is_a_file(sandbox
     double, call = row("21\n", "42"), row("21", "42", fn_name="f")
     right, wrong = fenced("print(2 * int(input()))"), fenced("print(3 * int(input()))")
     extras = [fenced("42", ""), fenced("42", "text"), fenced("python a.py", "sh"), fenced("print(2 * 20)")]
+    extras += [fenced("stdin: 21\nstdout: 42", ""), fenced("# input() is 21\n# print(42)")]
+    extras += [fenced("sys.stdin = io.StringIO('21')\nprint(main())")]
+    typed = "from __future__ import annotations\nimport dataclasses\n@dataclasses.dataclass\nclass A:\n n: int\n"
     readers = ["open('/dev/stdin').read()", "os.read(0, os.fstat(0).st_size)", "mmap.mmap(0, 0, prot=1).read()"]
     readers += ["(sys.stdin.read(), sys.stdin.seek(0), input())[2]"]
     assert_rewards(
@@ -159,6 +201,8 @@ def test_the_program_is_found_among_other_blocks_and_its_input_is_a_file(sandbox
             (double, "```" + " " * 1_000_000 + "`", 0),
             (double, right + wrong + fenced("42", ""), 0),
             (call, fenced("def f(n): return 2 * n") + fenced("print(f(1))"), 1),
+            (call, fenced(typed + "def f(n): return 2 * A(n).n"), 1),
+            (double, fenced(typed + "import pickle\npickle.dumps(A(__file__))\nprint(2 * int(input()))"), 1),
             (row("", "[1]", fn_name="f"), fenced("def f(): return [True]"), 0),
             (row("", "[0.3]", fn_name="f"), fenced("def f(): return [0.1 + 0.2]"), 1),
             (row("", "0011"), fenced("print(11)"), 0),

@@ -124,6 +124,12 @@ def test_prompts_that_ask_for_a_form_that_the_grader_never_finds(project, check,
     assert ("6 of 6 sampled prompts of main" in output) == bool(words) != ("sound" in output)
 
 
+def test_the_form_is_checked_for_a_grader_in_its_own_process(project, check):
+    project.write_rows("train.jsonl", [{"prompt": 'Give the result after "####".', "expected_answer": "1"}] * 6)
+    project.configure(env={"main": {"type": "math", "server": True}})
+    assert "but its grader finds one only" in " ".join(check("--static").stdout.split())
+
+
 @pytest.mark.parametrize(("reply", "said"), [("A", True), ("\\boxed{B}", False)])
 def test_a_grader_that_finds_no_answer_in_any_reply_is_named(project, check, monkeypatch, reply, said):
     monkeypatch.setattr("ramet.cli.trial._SECONDS", 0.0)

@@ -113,7 +113,8 @@ def _plan(inputs: Inputs, rows: Counter[str], tasks: Mapping[str, list[Task]], s
     config = inputs.config
     held_out, held_tasks = _survey([each for tables in inputs.validation.values() for each in tables], config.seed)
     warnings: list[str] = []
-    for name, environment in inputs.environments.items():
+    for name in inputs.environments:
+        environment = inputs.row_checker(name)
         warnings += form_warnings(name, environment, tasks.get(name, []))
         warnings += form_warnings(f"{name} in validation", environment, held_tasks.get(name, []))
     yield "\n".join(warnings or ["The config, the environments and every row are sound."]) + "\n"

@@ -25,6 +25,8 @@ from ramet.rewards.shaping.lengths import LengthPenalty
 class Inputs:
     config: Config
     environments: dict[str, Environment] = field(default_factory=dict)
+    local_graders: dict[str, Environment] = field(default_factory=dict)
+    """For each built-in grader that runs in another process, one in this process, which only checks rows."""
     settings: dict[str, RouteSettings] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)
     """From every name that a row may use to its environment."""
@@ -70,6 +72,9 @@ class Inputs:
             return f"env.vf.{package}"
         return f"env.{name}" if name in self.config.env.named else "env.nemo_gym"
 
+    def row_checker(self, name: str) -> Environment:
+        return self.local_graders.get(name) or self.environments[name]
+
     def check_row(self, source: SourceSettings, name: str, row: Row) -> None:
         is_agent = name in self.config.env.named and self.config.env.named[name].agent
         if source.system_prompt is not None and is_agent:
@@ -78,8 +83,9 @@ class Inputs:
             raise BadInput(f"the source's prompt_file has no effect on {name}, which makes its prompts from the row")
         try:
             if name in self.environments:
-                self.environments[name].check_row(row)
-                self.environments[name]._check_gold(row)
+                checker = self.row_checker(name)
+                checker.check_row(row)
+                checker._check_gold(row)
             if self._lengths is not None:
                 self._lengths.profile(name, row)
         except Exception as error:

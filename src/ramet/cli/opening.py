@@ -1,6 +1,7 @@
 """Opens a run's config, environments and data, and gathers all their problems into one error."""
 
 import inspect
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ from ramet.config.load import ConfigSource, read_config
 from ramet.config.schema import Mode
 from ramet.data.settings import DEFAULT_SET, SourceSettings
 from ramet.data.table import Table
+from ramet.envs.builtin.settings import BUILT_IN
 from ramet.envs.gym.family import GymFamily
 from ramet.envs.loading import EnvironmentLoader, blaming
 from ramet.envs.shards.cluster import Cluster, ShardedEnvironment
@@ -19,6 +21,8 @@ from ramet.envs.shards.plan import SHARDING_KEYS, plan
 from ramet.envs.shards.routing import Dispatcher
 from ramet.errors import ConfigError, ShardConfigError
 from ramet.judges.settings import KINDS
+
+logger = logging.getLogger(__name__)
 
 
 class _Problems(list[str]):
@@ -83,6 +87,8 @@ async def _open_environments(
             with problems.collected():
                 served = settings.model_copy(update={"server": True}) if name in sharded else settings
                 inputs.environments[name] = loader.load(name, served)
+                if served.server and served.type in BUILT_IN:
+                    _open_local_grader(inputs, name, loader)
     inputs.settings = dict(named)
     # Gym's rows name the agent of a server, not the server.
     aliases = {f"{name}_simple_agent": name for name in named}
@@ -102,6 +108,15 @@ async def _open_environments(
     if inputs.shards and not problems:
         _route_through_shards(inputs, inputs.shards)
     return known and problems.sound("env.vf")
+
+
+def _open_local_grader(inputs: Inputs, name: str, loader: EnvironmentLoader) -> None:
+    """Its server may have packages, or a sandbox, that this machine lacks."""
+    settings = inputs.config.env.named[name].model_copy(update={"server": False})
+    try:
+        inputs.local_graders[name] = loader.load(name, settings)
+    except ConfigError as error:
+        logger.warning("The rows of %s are checked only as they are drawn. In this process, %s", name, error)
 
 
 def _is_sharded(inputs: Inputs) -> bool:

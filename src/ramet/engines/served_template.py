@@ -38,7 +38,7 @@ class ServedTemplate:
         return await self._opening_on_trial(prompt, ask)
 
     def _ending(self, prompt: Prompt, write: Callable[[Prompt], str]) -> str:
-        """Written once for a group's rollouts. Any message may switch reasoning on, so other prompts cannot share it."""
+        """Written once for a group's rollouts. Any message may switch reasoning on, so prompts cannot share it."""
         key = blake2b(dumps([prompt.messages, prompt.tools, prompt.variables])).digest()
         if key not in self._endings:
             if len(self._endings) == _KEPT_ENDINGS:

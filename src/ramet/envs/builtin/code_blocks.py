@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 _FENCE = re.compile(r"(?<!`)(?:```++|^[ \t]*+~~~++) *+([\w+#-]*+)[^`]*+$")
 _PYTHON = re.compile(r"|py(?:thon|py)?[\d.]*", re.IGNORECASE)
-_READS = r"\binput\b *[(,)]|\bstdin\b|\bopen\( *0|\bfileinput\b|\bos\.read\b"
+# Comments, and the labels of a run that is shown.
+_NO_CODE = re.compile(r"^[ \t]*+(?:#|std(?:in|out)(?::|$)).*", re.MULTILINE)
+_READS = r"\binput\b *[(,)]|\bstdin\b(?! *=)|\bopen\( *0|\bfileinput\b|\bos\.read\b"
 _WRITES = r"\bprint\b *[(,)]|\bstdout\b|\.write(?:lines)?\b"
 
 
@@ -16,7 +18,7 @@ def program_in(reply: str, function: str | None) -> str | None:
     blocks = [code for code in blocks if not code.lstrip().startswith((">>>", "$ "))]
     signs = [rf"\bdef +{function}\b|^{function} *="] if function else [_WRITES, _READS]
     for sign in signs:
-        blocks = [code for code in blocks if re.search(sign, code, re.MULTILINE)] or blocks
+        blocks = [code for code in blocks if re.search(sign, _NO_CODE.sub("", code), re.MULTILINE)] or blocks
     return blocks[-1] if blocks else None
 
 

@@ -1,5 +1,7 @@
 """An example of tools with state: bring a counter from `initial_count` to `expected_count`."""
 
+import re
+
 from ramet.envs.base import Environment, Episode, tool
 from ramet.errors import BadInput
 from ramet.records import Row
@@ -8,11 +10,10 @@ from ramet.records import Row
 class Counter(Environment):
     def check_row(self, row: Row) -> None:
         for name in ("initial_count", "expected_count"):
-            if int(row[name]) != float(row[name]):
-                raise BadInput(f"{name} should be a whole number, not {row[name]!r}")
+            _count(row, name)
 
     async def start(self, episode: Episode) -> None:
-        episode.state["count"] = int(episode.row["initial_count"])
+        episode.state["count"] = _count(episode.row, "initial_count")
 
     @tool
     async def increment_counter(self, count: int, episode: Episode) -> dict[str, bool]:
@@ -30,4 +31,12 @@ class Counter(Environment):
         return {"count": episode.state["count"]}
 
     async def score(self, episode: Episode) -> float:
-        return float(episode.state["count"] == int(episode.row["expected_count"]))
+        return float(episode.state["count"] == _count(episode.row, "expected_count"))
+
+
+def _count(row: Row, name: str) -> int:
+    """A column with gaps holds its whole numbers as floats."""
+    whole = re.fullmatch(r"\s*([-+]?\d+)(?:\.0*)?\s*", str(row.get(name)))
+    if not whole:
+        raise BadInput(f"{name} should be a whole number, not {row.get(name)!r:.60}")
+    return int(whole[1])

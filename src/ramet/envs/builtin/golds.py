@@ -3,25 +3,37 @@
 import math
 import re
 import time
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from typing import Any
 
 from ramet.errors import BadInput
 from ramet.records import Row
 
-_MARKED = re.compile(r"(?:^|\s)#### *(\S.*)(?:\nThe answer is.*)?\Z")
+_MARKED = re.compile(r"(?<!#)#### *(\S.*)(?:\nThe answer is.*)?\Z")
+# As pandas, NumPy and spreadsheets write them. "Nan" is a name, and "None" and "N/A" can be answers.
+_MISSING = {"nan", "-nan", "NaN", "NAN", "NaT", "<NA>", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}
 _SECONDS_FOR_A_ROW = 0.0002
 
 
 def required_text(row: Row, name: str) -> str:
     """A field that must say something. A number counts, since JSON and tables differ in whether they quote it."""
     value = row.get(name)
-    if isinstance(value, bool) or not isinstance(value, str | int | float) or not str(value).strip():
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal) or not str(value).strip():
         raise BadInput(f"{name} should be some text, not {value!r:.60}")
-    text = str(value).strip()
-    if text in ("nan", "NaN"):
-        raise BadInput(f"{name} is NaN, which is how a table marks a missing value")
+    text = _as_typed(value) if isinstance(value, float) else str(value).strip()
+    if text in _MISSING:
+        raise BadInput(f"{name} is {text.replace('nan', 'NaN')}, which is how a table marks a missing value")
+    return text
+
+
+def _as_typed(number: float) -> str:
+    """A column of 32-bit floats turns 0.1 into 0.10000000149011612."""
+    text, short = str(number), float(f"{number:.6g}")
+    if len(text) > 14 and array("f", [short])[0] == number:
+        return str(short)
     return text
 
 

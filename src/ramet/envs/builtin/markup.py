@@ -7,7 +7,11 @@ BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{| +([^\s${}]+))")
 STYLE = r"\\(?:text(?:bf|it|tt|rm|sf|normal)?|math(?:rm|bf|it|sf|tt)|mbox|bm|boldsymbol|emph|underline)\s*\{"
 """The opening of a command that changes only the look of its argument."""
 
+SWITCH = r"\\(?:(?:text)?color\s*\{\w+\}|(?:bf|rm|it|displaystyle|textstyle|[Ll]arge|LARGE|[Hh]uge)(?![A-Za-z]))"
+"""A command that changes only the look of what follows it."""
+
 _STYLE = re.compile(STYLE)
+_DISPLAY = {"$$": "$$", "\\[": "\\]"}
 _BRACES = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
@@ -35,6 +39,15 @@ def unwrapped(text: str) -> str:
             break
         text = text[style.end() : -1]
     return text.strip()
+
+
+def first_line(text: str) -> str:
+    """The first that is not blank. Display maths, whose delimiters have lines of their own, counts as one."""
+    line, _, rest = text.strip().partition("\n")
+    closing = _DISPLAY.get(line.strip())
+    if closing and closing in rest:
+        return " ".join(rest.partition(closing)[0].split())
+    return line.strip()
 
 
 def folded(text: str) -> str:

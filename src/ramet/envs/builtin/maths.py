@@ -9,13 +9,16 @@ from ramet.envs.builtin.forms import Form
 from ramet.envs.builtin.golds import marked_answer, required_text
 from ramet.envs.builtin.judge import Judge, question_of
 from ramet.envs.builtin.markup import last_box
+from ramet.envs.builtin.maths_golds import is_broken_formula
 from ramet.envs.builtin.settings import MathSettings
 from ramet.errors import BadInput
 from ramet.records import Row, Score
 
-_CONCLUSION = re.compile(r"\b[Tt]he (?:final )?answer is:? *(\S.{0,200})\Z")
+_CONCLUSION = re.compile(r"\b(?:[Tt]he (?:final )?answer is:?|[Aa]nswer:) *(\S.{0,200})\Z")
 _WORD = re.compile(r"(?<![\\\w{])[A-Za-z]{3,}\b")
 _MOST_WORDS = 5
+# What JSON or Python makes of \frac, \boxed, \times and the like, if the backslash is not doubled.
+_LOST_BACKSLASH = re.compile(r"[\a\b\f\v][a-z]+|\t(?:imes|ext|heta|an|frac)\b|\r(?:ight|ho)\b")
 
 
 class Maths(KillableGrader):
@@ -27,7 +30,6 @@ class Maths(KillableGrader):
         self._judge = Judge(settings.judge) if settings.judge else None
 
     def check_row(self, row: Row) -> None:
-        """Needs no parser, since the grader pays for the gold's own text before it parses."""
         gold = _gold(row)
         if not gold.strip("$. ") or last_box(f"\\boxed{{{gold}}}") != gold:
             raise BadInput(f"expected_answer is empty or its braces do not match, so no box can hold it: {gold!r:.80}")
@@ -36,6 +38,16 @@ class Maths(KillableGrader):
                 f"expected_answer is prose with no final answer after #### or in \\boxed{{}}, which only a `judge` can "
                 f"compare with: {gold!r:.80}"
             )
+
+    def _check_gold(self, row: Row) -> None:
+        """The gold's own text is always paid. This finds the golds that no sound reply would spell so."""
+        gold, written = _gold(row), str(row["expected_answer"])
+        # Trimming the gold takes off such a character at its start.
+        lost = _LOST_BACKSLASH.search(written if written.strip() == gold else gold)
+        if lost:
+            raise BadInput(f"expected_answer has {lost[0]!r}, where a command's backslash was read as an escape")
+        if self._judge is None and is_broken_formula(gold):
+            raise BadInput(f"expected_answer cannot be parsed as a formula: {gold!r:.80}")
 
     def forms(self, row: Row) -> list[Form]:
         return [Form.BOX]

@@ -4,17 +4,16 @@
 standing for the fraction that it spells.
 """
 
-import logging
 import re
 import sys
-from dataclasses import replace
 from typing import Any
 
 import sympy
-from math_verify import LatexExtractionConfig, parse, verify
+from math_verify import verify
 from sympy.core.evalf import PrecisionExhausted
 
-from ramet.envs.builtin.maths_notation import bare, has_adjacent_numbers, units_differ, value_and_unit
+from ramet.envs.builtin.maths_notation import bare, units_differ, value_and_unit
+from ramet.envs.builtin.maths_parser import parsed
 from ramet.records import Score
 
 _DIGITS = 10_000
@@ -22,12 +21,7 @@ _UNORDERED = (sympy.FiniteSet, sympy.Union, sympy.And, sympy.Or)
 # The parser would read a word as a product, a time as a ratio, and a number in another base without its base.
 _LITERAL = re.compile(r"[A-Za-z]{4,}|\d{1,2}:\d\d|\d\w*_\{?\d+\}?")
 _FRACTION = re.compile(r"(?:[-+\d.,/(){} ]|\\[dt]?frac){1,40}")
-# Left to itself, it takes trailing variables for units, and reads 3ab as 3.
-_EXTRACTION = LatexExtractionConfig(
-    boxed_match_priority=0, normalization_config=replace(LatexExtractionConfig().normalization_config, units=False)
-)
 
-logging.getLogger("math_verify").setLevel(logging.ERROR)
 sys.set_int_max_str_digits(0)
 
 
@@ -37,7 +31,7 @@ def grade(answer: str, expected: str) -> Score:
     other_unit = units_differ(our_unit, their_unit)
     if answer.split() == expected.split() and not other_unit:
         return Score(1.0, details={"extracted_answer": _shown(answer), "undecided": False})
-    ours, theirs = _parsed(answer), _parsed(expected)
+    ours, theirs = parsed(answer), parsed(expected)
     literal = _LITERAL.fullmatch(expected) is not None
     numbers = all(_is_number(value) for value in (ours, theirs)) and not other_unit and not literal
     if other_unit or literal or theirs is None:
@@ -61,18 +55,9 @@ def _items(latex: str) -> list[str]:
     return [] if re.search(r"[(\[]", latex) else sorted(bare(latex).replace("\\", "").split(","))
 
 
-def _parsed(latex: str) -> Any:
-    if has_adjacent_numbers(latex):
-        return None
-    # The parser reads 1e-9 with Euler's number.
-    latex = re.sub(r"^([-+]?[\d.]+)[eE]([-+]?\d+)$", r"\1 \\times 10^{\2}", latex.strip())
-    found = parse(f"\\boxed{{{latex}}}", [_EXTRACTION], "no_fallback", "first_match", None)
-    return found[0] if found else None
-
-
 def _shown(written: str) -> str:
     """The same text for the same fraction, so that votes for it add up."""
-    value = _parsed(written) if _FRACTION.fullmatch(written) else None
+    value = parsed(written) if _FRACTION.fullmatch(written) else None
     exact = _exact(value) if _is_number(value) else None
     return str(exact) if isinstance(exact, sympy.Rational) else written
 

@@ -3,13 +3,21 @@
 import re
 import unicodedata
 
-from ramet.envs.builtin.markup import STYLE, unwrapped
+from ramet.envs.builtin.markup import STYLE, SWITCH, unwrapped
 
 _GAP = r"(?:\\[,;:! ]|[~\s])"
 # A number that is no exponent, index or argument of a command.
 _WHOLE = r"(?<![\w.^])(?<!\\frac )(?<!\\[dt]frac )(?<!\\sqrt )(\d+)"
 _SPELLINGS = (
-    (r"(?<!\\)\\[()\[\]]|\\?\$|[£€¥]|\\displaystyle|^\*\*|\*\*$", ""),
+    (r"(?<!\\)\\[()\[\]]|\\?\$|[£€¥₹₩₽]|^Rs\.? ?(?=\d)|^\*\*|\*\*$", ""),
+    (r"(?<=[\w)])\*\*(\d+|[a-z])", r"^{\1}"),
+    (r"(?<![\\A-Za-z{])pi(?![A-Za-z])", r"\\pi "),
+    (r"\^-(\d+)", r"^{-\1}"),
+    (r"^= ?(?=.)|(?<=\d),$", ""),
+    # The label of a contest's option.
+    (rf"^{STYLE} ?\([A-E]\){_GAP}?\}}{_GAP}{{0,4}}(?=[-\d]|\\[dt]?frac|\\sqrt)", ""),
+    ("∞", r"\\infty "),
+    (r"\\(?:nice|s)frac", r"\\frac"),
     ("\u2212", "-"),
     ("\u00d7", r"\\times "),
     ("π", r"\\pi "),
@@ -29,35 +37,26 @@ _SPELLINGS = (
     (rf"{_WHOLE} ?(?=\\[dt]?binom)", r"\1 \\cdot "),
 )
 _REPEATING = re.compile(r"(?<!\d)(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}")
+_FULL_WIDTH = re.compile("[\uff01-\uff5e]")
+_SUPERSCRIPT = re.compile("[⁻⁰¹²³⁴-⁹]+")
 _ADJACENT_NUMBERS = re.compile(rf"{_WHOLE}(?:\.\d+)?{_GAP}+\d")
 
 _STYLED_UNIT = re.compile(
     rf"(?:(?!\\mathbf|\\bm|\\bold){STYLE}[^{{}}]*\}}(?:\^\{{?-?\d\}}?)?(?:{_GAP}|/|\\cdot){{0,4}}){{1,4}}$"
 )
-_PLAIN_UNIT = re.compile(rf"(?<=[\d}})%]){_GAP}{{1,4}}(([A-Za-z]{{2,}})[A-Za-z /.'-]*(?:\^\{{?[23]\}}?|[²³])?)$")
-_ABBREVIATIONS = {
-    "mm",
-    "cm",
-    "km",
-    "mg",
-    "kg",
-    "ml",
-    "ft",
-    "in",
-    "yd",
-    "mi",
-    "lb",
-    "lbs",
-    "oz",
-    "hr",
-    "hrs",
-    "mph",
-    "sq",
-}
+_PLAIN_UNIT = re.compile(rf"(?<=[\d}})%])({_GAP}{{0,4}})(([A-Za-z]{{2,}}|m/s)[A-Za-z /.'-]*(?:\^\{{?[23]\}}?)?)$")
+_UNITS = {"millimeter": "mm", "centimeter": "cm", "meter": "m", "kilometer": "km"}
+_UNITS |= {"inch": "in", "inches": "in", "foot": "ft", "feet": "ft", "yard": "yd", "mile": "mi"}
+_UNITS |= {"milligram": "mg", "gram": "g", "kilogram": "kg", "pound": "lb", "ounce": "oz"}
+_UNITS |= {"milliliter": "ml", "liter": "l", "hour": "h", "hr": "h", "minute": "min", "second": "sec"}
+_ABBREVIATIONS = {*_UNITS.values(), "lbs", "hr", "hrs", "mph", "sq", "m/s"}
+# Units also with no gap before them, where others may be variables, as in the weight 2mg.
+_NEVER_PRODUCTS = {"cm", "kg", "ft", "lbs", "mph", "km/h", "m/s"}
 _MORE_THAN_A_UNIT = re.compile(
     r"(?<![\^-])\d|illion|\b(?:or|and|not|maybe|least|most|than|plus|minus|over|root|sqrt|pi|sin|cos|tan|log|factorial"
     r"|exp|alpha|beta|gamma|delta|theta|lambda|sigma|omega|phi"
-    r"|(?:thousand|hundred|dozen|third|quarter|fourth|fifth|tenth|hundredth)s?|half|halves)\b|^(?:squared|cubed)$"
+    r"|(?:thousand|hundred|dozen|lakh|crore|third|quarter|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)th)s?"
+    r"|half|halves|grand|mod)\b|^(?:squared|cubed)$|[百千万亿]"
 )
 
 
@@ -69,15 +68,17 @@ def value_and_unit(latex: str) -> tuple[str, str]:
         value = re.sub(rf"{_GAP}{{1,8}}$", "", latex[: styled.start()])
         if re.search(r"(?:[\d})%]|\\pi|\\circ)$", value):
             return unwrapped(value), _unit(styled[0])
-    if plain and _is_word(plain[2].lower()):
-        return unwrapped(latex[: plain.start()]), _unit(plain[1])
+    if plain:
+        gap, unit, first_word = plain.groups()
+        if (gap and _is_word(first_word)) or unit in _NEVER_PRODUCTS:
+            return unwrapped(latex[: plain.start()]), _unit(unit)
     return latex, ""
 
 
 def units_differ(ours: str, theirs: str) -> bool:
     """One side may leave the unit out, unless it changes the value, as "million" does."""
     if ours and theirs:
-        return bare(ours).removesuffix("s") != bare(theirs).removesuffix("s")
+        return _abbreviated(ours) != _abbreviated(theirs)
     return _MORE_THAN_A_UNIT.search(ours + theirs) is not None
 
 
@@ -92,7 +93,17 @@ def bare(latex: str) -> str:
     return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(f"{_GAP}+", " ", latex)).lower()
 
 
+def _abbreviated(unit: str) -> str:
+    words = re.split(r"([^a-z])", unit.replace("metre", "meter").replace("litre", "liter"))
+    short = (_UNITS.get(word) or _UNITS.get(word.removesuffix("s"), word) for word in words)
+    return bare("".join(short)).removesuffix("s")
+
+
 def _respelled(latex: str) -> str:
+    latex = _FULL_WIDTH.sub(lambda match: unicodedata.normalize("NFKC", match[0]), latex)
+    latex = _SUPERSCRIPT.sub(lambda match: f"^{{{unicodedata.normalize('NFKC', match[0])}}}", latex)
+    latex = re.sub(SWITCH, "", latex).strip()
+    latex = re.sub(r"^\{([^{},]*)\}$", r"\1", latex)
     latex = re.sub("[¼-¾⅐-⅞]", lambda match: " " + unicodedata.normalize("NFKC", match[0]), latex)
     latex = unwrapped(latex.replace("\u2044", "/").strip().removesuffix("."))
     for pattern, replacement in _SPELLINGS:
@@ -108,8 +119,9 @@ def _as_fraction(repeating: re.Match[str]) -> str:
 
 def _is_word(letters: str) -> bool:
     """Rather than a product of variables, such as ab or xyz."""
-    if letters in _ABBREVIATIONS:
+    if letters.lower() in _ABBREVIATIONS or re.fullmatch("[A-Z]{2,}s", letters):  # Such as TVs.
         return True
+    letters = letters.lower()
     return (
         len(letters) > 2 and re.search("[aeiou]", letters) is not None and letters not in "abcdefghijklmnopqrstuvwxyz"
     )

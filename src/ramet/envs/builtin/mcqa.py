@@ -8,7 +8,6 @@ from ramet.envs.base import Episode
 from ramet.envs.builtin.base import KillableGrader
 from ramet.envs.builtin.forms import Form
 from ramet.envs.builtin.golds import required_text
-from ramet.envs.builtin.markup import folded
 from ramet.envs.builtin.mcqa_letters import MODES, Options, by_pattern
 from ramet.envs.builtin.settings import GradingMode, McqaSettings
 from ramet.errors import BadInput
@@ -67,9 +66,7 @@ def _options(row: Row) -> Options:
     given = unquoted(row.get("options") or [], "options")
     entries = [entry for entry in (given if isinstance(given, list) else [given]) if isinstance(entry, dict)]
     pairs = (pair for entry in entries for pair in entry.items())
-    return {
-        key.upper(): folded(str(text)) for key, text in pairs if len(key) == 1 and key.isalpha() and text is not None
-    }
+    return {key.upper(): str(text) for key, text in pairs if len(key) == 1 and key.isalpha() and text is not None}
 
 
 def _patterns(row: Row) -> list[str]:

@@ -4,23 +4,25 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from ramet.envs.builtin.markup import STYLE, folded, last_box
+from ramet.envs.builtin.markup import STYLE, SWITCH, first_line, folded, last_box
 
 Options = dict[str, str]
-"""From each capital letter to its text, folded."""
+"""From each capital letter to its text."""
 
 # The first four letters as Arabic and Bengali exams write them.
 _FOREIGN_LETTERS = str.maketrans(
     dict(zip("\u0623\u0628\u062c\u062f\u0985\u09ac\u09a1\u09a2", [" A", " B", " C", " D"] * 2, strict=True))
 )
-_MARKUP = re.compile(rf"{STYLE}|\\(?:boxed|fbox|bf|rm|left|right)\b|\\[()\[\]!]|[{{}}$`]|\*\*")
+_MARKUP = re.compile(rf"{STYLE}|{SWITCH}|\\(?:boxed|fbox|mathcal|mathbb|left|right)\b|\\[()\[\]!]|[{{}}$`]|\*\*")
 _GAP = re.compile(r"\\[,;: ]|\\q?quad|~")
-_INTRODUCTION = re.compile(r"(?:(?:option|choice|answer)\b|答案是?|选项?)[\s:]*", re.IGNORECASE)
+_INTRODUCTION = re.compile(r"(?:(?:option|choice|(?:the )?answer(?: is)?)\b|答案是?|选项?)[\s:]*", re.IGNORECASE)
 _LABELLED = re.compile(r"[(\[\"']?([A-Z])(?: ?([:).\]\"']+|- |[\u2013\u2014])|[ -]|$) ?(.*)")
 _CAPITAL = re.compile(r"(?<![\w\\°])[A-Z](?![\w'])")
 _LISTED = re.compile(r"(?<!\w)([a-z])(?:[\s)(*_.$]*(?:[/|&,;]|\bor\b|\band\b)[\s(*_$]*|\s+)(?=([a-z])(?!\w))", re.I)
 _ALTERNATIVE = re.compile(r"\b(?i:or)\b[\s(*_$]*([A-Z])(?![\w'])")
 _LEADING = re.compile(r"[(\[]?(?![AaIi] (?!is|because|since|as)[a-z]{2})([A-Za-z])(?![^\W_]|['-]\w| ?=)")
+# Beside an option's text, as in "not Venus", or in 1/2 where an option is 2.
+_CHANGES_MEANING = re.compile(r"[\d^<>√]|\\(?:sqrt|[dt]?frac|pi|neq?)|\b(?:not|no|neither|except)\b")
 _INTRODUCED = re.compile(r"(?:\b(?i:option|choice|letter|is|be|choose|select|pick|think|so),? |\()([A-Z])(?![\w'-])")
 
 
@@ -52,16 +54,22 @@ def _plain(text: str) -> str:
 
 
 def _key(text: str) -> str:
-    return _plain(text).lower().replace(" ", "").strip(".,;:")
+    return _plain(text).replace(" ", "").rstrip(".,;:").lstrip(",;:")
 
 
 def _option_with_text(text: str, options: Options) -> str | None:
+    """Case counts only where it tells options apart, as it does AA from Aa."""
     key = _key(text)
-    return next((letter for letter, option in options.items() if key and _key(option) == key), None)
+    keys = {letter: _key(option) for letter, option in options.items()} if key else {}
+    exact = [letter for letter, each in keys.items() if each == key]
+    if exact:
+        return exact[0]
+    alike = [letter for letter, each in keys.items() if each.lower() == key.lower()]
+    return alike[0] if len({keys[letter] for letter in alike}) == 1 else None
 
 
 def _is_own_text(text: str, letter: str, options: Options) -> bool:
-    return letter in options and _key(text) == _key(options[letter])
+    return letter in options and _key(text).lower() == _key(options[letter]).lower()
 
 
 def _label(text: str, options: Options) -> str | None:
@@ -80,8 +88,14 @@ def _label(text: str, options: Options) -> str | None:
 
 def _hedges(text: str, letter: str, options: Options) -> bool:
     """Whether the text names another letter, and not as the option's own text does, such as "Both A and B"."""
-    own = {word.upper() for word in re.findall(r"\b[a-z]\b", options.get(letter, ""))}
-    return bool(set(_CAPITAL.findall(text)) & options.keys() - own - {letter})
+    own = set(re.findall(r"\b[A-Z]\b", options.get(letter, "").upper()))
+    if set(_CAPITAL.findall(text)) & options.keys() - own - {letter}:
+        return True
+    if _is_own_text(text, letter, options):
+        return False
+    _, *alternatives = re.split(r"(?i)\bor\b", text, maxsplit=len(options))
+    named = {_option_with_text(each, options) or each.strip(" ().").upper() for each in alternatives}
+    return bool(named & options.keys() - own - {letter})
 
 
 def _letter_or_text(text: str, options: Options) -> str | None:
@@ -99,25 +113,29 @@ def _strict(text: str, options: Options) -> Iterator[str | None]:
 def _lenient_boxed(text: str, options: Options) -> Iterator[str | None]:
     yield from _strict(text, options)
     box = _plain(last_box(text) or "")
-    texts = {letter: _plain(option) for letter, option in options.items()}
+    texts = {letter: _plain(option).lower() for letter, option in options.items()}
     whole = {letter: rf"(?<![\w.-]){re.escape(option)}(?!\w|\.\d)" for letter, option in texts.items() if option}
     named = [letter for letter, pattern in whole.items() if re.search(pattern, folded(box))]
-    if len(named) == 1 and not _hedges(box, named[0], options):
-        yield named[0]
-    elif not named:
+    if len(named) == 1:
+        around = re.sub(whole[named[0]], " ", folded(box))
+        if not _hedges(box, named[0], options) and not _CHANGES_MEANING.search(around):
+            yield named[0]
+    elif len({texts[letter] for letter in named}) < 2:
         yield _option_with_text(box, options)
 
 
 def _after_colon(text: str, options: Options) -> Iterator[str | None]:
-    match = re.search(r"answer\s*:\s*(.*)", text, re.IGNORECASE)
+    match = re.search(r"answer\s*[:\uff1a]", text, re.IGNORECASE)
+    line = first_line(text[match.end() :]) if match else ""
     # Gym's rule for this mode gives nothing for a letter with a full stop.
-    if match and not re.fullmatch(r"[A-Za-z]\.", match[1].strip()):
-        yield _letter_or_text(_plain(match[1]), options)
+    if not re.fullmatch(r"[A-Za-z]\.", line):
+        yield _letter_or_text(_plain(line), options)
 
 
 def _after_markdown_colon(text: str, options: Options) -> Iterator[str | None]:
-    for rest in reversed(re.findall(r"answer[*_]{0,2}\s*:[*_]{0,2}\s*(.*)", text, re.IGNORECASE)):
-        line = _plain(_in_latin(rest)).strip(" *_.,;:")
+    _, *rests = re.split(r"(?i)answer[*_]{0,2}\s*[:\uff1a][*_]{0,2}", text)
+    for rest in reversed(rests):
+        line = _plain(_in_latin(first_line(rest))).lstrip(" *_,;:").rstrip(" *_.,;:")
         letter = _letter_or_text(line, options)
         if letter is None and _offers_several(line, options):
             return  # A final hedge is not made good by an earlier guess.

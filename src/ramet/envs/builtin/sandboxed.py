@@ -10,6 +10,7 @@ import os
 import resource
 import site
 import sys
+from types import ModuleType
 from typing import IO, Any
 
 _MODULES = "bisect collections copy functools heapq io itertools json math operator random re string sys"
@@ -43,12 +44,18 @@ def _make_input_a_file() -> None:
 
 
 def _namespace(name: str) -> dict[str, Any]:
-    """Contest solutions count on the common modules' being imported."""
+    """Contest solutions count on the common modules' being imported.
+
+    It is a real module's, since `dataclasses`, `pickle` and `multiprocessing` look a class's module up by its name.
+    """
     names: dict[str, Any] = {}
     for module in _OPENED_MODULES.split():
         exec(f"from {module} import *", names)
     names = {key: value for key, value in names.items() if not hasattr(builtins, key)}
-    return names | {module: __import__(module) for module in _MODULES.split()} | {"__name__": name}
+    names |= {module: __import__(module) for module in _MODULES.split()}
+    program = sys.modules[name] = ModuleType(name)
+    vars(program).update(names, __file__="solution.py")
+    return vars(program)
 
 
 def main() -> None:

@@ -2,7 +2,9 @@
 
 import json
 import re
-from functools import lru_cache
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import cache, lru_cache
 from typing import Any
 
 import jsonschema
@@ -10,6 +12,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import specification_with
 
+from ramet.envs.builtin.plain_schemas import is_plainly_valid
 from ramet.errors import BadInput
 
 # The newest first.
@@ -32,17 +35,41 @@ def validator_of(text: str, require_all: bool) -> Any:
     schema = json.loads(text)
     draft = _draft(schema)
     dialect = draft.META_SCHEMA["$schema"]
-    schema = _closed(schema | {"$schema": dialect}, require_all)
-    root = specification_with(dialect).create_resource(schema)
-    _check_references(root, Registry().resolver_with_root(root))
+    # With `$schema`, a reference to the root would lead back to the draft's own validator.
+    schema = _closed({key: value for key, value in schema.items() if key != "$schema"}, require_all)
+    if "$ref" in text:
+        root = specification_with(dialect).create_resource(schema)
+        _check_references(root, Registry().resolver_with_root(root))
     # An empty registry, or a reference to a URL would be fetched.
-    return draft(schema, registry=Registry())
+    return _amended(draft)(schema, registry=Registry())
+
+
+def asks_nothing(validator: Any) -> bool:
+    """Whether the schema's root has no keyword that a value could fail."""
+    return bool(validator.schema.keys().isdisjoint(validator.VALIDATORS))
+
+
+@cache
+def _amended(draft: Any) -> Any:
+    """Schemas that name no draft still use `dependencies`, which the newer ones would ignore."""
+    keywords = {"dependencies": jsonschema.Draft7Validator.VALIDATORS["dependencies"]} | draft.VALIDATORS
+    if "multipleOf" in keywords:
+        keywords["multipleOf"] = _multiple_of
+    return jsonschema.validators.extend(draft, keywords)
+
+
+def _multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[jsonschema.ValidationError]:
+    """In decimals, since 19.99 is no multiple of 0.01 as a float."""
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step}")
 
 
 def _draft(schema: dict[str, Any]) -> Any:
     """The one that it names, or else the newest in which it is valid."""
     named = re.search(r"json-schema\.org/draft[-/]([\d-]+)/", str(schema.get("$schema")))
     names = [named[1]] if named and named[1] in _DRAFTS else ["2020-12", "07", "04"]
+    if names[0] not in ("04", "03") and is_plainly_valid(schema):
+        return _DRAFTS[names[0]]
     problems = []
     for name in names:
         draft = _DRAFTS[name]

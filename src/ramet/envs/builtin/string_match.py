@@ -8,7 +8,7 @@ from decimal import Decimal
 from ramet.envs.base import Environment, Episode
 from ramet.envs.builtin.forms import Form
 from ramet.envs.builtin.golds import marked_answer, required_text
-from ramet.envs.builtin.markup import last_box, unwrapped
+from ramet.envs.builtin.markup import first_line, last_box, unwrapped
 from ramet.envs.builtin.settings import StringMatchSettings
 from ramet.errors import BadInput
 from ramet.records import Row, Score
@@ -85,7 +85,7 @@ def _closed_box(text: str) -> str | None:
 
 def _final_answer(text: str) -> str | None:
     *before, rest = re.split("(?i)answer[*_]{0,2}\\s*[:\uff1a][*_]{0,2}", text)
-    line = rest.strip().partition("\n")[0].strip().rstrip(".").strip() if before else ""
+    line = first_line(rest).rstrip(".").strip() if before else ""
     if line.endswith("**"):  # The answer is in bold, alone or with its label.
         line = line.removeprefix("**").removesuffix("**").rstrip(".").strip()
     return line or _closed_box(text)
@@ -106,15 +106,16 @@ def _plain(text: str) -> str:
     emphasised = re.fullmatch(r"(\*\*?|`)([^*`]+)\1\.?", text)
     if emphasised:
         text = emphasised[2]
-    if len(text) > 2 and text[0] + text[-1] in ('""', "''", "“”"):
+    if len(text) > 2 and text[0] + text[-1] in ('""', "''", "“”", "«»"):
         text = text[1:-1]
+    text = re.sub(r"(?<!\d)\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
     for _ in range(4):
         text = _DRESS.sub(r"\1", text)
     text = text.lower()
     for pattern, replacement in _SPELLINGS:
         text = re.sub(pattern, replacement, text)
     text = " ".join(text.split())
-    bare = text.rstrip(".!?")
+    bare = text.rstrip(".!?。")
     factorial = bare[-1:].isdigit() and text[len(bare) :].startswith("!")
     return f"{bare}!" if factorial else bare or text
 

@@ -4,13 +4,11 @@ from ramet.chat.messages import mapping_of
 from ramet.envs.base import Episode
 from ramet.envs.builtin.base import KillableGrader
 from ramet.envs.builtin.forms import Form
-from ramet.envs.builtin.golds import TimeBudget
 from ramet.envs.builtin.settings import StructuredOutputsSettings
 from ramet.errors import BadInput
 from ramet.records import Row, Score
 
 _CHOICES = {"schema_type": ("json", "yaml", "xml", "toml", "csv"), "response_mode": ("text", "tool_call")}
-_CHECK_SECONDS = 20.0
 
 
 class StructuredOutputs(KillableGrader):
@@ -20,7 +18,6 @@ class StructuredOutputs(KillableGrader):
     def __init__(self, settings: StructuredOutputsSettings) -> None:
         super().__init__(settings)
         self._require_all = settings.require_all_properties
-        self._budget = TimeBudget(_CHECK_SECONDS)
 
     def check_row(self, row: Row) -> None:
         if not mapping_of(row.get("schema_str"), "schema_str"):
@@ -30,11 +27,14 @@ class StructuredOutputs(KillableGrader):
                 raise BadInput(f"{name} should be one of {choices}, not {row[name]!r}")
 
     def _check_gold(self, row: Row) -> None:
-        from ramet.envs.builtin.structured_grader import read_row  # Only once the extra is known to be there.
+        # Only once the extra is known to be there.
+        from ramet.envs.builtin.schemas import asks_nothing
+        from ramet.envs.builtin.structured_grader import read_row
 
-        if self._budget.admits_row():
-            with self._budget.spending():
-                read_row(row, self._require_all)
+        validator, golds = read_row(row, self._require_all)
+        if not golds and validator.schema and asks_nothing(validator):
+            keys = list(validator.schema)
+            raise BadInput(f"schema_str would pay any reply, as it has no keyword such as `type`, only {keys!r:.100}")
 
     def forms(self, row: Row) -> list[Form]:
         return [] if row.get("response_mode") == "tool_call" else [Form.BARE]
