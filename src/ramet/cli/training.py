@@ -8,6 +8,7 @@ from ramet.cli.fingerprints import MODEL, check_files, check_settings, fingerpri
 from ramet.cli.hosting import host
 from ramet.cli.learning import check_launch
 from ramet.cli.local_model import TrainableModel, load_trainable_model
+from ramet.cli.model_folders import folder_of_model
 from ramet.cli.reporting import follow_metrics
 from ramet.cli.routes import is_ordered, manager_for, validation_plan
 from ramet.cli.run import Run
@@ -15,11 +16,11 @@ from ramet.config.saved import as_saved
 from ramet.data.stream import TaskStream
 from ramet.loop.checkpoints import Checkpoint, Checkpoints
 from ramet.loop.collector import Collector
+from ramet.loop.outages import Outages
 from ramet.loop.time_limit import TimeLimit
 from ramet.loop.trainer import Trainer, planned_steps
 from ramet.loop.validation import Validator
 from ramet.loop.watchdog import Watchdog
-from ramet.model.loading import folder_of_model
 from ramet.records import Outcome, RunResult
 from ramet.rollout.manager import RolloutManager
 
@@ -88,13 +89,14 @@ async def _assemble(
         logger.info("The data ends after %d steps. Raise grpo.max_num_epochs, or set it to null, to go on.", steps)
     model, manager, watchdog = await open_parts(run, resumed, steps)
     plan, budget = validation_plan(run.inputs, ordered=_is_ordered(run)), config.checkpointing.budget_s
+    outages = Outages(manager, watchdog)
     trainer = Trainer(
         settings=grpo,
         loss=config.loss,
-        collector=Collector(stream, manager, config.policy.generation.training, grpo, watchdog),
+        collector=Collector(stream, outages, config.policy.generation.training, grpo, watchdog),
         engine=model.engine,
         learner=model.learning.learner,
-        validator=Validator(plan, manager, run.folder, watchdog) if run.inputs.validation else None,
+        validator=Validator(plan, outages, run.folder, watchdog) if run.inputs.validation else None,
         folder=run.folder,
         checkpoints=checkpoints,
         observer=watchdog,
