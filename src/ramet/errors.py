@@ -2,10 +2,12 @@
 
 import errno
 import re
-import signal
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from ramet.redaction import hiding, masked_error
 
 TRACEBACK = "traceback"
 """Among the details of a rollout whose reward function has raised, unless `on_error` says what to do."""
@@ -38,7 +40,10 @@ class ConfigError(RametError):
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
-        self.problems = problems
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return self.args
 
     def __str__(self) -> str:
         if len(self.problems) == 1:
@@ -103,6 +108,17 @@ class RewardRaised(NotScored):
         self.traceback = traceback
 
 
+@contextmanager
+def masking_errors(secrets: Iterable[str]) -> Iterator[None]:
+    """Hide the secrets in the block, and in an error that leaves it, which is shown once they are forgotten."""
+    with hiding(secrets):
+        try:
+            yield
+        except RametError as error:
+            error.args = tuple(masked_error(str(each)) for each in error.args)
+            raise
+
+
 def error_of(fault: object, message: str, traceback: str | None = None) -> NotScored:
     """A rollout's failure in another process, from the class that it was given there."""
     if traceback:
@@ -148,7 +164,7 @@ def own_traceback(error: BaseException) -> str:
     """Without the frames of Ramet's that lead to the user's code."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parent)]
-    return "".join([*traceback.format_list(own or frames), describe(error)])
+    return masked_error("".join(traceback.format_list(own or frames))) + describe(error)
 
 
 def is_passing(status: int) -> bool:
@@ -157,17 +173,18 @@ def is_passing(status: int) -> bool:
 
 
 class Terminated(SystemExit):
-    """SIGTERM, raised once the run has wound up."""
+    """SIGTERM or SIGHUP, raised once the run has wound up."""
 
-    def __init__(self) -> None:
-        super().__init__(128 + signal.SIGTERM)
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
+        super().__init__(self.status)
 
 
 def describe(error: BaseException) -> str:
-    """The error's type and message."""
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    """The error's type and message. Its secrets are masked now, as the text may be cut short later."""
+    return f"{type(error).__name__}: {masked_error(str(error))}" if str(error) else type(error).__name__
 
 
 def complaint(error: BaseException) -> str:
     """What is wrong with an input. `BadInput` says so in words, and any other error needs its type."""
-    return str(error) if isinstance(error, BadInput) else describe(error)
+    return masked_error(str(error)) if isinstance(error, BadInput) else describe(error)

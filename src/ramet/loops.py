@@ -1,11 +1,14 @@
 """Running coroutines: from code that is not async, and side by side."""
 
 import asyncio
+import os
 import signal
+import stat
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ramet.errors import Terminated
@@ -25,24 +28,38 @@ def run_async(run: Coroutine[Any, Any, T]) -> T:
 
 
 async def until_terminated(run: Coroutine[Any, Any, T]) -> T:
-    """SIGTERM cancels the coroutine, as Ctrl-C does. Once it has wound up, the program exits as the signal asks."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+    """SIGTERM and SIGHUP cancel the coroutine, as Ctrl-C does. Once it has wound up, the program exits as they ask."""
+    if threading.current_thread() is not threading.main_thread():
         return await run
-    loop, task, terminated = asyncio.get_running_loop(), asyncio.current_task(), list[bool]()
+    loop, task, received = asyncio.get_running_loop(), asyncio.current_task(), list[int]()
+    handled = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
 
-    def terminate() -> None:
-        if task is not None and not terminated:
-            terminated.append(task.cancel())
+    def terminate(number: int) -> None:
+        if number == signal.SIGHUP:
+            _leave_terminal()
+        if task is not None and not received:
+            received.append(number)
+            task.cancel()
 
-    loop.add_signal_handler(signal.SIGTERM, terminate)
+    for number in handled:
+        loop.add_signal_handler(number, terminate, number)
     try:
         return await run
     except asyncio.CancelledError:
-        if terminated:
-            raise Terminated from None
+        if received:
+            raise Terminated(received[0]) from None
         raise
     finally:
-        loop.remove_signal_handler(signal.SIGTERM)
+        for number in handled:
+            loop.remove_signal_handler(number)
+
+
+def _leave_terminal() -> None:
+    """After a hang-up, writing to the terminal, or to a pipe whose reader has ended with it, would raise."""
+    with Path(os.devnull).open("wb") as nowhere:
+        for descriptor in (1, 2):
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                os.dup2(nowhere.fileno(), descriptor)
 
 
 def _run_in_thread(run: Coroutine[Any, Any, T]) -> T:

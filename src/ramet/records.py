@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """The version of the run folder and its checkpoints."""
 
 Row: TypeAlias = dict[str, Any]

@@ -2,19 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 Conflicts: TypeAlias = Iterator[tuple[str, str]]
-
-MASK = "<secret>"
-
-_SECRET_KEY = re.compile(
-    r"((api|access|secret|private).?key|token|secret|password|credentials?|authorization|(?-i:_KEY))$", re.I
-)
 
 
 class Settings(BaseModel):
@@ -59,11 +53,15 @@ class Anchored(str):
         return anchored
 
 
+class Gone(str):
+    """The path of a folder that is known to be gone, and may not be needed."""
+
+
 def folder_of(value: object) -> Path:
     return value.folder if isinstance(value, Anchored) else Path.cwd()
 
 
-def _path(value: object) -> Path:
+def as_path(value: object) -> Path:
     if not isinstance(value, str | Path) or not value:
         raise ValueError(f"should be a path, not {value!r}")
     try:
@@ -75,15 +73,15 @@ def _path(value: object) -> Path:
 
 
 def _file(value: object) -> Path:
-    path = _path(value)
+    path = as_path(value)
     if not path.is_file():
         raise ValueError(f"{path} is a folder, not a file" if path.is_dir() else f"there is no file {path}")
     return path
 
 
 def folder_or_hub_name(value: object) -> str:
-    path = _path(value)
-    if path.is_dir():
+    path = as_path(value)
+    if path.is_dir() or isinstance(value, Gone):
         return str(path)
     if isinstance(value, Path) or str(value).startswith((".", "/", "~")):
         raise ValueError(f"there is no folder {path}")
@@ -128,26 +126,6 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     return function(value)
 
 
-def is_secret(key: object) -> bool:
-    return _SECRET_KEY.search(str(key)) is not None
-
-
-def secrets_in(values: Any) -> set[str]:
-    """The values under the keys that name a secret, for masking other text. A short one would match too much."""
-    leaves = flattened(values)
-    return {
-        value
-        for key, value in leaves
-        if isinstance(value, str) and len(value) > 6 and any(map(is_secret, key.split(".")))
-    }
-
-
-def masked(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, MASK)
-    return text
-
-
 def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping | list) and value:
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
@@ -160,7 +138,7 @@ def unanchored(value: Any) -> Any:
     return map_leaves(value, lambda leaf: str(leaf) if isinstance(leaf, Anchored) else leaf)
 
 
-AnyPath: TypeAlias = Annotated[Path, BeforeValidator(_path)]
+AnyPath: TypeAlias = Annotated[Path, BeforeValidator(as_path)]
 FilePath: TypeAlias = Annotated[Path, BeforeValidator(_file)]
 FolderOrHubName: TypeAlias = Annotated[str, BeforeValidator(folder_or_hub_name)]
 CodeReference: TypeAlias = Annotated[str, BeforeValidator(code_reference)]

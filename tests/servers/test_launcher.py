@@ -16,6 +16,7 @@ from ramet.fleet.launcher import Launcher
 from ramet.fleet.ports import PortRange, reserved
 from ramet.fleet.process import Command
 from ramet.fleet.venvs import needs_of
+from ramet.redaction import hiding
 from support.endpoint import fetch
 from support.project import command, eventually
 
@@ -59,10 +60,11 @@ def test_entries_start_together_in_groups_of_their_own_and_are_logged(tmp_path, 
     # Each waits for all the others, so starting them one by one would never end.
     meet = f"open('{tmp_path}/%d.up' % os.getpgrp(), 'w'); print('key sesame')\n"
     meet += f"while len(os.listdir('{tmp_path}')) < 3: pass"
-    launch(
-        Launcher(tmp_path.parent / f"{tmp_path.name}-logs", startup_timeout_s=20, secrets=["sesame"]),
-        [entry(name, meet) for name in ("a", "b", "c/d")],
-    )
+    with hiding(["sesame"]):
+        launch(
+            Launcher(tmp_path.parent / f"{tmp_path.name}-logs", startup_timeout_s=20),
+            [entry(name, meet) for name in ("a", "b", "c/d")],
+        )
     assert len(list(tmp_path.glob("*.up"))) == 3 and not psutil.Process().children()
     assert (tmp_path.parent / f"{tmp_path.name}-logs" / "c_d.log").read_text().startswith("key <secret>\n")
     assert "(b) key <secret>" in caplog.text and "sesame" not in caplog.text

@@ -149,7 +149,9 @@ class Project:
         return Run(ramet.train(self.config, overrides, quiet=True).run_dir)
 
     def rescore(self, rollouts, *overrides):
-        ramet.rescore(self.config, overrides, rollouts=rollouts, output=self.path / "rescored.jsonl", quiet=True)
+        ramet.rescore(
+            self.config, overrides, rollouts=rollouts, output=self.path / "rescored.jsonl", force=True, quiet=True
+        )
         return read_lines(self.path / "rescored.jsonl")
 
     @contextmanager

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 
-from ramet.cli import evaluating, exporting, restarts, torchrun
-from ramet.cli.run import opened, running, switch_off_telemetry
+from ramet.cli import evaluating, exporting, rescoring, restarts, torchrun
+from ramet.cli.run import opened, running
 from ramet.config.load import ConfigSource
 from ramet.loops import run_async, until_terminated
 from ramet.records import RunResult
@@ -16,7 +16,7 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool = 
 
     `config` is a YAML file, the name of a packaged recipe, or a mapping. `overrides` look like `"dotted.key=value"`.
     Raises `ConfigError` if the config or a file that it names is wrong, and `RunError` if the run fails.
-    Ctrl-C and SIGTERM save a checkpoint, and then raise `KeyboardInterrupt` and `SystemExit`.
+    Ctrl-C, SIGTERM and SIGHUP save a checkpoint, and then raise `KeyboardInterrupt` and `SystemExit`.
     """
     changes = [overrides] if isinstance(overrides, str) else list(overrides)
     with torchrun.joined() as launcher:
@@ -30,7 +30,7 @@ def evaluate(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool
         async with running(config, overrides, "eval", quiet=quiet) as run:
             return await evaluating.evaluate(run)
 
-    return run_async(main())
+    return run_async(until_terminated(main()))
 
 
 def rescore(
@@ -39,15 +39,20 @@ def rescore(
     *,
     rollouts: str | PathLike[str],
     output: str | PathLike[str],
+    force: bool = False,
     quiet: bool = False,
 ) -> int:
-    """Grade saved rollouts, Ramet's or Gym's, with the config's environments, and return how many were written."""
+    """Grade saved rollouts, Ramet's or Gym's, with the config's environments, and return how many were written.
+
+    An `output` that exists is replaced only with `force`.
+    """
 
     async def main() -> int:
         async with opened(config, overrides, "rescore", quiet=quiet) as (inputs, _, stack):
-            return await evaluating.rescore(inputs, Path(rollouts).expanduser(), Path(output).expanduser(), stack)
+            source, target = Path(rollouts).expanduser(), Path(output).expanduser()
+            return await rescoring.rescore(inputs, source, target, stack, force=force)
 
-    return run_async(main())
+    return run_async(until_terminated(main()))
 
 
 def export(
@@ -62,7 +67,5 @@ def export(
 
     A LoRA adapter is merged into its model, unless `adapter` asks for it alone.
     """
-    switch_off_telemetry()
-    return exporting.export(
-        Path(run_dir).expanduser(), Path(output).expanduser(), str(checkpoint), precision, adapter=adapter
-    ).step
+    source, target = Path(run_dir).expanduser(), Path(output).expanduser()
+    return exporting.export(source, target, str(checkpoint), precision, adapter=adapter).step

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from ramet.cli.fingerprints import check_settings
 from ramet.cli.inputs import Inputs
+from ramet.cli.resuming import restored_stream
 from ramet.cli.run import Run, open_folder, opened
 from ramet.config.load import ConfigSource
 from ramet.data.stream import TaskStream
@@ -42,8 +42,8 @@ async def _check(source: ConfigSource, overrides: Iterable[str], *, static: bool
     async with opened(source, overrides, "train", quiet=False) as (inputs, display, _):
         config = inputs.config
         rows, tasks = _survey(inputs.train, config.seed)
-        stream = inputs.stream()
-        steps, checkpoint = planned_steps(config.grpo, stream.limit), _checkpoint_to_resume(inputs, stream)
+        checkpoint, stream = _where_training_starts(inputs)
+        steps = planned_steps(config.grpo, stream.limit)
         logger.info("%s", "\n".join(_plan(inputs, rows, tasks, steps)))
         if checkpoint:
             logger.info("It would resume from %s.", checkpoint.path)
@@ -82,16 +82,15 @@ async def _try(inputs: Inputs, display: Display, tasks: Mapping[str, Sequence[Ta
             shutil.rmtree(path)
 
 
-def _checkpoint_to_resume(inputs: Inputs, stream: TaskStream) -> Checkpoint | None:
+def _where_training_starts(inputs: Inputs) -> tuple[Checkpoint | None, TaskStream]:
     """Raises what `train` would, if the run in `run_dir` cannot go on with this config."""
     config = inputs.config
-    if config.run_dir is None:
-        return None
-    saved = RunFolder(config.run_dir).saved_config()
-    if checkpoint := Checkpoints(config.run_dir, config.checkpointing).latest():
-        check_settings(inputs, saved)
-        stream.restore(checkpoint.state["data"])
-    return checkpoint
+    if config.run_dir is not None:
+        folder = RunFolder(config.run_dir)
+        folder.setups()
+        if checkpoint := Checkpoints(folder.path, config.checkpointing).latest_whole(set_aside=False):
+            return checkpoint, restored_stream(inputs, folder, checkpoint)
+    return None, inputs.stream()
 
 
 def _survey(tables: Sequence[Table], seed: int) -> tuple[Counter[str], dict[str, list[Task]]]:

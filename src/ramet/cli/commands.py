@@ -16,6 +16,7 @@ import typer
 import ramet
 from ramet.cli.allocator import keep_freed_memory
 from ramet.errors import Terminated
+from ramet.files import naming_a_full_disk
 from ramet.garbage import collect_old_garbage_rarely
 from ramet.report.text import server_table
 from ramet.terminal import guard_library_logs, printable
@@ -31,6 +32,7 @@ app = typer.Typer(
 )
 
 ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or a packaged recipe such as quickstart.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="Settings to change, as dotted.key=value.")]
 
 
@@ -78,7 +80,7 @@ def check(
 def train(config: ConfigArgument, overrides: Overrides = None) -> None:
     """Train a model, or resume the run in run_dir."""
     keep_freed_memory()
-    with _exit_codes(resumable=True):
+    with _exit_codes():
         ramet.train(config, overrides or ())
 
 
@@ -87,19 +89,20 @@ def view(
     runs: Annotated[list[Path], typer.Argument(help="Run folders, or folders of runs.")],
     port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes a free one.")] = 0,
     export: Annotated[Path | None, typer.Option(help="Write one HTML file, and serve nothing.")] = None,
+    force: Force = False,
 ) -> None:
     """Show runs' curves, diagnosis and rollouts in a browser."""
     from ramet.cli import viewing
 
     with _exit_codes(), suppress(KeyboardInterrupt):
-        viewing.view(runs, port, export)
+        viewing.view(runs, port, export, force=force)
 
 
 @app.command("eval")
 def evaluate(config: ConfigArgument, overrides: Overrides = None) -> None:
     """Score a model on the validation data, without training."""
     keep_freed_memory()
-    with _exit_codes(resumable=True):
+    with _exit_codes():
         ramet.evaluate(config, overrides or ())
 
 
@@ -109,10 +112,11 @@ def rescore(
     rollouts: Annotated[Path, typer.Option(help="A JSON Lines file of rollouts, Ramet's or Gym's.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write, with a line for each line.")],
     overrides: Overrides = None,
+    force: Force = False,
 ) -> None:
     """Grade saved rollouts again, without loading a model."""
     with _exit_codes():
-        ramet.rescore(config, overrides or (), rollouts=rollouts, output=output)
+        ramet.rescore(config, overrides or (), rollouts=rollouts, output=output, force=force)
 
 
 @app.command()
@@ -124,9 +128,11 @@ def export(
     adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA adapter alone, not merged.")] = False,
 ) -> None:
     """Write a checkpoint as a model folder that is ready to serve."""
+    from ramet.cli import exporting
+
     with _exit_codes():
-        step = ramet.export(run_dir, output, checkpoint=checkpoint, precision=precision, adapter=adapter)
-    print(f"Wrote step {step} to {output} in {precision}.")
+        chosen = exporting.export(run_dir.expanduser(), output.expanduser(), checkpoint, precision, adapter=adapter)
+    print(f"Wrote step {chosen.step} to {output} in {precision}. {chosen.reason}".strip())
 
 
 @app.command()
@@ -168,16 +174,16 @@ def status(
 
 
 @contextmanager
-def _exit_codes(*, resumable: bool = False) -> Iterator[None]:
+def _exit_codes() -> Iterator[None]:
     try:
-        yield
+        with naming_a_full_disk():
+            yield
     except ramet.RametError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, ramet.ConfigError) else 1) from error
     except (KeyboardInterrupt, Terminated) as interrupt:
-        hint = " The same command with the same run_dir resumes from what was saved." if resumable else ""
-        print(f"Interrupted.{hint}", file=sys.stderr)
-        raise typer.Exit(143 if isinstance(interrupt, Terminated) else 130) from interrupt
+        print("Interrupted.", file=sys.stderr)
+        raise typer.Exit(interrupt.status if isinstance(interrupt, Terminated) else 130) from interrupt
 
 
 def main() -> None:

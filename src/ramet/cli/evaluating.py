@@ -3,40 +3,35 @@
 import gc
 import json
 import logging
-import re
-import tempfile
 from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from ramet.cli.fingerprints import named_files
+from ramet.cli.baselines import PLACEMENT, earlier_rollouts
+from ramet.cli.fingerprints import setup_of, whole_fingerprint
 from ramet.cli.hosting import host
 from ramet.cli.inputs import Inputs
 from ramet.cli.reporting import follow_metrics
 from ramet.cli.routes import is_ordered, manager_for, start_models, validation_plan
 from ramet.cli.run import Run
-from ramet.config.saved import as_saved
-from ramet.envs.gym.settings import RUN_KEYS
+from ramet.config.saved import as_runnable
+from ramet.encoding import dumps
 from ramet.errors import ConfigError, RunError
 from ramet.evaluation.comparison import compare
-from ramet.evaluation.gym_output import check_writable, gym_paths, write_gym_files
-from ramet.evaluation.rescoring import Rescorer
+from ramet.evaluation.gym_output import gym_paths, write_gym_files
 from ramet.evaluation.resuming import FinishedGroups
+from ramet.files import check_output, replace_file
 from ramet.loop.checkpoints import Checkpoints
 from ramet.loop.outages import Outages
 from ramet.loop.run_folder import RunFolder
+from ramet.loop.setups import Setup
 from ramet.loop.validation import Plan, Validator
 from ramet.loop.watchdog import Watchdog
 from ramet.records import Metrics, RunResult
-from ramet.report.commentary import Commentary
-from ramet.report.text import comparison_summary, shaping_summary
+from ramet.report.text import comparison_summary
 from ramet.settings import flattened
 
 logger = logging.getLogger(__name__)
-
-_WHERE = "|".join([*RUN_KEYS, "ray_head_node_address", "placement_strategy", r"shards\.\d+\.(replicas|actor_.pus)"])
-_PLACEMENT = re.compile(rf"nemo_gym\.({_WHERE})(\.\d+)?")
 
 
 async def evaluate(run: Run) -> RunResult:
@@ -50,7 +45,8 @@ async def evaluate(run: Run) -> RunResult:
     if settings.gym_output:
         sources = [*(table.source for tables in plan.sets.values() for table in tables), *(config.data.train or ())]
         for path in gym_paths(settings.gym_output):
-            check_writable(path, "eval.gym_output", (file for source in sources for file in source.files))
+            files = (file for source in sources for file in source.files)
+            check_output(path, "eval.gym_output", files, unless=None if settings.overwrite else "eval.overwrite=true")
     await host(run.inputs, run.folder.path, run.stack, ordered=plan.ordered)
     baseline = await _baseline(run, plan, settings.baseline) if settings.baseline else None
     metrics = await _evaluate(run, plan, config.policy.model_name, run.folder)
@@ -61,7 +57,7 @@ async def evaluate(run: Run) -> RunResult:
         logger.info("The rollouts are also in %s, in Gym's form.", settings.gym_output)
     if baseline:
         comparison = compare(rollouts, baseline)
-        (run.folder.path / "comparison.json").write_text(json.dumps(comparison, indent=1), encoding="utf-8")
+        replace_file(run.folder.path / "comparison.json", json.dumps(comparison, indent=1).encode())
         logger.info("Beside %s:\n%s", settings.baseline, comparison_summary(comparison))
         metrics = metrics | {f"comparison/{name}": value for name, value in comparison["all"].items()}
     return RunResult(run.folder.path, 0, metrics, None)
@@ -81,9 +77,7 @@ async def _baseline(run: Run, plan: Plan, baseline: str) -> Path:
     if earlier.path == run.folder.path:
         raise ConfigError("eval.baseline: is this evaluation's own run_dir")
     if (earlier.path / "rollouts").is_dir() and earlier.saved_config():
-        if latest := max(earlier.path.glob("rollouts/validation_*.jsonl"), default=None):
-            return latest
-        raise ConfigError(f"eval.baseline: the run in {earlier.path} holds no validation")
+        return earlier_rollouts(run.inputs, earlier)
     if "/" in baseline and earlier.path.parent.is_dir() and not earlier.path.exists():
         raise ConfigError(f"eval.baseline: there is no folder {baseline}")
     if run.inputs.config.policy.generation.vllm_cfg.urls:
@@ -96,19 +90,21 @@ async def _baseline(run: Run, plan: Plan, baseline: str) -> Path:
 
 async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep: bool = False) -> Metrics:
     """Resumes an evaluation with the same config that did not finish. With `keep`, also one that did."""
-    config = as_saved(run.inputs.config)
-    config["policy"]["model_name"] = model
     async with AsyncExitStack() as stack:
         stack.callback(gc.collect)
         run.display.working(f"loading {model}")
         models = await start_models(run.inputs, model, stack, ordered=plan.ordered)
         manager = manager_for(run.inputs, stack, models, ordered=plan.ordered)
-        before = folder.saved_config()
-        same = before and _decisive(before) == _decisive(config) and not _files_changed(config, folder)
-        if same and (keep or not _finished(folder)):
-            folder.resume(config, 0, {"metrics.jsonl": 0, "ledger.jsonl": 0})
+        setup, config = setup_of(run.inputs, model), as_runnable(run.inputs.config)
+        setup.fingerprints["the model's files"] = whole_fingerprint(model)
+        if folder is not run.folder:
+            config["policy"]["model_name"] = model
+        is_same = [_decisive(each) for each in folder.setups()[-1:]] == [_decisive(setup)]
+        if is_same and (keep or not _finished(folder)):
+            folder.rewind(0, {"metrics.jsonl": 0, "ledger.jsonl": 0}, keep=False)
+            folder.describe(config, [setup])
         else:
-            folder.start(config)
+            folder.start(config, setup)
         folder.write_tokenizer(run.inputs.tokenizer)
         (folder.path / "rollouts").mkdir(exist_ok=True)
         earlier = stack.enter_context(closing(FinishedGroups(folder.rollouts_path("validation", 0), plan.count)))
@@ -144,37 +140,18 @@ def _reference_folders(run: Run, model: str) -> list[Path]:
     return [folder.parent for folder in Path(model).parents[1:2] if folder.name == "checkpoints"]
 
 
-def _files_changed(config: dict[str, Any], folder: RunFolder) -> bool:
-    """Whether a file of code or a template is newer than the evaluation, whose rewards it then no longer gives."""
-    return any(file.stat().st_mtime > (folder.path / "config.yaml").stat().st_mtime for file in named_files(config))
-
-
 def _finished(folder: RunFolder) -> bool:
     return (path := folder.path / "metrics.jsonl").exists() and path.stat().st_size > 0
 
 
-def _decisive(config: dict[str, Any]) -> object:
-    """The settings that decide a rollout and its reward. Rows are compared one by one."""
-    generation = config["policy"]["generation"] | dict.fromkeys(
-        ("base_url", "max_connections", "request_timeout_s", "vllm_cfg")
-    )
+def _decisive(setup: Setup) -> bytes:
+    """All that decides a rollout and its reward. Rows are compared one by one."""
+    config = setup.config
+    generation = config["policy"]["generation"] | dict.fromkeys(("max_connections", "request_timeout_s", "api_key"))
+    generation["vllm_cfg"] = generation["vllm_cfg"].get("urls")
     sections = [config[key] for key in ("seed", "judges", "grpo", "data")]
-    sections.append([(key, value) for key, value in flattened(config["env"]) if not _PLACEMENT.fullmatch(key)])
+    sections.append([(key, value) for key, value in flattened(config["env"], "env") if not PLACEMENT.fullmatch(key)])
     # A judge compares with the baseline's answers.
-    return sections, config["policy"] | {"generation": generation}, config["judges"] and config["eval"]["baseline"]
-
-
-async def rescore(inputs: Inputs, source: Path, output: Path, stack: AsyncExitStack) -> int:
-    tables = [*inputs.train, *(table for tables in inputs.validation.values() for table in tables)]
-    check_writable(output, "the output", [source, *(file for table in tables for file in table.source.files)])
-    await host(inputs, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack, ordered=False)
-    result = await Rescorer(manager_for(inputs, stack, None), inputs.names, tables).run(source, output)
-    logger.info("Wrote %d rollouts to %s; the reward of %d has changed.", result.lines, output, result.changed)
-    if result.unscored < result.lines:
-        logger.info("%s", shaping_summary(result.metrics))
-        Commentary(as_saved(inputs.config), [{"split": "validation", "step": 0, **result.metrics}]).conclude()
-    if result.unscored == result.lines:
-        raise RunError(f"no rollout could be scored. The first: {result.first_error}")
-    if result.unscored:
-        logger.warning("%d rollouts are not scored. The first: %s.", result.unscored, result.first_error)
-    return result.lines
+    sections += [config["policy"] | {"generation": generation}, config["judges"] and config["eval"]["baseline"]]
+    files = {name: value for name, value in setup.fingerprints.items() if not name.startswith("the validation set")}
+    return dumps([sections, files])

@@ -2,9 +2,11 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from ramet.cli.run import switch_off_telemetry
 from ramet.errors import ConfigError
+from ramet.files import naming_a_full_disk
 from ramet.loop.checkpoints import Checkpoint, Checkpoints
 from ramet.loop.run_folder import RunFolder
 from ramet.loop.settings import CheckpointSettings
@@ -12,13 +14,21 @@ from ramet.loop.settings import CheckpointSettings
 _PRECISIONS = ("float32", "bfloat16", "float16")
 
 
-def export(run_dir: Path, output: Path, which: str, precision: str, *, adapter: bool) -> Checkpoint:
+class Exported(NamedTuple):
+    step: int
+    reason: str
+    """Why that step, if it was left to Ramet."""
+
+
+def export(run_dir: Path, output: Path, which: str, precision: str, *, adapter: bool) -> Exported:
+    switch_off_telemetry()
     if precision not in _PRECISIONS:
         raise ConfigError(f"the precision should be one of {', '.join(_PRECISIONS)}, not {precision!r}")
     config = RunFolder(run_dir).saved_config()
     if config is None:
         raise ConfigError(f"{run_dir} is not a run folder")
-    checkpoint = _choose(run_dir, config, which)
+    checkpoints = Checkpoints(run_dir, CheckpointSettings.model_validate(config["checkpointing"]))
+    checkpoint = _choose(checkpoints, run_dir, which)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ConfigError(f"{output} exists already, and would be overwritten")
 
@@ -32,7 +42,7 @@ def export(run_dir: Path, output: Path, which: str, precision: str, *, adapter: 
 
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
+        with naming_a_full_disk(), tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
             if adapter:
                 write_adapter(checkpoint, config["policy"], Path(scratch, "model"))
             else:
@@ -40,14 +50,27 @@ def export(run_dir: Path, output: Path, which: str, precision: str, *, adapter: 
             Path(scratch, "model").replace(output)
     except OSError as error:
         raise ConfigError(f"cannot write to {output}: {error.strerror}") from error
-    return checkpoint
+    return Exported(checkpoint.step, _why_best(checkpoints, checkpoint) if which == "best" else "")
 
 
-def _choose(run_dir: Path, config: dict[str, Any], which: str) -> Checkpoint:
-    checkpoints = Checkpoints(run_dir, CheckpointSettings.model_validate(config["checkpointing"]))
+def _choose(checkpoints: Checkpoints, run_dir: Path, which: str) -> Checkpoint:
     if not (saved := checkpoints.all()):
         raise ConfigError(f"{run_dir} holds no checkpoint")
     choices = {"best": checkpoints.ranked()[0], "latest": saved[-1]} | {str(each.step): each for each in saved}
     if (checkpoint := choices.get(which.removeprefix("step_"))) is None:
         raise ConfigError(f"{run_dir} has no checkpoint {which!r}; choose from {', '.join(choices)}")
+    if problem := checkpoint.damage(optimizer=False):
+        raise ConfigError(f"{checkpoint.path} is damaged: {problem}. Name another with --checkpoint")
     return checkpoint
+
+
+def _why_best(checkpoints: Checkpoints, best: Checkpoint) -> str:
+    name, saved = checkpoints.settings.metric_name, checkpoints.all()
+    values = {each.step: checkpoints.metric(each) for each in saved}
+    if values[best.step] is None:
+        return f"It is the latest checkpoint, and none has {name or 'a metric'} to rank it by."
+    known = ", ".join(f"{value:.3g} at step {step}" for step, value in values.items() if value is not None)
+    reason = f"It has the best {name}: {known}."
+    if values[saved[-1].step] is None:
+        reason += f" The latest, of step {saved[-1].step}, has none; --checkpoint latest takes it."
+    return reason

@@ -1,23 +1,22 @@
-"""Notices what has changed between a checkpoint and the run that resumes it, in the config or behind its paths."""
+"""Fingerprints of what lies behind a config's paths: code, templates, validation rows and models."""
 
-import logging
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ramet.cli.inputs import Inputs
+from ramet.cli.model_folders import folder_of_model
 from ramet.config.saved import as_saved
-from ramet.errors import ConfigError
+from ramet.loop.setups import Setup
 from ramet.settings import flattened
-
-logger = logging.getLogger(__name__)
 
 MODEL = "the starting model"
 
 _PROBES, _PROBE_BYTES = 256, 4096
 _TEMPLATE_KEYS = (".prompt_file", ".prompt_template")
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
 
 
 def named_files(config: Mapping[str, Any]) -> list[Path]:
@@ -30,17 +29,43 @@ def named_files(config: Mapping[str, Any]) -> list[Path]:
     return sorted(filter(os.path.isfile, paths))
 
 
-def fingerprints(inputs: Inputs, model_folder: Path | None) -> dict[str, str]:
-    found = {str(path): zlib.crc32(path.read_bytes()) for path in named_files(as_saved(inputs.config))}
+def file_fingerprint(path: Path) -> str:
+    return f"{zlib.crc32(path.read_bytes()):08x}"
+
+
+def setup_of(inputs: Inputs, model: str) -> Setup:
+    """The model must be on this machine by now, if it ever will be."""
+    config = as_saved(inputs.config)
+    config["policy"]["model_name"] = model
+    found = {str(path): file_fingerprint(path) for path in named_files(config)}
     for name, tables in inputs.validation.items():
-        found[f"the validation set {name!r}"] = zlib.crc32(repr([table.checksum for table in tables]).encode())
-    model = model_fingerprint(model_folder)
-    return {name: f"{value:08x}" for name, value in found.items()} | ({MODEL: model} if model else {})
+        checksums = repr([table.checksum for table in tables])
+        found[f"the validation set {name!r}"] = f"{zlib.crc32(checksums.encode()):08x}"
+    for name, judge in inputs.config.judges.items():
+        if judge.calls_a_model and judge.base_url is None and not judge.is_policy:
+            found[judge_key(name)] = whole_fingerprint(str(judge.model))
+    weights = model_fingerprint(folder_of_model(model))
+    return Setup(config, found | ({MODEL: weights} if weights else {}))
+
+
+def judge_key(name: str) -> str:
+    return f"the model of the judge {name!r}"
 
 
 def model_fingerprint(folder: Path | None) -> str | None:
+    """Of the weights alone."""
     files = sorted(folder.glob("*.safetensors")) if folder else []
-    return f"{zlib.crc32(b''.join(probe for path in files for probe in _probes(path))):08x}" if files else None
+    return _probed(files) if files else None
+
+
+def whole_fingerprint(model: str) -> str:
+    """With its tokenizer, template and configs."""
+    folder = folder_of_model(model)
+    return _probed(sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES) if folder else [])
+
+
+def _probed(files: Iterable[Path]) -> str:
+    return f"{zlib.crc32(b''.join(probe for path in files for probe in _probes(path))):08x}"
 
 
 def _probes(path: Path) -> Iterator[bytes]:
@@ -50,30 +75,3 @@ def _probes(path: Path) -> Iterator[bytes]:
         for offset in range(0, size, max(_PROBE_BYTES, size // _PROBES)):
             file.seek(offset)
             yield file.read(_PROBE_BYTES)
-
-
-def check_settings(inputs: Inputs, saved: Mapping[str, Any] | None) -> None:
-    now = dict(flattened(as_saved(inputs.config)))
-    before = dict(flattened(saved)) if saved else now
-    if (model := before["policy.model_name"]) != now["policy.model_name"]:
-        raise ConfigError(
-            f"policy.model_name: {inputs.config.run_dir} holds a checkpoint of {model}, and training there would "
-            "resume it. Use another run_dir for another model"
-        )
-    for key in dict.fromkeys([*now, *before]):
-        old, new = before.get(key), now.get(key)
-        if key.startswith("policy.lora") and old != new:
-            raise ConfigError(f"{key}: was {old} when the checkpoint was made. Undo that, or use another run_dir")
-        if key != "run_dir" and old != new and (old or new or (key in before and key in now)):
-            logger.info("%s has changed from %s to %s.", key, old, new)
-
-
-def check_files(before: Mapping[str, str], now: Mapping[str, str], *, needs_start: bool) -> None:
-    for name in (name for name in before if now.get(name, before[name]) != before[name]):
-        if name == MODEL and needs_start:
-            raise ConfigError(
-                "policy.model_name: its weights have changed since the run began, so the KL term or the adapter would "
-                "rest on another model. Restore them, or start a new run_dir from a checkpoint"
-            )
-        effect = "the run goes on from its own weights" if name == MODEL else "results may not be comparable"
-        logger.warning("Since the checkpoint, %s has changed; %s.", name, effect)

@@ -13,12 +13,13 @@ from ramet.encoding import dumps
 from ramet.envs.gym.agent import Strangers
 from ramet.envs.gym.launching import launcher_for, log_dir_of
 from ramet.envs.services import Hosted, Services
+from ramet.errors import RunError
+from ramet.files import replace_file
 from ramet.fleet.launcher import Server
 from ramet.gateway.server import Gateway
-from ramet.loop.run_folder import replace_file
 from ramet.loops import all_of
+from ramet.redaction import masked_config
 from ramet.serving.head import instance
-from ramet.settings import secrets_in
 from ramet.web.server import LOOPBACK
 
 logger = logging.getLogger(__name__)
@@ -42,8 +43,7 @@ async def host(inputs: Inputs, folder: Path, stack: AsyncExitStack, *, ordered: 
         logger.info("Starting %s.", ", ".join(entry.name for entry in entries))
     # Gym's keys for ports and venvs hold for every server of the run.
     variables = inputs.gym.config.variables if inputs.gym else {}
-    hidden = secrets_in([inputs.gym.values() if inputs.gym else {}, inputs.config.model_dump()])
-    launcher = launcher_for(variables, log_dir_of(variables, folder / "logs"), hidden, inputs.fleet)
+    launcher = launcher_for(variables, log_dir_of(variables, folder / "logs"), inputs.fleet)
     servers = await stack.enter_async_context(launcher.running(entries))
     services = Services(gateway, url, {name: server.url for name, server in servers.items()}, ordered, inputs.fleet)
     for each in hosted:
@@ -51,8 +51,8 @@ async def host(inputs: Inputs, folder: Path, stack: AsyncExitStack, *, ordered: 
 
     def list_servers(*restarted: Server) -> None:
         servers.update({server.name: server for server in restarted})
-        with suppress(OSError):
-            replace_file(folder / SERVERS_FILE, dumps(list(_listing(inputs, url, servers))))
+        with suppress(RunError):
+            replace_file(folder / SERVERS_FILE, dumps(masked_config(list(_listing(inputs, url, servers)))))
 
     stack.callback((folder / SERVERS_FILE).unlink, missing_ok=True)
     inputs.fleet.on_restart = list_servers

@@ -1,5 +1,6 @@
 """Everything about a run that can be checked without a model: config, environments and data."""
 
+import logging
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from ramet.cli import verifiers
 from ramet.cli.shards import Shards
 from ramet.config.schema import Config
+from ramet.data.overlap import overlapping_rows
 from ramet.data.settings import SourceSettings
 from ramet.data.stream import TaskStream
 from ramet.data.table import Table
@@ -19,6 +21,8 @@ from ramet.fleet.launcher import Fleet
 from ramet.judges.base import ComparisonStrategy
 from ramet.records import Row
 from ramet.rewards.shaping.lengths import LengthPenalty
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -56,11 +60,25 @@ class Inputs:
     def tables(self) -> list[Table]:
         return [*self.train, *(table for tables in self.validation.values() for table in tables)]
 
-    def stream(self) -> TaskStream:
-        config = self.config
-        return TaskStream(
-            self.train, seed=config.seed, shuffle=config.data.shuffle, max_epochs=config.grpo.max_num_epochs
+    def stream(self, state: dict[str, Any] | None = None) -> TaskStream:
+        """Without the rows that validation has too. One that goes on from a `state` keeps the rows that it had."""
+        config, validation = self.config, [table for tables in self.validation.values() for table in tables]
+        overlaps = [overlapping_rows(table, validation) for table in self.train]
+        left_out, epochs = state.get("left_out", ()) if state else overlaps, config.grpo.max_num_epochs
+        stream = TaskStream(
+            self.train, seed=config.seed, shuffle=config.data.shuffle, max_epochs=epochs, left_out=left_out
         )
+        if state:
+            stream.restore(state)
+        for table, overlap, omitted in zip(self.train, overlaps, stream.left_out, strict=True):
+            name, trained = table.source.name, len(set(overlap) - set(omitted))
+            if omitted:
+                logger.info(
+                    "%d rows of %s are left out of training, as validation has their prompts.", len(omitted), name
+                )
+            if trained:
+                logger.warning("Validation has the prompts of %d rows of %s, which this run trains on.", trained, name)
+        return stream
 
     def offers_tools(self, name: str) -> bool:
         """As far as is known before it runs. An agent or a server may bring more."""

@@ -30,8 +30,9 @@ from ramet.fleet.placement import LocalPlacement, Placement, RayRequest, Slot, o
 from ramet.fleet.process import Output
 from ramet.fleet.ray_job import NotPlaced
 from ramet.gateway.server import Gateway
+from ramet.redaction import hidden
 from ramet.serving.instance import RUN_TOKEN_VARIABLE, RUN_VARIABLE
-from ramet.settings import secrets_in, unanchored
+from ramet.settings import unanchored
 from ramet.web.client import raise_file_limit, within_file_limit
 from ramet.web.server import serving
 
@@ -78,17 +79,16 @@ async def start(opened: Shards, cluster: Cluster, site: Site, stack: AsyncExitSt
     blueprints, timeouts = {}, (opened.settings.startup_timeout_s, opened.settings.silence_timeout_s)
     for shard in opened.shards:
         contents = _contents(shard, site.config, len(slots))
-        hidden = secrets_in([site.config.model_dump(), shard.gym.values() if shard.gym else {}])
         job = _this_process() | {
             "contents": contents.model_dump(mode="json"),
-            "secrets": list(hidden),
+            "secrets": hidden(),
             "gateway_url": gateway_url,
             "silence_timeout_s": opened.settings.silence_timeout_s,
         }
         for label in shard.plan.labels:
             log_dir = log_dir_of(shard.plan.config_of(label), site.log_dir / label)
             blueprints[label] = Blueprint(
-                job, partial(run, label), partial(parts, shard, contents), services, log_dir, hidden, *timeouts
+                job, partial(run, label), partial(parts, shard, contents), services, log_dir, *timeouts
             )
     await stack.enter_async_context(cluster.running(blueprints))
 

@@ -32,7 +32,6 @@ from ramet.model.loading import load_module, load_policy, load_skeleton, pick_de
 from ramet.model.lora import base_of
 from ramet.model.policy import Policy
 from ramet.model.source import PolicySource, Source
-from ramet.settings import secrets_in
 from ramet.web.server import LOOPBACK
 
 logger = logging.getLogger(__name__)
@@ -119,7 +118,7 @@ async def _sharded(run: Run, job: Job) -> Learning:
     module = load_skeleton(job.model.model_name)
     check_fit(module, settings)
     names = [f"rank{rank}" for rank in range(settings.world_size)]
-    logs, hidden, variables = run.folder.path / "logs", secrets_in(config.model_dump()), _variables(config)
+    logs, variables = run.folder.path / "logs", _variables(config)
     placement: Placement = LocalPlacement(dict.fromkeys(names, Slot(0, 0)))
     if is_on_ray := bool(config.cluster.ray_address and not torchrun):
         slots = dict.fromkeys(names, Slot(1, int(job.model.device != "cpu")))
@@ -132,7 +131,7 @@ async def _sharded(run: Run, job: Job) -> Learning:
         if torchrun:
             torchrun.announce(ticket.written())
         own = {TICKET_VARIABLE: replace(ticket, rank=rank, gpu=0 if is_on_ray else rank).written()}
-        output = Output(names[rank], log_file(logs, names[rank]), hidden, quiet=True)
+        output = Output(names[rank], log_file(logs, names[rank]), quiet=True)
         return await placement.run(names[rank], "ramet.learner.sharded.rank", variables | own, output)
 
     host = torchrun.host if torchrun else placement.address

@@ -4,6 +4,7 @@ import logging
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ramet.cli import vllm
@@ -53,7 +54,7 @@ async def load_trainable_model(run: Run, resumed: Checkpoint | None, steps: int,
     if generation.backend == "vllm_http":
         publisher = vllm.open_publisher(config, learning.source, tokenizer, stack)
         end_ids = declared_end_ids(learning.module, tokenizer)
-        engine = await vllm.open_engine(config, settings.model_name, length, end_ids, publisher, stack)
+        engine = await vllm.open_engine(config, _served_model(settings, weights), length, end_ids, publisher, stack)
     elif learning.policy and config.shares_weights:
         engine = _engine(learning.policy, generation, tokenizer, length, plan.engine)
     else:
@@ -99,6 +100,13 @@ def load_judge(name: str, device: str, stack: AsyncExitStack) -> ChatModel:
     chat = judge_format(name, tokenizer)
     engine = _engine(policy, generation, tokenizer, length, JUDGE_MEMORY if is_gpu(policy.network.device) else None)
     return TokenModel(Gate(engine, None), chat, generation, length, len(tokenizer))
+
+
+def _served_model(settings: PolicySettings, weights: str) -> str:
+    """What a server starts on. It is then given the present weights, so a resumed run can do without its start."""
+    start = Path(settings.model_name)
+    is_gone = start.is_absolute() and not any(start.glob("*.safetensors"))
+    return weights if is_gone and not settings.lora else settings.model_name
 
 
 def _prepare(inputs: Inputs, weights: str) -> tuple[Any, Formats, int]:

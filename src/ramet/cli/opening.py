@@ -9,7 +9,7 @@ from functools import partial
 from ramet.cli import verifiers
 from ramet.cli.inputs import Inputs
 from ramet.cli.shards import Shards, open_shards
-from ramet.config.load import ConfigSource, read_config
+from ramet.config.load import ConfigSource, read_config, secrets_of
 from ramet.config.schema import Mode
 from ramet.data.settings import DEFAULT_SET, SourceSettings
 from ramet.data.table import Table
@@ -19,8 +19,9 @@ from ramet.envs.loading import EnvironmentLoader, blaming
 from ramet.envs.shards.cluster import Cluster, ShardedEnvironment
 from ramet.envs.shards.plan import SHARDING_KEYS, plan
 from ramet.envs.shards.routing import Dispatcher
-from ramet.errors import ConfigError, ShardConfigError
+from ramet.errors import ConfigError, ShardConfigError, masking_errors
 from ramet.judges.settings import KINDS
+from ramet.redaction import secrets_in
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +47,11 @@ async def open_inputs(source: ConfigSource, overrides: Iterable[str], mode: Mode
     config, found = read_config(source, overrides, mode)
     if config is None:
         raise ConfigError(*found)
+    stack.enter_context(masking_errors(secrets_of(config)))
     inputs, problems = Inputs(config), _Problems(found)
     loader = EnvironmentLoader(stack)
     all_known = await _open_environments(inputs, problems, loader, stack)
+    stack.enter_context(masking_errors(secrets_in([gym.values() for gym in inputs.gyms])))
     _open_strategies(inputs, problems, loader, stack)
     if all_known and problems.sound("env.nemo_gym"):
         problems += _unknown_names(inputs)

@@ -1,9 +1,11 @@
 """What every command sets up first: checked inputs, a display, and for a run its locked folder and log."""
 
+import asyncio
 import logging
 import os
+import shlex
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
@@ -17,8 +19,10 @@ from ramet.cli.torchrun import Torchrun
 from ramet.config.load import ConfigSource, name_of
 from ramet.config.schema import Mode
 from ramet.errors import RametError, RunError, describe
+from ramet.files import naming_a_full_disk
 from ramet.loop.run_folder import RunFolder
 from ramet.report.display import Display
+from ramet.terminal import without_secrets
 
 logger = logging.getLogger("ramet")
 
@@ -34,6 +38,8 @@ class Run:
     started: float
     """By `time.monotonic`."""
     torchrun: Torchrun | None = None
+    command: str = ""
+    """The one that goes on in this folder."""
 
 
 def switch_off_telemetry() -> None:
@@ -48,6 +54,7 @@ async def opened(
     switch_off_telemetry()
     display = Display(Console(quiet=quiet, highlight=False))
     async with AsyncExitStack() as stack:
+        stack.enter_context(naming_a_full_disk())
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.INFO)
         stack.enter_context(display.showing(panel=mode in ("train", "eval")))
@@ -70,11 +77,24 @@ async def running(
 ) -> AsyncIterator[Run]:
     """A run that comes `after` another has its folder, and what is left of its time."""
     started = after.started if after else time.monotonic()
+    overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     async with opened(source, overrides, mode, quiet=quiet) as (inputs, display, stack):
         path = after.folder.path if after else inputs.config.run_dir or _new_run_dir(name_of(source))
         folder = open_folder(path, inputs, stack)
         logger.info("Run folder: %s", folder.path)
-        yield Run(inputs, folder, display, stack, started, torchrun)
+        run = Run(inputs, folder, display, stack, started, torchrun, _command(mode, source, overrides, folder))
+        try:
+            yield run
+        except asyncio.CancelledError:
+            logger.info("To go on from what was saved: %s", run.command)
+            raise
+
+
+def _command(mode: Mode, source: ConfigSource, overrides: Iterable[str], folder: RunFolder) -> str:
+    if isinstance(source, Mapping):
+        return shlex.join(["ramet", mode, str(folder.path / "config.yaml")])
+    kept = [override for override in overrides if not override.startswith("run_dir=")]
+    return shlex.join(["ramet", mode, str(source), *kept, f"run_dir={folder.path}"])
 
 
 def open_folder(path: Path, inputs: Inputs, stack: AsyncExitStack) -> RunFolder:
@@ -103,6 +123,7 @@ def _logging_to(path: Path) -> Iterator[None]:
     path.parent.mkdir(exist_ok=True)
     handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.addFilter(without_secrets)
     logger.addHandler(handler)
     try:
         yield

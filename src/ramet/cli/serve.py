@@ -106,7 +106,9 @@ async def serve(inputs: Inputs, address: str, port: int, stack: AsyncExitStack) 
         logger.info("%s: %s", each["process_name"], each["url"])
     logger.info("Ready. The head server is at %s", head)
     stopped = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     await stopped.wait()
 
 

@@ -4,19 +4,20 @@ import logging
 import shlex
 from contextlib import AsyncExitStack
 
-from ramet.cli.fingerprints import MODEL, check_files, check_settings, fingerprints
+from ramet.cli.fingerprints import MODEL, setup_of
 from ramet.cli.hosting import host
 from ramet.cli.learning import check_launch
 from ramet.cli.local_model import TrainableModel, load_trainable_model
-from ramet.cli.model_folders import folder_of_model
 from ramet.cli.reporting import follow_metrics
+from ramet.cli.resuming import restored_stream
 from ramet.cli.routes import is_ordered, manager_for, validation_plan
 from ramet.cli.run import Run
-from ramet.config.saved import as_saved
+from ramet.config.saved import as_runnable
 from ramet.data.stream import TaskStream
 from ramet.loop.checkpoints import Checkpoint, Checkpoints
 from ramet.loop.collector import Collector
 from ramet.loop.outages import Outages
+from ramet.loop.setups import Setup, continued
 from ramet.loop.time_limit import TimeLimit
 from ramet.loop.trainer import Trainer, planned_steps
 from ramet.loop.validation import Validator
@@ -31,20 +32,26 @@ async def train(run: Run) -> RunResult:
     config = run.inputs.config
     check_launch(run)
     checkpoints = Checkpoints(run.folder.path, config.checkpointing)
-    stream = run.inputs.stream()
-    if resumed := checkpoints.latest():
-        logger.info("Resuming from %s.", resumed.path)
-        check_settings(run.inputs, run.folder.saved_config())
-        stream.restore(resumed.state["data"])
-        needs_start = config.loss_fn.reference_policy_kl_penalty > 0 or config.policy.lora is not None
-        check_files(resumed.state["fingerprints"], _fingerprints(run, None), needs_start=needs_start)
-
-    trainer, watchdog = await _assemble(run, stream, checkpoints, resumed)
+    resumed = checkpoints.latest_whole(set_aside=True)
+    stream = restored_stream(run.inputs, run.folder, resumed) if resumed else run.inputs.stream()
+    has_steps_left = True
     if resumed:
-        trainer.restore(resumed.state)
-        run.folder.resume(as_saved(config), resumed.step, resumed.state["record_sizes"])
+        checkpoints.point_adapters_at(config.policy.model_name)
+        validation = resumed.state["metrics"].get("val")
+        has_steps_left = not (stream.exhausted or config.grpo.stops_at(resumed.step, validation or {}))
+        owes_validation = run.inputs.validation and not validation and config.grpo.validates(resumed.step, is_last=True)
+        if not has_steps_left and not owes_validation:
+            return _finished_before(run, resumed)
+        logger.info("Resuming from %s.", resumed.path)
+
+    trainer, watchdog, setup = await _assemble(run, stream, checkpoints, resumed)
+    if resumed is None:
+        run.folder.start(as_runnable(config), setup)
     else:
-        run.folder.start(as_saved(config))
+        trainer.restore(resumed.state)
+        run.folder.rewind(resumed.step, resumed.state["record_sizes"])
+        if has_steps_left:
+            run.folder.describe(as_runnable(config), continued(run.folder.setups() or [setup], resumed.step, setup))
     run.folder.write_tokenizer(run.inputs.tokenizer)
     commentary = follow_metrics(run, resumed.step + 1 if resumed else 0)
     try:
@@ -82,7 +89,7 @@ def _is_ordered(run: Run) -> bool:
 
 async def _assemble(
     run: Run, stream: TaskStream, checkpoints: Checkpoints, resumed: Checkpoint | None
-) -> tuple[Trainer, Watchdog]:
+) -> tuple[Trainer, Watchdog, Setup]:
     config, grpo = run.inputs.config, run.inputs.config.grpo
     steps = planned_steps(grpo, stream.limit)
     if steps < grpo.max_num_steps and grpo.changed("max_num_steps"):
@@ -90,6 +97,7 @@ async def _assemble(
     model, manager, watchdog = await open_parts(run, resumed, steps)
     plan, budget = validation_plan(run.inputs, ordered=_is_ordered(run)), config.checkpointing.budget_s
     outages = Outages(manager, watchdog)
+    setup = _setup(run, resumed)
     trainer = Trainer(
         settings=grpo,
         loss=config.loss,
@@ -101,21 +109,32 @@ async def _assemble(
         checkpoints=checkpoints,
         observer=watchdog,
         time_limit=TimeLimit(None if budget is None else run.started + budget),
-        fingerprints=_fingerprints(run, resumed),
+        fingerprints=setup.fingerprints,
     )
-    return trainer, watchdog
+    return trainer, watchdog, setup
 
 
-def _fingerprints(run: Run, resumed: Checkpoint | None) -> dict[str, str]:
-    """The starting model's stays what it was when the run began."""
-    before = resumed.state["fingerprints"] if resumed else {}
-    now = fingerprints(run.inputs, folder_of_model(run.inputs.config.policy.model_name))
-    return now | {name: value for name, value in before.items() if name == MODEL}
+def _setup(run: Run, resumed: Checkpoint | None) -> Setup:
+    """The starting model's fingerprint stays what it was when the run began."""
+    setup = setup_of(run.inputs, run.inputs.config.policy.model_name)
+    if resumed and MODEL in resumed.state["fingerprints"]:
+        setup.fingerprints[MODEL] = resumed.state["fingerprints"][MODEL]
+    return setup
+
+
+def _finished_before(run: Run, checkpoint: Checkpoint) -> RunResult:
+    logger.info(
+        "The run has finished, at step %d, and stays as it is. To go on, raise grpo.max_num_steps or "
+        "grpo.max_num_epochs; to try other settings, use another run_dir.",
+        checkpoint.step,
+    )
+    logger.info("The model is saved in %s", checkpoint.model_dir)
+    return RunResult(run.folder.path, checkpoint.step, checkpoint.state["metrics"].get("val"), checkpoint.model_dir)
 
 
 def _conclude(run: Run, trainer: Trainer) -> RunResult:
     if trainer.time_limit.reached:
-        logger.info("The time of checkpointing.checkpoint_must_save_by is up. The same command goes on from here.")
+        logger.info("The time of checkpointing.checkpoint_must_save_by is up. To go on from here: %s", run.command)
     outcomes, drawn = trainer.health.outcomes, trainer.collector.stream.drawn
     terms = " + ".join(f"{outcomes[outcome]} {outcome}" for outcome in Outcome if outcomes[outcome]) or "0"
     if outcomes.total() == drawn:

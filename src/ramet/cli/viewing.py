@@ -4,6 +4,7 @@ import asyncio
 from pathlib import Path
 
 from ramet.errors import ConfigError
+from ramet.files import check_output, replace_file
 from ramet.loops import run_async
 from ramet.report.viewer import export as exporting
 from ramet.report.viewer.runs import Runs
@@ -11,13 +12,13 @@ from ramet.report.viewer.server import serving
 from ramet.terminal import printable
 
 
-def view(runs: list[Path], port: int, export: Path | None) -> None:
+def view(runs: list[Path], port: int, export: Path | None, *, force: bool = False) -> None:
     if export is None:
         run_async(_serve(Runs(runs), port))
     elif port:
         raise ConfigError("--port has no use with --export, which serves nothing")
     else:
-        _write(Runs(runs), export)
+        _write(Runs(runs), export, force=force)
 
 
 async def _serve(runs: Runs, port: int) -> None:
@@ -27,16 +28,14 @@ async def _serve(runs: Runs, port: int) -> None:
         await asyncio.Event().wait()
 
 
-def _write(runs: Runs, path: Path) -> None:
+def _write(runs: Runs, path: Path, *, force: bool) -> None:
     if any(path.resolve().is_relative_to(run.path) for run in runs.named.values()):
         raise ConfigError(f"--export: {path} lies in a run folder, and the viewer writes nothing there")
     if not path.parent.is_dir():
         raise ConfigError(f"--export: there is no folder {path.parent}")
+    check_output(path, "--export", unless=None if force else "--force")
     result = exporting.export(runs)
-    try:
-        path.write_bytes(result.html)
-    except OSError as error:
-        raise ConfigError(f"--export: cannot write to {path}: {error.strerror}") from error
+    replace_file(path, result.html)
     print(f"Wrote {path} ({len(result.html) / 1e6:.1f} MB) with {result.held:,} of {result.total:,} rollouts.")
     if result.held < result.total:
         print("The others are left out for size. The curves, the ledger and the list of groups are whole.")

@@ -22,7 +22,6 @@ from ramet.fleet.vllm import VllmServer
 from ramet.loops import all_of
 from ramet.model.loading import pick_device, precision_of
 from ramet.model.source import Gpu, Source
-from ramet.settings import secrets_in
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +80,7 @@ class Launch:
     def _output(self, name: str) -> Output:
         assert self.config.run_dir is not None
         path = log_file(self.config.run_dir / "logs", name)
-        return Output(name, path, secrets_in(self.config.model_dump()), quiet=True)
+        return Output(name, path, quiet=True)
 
     def _shares(self) -> list[Sequence[Gpu]]:
         """Each server's GPUs. It has none here if there are none, or if Ray picks them."""

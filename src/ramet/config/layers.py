@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ramet.config.nemo.advice import SEE_CONVERT
 from ramet.errors import ConfigError
+from ramet.loop.run_folder import has_records
 from ramet.settings import Anchored, folder_of, map_leaves, unanchored
 from ramet.yaml_files import explain, merge, misread_numbers, read_mapping
 
@@ -23,16 +24,13 @@ _NEMO_RESOLVER = re.compile(r"Unsupported interpolation type (add|sub|mul|div|ma
 Merge: TypeAlias = Callable[[Any, Any], Any]
 
 
-def merged(source: Path | Mapping[str, Any], overrides: Iterable[str]) -> tuple[dict[str, Any], list[str]]:
-    """The values, and the problems that still allowed the rest to be read."""
-    values, problems = layered(source, overrides, merge)
-    return resolve(values, problems), problems
-
-
 def layered(
     source: Path | Mapping[str, Any], overrides: Iterable[str], combine: Merge
 ) -> tuple[dict[str, Any], list[str]]:
-    """The same before interpolation. `combine` lays a file over those that it inherits from."""
+    """The values before interpolation, and the problems that still allowed the rest to be read.
+
+    `combine` lays a file over those that it inherits from.
+    """
     if isinstance(source, Path):
         values = _file(source.resolve(), (), combine)
     else:
@@ -51,6 +49,10 @@ def _file(path: Path, children: tuple[Path, ...], combine: Merge) -> dict[str, A
         raise ConfigError(f"defaults go in a circle: {' -> '.join(map(str, (*children, path)))}")
     where = f"{path} (in the defaults of {children[-1]})" if children else str(path)
     values = read_mapping(path, where, decimal=True)
+    if path.name == "config.yaml" and "format_version" in values and has_records(path.parent):
+        values["run_dir"] = str(
+            path.parent
+        )  # A run folder's config means that folder, also once it is copied or moved.
     return _inherit(_anchor(values, path.parent), path.parent, (*children, path), combine)
 
 

@@ -1,15 +1,21 @@
 """From a file, a packaged recipe or a mapping to a checked config."""
 
+import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ramet.config.layers import merged
+from ramet.config.layers import layered, resolve
+from ramet.config.references import Reference, references_in
 from ramet.config.schema import Config, Mode
 from ramet.config.validate import validate
 from ramet.errors import ConfigError
-from ramet.settings import MASK, flattened
+from ramet.loop.run_folder import RunFolder
+from ramet.redaction import MASK, hiding, masked_error, secrets_in
+from ramet.settings import Gone, as_path, flattened
+from ramet.yaml_files import merge
 
 ConfigSource: TypeAlias = str | PathLike[str] | Mapping[str, Any]
 
@@ -18,18 +24,46 @@ RECIPES = Path(__file__).parent.parent / "recipes"
 
 def read_config(source: ConfigSource, overrides: Iterable[str], mode: Mode) -> tuple[Config | None, list[str]]:
     """All the problems, and as much of the config as is sound, so that the caller can look for more."""
-    values, problems = merged(source if isinstance(source, Mapping) else _config_file(source), overrides)
+    written, problems = layered(source if isinstance(source, Mapping) else _config_file(source), overrides, merge)
+    values = resolve(written, problems)
+    references = tuple(references_in(written, values))
     for key, value in flattened(values):
         if isinstance(value, str) and MASK in value:
             problems.append(f"{key}: this secret was masked when the config was saved; give it again")
+    if mode == "train":
+        _allow_a_start_that_is_gone(values)
     config, found = validate(values, mode)
     # A key that could not be resolved has been left out, and is not missing on top of that.
     reported = {problem.partition(": ")[0] for problem in problems}
-    return config, problems + [problem for problem in found if problem.partition(": ")[0] not in reported]
+    problems += [problem for problem in found if problem.partition(": ")[0] not in reported]
+    with hiding(_secrets(values, references)):
+        problems = list(map(masked_error, problems))
+    return config and config.with_references(references), problems
 
 
 def name_of(source: ConfigSource) -> str:
     return "run" if isinstance(source, Mapping) else Path(source).stem
+
+
+def secrets_of(config: Config) -> set[str]:
+    """With those among the environment variables."""
+    return _secrets(config.model_dump(mode="json"), config.references)
+
+
+def _secrets(values: dict[str, Any], references: Iterable[Reference]) -> set[str]:
+    named = ("env", "judges")  # The name of an environment, a judge or a rule is no secret's, whatever it ends in.
+    sections = [list(values[key].values()) for key in named if isinstance(values.get(key), dict)]
+    others = {key: value for key, value in values.items() if key not in (*named, "shaping")}
+    return secrets_in([others, sections, dict(os.environ)]).union(*(each.secrets() for each in references))
+
+
+def _allow_a_start_that_is_gone(values: dict[str, Any]) -> None:
+    """A run that resumes may no longer need the model that it started from."""
+    with suppress(LookupError, TypeError, ValueError, ConfigError):  # Validation says what is wrong.
+        folder, start = RunFolder(as_path(values["run_dir"])), as_path(values["policy"]["model_name"])
+        saved = folder.saved_config() if any(folder.path.glob("checkpoints/step_*")) else None
+        if saved and saved["policy"]["model_name"] == str(start) and not start.exists():
+            values["policy"]["model_name"] = Gone(start)
 
 
 def _config_file(source: str | PathLike[str]) -> Path:

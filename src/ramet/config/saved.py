@@ -1,30 +1,45 @@
-"""The copy of a config that a run folder keeps."""
+"""The copies of a config that a run folder keeps."""
 
-import re
 from typing import Any
 
 from ramet.config.schema import Config
-from ramet.settings import MASK, is_secret, map_leaves
-
-_URL_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^/@\s]+(?=@)")
+from ramet.records import FORMAT_VERSION
+from ramet.redaction import masked, masked_config
 
 
 def as_saved(config: Config) -> dict[str, Any]:
-    """Every setting, with absolute paths and masked secrets. It is itself a config that can be run."""
-    values = config.model_dump(mode="json")
-    # The name of an environment or a judge is no secret's, whatever it ends in.
-    named = {key: {name: _masked(section) for name, section in values[key].items()} for key in ("env", "judges")}
-    return {**_masked(values), **named, "shaping": map_leaves(values["shaping"], _masked)}
+    """Every setting's value, with absolute paths and masked secrets."""
+    return _masked(_values(config))
 
 
-def _masked(value: Any, *, secret: bool = False) -> Any:
-    if isinstance(value, dict):
-        return {key: _masked(item, secret=secret or is_secret(key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_masked(item, secret=secret) for item in value]
-    if secret and value is not None:
-        return MASK
-    if not isinstance(value, str):
-        return value
-    # Escaped, so that the text is not interpolated a second time when the copy is run.
-    return _URL_PASSWORD.sub(rf"\1:{MASK}", value).replace("${", r"\${")
+def as_runnable(config: Config) -> dict[str, Any]:
+    """The same as a config that can be run. What came from an environment variable refers to it again."""
+
+    def spelled(name: object, value: Any, shown: Any) -> Any:
+        reference = next((each for each in config.references if each.gave(name, value)), None)
+        if reference is not None:
+            return reference.text if shown == value else reference.without_default
+        if isinstance(shown, dict):
+            return {key: spelled(key, *pair) for key, pair in zip(shown, _pairs(value, shown), strict=True)}
+        if isinstance(shown, list):
+            return [spelled(name, *pair) for pair in zip(value, shown, strict=True)]
+        # Escaped, so that the text is not interpolated a second time.
+        return shown.replace("${", r"\${") if isinstance(shown, str) else shown
+
+    values = _values(config)
+    runnable: dict[str, Any] = spelled(None, values, _masked(values))
+    return runnable
+
+
+def _values(config: Config) -> dict[str, Any]:
+    return config.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
+
+
+def _pairs(value: dict[str, Any], shown: dict[str, Any]) -> "zip[tuple[Any, Any]]":
+    return zip(value.values(), shown.values(), strict=True)
+
+
+def _masked(values: dict[str, Any]) -> dict[str, Any]:
+    # The name of an environment, a judge or a rule is no secret's, whatever it ends in.
+    named = {key: {name: masked_config(section) for name, section in values[key].items()} for key in ("env", "judges")}
+    return {**masked_config(values), **named, "shaping": masked(values["shaping"])}

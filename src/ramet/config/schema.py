@@ -1,10 +1,11 @@
 """The whole config, put together from each component's settings."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, PrivateAttr
 
+from ramet.config.references import Reference
 from ramet.data.settings import DataSettings
 from ramet.envs.settings import ONE_SOURCE, Environments
 from ramet.evaluation.settings import EvalSettings
@@ -69,6 +70,17 @@ class Config(Settings):
     eval: EvalSettings = EvalSettings()
     gateway: GatewaySettings = GatewaySettings()
     cluster: ClusterSettings = ClusterSettings()
+    _references: tuple[Reference, ...] = PrivateAttr(())
+
+    @property
+    def references(self) -> tuple[Reference, ...]:
+        """The values that came from environment variables."""
+        return self._references
+
+    def with_references(self, references: tuple[Reference, ...]) -> Self:
+        copy = self.model_copy()
+        copy._references = references
+        return copy
 
     @property
     def loss(self) -> LossSettings:

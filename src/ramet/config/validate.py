@@ -12,7 +12,8 @@ from ramet.config.nemo import advice
 from ramet.config.schema import Config, Mode
 from ramet.data.settings import SourceSettings
 from ramet.envs.builtin.settings import BUILT_IN
-from ramet.settings import Settings, is_secret, map_leaves
+from ramet.redaction import is_secret
+from ramet.settings import Settings, map_leaves
 
 
 def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[str]]:

@@ -17,6 +17,8 @@ from ramet.records import Task
 class _Cursor:
     table: Table
     weight: float
+    rows: NDArray[np.intp]
+    """Those of the table that are trained on."""
     drawn: int = 0
     orders: dict[int, NDArray[Any]] = field(default_factory=dict)
 
@@ -28,15 +30,28 @@ class TaskStream:
     that follows. A task is open until it is settled, and a restored stream gives the open ones again first.
     """
 
-    def __init__(self, tables: Sequence[Table], *, seed: int, shuffle: bool, max_epochs: int | None) -> None:
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        *,
+        seed: int,
+        shuffle: bool,
+        max_epochs: int | None,
+        left_out: Sequence[list[int]] = (),
+    ) -> None:
+        """`left_out` has the indices of each table's rows that are never drawn."""
         self.tables = tables
+        self.left_out = list(left_out) if len(left_out) == len(tables) else [[] for _ in tables]
         weighted = any(table.source.weight is not None for table in tables)
-        self._cursors = [_Cursor(table, (table.source.weight or 1) if weighted else len(table)) for table in tables]
+        self._cursors = []
+        for table, omitted in zip(tables, self.left_out, strict=True):
+            rows = np.delete(np.arange(len(table)), [index for index in omitted if index < len(table)])
+            self._cursors.append(_Cursor(table, (table.source.weight or 1) if weighted else len(rows), rows))
         self._seed = seed if shuffle else None
         self._open: dict[str, tuple[int, int, int]] = {}
         """The table, the row and the epoch of each."""
         self._again: deque[str] = deque()
-        self.limit = None if max_epochs is None else max_epochs * sum(map(len, tables))
+        self.limit = None if max_epochs is None else max_epochs * sum(len(cursor.rows) for cursor in self._cursors)
 
     @property
     def drawn(self) -> int:
@@ -63,7 +78,7 @@ class TaskStream:
 
     def state(self) -> dict[str, Any]:
         drawn = [cursor.drawn for cursor in self._cursors]
-        return {"drawn": drawn, "open": dict(self._open), "identity": self._identity()}
+        return {"drawn": drawn, "open": dict(self._open), "identity": self._identity(), "left_out": self.left_out}
 
     def restore(self, state: dict[str, Any]) -> None:
         for name, now in self._identity().items():
@@ -91,13 +106,13 @@ class TaskStream:
     def _next(self) -> str:
         # The table that is furthest behind its share: every stretch of the stream then follows the weights.
         number, cursor = min(enumerate(self._cursors), key=lambda item: (item[1].drawn + 0.5) / item[1].weight)
-        epoch, index = divmod(cursor.drawn, len(cursor.table))
+        epoch, index = divmod(cursor.drawn, len(cursor.rows))
         if self._seed is not None:
             if epoch not in cursor.orders:
                 # Unlike `Generator`, `RandomState` promises the same numbers in every NumPy release.
                 random = np.random.RandomState(np.random.PCG64([self._seed, number, epoch]))
-                cursor.orders = {epoch: random.permutation(len(cursor.table))}
+                cursor.orders = {epoch: random.permutation(len(cursor.rows))}
             index = int(cursor.orders[epoch][index])
-        self._open[group_id := f"train-{self.drawn}"] = number, index, epoch
+        self._open[group_id := f"train-{self.drawn}"] = number, int(cursor.rows[index]), epoch
         cursor.drawn += 1
         return group_id

@@ -1,12 +1,16 @@
 """A source's rows, checked once and then kept on disk."""
 
 import copy
+import hashlib
 import pickle
 import tempfile
 import zlib
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ramet.data.fields import with_columns
 from ramet.data.holdout import Holdout
@@ -25,7 +29,7 @@ _SHOWN_PROBLEMS = 5
 
 
 class Table:
-    """Gives any row of a source by its index, at 8 bytes of memory for each.
+    """Gives any row of a source by its index, at 32 bytes of memory for each.
 
     Every row is checked up front, so that none can stop a run hours in, and is copied to an unnamed temporary file, so
     that a source that changes meanwhile does not change the run. Raises `ConfigError` with the bad rows' places.
@@ -56,6 +60,9 @@ class Table:
         is_supervised = "prompt" not in source.columns.get("prompt", "prompt").lower()
         self._last_assistant = source.last_assistant_message or ("reference" if is_supervised else None)
         self._offsets = array("q", [0])
+        self._traits = array("q")
+        """For each row of the source: a hash of its prompt, one of itself, and its environment's number."""
+        self._numbers: dict[str, int] = {}
         self._kept: Sequence[int] = ()
         """The indices of this table's rows among the source's."""
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -66,12 +73,28 @@ class Table:
     def __len__(self) -> int:
         return len(self._kept) * self._repeats
 
+    @property
+    def prompt_hashes(self) -> NDArray[np.int64]:
+        return self._trait(0)
+
+    @property
+    def row_hashes(self) -> NDArray[np.int64]:
+        return self._trait(1)
+
+    @property
+    def environments(self) -> NDArray[np.int64]:
+        return self._trait(2)
+
     def task(self, index: int, group_id: str, epoch: int = 0) -> Task:
         number, repeat = self._kept[index // self._repeats], index % self._repeats
-        self._file.seek(self._offsets[number])
-        row = pickle.load(self._file)
+        row = self._read(number)
         place = number * self._repeats + repeat
         return Task(group_id, self._route(row), self.prompt(row), row, self.source.name, place, epoch)
+
+    def row_at(self, row_index: int) -> Row | None:
+        """By a task's `row_index`, whether or not the row is held out."""
+        number = row_index // self._repeats
+        return self._read(number) if number < len(self._offsets) - 1 else None
 
     def prompt(self, row: Row) -> Prompt:
         """With what the source adds to it."""
@@ -105,6 +128,14 @@ class Table:
             yield prompt.messages[0]["content"]
         if self._template and self._template.takes_prompt:
             yield row["prompt"]
+
+    def _read(self, number: int) -> Row:
+        self._file.seek(self._offsets[number])
+        row: Row = pickle.load(self._file)
+        return row
+
+    def _trait(self, place: int) -> NDArray[np.int64]:
+        return np.repeat(np.asarray(self._traits)[place::3][np.asarray(self._kept)], self._repeats)
 
     def _route(self, row: Row) -> str:
         return route({"task_source": self.source.env} if self.source.env else row, self._names)
@@ -158,9 +189,11 @@ class Table:
             check_for_media(saved)
         row = with_prompt_field(without_padding(saved, columnar=columnar), self.source.columns, self._template_fields)
         prompt = prompt_of(self._for_prompt(row), None, self._last_assistant, self._template)
+        bare = _bare_prompt(saved, prompt)
         if holdout:
-            holdout.add(saved, _bare_prompt(saved, prompt))
+            holdout.add(saved, bare)
         environment = self._route(row)
+        number = self._numbers.setdefault(environment, len(self._numbers))
         if prompt.tools:
             self.routes_with_tools.add(environment)
         if prompt.prefill and self._first_prefill is None:
@@ -170,8 +203,15 @@ class Table:
         if self._check is not None:
             self._check(environment, row)
         # Of the row as it was saved, so that a run still resumes when Ramet has learned to read more into it.
-        self.checksum = zlib.crc32(ascii(saved).encode(), self.checksum)
+        content = ascii(saved).encode()
+        self.checksum = zlib.crc32(content, self.checksum)
+        said = tuple(str(message["content"]).strip() for message in bare.messages)
+        self._traits.extend((hash((said, bare.prefill)), _digest(content), number))
         self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(row)))
+
+
+def _digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
 
 
 def _bare_prompt(saved: Row, prompt: Prompt) -> Prompt:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
@@ -17,7 +16,6 @@ from ramet.errors import NotScored, is_outage
 from ramet.fleet.entry import Entry
 from ramet.fleet.process import Command, Output, run
 from ramet.records import Row
-from ramet.settings import secrets_in
 
 Agent: TypeAlias = Callable[[str, Row], Awaitable[Any]]
 
@@ -74,7 +72,6 @@ def function_agent(function: Callable[..., Any], concurrency: int) -> Agent:
 
 
 def program_agent(name: str, arguments: Sequence[str]) -> Agent:
-    secrets = secrets_in(dict(os.environ))
 
     async def play(base_url: str, row: Row) -> Any:
         with tempfile.TemporaryDirectory(prefix="ramet-agent-") as scratch:
@@ -82,7 +79,7 @@ def program_agent(name: str, arguments: Sequence[str]) -> Agent:
             row_file.write_bytes(dumps(row))
             variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": "unused"}
             variables |= {"RAMET_ROW": str(row_file), "RAMET_RESULT": str(result_file)}
-            output = Output(name, secrets=secrets)
+            output = Output(name)
             if code := await run(Command(arguments, variables), output.write):
                 raise NotScored(f"the agent exited with code {code}. {output.tail()}")
             try:

@@ -5,7 +5,6 @@ they do in process, and what is trained on is the gateway's record.
 """
 
 import asyncio
-import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, ExitStack
@@ -21,13 +20,11 @@ from ramet.errors import TRACEBACK, NotScored, error_of
 from ramet.gateway.server import Aside, Stranger
 from ramet.records import Score
 from ramet.seeds import seed_of
-from ramet.settings import masked, secrets_in
 from ramet.web.client import Client, within_file_limit
 
 
 class GroupServer:
     def __init__(self, name: str, settings: RouteSettings) -> None:
-        self.secrets = secrets_in([settings.model_dump(), dict(os.environ)])
         self._name = name
         self._concurrency = within_file_limit(settings.max_concurrency or DEFAULT_CONCURRENCY, files_each=2)
         self._slots = asyncio.Semaphore(self._concurrency)
@@ -73,7 +70,7 @@ class GroupServer:
                 **fields,
             }
             body = (await self._client.post("/run_group", request)).json()
-        results = [_taken_over(*pair, self.secrets) for pair in zip(episodes, body["results"], strict=True)]
+        results = [_taken_over(*pair) for pair in zip(episodes, body["results"], strict=True)]
         return results, body["together"]
 
     async def close(self) -> None:
@@ -85,11 +82,11 @@ def _aside(episode: ManagedEpisode) -> Aside:
     return lambda body: Stranger.of({"seed": next(seeds)} | body, episode.aside(), episode.sampling)
 
 
-def _taken_over(episode: ManagedEpisode, result: dict[str, Any], secrets: set[str]) -> Score | NotScored:
+def _taken_over(episode: ManagedEpisode, result: dict[str, Any]) -> Score | NotScored:
     episode.close()
     episode.messages = result.get("messages", episode.messages)
     episode.tool_errors = result.get("tool_errors", episode.tool_errors)
     if not result["error"]:
         return Score(**result["score"])
     traceback = result.get("score", {}).get("details", {}).get(TRACEBACK, "")
-    return error_of(result.get("fault"), masked(result["error"], secrets), masked(traceback, secrets))
+    return error_of(result.get("fault"), result["error"], traceback)

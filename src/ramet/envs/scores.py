@@ -2,10 +2,15 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
+from ramet.encoding import MAX_NESTING
 from ramet.errors import NotScored
 from ramet.records import Score
+
+LARGEST = 1e15
+"""Of a reward. Sums of squares, in float32 too, stay finite below it."""
 
 
 def one_each(results: Any, count: int) -> list[Any]:
@@ -28,13 +33,30 @@ def checked(result: Any) -> Score:
     components = {str(name): _number(value, f"the component {name!r}") for name, value in result.components.items()}
     reward = _number(sum(components.values()) if components and result.reward is None else result.reward, "the reward")
     metrics = {str(name): _metric(value, name) for name, value in result.metrics.items()}
+    if not isinstance(result.details, Mapping):
+        raise NotScored(f"the details are {result.details!r:.60}, not a mapping")
+    _check_nesting(result.details, ())
     return Score(reward, components, metrics, result.details)
+
+
+def _check_nesting(value: Any, above: tuple[int, ...]) -> None:
+    """They are saved as a part of a line of JSON."""
+    if is_dataclass(value) and not isinstance(value, type):
+        children: Iterable[Any] = (getattr(value, field.name) for field in fields(value))
+    elif isinstance(value, Mapping | list | tuple | set):
+        children = value.values() if isinstance(value, Mapping) else value
+    else:
+        return
+    if id(value) in above or len(above) > MAX_NESTING // 2:
+        raise NotScored(f"the details contain themselves, or nest more than {MAX_NESTING // 2} deep")
+    for child in children:
+        _check_nesting(child, (*above, id(value)))
 
 
 def _metric(value: Any, name: str) -> float:
     try:
         return float(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise NotScored(f"the metric {name!r} is {value!r:.60}, not a number") from error
 
 
@@ -45,4 +67,6 @@ def _number(value: Any, what: str) -> float:
         number = math.nan
     if not math.isfinite(number):
         raise NotScored(f"{what} is {value!r:.60}")
+    if abs(number) > LARGEST:
+        raise NotScored(f"{what} is {number:g}, which is beyond ±{LARGEST:g}")
     return number

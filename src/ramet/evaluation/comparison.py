@@ -1,6 +1,5 @@
 """Two evaluations, prompt by prompt. Pairing takes out how hard each prompt is, which is most of the noise."""
 
-import zlib
 from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import fmean
@@ -8,40 +7,59 @@ from typing import Any
 
 import numpy as np
 
-from ramet.encoding import dumps
 from ramet.errors import ConfigError
-from ramet.loop.saved_rollouts import read_lines
+from ramet.loop.saved_rollouts import read_lines, saved_row
+from ramet.seeds import seed_of
 
 _RESAMPLES = 2000
 
 
 def compare(rollouts: Path, baseline: Path) -> dict[str, dict[str, Any]]:
-    """Under `all` and under `env/<name>`. Only the prompts that both evaluations scored count."""
+    """Under `all` and under `env/<name>`. Rows are paired by their content, and count only if both scored them."""
     ours, theirs = _mean_rewards(rollouts), _mean_rewards(baseline)
     pairs: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
     for key in sorted(ours.keys() & theirs.keys()):
-        for label in ("all", f"env/{key[0]}"):
+        for label in _labels(key[0]):
             pairs[label].append((ours[key], theirs[key]))
     if not pairs:
         raise ConfigError(f"eval.baseline: {baseline} has no scored prompt in common with this evaluation")
-    counts = {"num_unscored_rollouts": _unscored(rollouts), "baseline_num_unscored_rollouts": _unscored(baseline)}
+    counts = {
+        "num_unpaired_prompts": Counter(label for env, _ in ours.keys() - theirs for label in _labels(env)),
+        "baseline_num_unpaired_prompts": Counter(label for env, _ in theirs.keys() - ours for label in _labels(env)),
+        "num_unscored_rollouts": _unscored(rollouts),
+        "baseline_num_unscored_rollouts": _unscored(baseline),
+    }
     return {
-        label: _paired(values) | {name: unscored[label] for name, unscored in counts.items()}
+        label: _paired(values) | {name: counted[label] for name, counted in counts.items()}
         for label, values in pairs.items()
     }
 
 
+def _labels(environment: str) -> tuple[str, str]:
+    return "all", f"env/{environment}"
+
+
 def _unscored(path: Path) -> Counter[str]:
     lines = (line for _, _, line in read_lines(path) if line["reward"] is None)
-    return Counter(label for line in lines for label in ("all", f"env/{line['env']}"))
+    return Counter(label for line in lines for label in _labels(line["env"]))
 
 
-def _mean_rewards(path: Path) -> dict[tuple[str, str, int], float]:
-    rewards: defaultdict[tuple[str, str, int], list[float]] = defaultdict(list)
+def _mean_rewards(path: Path) -> dict[tuple[str, int], float]:
+    rewards: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
+    rows: dict[str, int] = {}
     for _, _, line in read_lines(path):
+        if line["group_id"] not in rows:
+            rows[line["group_id"]] = seed_of(_content(saved_row(line["row"])))
         if line["reward"] is not None:
-            rewards[line["env"], line["group_id"], zlib.crc32(dumps(line["row"]))].append(line["reward"])
+            rewards[line["env"], rows[line["group_id"]]].append(line["reward"])
     return {key: fmean(values) for key, values in rewards.items()}
+
+
+def _content(value: Any) -> Any:
+    """Without what a file's format decides: the order of keys, nulls, and Gym's positions."""
+    if isinstance(value, dict):
+        return [(key, _content(value[key])) for key in sorted(value) if value[key] is not None and key[:4] != "_ng_"]
+    return list(map(_content, value)) if isinstance(value, list) else value
 
 
 def _paired(rewards: list[tuple[float, float]]) -> dict[str, Any]:

@@ -1,19 +1,20 @@
 """An evaluation's rollouts as the files of Gym's collector."""
 
 import json
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ramet.chat.groups import OPPONENT, ROLLOUT_INDEX, TASK_INDEX
 from ramet.encoding import dumps
 from ramet.envs.gym.entries import AGENTS
-from ramet.errors import ConfigError
-from ramet.loop.saved_rollouts import completion_of, read_lines
+from ramet.files import replacing
+from ramet.loop.saved_rollouts import completion_of, read_lines, saved_row
 from ramet.records import Task
+from ramet.redaction import masked
 from ramet.rollout.gym_form import aggregate, gym_rollout
 
 
@@ -21,11 +22,12 @@ def write_gym_files(rollouts: Path, output: Path, tasks: Iterable[Task], model: 
     known = {task.group_id: (index, task) for index, task in enumerate(tasks)}
     scores: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
     with ExitStack() as stack:
-        scored, failed, inputs = (stack.enter_context(path.open("wb")) for path in gym_paths(output)[:3])
+        scored, failed, inputs, summary = (stack.enter_context(replacing(path)) for path in gym_paths(output))
         for _, _, line in read_lines(rollouts):
             index, task = known[line["group_id"]]
+            task = replace(task, row=saved_row(task.row))
             place = {TASK_INDEX: index, ROLLOUT_INDEX: line["index"], "agent_ref": {"type": AGENTS, "name": task.env}}
-            rollout = gym_rollout(completion_of(line), task, model) | place
+            rollout = masked(gym_rollout(completion_of(line), task, model)) | place
             if line["opponent"] is not None:
                 rollout[OPPONENT] = line["opponent"]
             (failed if line["error"] else scored).write(dumps(rollout) + b"\n")
@@ -38,21 +40,10 @@ def write_gym_files(rollouts: Path, output: Path, tasks: Iterable[Task], model: 
                 if key not in task.row and not isinstance(value, dict | list)
             }
             scores[task.env].append(numbers | place | {"response": {"usage": rollout["response"]["usage"]}})
-    metrics = [{"agent_ref": {"name": name}, **aggregate(lines)} for name, lines in scores.items()]
-    gym_paths(output)[3].write_text(json.dumps(metrics, indent=1), encoding="utf-8")
+        metrics = [{"agent_ref": {"name": name}, **aggregate(lines)} for name, lines in scores.items()]
+        summary.write(json.dumps(metrics, indent=1).encode())
 
 
 def gym_paths(output: Path) -> list[Path]:
     endings = ("_failures.jsonl", "_materialized_inputs.jsonl", "_aggregate_metrics.json")
     return [output, *(output.with_name(output.stem + ending) for ending in endings)]
-
-
-def check_writable(output: Path, key: str, inputs: Iterable[Path]) -> None:
-    """Refuse now what would fail, or destroy an input, at the end."""
-    if output.is_dir() or output.resolve() in {path.resolve() for path in inputs}:
-        raise ConfigError(f"{key}: {output} is a folder or one of the inputs")
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=output.parent).close()
-    except OSError as error:
-        raise ConfigError(f"{key}: cannot write to {output}: {error.strerror}") from error

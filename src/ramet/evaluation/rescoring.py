@@ -14,11 +14,13 @@ from ramet.chat.groups import GROUP_ID, OPPONENT, TASK_INDEX, group_key
 from ramet.data.rows import prompt_of, route
 from ramet.data.table import Table
 from ramet.encoding import dumps
-from ramet.errors import REWARD_RAISED, BadInput, ConfigError, complaint, describe
+from ramet.errors import REWARD_RAISED, BadInput, ConfigError, RunError, complaint, describe
 from ramet.evaluation.resuming import line_at
-from ramet.loop.saved_rollouts import completion_of, read_lines, score_fields
+from ramet.files import replacing
+from ramet.loop.saved_rollouts import completion_of, read_lines, saved_row, score_fields
 from ramet.loops import as_finished
 from ramet.records import Completion, Metrics, Prompt, Row, Sampling, Score, Task
+from ramet.redaction import MASK, masked
 from ramet.rollout.gym_form import gym_replies, verdict
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.metrics import Summary
@@ -60,9 +62,10 @@ class Rescorer:
 
     async def run(self, source: Path, output: Path) -> Rescored:
         groups: defaultdict[Hashable, list[int]] = defaultdict(list)
+        latest: dict[Hashable, Hashable] = {}
         for number, offset, line in read_lines(source):
             try:
-                groups[_group_key(line)].append(offset)
+                groups[_group_key(line, latest)].append(offset)
                 _replay(line)
             except (BadInput, LookupError, TypeError, AttributeError) as error:
                 reason = str(error) if isinstance(error, BadInput) else f"it is no whole rollout ({describe(error)})"
@@ -75,20 +78,24 @@ class Rescorer:
                 (self._grade(file, offsets) for offsets in groups.values()), _GROUPS_AT_ONCE
             ):
                 graded |= results
-        changed, draft = 0, output.with_name(f".{output.name}.tmp")
-        with draft.open("wb") as written:
+        errors = [graded[offset].error for offset in sorted(graded) if graded[offset].error]
+        if len(errors) == len(graded):
+            raise RunError(f"no rollout could be scored. The first: {errors[0]}")
+        changed = 0
+        with replacing(output) as written:
             for _, offset, line in read_lines(source):
                 changed += line.get("reward") != score_fields(graded[offset])["reward"]
-                written.write(dumps(_with_score(line, graded[offset])) + b"\n")
-        draft.replace(output)
-        errors = [graded[offset].error for offset in sorted(graded) if graded[offset].error]
+                written.write(dumps(masked(_with_score(line, graded[offset]))) + b"\n")
         return Rescored(len(graded), changed, len(errors), next(iter(errors), None), self._summary.metrics())
 
     async def _grade(self, file: BinaryIO, offsets: list[int]) -> dict[int, Completion]:
         graded: dict[int, Completion] = {}
         members: dict[int, tuple[Task, Replay]] = {}
+        row = line_at(file, offsets[0]).get("row")
         for offset in offsets:
             line = line_at(file, offset)
+            if "turns" in line:
+                line.setdefault("row", row)
             try:
                 task = self._task(line)
                 self._manager.routes[task.env].environment.check_row(task.row)
@@ -120,8 +127,12 @@ class Rescorer:
 
     def _saved_task(self, line: dict[str, Any]) -> Task:
         # The environment adds to the prompt again, so this is the row's, not the saved conversation.
-        prompt = next((table.prompt for table in self._tables if table.source.name == line["source"]), prompt_of)
-        return Task("", self._route({"task_source": line["env"]}), prompt(line["row"]), line["row"])
+        tables = [table for table in self._tables if table.source.name == line["source"]]
+        if MASK in line["answer"]:
+            raise BadInput("a secret was masked in its answer")
+        row = _with_secrets(line, tables) if MASK.encode() in dumps(line["row"]) else line["row"]
+        prompt = tables[0].prompt(row) if tables else prompt_of(row)
+        return Task("", self._route({"task_source": line["env"]}), prompt, row)
 
     def _gym_task(self, line: dict[str, Any]) -> Task:
         row = {key: value for key, value in line.items() if key != "response" and key not in _VERDICT_KEYS}
@@ -159,9 +170,23 @@ def _prompt_key(prompt: Prompt) -> int:
     return hash(tuple((message["role"], message["content"]) for message in prompt.messages))
 
 
-def _group_key(line: dict[str, Any]) -> Hashable:
+def _with_secrets(line: dict[str, Any], tables: Sequence[Table]) -> Row:
+    for table in tables:
+        row = table.row_at(line["row_index"])
+        if row is not None and saved_row(row) == line["row"]:
+            return row
+    raise BadInput("a secret was masked in its row, and the config's data no longer has that row in its place")
+
+
+def _group_key(line: dict[str, Any], latest: dict[Hashable, Hashable]) -> Hashable:
+    """`latest` has the key of the last row under each id, for the lines that leave theirs out."""
     if "turns" in line:
-        return line["split"], line["step"], line["group_id"], hash(dumps(line["row"]))
+        place = line["split"], line["step"], line["group_id"]
+        if "row" in line:
+            latest[place] = place, hash(dumps(line["row"]))
+        if place not in latest:
+            raise BadInput("its row is saved in the first line of its group, which is missing")
+        return latest[place]
     if "response" not in line:
         raise BadInput("it has neither Ramet's `turns` nor Gym's `response`")
     # Without an id or an index, only lines that also agree on their expected answer can be taken for siblings.

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import (
     AsyncExitStack,
     aclosing,
@@ -88,7 +88,6 @@ class Launcher:
     ports: PortRange = field(default_factory=PortRange)
     venv_dir: Path = field(default_factory=venvs.default_cache)
     startup_timeout_s: float = 600
-    secrets: Collection[str] = ()
     fleet: Fleet = field(default_factory=Fleet)
     output: Callable[[str], Output] | None = None
     """Takes each entry's lines in place of its file in `log_dir`."""
@@ -125,7 +124,7 @@ class Launcher:
     async def _live(self, entry: Entry, ready: "asyncio.Future[Server]", ports: Ports, gpus: dict[str, str]) -> None:
         """One server's whole life. It ends by being cancelled."""
         path = log_file(self.log_dir, entry.name)
-        output = self.output(entry.name) if self.output else Output(entry.name, path, self.secrets)
+        output = self.output(entry.name) if self.output else Output(entry.name, path)
         url = f"http://{LOOPBACK}:{ports[entry.name]}"
         try:
             python = entry.python

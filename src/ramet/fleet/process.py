@@ -5,13 +5,13 @@ import logging
 import os
 import sys
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
-from ramet.settings import masked
+from ramet.redaction import masked_error
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,6 @@ class Output:
 
     name: str
     path: Path | None = None
-    secrets: Collection[str] = field(default=(), repr=False)
     _: KW_ONLY
     quiet: bool = False
     forward: Write = lambda _: None
@@ -73,7 +72,7 @@ class Output:
         return f"Its last lines{where}:{lines}" if lines else "It wrote nothing."
 
     def masked(self, line: str) -> str:
-        return masked(line.removeprefix(f"({self.name}) "), self.secrets)  # Gym's servers write the name themselves.
+        return masked_error(line.removeprefix(f"({self.name}) "))  # Gym's servers write the name themselves.
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ramet.learner.base import Learner
 from ramet.learner.settings import LossSettings
-from ramet.loop.saved_rollouts import rollout_line
+from ramet.loop.saved_rollouts import rollout_lines
 from ramet.loop.settings import GrpoSettings
 from ramet.records import Metrics, Outcome, PromptGroupRecord, Sample
 from ramet.rewards.advantages import finish, rollout_advantages, varies
@@ -33,11 +33,11 @@ class Entry:
         self.outcome, self.reason = outcome, reason
 
     def lines(self) -> Iterator[dict[str, Any]]:
-        for index in range(len(self.record.completions)):
+        def extras(index: int) -> dict[str, Any]:
             advantage = self.samples[index].advantage if index in self.samples else None
-            yield rollout_line(
-                self.record, index, outcome=self.outcome, advantage=advantage, masked=self.masked.get(index)
-            )
+            return {"outcome": self.outcome, "advantage": advantage, "masked": self.masked.get(index)}
+
+        return rollout_lines(self.record, extras)
 
 
 def admit(record: PromptGroupRecord, settings: GrpoSettings) -> Entry:

@@ -8,8 +8,9 @@ from pathlib import Path
 from ramet.data.table import Table
 from ramet.encoding import dumps
 from ramet.errors import ConfigError
+from ramet.files import replace_file
 from ramet.loop.outages import Outages
-from ramet.loop.run_folder import REFERENCES, replace_file
+from ramet.loop.run_folder import REFERENCES
 from ramet.loop.saved_rollouts import read_lines
 from ramet.loops import as_finished
 from ramet.records import PromptGroupRecord, Sampling, Task

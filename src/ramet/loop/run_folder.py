@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -11,10 +12,13 @@ from typing import Any, Self
 import yaml
 from filelock import FileLock, Timeout
 
-from ramet.encoding import dumps
-from ramet.errors import ConfigError, RunError
+from ramet.encoding import dumps, loads
+from ramet.errors import ConfigError
+from ramet.files import fsync, replace_file, writing
 from ramet.loop.saved_rollouts import identity, read_lines
+from ramet.loop.setups import SETUPS, Setup, read_setups, write_setups
 from ramet.records import FORMAT_VERSION, Metrics, Outcome, Task
+from ramet.redaction import masked_json
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +26,17 @@ REFERENCES = "references.jsonl"
 
 _TOKENIZER = "tokenizer.json"
 _LOGS = ("metrics.jsonl", "ledger.jsonl")
-_CONTENTS = ("config.yaml", *_LOGS, "rollouts", "comparison.json", REFERENCES, _TOKENIZER, "tensorboard", "wandb")
+_CONTENTS = (
+    "config.yaml",
+    SETUPS,
+    *_LOGS,
+    "rollouts",
+    "comparison.json",
+    REFERENCES,
+    _TOKENIZER,
+    "tensorboard",
+    "wandb",
+)
 
 
 class RunFolder:
@@ -56,9 +70,14 @@ class RunFolder:
         self._lock.release()
 
     def saved_config(self) -> dict[str, Any] | None:
-        """The config of the run that is here, if any. Refuses a folder whose files are not a run's."""
+        """The values that the run here has last run with, if there is one."""
+        setups = self.setups()
+        return setups[-1].config if setups else None
+
+    def setups(self) -> list[Setup]:
+        """Empty if there is no run here. Refuses a folder whose files are not a run's."""
         if not (found := [name for name in _CONTENTS if (self.path / name).exists()]):
-            return None
+            return []
         try:
             config = yaml.safe_load((self.path / "config.yaml").read_bytes())
         except (OSError, yaml.YAMLError):
@@ -66,36 +85,56 @@ class RunFolder:
         if not isinstance(config, dict) or "format_version" not in config:
             raise ConfigError(f"run_dir: {self.path} is not a run folder, and its {found[0]} would be overwritten")
         check_format(config["format_version"], self.path)
-        return config
+        return read_setups(self.path, config)
 
-    def start(self, config: Mapping[str, Any]) -> None:
+    def start(self, config: Mapping[str, Any], setup: Setup) -> None:
         """Begin empty records. Those of an earlier run that left no checkpoint are moved aside."""
         written = [*(self.path / name for name in _LOGS), *self.path.glob("rollouts/*"), self.path / REFERENCES]
         if any(path.stat().st_size for path in written if path.exists()):
-            aside = next(path for n in count(1) if not (path := self.path / "previous" / str(n)).exists())
-            aside.mkdir(parents=True)
+            aside = self._new_aside()
             for name in reversed(_CONTENTS):
                 if (self.path / name).exists():
                     (self.path / name).rename(aside / name)
             logger.info("The folder held an earlier run's records, which are now in %s.", aside)
-        self._write_config(config)
+        self.describe(config, [setup])
 
-    def resume(self, config: Mapping[str, Any], step: int, sizes: Mapping[str, int]) -> None:
-        """Take the records back to a checkpoint. What came after it is about to be done again."""
-        for name in _LOGS:
-            if (path := self.path / name).exists() and path.stat().st_size > sizes[name]:
-                os.truncate(path, sizes[name])
-        for path in self.path.glob("rollouts/*_*.jsonl"):
-            if _step_of(path) > step:
-                path.unlink()
-        for draft in self.path.glob("rollouts/.*.tmp"):
-            draft.unlink()
-        self._write_config(config)
+    def describe(self, config: Mapping[str, Any], setups: Sequence[Setup]) -> None:
+        """`config` is the last of the `setups`, in the form that can be run."""
+        text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+        replace_file(self.path / "config.yaml", text.encode())
+        write_setups(self.path, setups)
+
+    def rewind(self, step: int, sizes: Mapping[str, int], *, keep: bool = True) -> None:
+        """Take the records back to a checkpoint. With `keep`, those of later steps are put aside."""
+        later = [path for path in self.path.glob("rollouts/*_*.jsonl") if step_of(path) > step]
+        longer = [name for name in _LOGS if _size(self.path / name) > sizes[name]]
+        if keep and (later or "metrics.jsonl" in longer):
+            self._keep_aside(later, step)
+        for name in longer:
+            os.truncate(self.path / name, sizes[name])
+        for path in (*later, *self.path.glob("rollouts/.*.tmp")):
+            path.unlink(missing_ok=True)
+
+    def _keep_aside(self, rollouts: Iterable[Path], step: int) -> None:
+        aside = self._new_aside()
+        with writing(aside):
+            for name in ("config.yaml", SETUPS, *_LOGS, _TOKENIZER):
+                if (self.path / name).exists():
+                    shutil.copy2(self.path / name, aside)
+            (aside / "rollouts").mkdir()
+            for path in rollouts:
+                path.rename(aside / "rollouts" / path.name)
+        logger.info("The records after step %d, which are about to be made again, are now in %s.", step, aside)
+
+    def _new_aside(self) -> Path:
+        aside = next(path for n in count(1) if not (path := self.path / "previous" / str(n)).exists())
+        aside.mkdir(parents=True)
+        return aside
 
     def sync(self) -> dict[str, int]:
         """Put the records on the disk, and return the sizes to resume the metrics and the ledger at."""
         written, self._unsynced = self._unsynced, []
-        with _writing(self.path):
+        with writing(self.path):
             for path in (*written, *(self.path / name for name in _LOGS)):
                 if path.exists():
                     fsync(path)
@@ -104,8 +143,7 @@ class RunFolder:
     def write_tokenizer(self, tokenizer: Any) -> None:
         """So that the rollouts' ids can be read without the model. Only the `tokenizers` library has such a file."""
         if backend := getattr(tokenizer, "backend_tokenizer", None):
-            with _writing(self.path):
-                replace_file(self.path / _TOKENIZER, backend.to_str().encode())
+            replace_file(self.path / _TOKENIZER, backend.to_str().encode())
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
         if (path := self.path / "metrics.jsonl").exists():
@@ -135,7 +173,7 @@ class RunFolder:
         """A function that adds lines to the step's file, which appears only once it is whole, unless it is `live`."""
         final = self.rollouts_path(split, step)
         path = final if live else final.with_name(f".{final.name}.tmp")
-        with _writing(path):
+        with writing(path):
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(b"")
         try:
@@ -151,38 +189,35 @@ class RunFolder:
         if self._rollouts_limit is None:
             return
         if self._sizes is None:
-            self._sizes = {path: path.stat().st_size for path in sorted(newest.parent.glob("*_*.jsonl"), key=_step_of)}
+            self._sizes = {path: path.stat().st_size for path in sorted(newest.parent.glob("*_*.jsonl"), key=step_of)}
         self._sizes[newest] = newest.stat().st_size
-        while sum(self._sizes.values()) > self._rollouts_limit and _step_of(
-            oldest := next(iter(self._sizes))
-        ) < _step_of(newest):
+        while sum(self._sizes.values()) > self._rollouts_limit and step_of(oldest := next(iter(self._sizes))) < step_of(
+            newest
+        ):
             if not self._rotating:
                 logger.info("The saved rollouts have reached max_saved_rollouts_gib, so the oldest are being deleted.")
             self._rotating = True
             oldest.unlink(missing_ok=True)
             del self._sizes[oldest]
 
-    def _write_config(self, config: Mapping[str, Any]) -> None:
-        text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
-        replace_file(self.path / "config.yaml", text.encode())
 
-
-def _step_of(rollouts: Path) -> int:
+def step_of(rollouts: Path) -> int:
     return int(number) if (number := rollouts.stem.rpartition("_")[2]).isdigit() else -1
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"cannot write to {path}: {error.strerror or error}") from error
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def has_records(folder: Path) -> bool:
+    """Whether a run has been there, and not only a copy of its config."""
+    return any((folder / name).exists() for name in (*_LOGS, SETUPS, "checkpoints", "logs/ramet.log"))
 
 
 def _append(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
     """In one write, and not at all if the disk is full."""
-    data = b"".join(dumps(line) + b"\n" for line in lines)
-    with _writing(path), path.open("ab", buffering=0) as file:
+    data = b"".join(masked_json(dumps(line), loads, dumps) + b"\n" for line in lines)
+    with writing(path), path.open("ab", buffering=0) as file:
         size, left = file.tell(), memoryview(data)
         try:
             while left:
@@ -193,21 +228,7 @@ def _append(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
 
 
 def check_format(version: object, path: Path) -> None:
-    if version != FORMAT_VERSION:
-        raise ConfigError(f"{path} has format version {version}, and this release of Ramet reads {FORMAT_VERSION}")
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """The file holds either what it held, or all of the content."""
-    draft = path.with_name(f"{path.name}.tmp")
-    draft.write_bytes(content)
-    fsync(draft)
-    draft.replace(path)
-
-
-def fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise ConfigError(
+            f"{path} has format version {version}, and this release of Ramet reads those up to {FORMAT_VERSION}"
+        )

@@ -1,39 +1,53 @@
 """A rollout as a line of JSON, and back.
 
 A turn's `prompt_ids` leave out the `kept` ids that it shares with the turn before, so a line grows with the turns and
-not with their square.
+not with their square. A large `row` is only in the first line of its group.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ramet.encoding import loads
+from ramet.encoding import dumps, loads
 from ramet.errors import BadInput, ConfigError
-from ramet.records import Completion, PromptGroupRecord, Reply, Score, Task, Turn
+from ramet.records import Completion, PromptGroupRecord, Reply, Row, Score, Task, Turn
+from ramet.redaction import masked, secrets_in_row
+
+_LARGEST_REPEATED_ROW = 2048
 
 
 def identity(task: Task) -> dict[str, Any]:
     return {name: getattr(task, name) for name in ("group_id", "env", "source", "row_index", "epoch")}
 
 
-def rollout_line(record: PromptGroupRecord, index: int, **extras: Any) -> dict[str, Any]:
-    completion = record.completions[index]
-    return {
-        **identity(record.task),
-        "index": index,
-        "answer": completion.answer,
-        **score_fields(completion),
-        **extras,
-        "truncated": completion.truncated,
-        "end_reason": completion.end_reason,
-        "tool_errors": completion.tool_errors,
-        "group_metrics": record.figures,
-        "opponent": record.task.opponent,
-        "row": record.task.row,
-        "messages": completion.messages,
-        "turns": list(_turn_fields(completion)),
-    }
+def saved_row(row: Row) -> Row:
+    """As it reads when it has been saved."""
+    saved: Row = loads(dumps(masked(row, secrets_in_row(row))))
+    return saved
+
+
+def rollout_lines(record: PromptGroupRecord, extras: Callable[[int], Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    """`extras` gives further fields for the rollout of each index."""
+    task, secrets = record.task, secrets_in_row(record.task.row)
+    row = {"row": masked(task.row, secrets)}
+    repeats_row = len(dumps(row)) <= _LARGEST_REPEATED_ROW
+    for index, completion in enumerate(record.completions):
+        yield {
+            **identity(task),
+            "index": index,
+            "answer": completion.answer,
+            **score_fields(completion),
+            "details": masked(completion.score.details, secrets),
+            **extras(index),
+            "truncated": completion.truncated,
+            "end_reason": completion.end_reason,
+            "tool_errors": completion.tool_errors,
+            "group_metrics": record.figures,
+            "opponent": task.opponent,
+            **(row if repeats_row or index == 0 else {}),
+            "messages": completion.messages,
+            "turns": list(_turn_fields(completion)),
+        }
 
 
 def score_fields(completion: Completion) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -41,10 +42,10 @@ class GrpoSettings(AdvantageSettings):
     """Validate every this many steps, if there is validation data. 0 is never."""
     val_at_start: bool = False
     """Validate before the first step."""
-    val_at_end: bool = False
-    """Validate after the last step."""
+    val_at_end: bool | None = None
+    """Validate after the last step, so that it can be the best checkpoint. Null does, unless `val_period` is 0."""
     max_val_samples: PositiveInt | None = 256
-    """Use the first this many rows of each validation set. Null uses all."""
+    """Use a fixed sample of this many rows of each validation set. Null uses all."""
     val_batch_size: PositiveInt = 256
     """The validation prompts that run at once."""
     val_num_generations_per_prompt: PositiveInt = 1
@@ -57,6 +58,17 @@ class GrpoSettings(AdvantageSettings):
     @property
     def prompts_per_round(self) -> int:
         return math.ceil(self.num_prompts_per_step * self.batch_multiplier)
+
+    def validates(self, step: int, *, is_last: bool) -> bool:
+        if not step:
+            return self.val_at_start
+        at_end = self.val_period > 0 if self.val_at_end is None else self.val_at_end
+        return (self.val_period > 0 and step % self.val_period == 0) or (at_end and is_last)
+
+    def stops_at(self, step: int, validation: Mapping[str, float | None]) -> bool:
+        """Whether the run ends here, whatever data is left."""
+        value, threshold = validation.get(self.stop_at_validation_metric or ""), self.stop_at_validation_threshold
+        return step >= self.max_num_steps or (value is not None and threshold is not None and value >= threshold)
 
     def conflicts(self) -> Conflicts:
         yield from super().conflicts()

@@ -105,21 +105,15 @@ class Trainer:
                 await uninterrupted(self._learn(entries, metrics, started, busy), self._acknowledge)
             probe.observe(self._metrics["train"])
             await self._validate_if_due()
-            if self._due(self.checkpoints.settings.save_period):
+            if self.step % self.checkpoints.settings.save_period == 0:
                 await uninterrupted(self._save(), self._acknowledge)
 
     def _acknowledge(self) -> None:
         """Silence would invite a second Ctrl-C, which abandons the save."""
         self.health.say_once("stopping", "Stopping, once what has been learned is saved.")
 
-    def _due(self, period: int) -> bool:
-        return period > 0 and self.step % period == 0
-
     def _finished(self) -> bool:
-        name, threshold = self.settings.stop_at_validation_metric, self.settings.stop_at_validation_threshold
-        value = self._metrics.get("val", {}).get(name or "")
-        reached = value is not None and threshold is not None and value >= threshold
-        return reached or self.step >= self.settings.max_num_steps or self.collector.exhausted
+        return self.settings.stops_at(self.step, self._metrics.get("val", {})) or self.collector.exhausted
 
     async def _learn(self, entries: Sequence[Entry], collected: Metrics, started: float, busy: float) -> None:
         step, sampled = self.step + 1, time.perf_counter()
@@ -160,9 +154,8 @@ class Trainer:
                 )
 
     async def _validate_if_due(self) -> None:
-        settings = self.settings
-        due = self._due(settings.val_period) or (settings.val_at_end and self._finished())
-        if self.validator is not None and "val" not in self._metrics and (due if self.step else settings.val_at_start):
+        is_due = self.settings.validates(self.step, is_last=self._finished())
+        if self.validator is not None and "val" not in self._metrics and is_due:
             self.validation = self._metrics["val"] = await self.validator.run(self.step)
             await self._reset_engine()
             self._require_metrics("val")

@@ -11,7 +11,9 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+from ramet.data.sample import sample_of
 from ramet.data.table import Table
 from ramet.errors import RunError
 from ramet.loop.observer import Observer
@@ -19,7 +21,7 @@ from ramet.loop.outages import Outages
 from ramet.loop.references import References
 from ramet.loop.reward_errors import RewardErrors
 from ramet.loop.run_folder import RunFolder
-from ramet.loop.saved_rollouts import rollout_line
+from ramet.loop.saved_rollouts import rollout_lines
 from ramet.loops import as_finished
 from ramet.records import Completion, Metrics, PromptGroupRecord, Sampling, Task
 from ramet.rollout.metrics import Summary, labelled
@@ -33,7 +35,7 @@ _WINDOW = 50
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """`count` rollouts of the first `limit` rows of each set, `width` prompts at a time.
+    """`count` rollouts of a fixed sample of `limit` rows of each set, `width` prompts at a time.
 
     If they are `ordered`, a batch of prompts starts only when the one before has finished, as timing would otherwise
     decide what runs together.
@@ -58,12 +60,8 @@ class Plan:
         return (task for name in self.sets for task in self.tasks(name))
 
     def tasks(self, name: str) -> Iterator[Task]:
-        """The tables' rows in turn, so that a limit on their number leaves none of the tables out."""
         tables = self.sets[name]
-        places = (
-            (index, n) for index in range(max(map(len, tables))) for n in range(len(tables)) if index < len(tables[n])
-        )
-        return (tables[n].task(index, f"{name}-{n}-{index}") for index, n in islice(places, self.limit))
+        return (tables[n].task(index, f"{name}-{n}-{index}") for n, index in sample_of(tables, self.limit))
 
 
 class _Tally(Summary):
@@ -86,6 +84,10 @@ class _Tally(Summary):
         metrics: Metrics = {f"{name}@{k}": None for name in ("pass", "majority") for k in self._ks}
         metrics |= super().metrics()
         return metrics | {"accuracy": metrics["reward"], "num_prompts": self._prompts, "prompts/skipped": self._skipped}
+
+
+def _lines(record: PromptGroupRecord, name: str) -> Iterator[dict[str, Any]]:
+    return rollout_lines(record, lambda _: {"set": name})
 
 
 def _vote(completion: Completion) -> str | None:
@@ -121,7 +123,7 @@ class Validator:
         self._reference_folders = (folder.path, *reference_folders)
         for name, tables in plan.sets.items():
             if (rows := sum(map(len, tables))) > (plan.limit or rows):
-                logger.info("The set %r has %d rows, of which the first %d are used.", name, rows, plan.limit)
+                logger.info("The set %r has %d rows, of which a fixed sample of %d is used.", name, rows, plan.limit)
 
     async def prepare(self) -> int:
         """Fix the answers that judges compare with, and return how many of them the present model had to give."""
@@ -143,7 +145,7 @@ class Validator:
             for name in self._plan.sets:
                 async with aclosing(self._records(name)) as records:
                     async for record in records:
-                        write(rollout_line(record, index, set=name) for index in range(len(record.completions)))
+                        write(_lines(record, name))
                         whole.add(record)
                         for kind, label in (("set", name), ("env", record.task.env)):
                             if several[kind]:

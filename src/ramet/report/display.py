@@ -14,8 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ramet.records import Metrics, PromptGroupRecord
+from ramet.redaction import masked_error
 from ramet.report.text import duration, number, one_line, reward_of, sparkline, step_summary, validation_summary
-from ramet.terminal import printable
+from ramet.terminal import printable, without_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Display:
         live = panel and self._console.is_terminal and not self._console.is_dumb_terminal
         shown = Live(console=self._console, get_renderable=self._panel, refresh_per_second=2, transient=True)
         handler = _ConsoleHandler(self._console, live=live)
+        handler.addFilter(without_secrets)
         root = logging.getLogger("ramet")
         root.addHandler(handler)
         try:
@@ -127,7 +129,7 @@ class Display:
             curve = Text(sparkline(rewards, max(10, min(60, self._console.width - 30))), style="green")
             panel.add_row("reward", curve + Text(f"  {rewards[0]:.3f} to {rewards[-1]:.3f}", style="default"))
         for label, text in self._latest.items():
-            panel.add_row(label, Text(text))
+            panel.add_row(label, Text(masked_error(text)))
         return panel
 
 

@@ -94,8 +94,12 @@ def comparison_summary(comparison: Mapping[str, Mapping[str, Any]]) -> str:
 
 
 def _left_out(comparison: Mapping[str, Any]) -> str:
-    ours, theirs = comparison["num_unscored_rollouts"], comparison["baseline_num_unscored_rollouts"]
-    return f" ({ours} rollouts not scored, and {theirs} of the baseline's)" if ours or theirs else ""
+    parts = []
+    for name, what in (("num_unpaired_prompts", "prompts unpaired"), ("num_unscored_rollouts", "rollouts not scored")):
+        ours, theirs = comparison[name], comparison[f"baseline_{name}"]
+        if ours or theirs:
+            parts.append(f"{ours} {what}, and {theirs} of the baseline's")
+    return f" ({'; '.join(parts)})" if parts else ""
 
 
 def server_table(servers: Sequence[Mapping[str, Any]]) -> str:

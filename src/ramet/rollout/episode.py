@@ -1,12 +1,13 @@
 """The episodes that the manager hands to an environment, which record every model call as it was sampled."""
 
 import asyncio
+import logging
 import pickle
 import secrets
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
 from ramet.chat.calls import INVALID_CALL
@@ -20,8 +21,11 @@ from ramet.envs.tool_faults import Doubts
 from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, RunError
 from ramet.judges.attached import Judge
 from ramet.records import TRUNCATING, Completion, EndReason, Prompt, Reply, Sampling, Score, Task, final_text
+from ramet.redaction import masked, masked_error
 from ramet.rollout.replay import Replay
 from ramet.seeds import seed_of
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,7 +215,8 @@ class RecordedEpisode:
 
     def completion(self, score: Score, error: str | None = None) -> Completion:
         reason = "error" if error else self.end_reason
-        return Completion(tuple(self.messages), tuple(self.replies), score, reason, self.tool_errors, error)
+        messages, score = masked(tuple(self.messages)), replace(score, details=masked(score.details))
+        return Completion(messages, tuple(self.replies), score, reason, self.tool_errors, error and masked_error(error))
 
     async def _reply(self, prompt: Prompt) -> Reply:
         group = self._group
@@ -226,7 +231,7 @@ class RecordedEpisode:
             seed = seed_of(group.seed, group.task.group_id, self.index, len(self.replies))
             try:
                 with group.clock.paused(), self._clock.paused():
-                    reply = await self._dialogue.reply(prompt, group.sampling, seed)
+                    reply = await self._dialogue.reply(_without_secrets(prompt, group.task), group.sampling, seed)
             except (OutOfContext, BadInput) as error:
                 self.obstacle = str(error)
                 if isinstance(error, OutOfContext):
@@ -243,3 +248,22 @@ class RecordedEpisode:
                 raise
             self.adopt([reply])
             return reply
+
+
+def _without_secrets(prompt: Prompt, task: Task) -> Prompt:
+    """What the model has said itself stays, as its sampled tokens do."""
+    messages = tuple(each if each.get("role") == "assistant" else masked(each) for each in prompt.messages)
+    raw = masked(prompt.raw) if isinstance(prompt.raw, str) else prompt.raw
+    changed = replace(prompt, messages=messages, tools=masked(prompt.tools), raw=raw)
+    if changed != prompt:
+        _say_that_a_prompt_was_masked(task.env)
+    return changed
+
+
+@cache
+def _say_that_a_prompt_was_masked(environment: str) -> None:
+    logger.warning(
+        "A secret of the config or of an environment variable is masked in the prompts of %r. If the model is meant to "
+        "see it, give it under a key that does not name a secret.",
+        environment,
+    )

@@ -31,6 +31,7 @@ from ramet.errors import (
 from ramet.judges.panel import judged
 from ramet.loops import uninterrupted, within
 from ramet.records import Completion, PromptGroupRecord, Sampling, Score, Task
+from ramet.redaction import hiding, secrets_in_row
 from ramet.rewards.shaping.pipeline import Shaper
 from ramet.rollout.episode import Group, RecordedEpisode, Route
 from ramet.rollout.metrics import summarize
@@ -62,7 +63,9 @@ class RolloutManager:
         self, task: Task, count: int, sampling: Sampling, infra_attempts: int | None = None
     ) -> PromptGroupRecord:
         """Run `count` rollouts of one task. The seed, the group's id and a rollout's index decide what it draws."""
-        return await self.score(await self.play(task, count, sampling, infra_attempts))
+        # A task may be about its row's secrets, so the model's own tools may still show them.
+        with hiding(secrets_in_row(task.row), errors_only=True):
+            return await self.score(await self.play(task, count, sampling, infra_attempts))
 
     def awaited(self) -> list[str]:
         """What each running group is waiting for, oldest first. Another thread may ask."""

@@ -28,6 +28,7 @@ from ramet.fleet.launcher import Fleet, Server
 from ramet.fleet.placement import ADDRESS_VARIABLE
 from ramet.fleet.process import Output
 from ramet.loops import all_of, run_async, within
+from ramet.redaction import hiding
 from ramet.web.client import Client, Unreachable, raise_file_limit
 from ramet.web.relay import Relay
 from ramet.web.server import NODE_VARIABLE, Refusal, serving
@@ -86,6 +87,7 @@ class _Host:
         job = self._job
         contents = Contents.model_validate(job["contents"])
         async with AsyncExitStack() as stack:
+            stack.enter_context(hiding(job["secrets"]))
             inward, outward = Relay(), Relay(self._token)
             parts = Parts(contents, await GymFamily.load(contents.gym) if contents.gym else None, {})
             for each in (inward, outward, parts):
@@ -104,7 +106,7 @@ class _Host:
             gateway_url = await stack.enter_async_context(serving([web.route("*", "/{_:.+}", to_gateway)]))
             routes = [web.route("*", r"/servers/{number:\d+}/{_:.*}", to_server)]
             self._relay_url = await stack.enter_async_context(serving(routes, self._address, token=self._token))
-            launcher = replace(launcher_for(contents.variables, Path(), (), self._fleet), output=self._output)
+            launcher = replace(launcher_for(contents.variables, Path(), self._fleet), output=self._output)
             self._fleet.on_restart = lambda server: self._restarted.update({server.name: server})
             self._fleet.on_change = self._news.set
             self._servers = await stack.enter_async_context(launcher.running(parts.entries(gateway_url)))
@@ -112,7 +114,7 @@ class _Host:
             await self._fleet.failed()
 
     def _output(self, name: str) -> Output:
-        return Output(name, secrets=self._job["secrets"], quiet=True, forward=partial(self._logs.add, name))
+        return Output(name, quiet=True, forward=partial(self._logs.add, name))
 
     def _check_deaths_are_known(self) -> None:
         if self._known_deaths != self._fleet.deaths:

@@ -14,7 +14,7 @@ from yarl import URL
 from ramet.clock import deadlines_paused
 from ramet.encoding import dumps, loads_reply
 from ramet.errors import BadInput, ConfigError, NotScored, Outage, describe, is_passing
-from ramet.settings import MASK
+from ramet.redaction import MASK
 from ramet.web import throttle
 
 MAX_REPLY_BYTES = 256 << 20

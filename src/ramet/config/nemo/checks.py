@@ -12,7 +12,8 @@ from ramet.config.nemo.environments import gym_problems
 from ramet.config.nemo.recipe import MISSING, is_open
 from ramet.config.nemo.table import Kind
 from ramet.config.validate import validate
-from ramet.settings import flattened, is_secret, map_leaves
+from ramet.redaction import is_secret
+from ramet.settings import flattened, map_leaves
 
 _IDLE = "has no effect"
 _UNKNOWN = "unknown key"

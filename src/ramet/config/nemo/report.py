@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from ramet.config.nemo.conversion import Conversion
 from ramet.config.nemo.draft import Fate, Key, dotted, is_within
 from ramet.config.nemo.table import Kind
-from ramet.settings import is_secret
+from ramet.redaction import is_secret
 
 _WIDTH = 120
 

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -99,7 +99,7 @@ class Installation:
         return Entry(entry.name, command, self.python_for(entry, folder), entry.fields.get("port"))
 
 
-def launcher_for(variables: Mapping[str, Any], log_dir: Path, secrets: Collection[str], fleet: Fleet) -> Launcher:
+def launcher_for(variables: Mapping[str, Any], log_dir: Path, fleet: Fleet) -> Launcher:
     """One that honours the top-level keys of a Gym config."""
     try:
         low = int(variables.get("port_range_low", PortRange().low))
@@ -109,7 +109,7 @@ def launcher_for(variables: Mapping[str, Any], log_dir: Path, secrets: Collectio
     except (TypeError, ValueError) as error:
         raise ConfigError(f"env.nemo_gym: its ports and its start-up timeout should be numbers ({error})") from error
     venv_dir = Path(variables.get("uv_venv_dir") or venvs.default_cache()).absolute()
-    return Launcher(log_dir, ports, venv_dir, timeout_s, secrets, fleet)
+    return Launcher(log_dir, ports, venv_dir, timeout_s, fleet)
 
 
 def log_dir_of(variables: Mapping[str, Any], default: Path) -> Path:

@@ -17,7 +17,7 @@ from ramet.fleet.entry import Entry, Ports
 from ramet.fleet.jobs import job_variable
 from ramet.fleet.process import Command
 from ramet.fleet.vllm import VllmServer
-from ramet.settings import is_secret
+from ramet.redaction import is_secret
 from ramet.web.server import LOOPBACK
 
 GENRM = "genrm_model"

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,6 @@ class Blueprint:
     parts: Callable[[], Parts]
     services: Callable[[dict[str, str], Fleet], Services]
     log_dir: Path
-    secrets: Collection[str]
     startup_timeout_s: float
     silence_timeout_s: float
 
@@ -194,5 +193,5 @@ class Instance:
     def _output(self, server: str) -> Output:
         if server not in self._outputs:
             path = log_file(self.blueprint.log_dir, server)
-            self._outputs[server] = Output(f"{self.label}:{server}", path, self.blueprint.secrets)
+            self._outputs[server] = Output(f"{self.label}:{server}", path)
         return self._outputs[server]

@@ -75,7 +75,7 @@ class VerifiersPackage:
     async def describe(self, folder: Path, venv_dir: Path) -> dict[str, Member]:
         """The members by name. Their rows are written to `files.rows_file`."""
         self._folder = folder
-        output = Output(self.name, secrets=self._server.secrets)
+        output = Output(self.name)
         if isinstance(python := self._python(), venvs.Needs):
             python = await venvs.interpreter_for(python, venv_dir, output)
         output.quiet = True

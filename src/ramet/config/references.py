@@ -1,0 +1,53 @@
+"""The values of a config that came from environment variables."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ramet.redaction import is_secret, looks_generated, secrets_in
+
+_VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)\s*(,[^${}]*)?\}")
+_OTHER_INTERPOLATION = re.compile(r"\$\{(?!oc\.(env|decode):)")
+_NAMES_A_THING = re.compile(r"(model|name|path|dir|file|folder|train|validation|project|entity|host|address)$", re.I)
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    name: object
+    """The nearest key above it."""
+    text: str
+    value: Any
+
+    @property
+    def without_default(self) -> str:
+        """For a secret, whose default may be one too."""
+        return _VARIABLE.sub(r"${oc.env:\1}", self.text)
+
+    def gave(self, name: object, value: Any) -> bool:
+        """By value, as shorthands and other interpolations move it about. A short value counts only under its key."""
+        is_distinct = isinstance(value, str) and len(value) > 6
+        return value == self.value and (name == self.name or is_distinct) and not _OTHER_INTERPOLATION.search(self.text)
+
+    def secrets(self) -> set[str]:
+        """A key with any name may hold one, unless the name says otherwise."""
+        if not isinstance(self.value, str):
+            return set()
+        variables = [found[1] for found in _VARIABLE.finditer(self.text)]
+        is_whole = _VARIABLE.fullmatch(self.text) is not None
+        is_named = any(_NAMES_A_THING.search(str(name)) for name in (self.name, *variables))
+        if is_whole and (any(map(is_secret, variables)) or (looks_generated(self.value) and not is_named)):
+            return secrets_in({"secret": self.value})
+        return set()
+
+
+def references_in(written: Any, resolved: Any, name: object = None) -> Iterator[Reference]:
+    """`resolved` lacks what could not be resolved."""
+    if isinstance(written, str) and "${oc.env:" in written and r"\${oc.env:" not in written:
+        yield Reference(name, str(written), resolved)
+    elif isinstance(written, dict):
+        for key in written.keys() & resolved.keys():
+            yield from references_in(written[key], resolved[key], key)
+    elif isinstance(written, list) and len(written) == len(resolved):
+        for pair in zip(written, resolved, strict=True):
+            yield from references_in(*pair, name)
