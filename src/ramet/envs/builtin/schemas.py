@@ -55,7 +55,7 @@ def _amended(draft: Any) -> Any:
     keywords = {"dependencies": jsonschema.Draft7Validator.VALIDATORS["dependencies"]} | draft.VALIDATORS
     if "multipleOf" in keywords:
         keywords["multipleOf"] = _multiple_of
-    return jsonschema.validators.extend(draft, keywords)
+    return jsonschema.validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
 
 
 def _multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[jsonschema.ValidationError]:
