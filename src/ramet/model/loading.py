@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from pickle import UnpicklingError
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from torch.nn import Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -108,14 +108,6 @@ def load_generation_config(name: str) -> Any:
             return GenerationConfig.from_pretrained(_nearest_with(name, "generation_config.json"))
         except OSError:
             return GenerationConfig.from_model_config(load_config(name))
-
-
-def folder_of_model(name: str) -> Path | None:
-    """Where its files lie on this machine, if they do."""
-    with suppress(ValueError):
-        found = str(Path(name, "config.json")) if Path(name).is_dir() else try_to_load_from_cache(name, "config.json")
-        return Path(found).parent if isinstance(found, str) else None
-    return None
 
 
 def fetch_weights(name: str) -> Path:
