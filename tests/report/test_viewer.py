@@ -20,6 +20,7 @@ from ramet.report.viewer.runs import Runs
 from support.endpoint import fetch
 from support.viewer import (
     HOSTILE,
+    Viewer,
     WrittenRun,
     answered,
     branching,
@@ -261,10 +262,10 @@ def test_runs_in_folders_get_distinct_names_as_they_come_and_go(tmp_path):
 
 def test_only_loopback_names_are_answered_and_only_about_the_runs(run, viewer):
     run.train(pair("Q"))
-    for path in ("/", "/api/runs"):
+    for url in (viewer.url, f"{viewer.origin}/api/runs?token={viewer.token}"):
         hosts = ("localhost:9000", "127.0.0.1", "example.invalid", "localhost.example.invalid", "")
-        assert [fetch(viewer.url + path, Host=host)[0] for host in hosts] == [200, 200, 403, 403, 403]
-    assert fetch(f"{viewer.url}/api/runs", {})[0] == 405
+        assert [fetch(url, Host=host)[0] for host in hosts] == [200, 200, 403, 403, 403]
+    assert fetch(url, {})[0] == 405
     assert viewer.get("group", file="../ledger.jsonl", id="train-0")[0] == 404
     assert (viewer.get("metrics", run="..")[0], viewer.get("metrics", start="-1")[0]) == (404, 400)
 
@@ -272,6 +273,19 @@ def test_only_loopback_names_are_answered_and_only_about_the_runs(run, viewer):
     policy = re.search(r'Content-Security-Policy" content="(.*?)"', html)[1]
     assert policy.startswith("default-src 'none'") and "unsafe" not in policy
     assert headers["Content-Security-Policy"] == "frame-ancestors 'none'"
+
+
+def test_nothing_is_answered_without_the_token_of_this_start(run, viewer):
+    run.train(pair("Private"))
+    with viewing(run.path) as other:
+        wrong = ["", other.token, viewer.token[:-1], "%C3%A9"]
+    for path in ("/?", "/api/runs?", f"/api/group?run=run&file={FIRST}&id=train-0&"):
+        url = viewer.origin + path
+        refused = [fetch(url), *(fetch(f"{url}token={token}") for token in wrong)]
+        refused += [fetch(url, Authorization=f"Bearer {token}") for token in wrong]
+        assert {status for status, _, _ in refused} == {401}
+        assert "the URL that `ramet view` printed" in refused[0][1]["error"]["message"]
+        assert fetch(f"{url}token={viewer.token}")[0] == fetch(url, Authorization=f"Bearer {viewer.token}")[0] == 200
 
 
 def test_wrong_input_is_refused_with_its_cause(run, tmp_path):
@@ -323,9 +337,9 @@ def test_the_command_prints_its_url_and_loads_no_model_library(run):
     code = "import sys; sys.modules.update(torch=None, transformers=None); from ramet.cli.commands import main; main()"
     with subprocess.Popen([sys.executable, "-c", code, "view", run.path], stdout=subprocess.PIPE, text=True) as process:
         try:
-            url = process.stdout.readline().split()[-1]
-            assert url.startswith("http://127.0.0.1:")
-            assert fetch(f"{url}/api/group?run=run&file={FIRST}&id=train-0")[1]["tokenizer_problem"] is None
+            printed = Viewer(process.stdout.readline().split()[-1])
+            assert re.fullmatch(r"http://127\.0\.0\.1:\d+/\?token=[0-9a-f]{48}", printed.url)
+            assert printed.ask("group", file=FIRST, id="train-0")["tokenizer_problem"] is None
         finally:
             process.terminate()
 

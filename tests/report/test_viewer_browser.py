@@ -57,7 +57,7 @@ def run(tmp_path):
 @pytest.fixture
 def url(run):
     with viewing(run.path) as viewer:
-        yield f"{viewer.url}/"
+        yield viewer.url
 
 
 def press(page, *keys):
@@ -170,7 +170,7 @@ def test_the_credit_names_each_stage_a_clip_and_the_scores_of_a_genrm(page, tmp_
     rewards = {"good": (5.0, {"length_penalty": -1.0}), "poor": (2.0, {"length_penalty": 0.0})}
     run.train([answered("Q", answer, *each, verdicts={"genrm": [verdict, tie]}) for answer, each in rewards.items()])
     with viewing(run.path) as viewer:
-        page.goto(f"{viewer.url}/{FIRST_GROUP}")
+        page.goto(viewer.url + FIRST_GROUP)
         expect(page.locator(".verdict")).to_have_text(["2:5, 5:5 (4)"])
         headings, best, _ = cells(page.locator("table.credit"))
         assert list(zip(headings, best, strict=True))[3:] == [

@@ -146,10 +146,11 @@ def pair(question, best="right", worst="wrong"):
 class Viewer:
     def __init__(self, url):
         self.url = url
+        self.origin, _, self.token = url.partition("/?token=")
 
     def get(self, topic, run="run", **query):
         """(status, body)."""
-        return fetch(f"{self.url}/api/{topic}?{urlencode({'run': run, **query})}")[:2]
+        return fetch(f"{self.origin}/api/{topic}?{urlencode({'run': run, 'token': self.token, **query})}")[:2]
 
     def ask(self, topic, run="run", **query):
         status, body = self.get(topic, run, **query)

@@ -1,7 +1,9 @@
-"""Serves the page and its questions on loopback. It only ever reads."""
+"""Serves the page and its questions on loopback, to whoever has its token. It only ever reads."""
 
+import hmac
 import logging
 import re
+import secrets
 import socket
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 # With any port, since a tunnel may bring the page to another one.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
+_TOKEN = web.AppKey("token", str)
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "frame-ancestors 'none'",
@@ -30,7 +33,7 @@ _HEADERS = {
 
 @asynccontextmanager
 async def serving(runs: Runs, port: int = 0) -> AsyncIterator[str]:
-    """Gives the page's URL."""
+    """Gives the page's URL, with the token in it."""
     html = page()
 
     async def front(_: web.Request) -> web.Response:
@@ -40,6 +43,7 @@ async def serving(runs: Runs, port: int = 0) -> AsyncIterator[str]:
         return reply(_answer(runs, request.match_info["topic"], request.query))
 
     app = web.Application(middlewares=[_guard])
+    app[_TOKEN] = secrets.token_hex(24)
     app.add_routes([web.get("/", front), web.get("/api/{topic}", question)])
     try:
         listener = socket.create_server((LOOPBACK, port))
@@ -50,7 +54,7 @@ async def serving(runs: Runs, port: int = 0) -> AsyncIterator[str]:
         await runner.setup()
         try:
             await web.SockSite(runner, listener).start()
-            yield f"http://{LOOPBACK}:{listener.getsockname()[1]}"
+            yield f"http://{LOOPBACK}:{listener.getsockname()[1]}/?token={app[_TOKEN]}"
         finally:
             await runner.cleanup()
 
@@ -58,9 +62,7 @@ async def serving(runs: Runs, port: int = 0) -> AsyncIterator[str]:
 @web.middleware
 async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        # A foreign page can point its own name at loopback, but the browser then sends that name.
-        if not _OWN_HOST.fullmatch(request.headers.get("Host", "")):
-            raise Refusal(403, "the viewer answers only to 127.0.0.1 and localhost")
+        _admit(request)
         response = await handler(request)
     except Refusal as refusal:
         response = refusal.response()
@@ -69,10 +71,20 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     except ConfigError as error:
         response = Refusal(422, str(error)).response()
     except Exception as error:
-        logger.warning("%s raised %s.", request.path_qs, describe(error), exc_info=error)
+        logger.warning("%s raised %s.", request.path, describe(error), exc_info=error)
         response = Refusal(500, describe(error)).response()
     response.headers.update(_HEADERS)
     return response
+
+
+def _admit(request: web.Request) -> None:
+    # A foreign page can point its own name at loopback, but the browser then sends that name.
+    if not _OWN_HOST.fullmatch(request.headers.get("Host", "")):
+        raise Refusal(403, "the viewer answers only to 127.0.0.1 and localhost")
+    # Never from a cookie, which a browser would also send to other users' ports on this machine.
+    given = request.query.get("token") or request.headers.get("Authorization", "").removeprefix("Bearer ")
+    if not hmac.compare_digest(given.encode(errors="replace"), request.app[_TOKEN].encode()):
+        raise Refusal(401, "open the URL that `ramet view` printed, which has a new token at every start")
 
 
 def _answer(runs: Runs, topic: str, query: Mapping[str, str]) -> Any:

@@ -3,6 +3,7 @@
 class Refusal extends Error {}
 
 const snapshot = await unpacked(byId("snapshot").textContent);
+const token = new URLSearchParams(location.search).get("token");
 const ask = snapshot ? askSnapshot : askServer;
 
 async function unpacked(base64) {
@@ -14,7 +15,9 @@ async function unpacked(base64) {
 }
 
 async function askServer(topic, query = {}) {
-  const response = await fetch(`api/${topic}?${new URLSearchParams(query)}`);
+  const response = await fetch(`api/${topic}?${new URLSearchParams(query)}`, {
+    headers: { Authorization: `Bearer ${token}` },
+  });
   const answer = await response.json();
   if (!response.ok) throw new Refusal(answer.error.message);
   return answer;
