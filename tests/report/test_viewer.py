@@ -227,11 +227,21 @@ def test_search_finds_what_was_said_and_nothing_of_the_files_own_words(run, view
     )
     assert len(viewer.groups()) == 3
     wanted = {"köln": [0], '"NO"\nand': [0], "about bergen": [1], '{"city"': [1], "a draft": [2], "crashed": [2]}
-    wanted |= {"train-1": [1], "w": [0, 1, 2], "logprobs": [], "assistant": [], ".*": []}
+    wanted |= {
+        '"no" and  left': [0],
+        "it … left": [0],
+        "left … it": [],
+        "…": [],
+        "train-1": [1],
+        "w": [0, 1, 2],
+        "logprobs": [],
+        "assistant": [],
+        ".*": [],
+    }
     for phrase, numbers in wanted.items():
         hits = viewer.all_of("search", "hits", phrase=phrase)
         assert [group_id for _, group_id, *_ in hits] == [f"train-{number}" for number in numbers], phrase
-        assert all(phrase.lower() in excerpt.lower() for _, _, excerpt, _ in hits)
+        assert all(" ".join(phrase.lower().split()) in excerpt.lower() for _, _, excerpt, _ in hits)
 
 
 def test_a_long_ledger_comes_in_pages(run, viewer):

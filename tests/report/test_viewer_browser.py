@@ -9,44 +9,12 @@ import pytest
 from ramet.cli.viewing import view
 from ramet.report.viewer.export import export
 from ramet.report.viewer.runs import Runs
+from support.browser import FIRST_GROUP, MINUS, cells, look_again, press
 from support.viewer import HOSTILE, WrittenRun, answered, branching, pair, viewing, with_tools
 
-sync_api = pytest.importorskip("playwright.sync_api")
-expect, sync_playwright = sync_api.expect, sync_api.sync_playwright
+expect = pytest.importorskip("playwright.sync_api").expect
 
 pytestmark = pytest.mark.slow
-
-_FLAGS = ("background-networking", "component-update", "sync", "quic", "gpu")
-_LOCAL = re.compile(r"http://127\.0\.0\.1:|file:")
-MINUS = "\N{MINUS SIGN}"
-FIRST_GROUP = "#view=group&file=train_000001.jsonl&id=train-0"
-
-
-@pytest.fixture(scope="module")
-def tab():
-    """One for all the tests, as opening it takes longer than most of them."""
-    if (executable := shutil.which("chromium")) is None:
-        pytest.skip("needs `chromium` on the PATH")
-    expect.set_options(timeout=20_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=executable, args=[f"--disable-{flag}" for flag in _FLAGS])
-        page, complaints = browser.new_page(), []
-        page.on("pageerror", lambda error: complaints.append(error.stack))
-        page.on("console", lambda line: "Failed to load resource" in line.text or complaints.append(line.text))
-        page.on("request", lambda asked: _LOCAL.match(asked.url) or complaints.append(asked.url))
-        yield page, complaints
-
-
-@pytest.fixture
-def page(tab):
-    """It may raise no error, break no rule of its policy, and ask no other host for anything."""
-    page, complaints = tab
-    complaints.clear()
-    page.set_viewport_size({"width": 1100, "height": 700})
-    page.emulate_media(color_scheme="light")
-    yield page
-    page.evaluate("localStorage.clear()")
-    assert complaints == []
 
 
 @pytest.fixture
@@ -58,20 +26,6 @@ def run(tmp_path):
 def url(run):
     with viewing(run.path) as viewer:
         yield viewer.url
-
-
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
-
-
-def look_again(page):
-    """As when the tab is come back to, which spares the wait for the next poll."""
-    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
-
-
-def cells(table):
-    return table.evaluate("table => [...table.rows].map(row => [...row.cells].map(cell => cell.textContent))")
 
 
 def test_a_real_run_leads_by_keyboard_from_a_curve_to_verdicts_and_tokens(page, project, endpoint):
@@ -234,12 +188,13 @@ def test_a_count_falls_to_0_and_a_fault_in_drawing_is_said_and_outlived(page, ru
     page.reload()
     expect(page.locator(".latest")).to_have_text("0")
     page.get_by_label("Steps").fill("1")
-    expect(page.locator(".latest")).to_have_text("1")
+    expect(page.locator(".latest")).to_have_text("1 at step 1")
 
 
 def test_the_page_follows_a_run_from_before_its_first_step_through_a_resume(page, run, url):
-    page.goto(url)
-    expect(page.get_by_text("No step or validation has finished yet")).to_be_visible()
+    with run.folder:
+        page.goto(url)
+        expect(page.get_by_text("No step or validation has finished yet")).to_be_visible()
     run.train(pair("Kept"), loss=None)
     checkpoint = run.checkpoint()
     run.train(pair("Lost"))

@@ -143,6 +143,21 @@ def pair(question, best="right", worst="wrong"):
     return [answered(question, best, 1.0), answered(question, worst, 0.0)]
 
 
+def every_outcome(run):
+    """A ledger of 2,400 prompts in two environments, in which no two losses have the same message."""
+    endings = [(Outcome.TRAINED, None)] * 1200
+    endings += [(Outcome.NO_SIGNAL, f"all rewards are {reward}") for reward in [*range(5)] * 200 + [0] * 100]
+    endings += [(Outcome.FAILED, f"0 of 4 rollouts were scored: no answer in row {n}") for n in range(40)]
+    endings += [(Outcome.STALE, None)] * 30
+    endings += [(Outcome.SKIPPED, f"the prompt has {5000 + n} tokens") for n in range(20)]
+    endings += [(Outcome.UNUSED, "the run ended before its step")] * 10
+    environments = ("workplace_assistant_simple_agent", "maths")
+    tasks = (Task(f"train-{n}", environments[n % 2], Prompt(()), {}, "rows.jsonl", n) for n in range(len(endings)))
+    lines = [(task, *ending) for task, ending in zip(tasks, endings, strict=True)]
+    for step in range(3):
+        run.folder.write_ledger(step + 1, lines[step::3])
+
+
 class Viewer:
     def __init__(self, url):
         self.url = url

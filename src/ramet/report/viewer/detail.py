@@ -19,11 +19,12 @@ def group_detail(data: bytes, group_id: str, config: Mapping[str, Any], vocabula
     lines = (parsed(text) for text in data.split(b"\n") if text)
     rollouts = [line for line in lines if isinstance(line, dict) and line.get("group_id") == group_id]
     estimator = _add_terms(rollouts, config.get("grpo") or {})
+    # Only the group's first line need have it.
     rows = [rollout.pop("row", None) for rollout in rollouts]
     for rollout in rollouts:
         rollout["turns"] = list(_turns(rollout["turns"], vocabulary))
     return {
-        "row": next(iter(rows), None),
+        "row": next((row for row in rows if row is not None), None),
         "rollouts": rollouts,
         "estimator": estimator,
         "tokenizer_problem": vocabulary.problem,

@@ -11,6 +11,7 @@ import yaml
 from ramet.errors import ConfigError
 from ramet.loop.run_folder import check_format
 from ramet.report.diagnosis import Case, Finding, findings
+from ramet.report.viewer.activity import Activity
 from ramet.report.viewer.detail import group_detail
 from ramet.report.viewer.index import Index
 from ramet.report.viewer.summary import Summary
@@ -30,6 +31,7 @@ class Run:
         self.metrics = Records(path / "metrics.jsonl")
         self.ledger = Records(path / "ledger.jsonl")
         self.index = Index(path / "rollouts")
+        self._activity = Activity(path)
         self._vocabulary = Vocabulary(path / "tokenizer.json")
         self._config: tuple[object, dict[str, Any]] = (None, {})
         self._case, self._diagnosed, self._num_diagnosed = Case({}), self.metrics.lines, 0
@@ -46,9 +48,12 @@ class Run:
 
     def listing(self) -> dict[str, Any]:
         """`stamp` changes whenever the overview or the metrics may have."""
+        # First, so that a run that is said to have ended comes with all that it wrote.
+        state = self._activity.state()
         stamps = [stamp_of(self.path / name) for name in _WATCHED]
-        changed_ns = max(each.changed_ns for each in (*stamps, stamp_of(self.path / _EVALUATED)))
-        return {"name": self.name, "stamp": str(hash(tuple(stamps))), "changed": changed_ns / 1e9}
+        others = [stamp_of(self.path / name) for name in (_EVALUATED, "logs/ramet.log")]
+        changed = max(each.changed_ns for each in (*stamps, *others)) / 1e9
+        return {"name": self.name, "state": state, "stamp": str(hash((state, *stamps))), "changed": changed}
 
     def overview(self) -> dict[str, Any]:
         self.check()

@@ -1,4 +1,8 @@
-"""Finds a phrase in rollouts, whatever its case. `source.js` does the same within an exported file."""
+"""Finds a phrase in rollouts, whatever its case and spacing. `phrase.js` does the same within the page.
+
+The list of groups shows a text on one line, and cuts it with an ellipsis. So that what is copied from there is found,
+any white space matches any other, and an ellipsis matches any text.
+"""
 
 import re
 import time
@@ -8,6 +12,7 @@ from typing import Any
 import msgspec
 
 from ramet.report.viewer.index import SLICE_S, Index
+from ramet.report.viewer.tail import parsed
 
 _BEFORE, _AFTER = 40, 120
 
@@ -28,25 +33,46 @@ _read_texts = msgspec.json.Decoder(_Texts).decode
 
 def search(index: Index, phrase: str, after: int = 0) -> dict[str, Any]:
     """A slice of time's worth of the groups announced after that serial, each hit with the text around it."""
-    phrase, deadline = phrase.lower(), time.monotonic() + SLICE_S
+    parts, deadline = _parts(phrase), time.monotonic() + SLICE_S
     # JSON never escapes these characters, so lines without the phrase's longest run of them need no parsing.
-    plain = max(re.findall(r"[a-z0-9 _.,:;=-]+", phrase), key=len, default="").encode()
+    plain = max(re.findall(r"[a-z0-9_.,:;=-]+", " ".join(parts)), key=len, default="").encode()
     hits, more = [], False
     for serial, group in index.announced_after(after):
         if more := time.monotonic() > deadline:
             break
         after, data = serial, index.bytes_of(group)
-        if plain in data.lower() and (excerpt := _excerpt(data, phrase, plain)) is not None:
+        if plain in data.lower() and (excerpt := _excerpt(data, parts, plain)) is not None:
             hits.append([group.file, group.identity["group_id"], excerpt, index.generation_of(group)])
     return {"hits": hits, "after": after, "more": more}
 
 
-def _excerpt(data: bytes, phrase: str, plain: bytes) -> str | None:
+def _parts(phrase: str) -> list[str]:
+    parts = [_on_one_line(part) for part in phrase.lower().split("…")]
+    return [part for part in parts if part] or [phrase.strip()]
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _excerpt(data: bytes, parts: list[str], plain: bytes) -> str | None:
     for line in data.split(b"\n"):
-        for text in _texts(line) if plain in line.lower() else ():
-            if (place := text.lower().find(phrase)) >= 0:
-                return text[max(0, place - _BEFORE) : place + len(phrase) + _AFTER]
+        if plain not in line.lower():
+            continue
+        for text in map(_on_one_line, _texts(line)):
+            if (place := _find(text.lower(), parts)) is not None:
+                return text[max(0, place - _BEFORE) : place + len(parts[0]) + _AFTER]
     return None
+
+
+def _find(text: str, parts: list[str]) -> int | None:
+    """Where the first part is, if all are there in their order."""
+    end = 0
+    for part in parts:
+        if (place := text.find(part, end)) < 0:
+            return None
+        end = place + len(part)
+    return text.find(parts[0])
 
 
 def _texts(line: bytes) -> Iterator[str]:
@@ -55,8 +81,17 @@ def _texts(line: bytes) -> Iterator[str]:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return
     for message in (*rollout.messages, *(turn.message for turn in rollout.turns)):
-        functions = (call.get("function", {}) for call in message.get("tool_calls") or ())
-        calls = (function.get(part) for function in functions for part in ("name", "arguments"))
-        said = (message.get("reasoning_content"), message.get("content"), *calls)
+        said = [message.get("reasoning_content"), message.get("content")]
+        for call in message.get("tool_calls") or ():
+            said += _call_texts(call.get("function", {}))
         yield from (text for text in said if isinstance(text, str))
     yield from (rollout.error or "", rollout.group_id)
+
+
+def _call_texts(function: dict[str, Any]) -> list[Any]:
+    """With the arguments' values free of JSON's escapes. One of them is the text of a malformed call."""
+    arguments = function.get("arguments")
+    values = parsed(arguments.encode()) if isinstance(arguments, str) else None
+    if not isinstance(values, dict):
+        values = {}
+    return [*values.values(), function.get("name"), arguments]

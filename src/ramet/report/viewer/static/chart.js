@@ -10,6 +10,7 @@ class Chart {
   constructor(metric) {
     this.metric = metric;
     this.latest = el("span.latest");
+    this.remark = el("span.remark.faint");
     this.canvas = svg("svg", { "aria-hidden": "true" });
     this.overlay = svg("g.overlay");
     this.area = el(
@@ -27,7 +28,12 @@ class Chart {
       { type: "button", tabindex: -1, title: "Enlarge, or put back (e)", onclick: enlarge },
       metric,
     );
-    this.node = el("figure.chart", { "data-metric": metric }, el("figcaption", title, this.latest), this.area);
+    this.node = el(
+      "figure.chart",
+      { "data-metric": metric },
+      el("figcaption", title, this.remark, this.latest),
+      this.area,
+    );
     this.listen(enlarge);
     new ResizeObserver(() => this.draw()).observe(this.area);
   }
@@ -62,15 +68,11 @@ class Chart {
   show(series, options) {
     const has = (test) => series.some((each) => each.points.some((point) => test(point.y)));
     this.isLog = options.isLog && has((value) => value > 0) && !has((value) => value < 0);
-    const drawable = (each) => (this.isLog ? { ...each, points: each.points.filter((point) => point.y > 0) } : each);
-    this.series = series.map(drawable).filter((each) => each.points.length);
+    this.series = series.filter((each) => each.points.length);
     this.options = options;
-    const latest = series.filter((each) => each.points.length && each.split === this.series[0].split);
-    fill(
-      this.latest,
-      latest.length <= LATEST_UP_TO &&
-        latest.map((each) => el("span", { style: { color: each.colour } }, number(each.points.at(-1).y, 4))),
-    );
+    const latest = this.series.filter((each) => each.split === this.series[0].split);
+    fill(this.latest, latest.length <= LATEST_UP_TO && latest.map(latestValue));
+    this.remark.textContent = options.isLog && has((value) => value < 0) ? "linear: has values below 0" : "";
     this.draw();
   }
 
@@ -89,7 +91,7 @@ class Chart {
     const left = 16 + DIGIT_PIXELS * Math.max(3, ...levels.map(([, text]) => text.length));
     const x = scale(xs, [left + 5, width - MARGIN.right - 5]);
     const { band, byTime, smoothing } = this.options;
-    this.frame = { x, y, xs, levels, left, width, height, byTime };
+    this.frame = { x, y, xs, levels, left, width, height, byTime, isLog: this.isLog };
     const banded = band && extent(points.filter((point) => inRange(point.step, band)).map((point) => x(point.x)));
     const curves = this.series.map((each) => curve(each, this.frame, smoothing));
     fill(
@@ -180,10 +182,27 @@ class Chart {
   open() {
     if (!this.cursor) return;
     const { run, split, filter } = this.series[this.cursor.series];
-    const address = there("groups", { run: run.name, split, steps: this.cursor.point.step, ...filter });
+    go(there("groups", { run: run.name, split, steps: this.cursor.point.step, ...filter }));
     this.leave();
-    go(address);
   }
+
+  /** The point that the keyboard is on. */
+  position() {
+    if (!this.cursor || !this.area.matches(":focus-visible")) return null;
+    return { label: this.series[this.cursor.series]?.label, point: this.cursor.point };
+  }
+
+  returnTo({ label, point }) {
+    const series = this.series.findIndex((each) => each.label === label);
+    if (series >= 0) this.cursor = { series, point };
+  }
+}
+
+/** With its step, if the run has gone further. */
+function latestValue({ run, colour, points }) {
+  const { y, step } = points.at(-1);
+  const isEarlier = step < run.metrics.lines.at(-1).step;
+  return el("span", { style: { color: colour } }, number(y, 4), isEarlier && el("span.faint", ` at step ${step}`));
 }
 
 function nearest(points, x) {

@@ -2,9 +2,9 @@
 
 function settingsTables(compared) {
   const configs = compared.map((run) => new Map(flattened(run.overview.config)));
-  const phrase = route.find?.toLowerCase() ?? "";
-  const matches = (key) =>
-    [key, ...configs.map((config) => config.get(key) ?? "")].some((text) => text.toLowerCase().includes(phrase));
+  const phrase = route.find;
+  const hasPhrase = phraseFilter(phrase);
+  const matches = (key) => hasPhrase([key, ...configs.map((config) => config.get(key))]);
   const keys = distinct(configs.flatMap((config) => [...config.keys()])).filter(matches);
   const differs = (key) => configs.some((config) => config.get(key) !== configs[0].get(key));
   const row = (key, shown) =>

@@ -1,4 +1,5 @@
 // Inputs that are bound to a part of the address. Each has a `node`, and a `sync` that follows the address.
+// One with a `problem` says there what it cannot read.
 
 const TYPING_MS = 150;
 
@@ -28,7 +29,40 @@ function textControl(name, label, attributes = {}) {
 }
 
 const searchControl = (name, label) => textControl(name, label, { type: "search", class: "wide" });
-const stepsControl = (name) => textControl(name, "Steps", { size: 6, title: "A step, or a range such as 10-20" });
+
+/** A filter that cannot be read lets nothing pass, as unfiltered figures would be taken for its result. */
+function checkedControl(name, label, attributes, isReadable, advice) {
+  const { node, sync } = textControl(name, label, attributes);
+  const problem = () => !isReadable(route[name]) && `${label}: “${route[name]}” cannot be read. ${advice}`;
+  const syncAndMark = () => {
+    sync();
+    node.setAttribute("aria-invalid", Boolean(problem()));
+  };
+  return { node, sync: syncAndMark, problem };
+}
+
+function stepsControl(name) {
+  const advice = "Give a step, or a range such as 10-20.";
+  return checkedControl(
+    name,
+    "Steps",
+    { size: 6, title: advice },
+    (text) => !rangeOf(text)?.some(Number.isNaN),
+    advice,
+  );
+}
+
+function numberControl(name, label) {
+  const isReadable = (text) => !Number.isNaN(numberIn(text));
+  return checkedControl(name, label, { size: 7 }, isReadable, "Give a number, such as 0.5 or -1.");
+}
+
+/** Shows a filter that a link has set, for as long as `text` gives one, and drops the `names` when it is pressed. */
+function chipControl(names, text) {
+  const drop = () => amend(Object.fromEntries(names.map((name) => [name, null])));
+  const node = el("button.chosen.chip", { type: "button", onclick: drop });
+  return { node, sync: () => Object.assign(node, { hidden: !text(), textContent: `${text()} ×` }) };
+}
 
 /** `choices` gives [value, text] pairs, beside the default that `label` names. */
 function choiceControl(name, label, choices) {
@@ -49,23 +83,33 @@ function choiceControl(name, label, choices) {
 const choicesOf = (values, text = String) => (values.length > 1 ? values.map((value) => [value, text(value)]) : []);
 
 function toolbar(...controls) {
+  const alert = el("p.problem", { role: "alert" });
+  const sync = () => {
+    controls.forEach((each) => each.sync());
+    const problems = controls.map((each) => each.problem?.()).filter(Boolean);
+    refill(alert, problems, () => problems.join(" "));
+  };
   return {
     node: el(
       "div.toolbar",
       controls.map((each) => each.node),
+      alert,
     ),
-    sync: () => controls.forEach((each) => each.sync()),
+    sync,
   };
 }
 
-/** Two buttons for a preference that is on or off. */
-function switchControl(name, off, on, key) {
-  const buttons = [off, on].map((text, place) =>
-    el("button", { type: "button", title: `Key: ${key}`, onclick: () => prefer({ [name]: Boolean(place) }) }, text),
+/** A button for each of two values, which `texts` names. `flip` chooses the other. */
+function switchControl(name, texts, key) {
+  const values = Object.keys(texts);
+  const buttons = values.map((value) =>
+    el("button", { type: "button", title: `Key: ${key}`, onclick: () => adopt(name, value) }, texts[value]),
   );
-  const sync = () =>
-    buttons.forEach((button, place) =>
-      button.setAttribute("aria-pressed", Boolean(preferences[name]) === Boolean(place)),
+  const sync = () => buttons.forEach((button, n) => button.setAttribute("aria-pressed", route[name] === values[n]));
+  const flip = () =>
+    adopt(
+      name,
+      values.find((value) => value !== route[name]),
     );
-  return { node: el("span.switch", buttons), sync };
+  return { node: el("span.switch", buttons), sync, flip };
 }

@@ -1,12 +1,12 @@
 // A rollout's messages, with each tool call beside its result.
 
 const CHARACTERS_SHOWN = 3000;
+const INVALID_CALL = "invalid_tool_call";
 
 /** Long text is cut until it is asked for, unless that would hide what was searched for. */
 function prose(spec, value) {
   const text = asText(value);
-  const isHit = route.q && text.toLowerCase().includes(route.q.toLowerCase());
-  if (text.length <= CHARACTERS_SHOWN || isHit) return el(spec, marked(text, route.q));
+  if (text.length <= CHARACTERS_SHOWN || holdsSearched([text])) return el(spec, marked(text, route.q));
   const more = el(
     "button.more",
     { type: "button", onclick: () => fill(node, text) },
@@ -16,12 +16,20 @@ function prose(spec, value) {
   return node;
 }
 
-const saidIn = (message) =>
-  JSON.stringify([
-    message.role,
-    asText(message.content ?? "").trim(),
-    (message.tool_calls ?? []).map((call) => call.function?.name),
-  ]);
+/** A call that could not be run is saved under another name, with its `error`, and its `text` or `name` and `arguments`. */
+function faultOf(call) {
+  if (call.function?.name !== INVALID_CALL) return null;
+  const fault = argumentsOf(call);
+  return typeof fault.error === "string" ? fault : null;
+}
+
+/** As an agent is given the message, and hands it back: with a malformed call, it is all text. */
+function saidIn(message) {
+  const calls = (message.tool_calls ?? []).map((call) => faultOf(call) ?? call.function ?? {});
+  const isText = calls.some((call) => call.name === undefined);
+  const content = calls.find((call) => call.text !== undefined)?.text ?? message.content;
+  return JSON.stringify([message.role, asText(content ?? "").trim(), isText ? [] : calls.map((call) => call.name)]);
+}
 
 /** For each turn, the place of its message in the final conversation, or -1 if a rewritten history has lost it. */
 function placesOfTurns({ messages, turns }) {
@@ -48,7 +56,8 @@ function sharedOpening(rollouts) {
   return extent(ends)[0];
 }
 
-function conversation(messages) {
+/** `name` tells its sections from those of other conversations on the page. */
+function conversation(messages, name) {
   const answered = new Set();
   return messages.map((message, place) => {
     if (answered.has(message)) return null;
@@ -63,11 +72,11 @@ function conversation(messages) {
       answered.add(result);
       return toolCall(call, result);
     });
-    return messageBlock(message, calls);
+    return messageBlock(message, calls, `${name}.${place}`);
   });
 }
 
-function messageBlock(message, calls) {
+function messageBlock(message, calls, name) {
   const { role, content, reasoning_content: reasoning } = message;
   return el(
     "div.message",
@@ -75,18 +84,30 @@ function messageBlock(message, calls) {
     el("div.role", asText(role)),
     el(
       "div.said",
-      reasoning && el("details.reasoning", { open: "" }, el("summary", "Reasoning"), prose("div.text", reasoning)),
+      reasoning &&
+        folded(`reasoning ${name}`, "Reasoning", () => prose("div.text", reasoning), true, "details.reasoning"),
       content ? prose("div.text", content) : !calls.length && el("div.faint", "(empty)"),
       calls,
     ),
   );
 }
 
+function callBlock(call) {
+  const fault = faultOf(call);
+  const { name, arguments: given, text } = fault ?? call.function ?? {};
+  return el(
+    "div.call",
+    fault && [badge("malformed"), " "],
+    name && el("b", marked(asText(name), route.q)),
+    prose("div.text", text ?? given),
+    fault && prose("div.text.bad", fault.error),
+  );
+}
+
 function toolCall(call, result) {
-  const { name, arguments: given } = call.function ?? {};
   return el(
     "div.tool",
-    el("div.call", el("b", marked(asText(name), route.q)), prose("div.text", given)),
+    callBlock(call),
     el("div.result", el("b.faint", "Result"), result ? prose("div.text", result.content) : el("div.faint", "(none)")),
   );
 }
@@ -94,15 +115,19 @@ function toolCall(call, result) {
 function rolloutText(rollout, start) {
   const places = placesOfTurns(rollout);
   const lost = rollout.turns.map((turn, place) => ({ turn, place })).filter(({ place }) => places[place] < 0);
-  const block = ({ turn, place }) => [el("div.turn", `Model call ${place + 1}`), conversation([turn.message])];
+  const block = ({ turn, place }) => [
+    el("div.turn", `Model call ${place + 1}`),
+    conversation([turn.message], `${rollout.index} call ${place}`),
+  ];
   return [
-    conversation(rollout.messages.slice(start)),
+    conversation(rollout.messages.slice(start), rollout.index),
     lost.length &&
-      el(
+      folded(
+        `lost ${rollout.index}`,
+        `${counted(lost.length, "model call")} that the final conversation does not hold`,
+        () => lost.map(block),
+        true,
         "details.branch",
-        { open: "" },
-        el("summary", `${counted(lost.length, "model call")} that the final conversation does not hold`),
-        lost.map(block),
       ),
   ];
 }

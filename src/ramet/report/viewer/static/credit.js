@@ -59,14 +59,14 @@ function advantageCell(rollout, largest) {
 }
 
 /** `pick` is told of each rollout that is ticked or unticked. */
-function creditTable(rollouts, picked, pick) {
+function creditTable(rollouts, pick) {
   const columns = creditColumns(rollouts);
   const isTrained = rollouts.some((rollout) => advantageOf(rollout) !== null);
   const [, largest] = extent(rollouts.map((rollout) => Math.abs(advantageOf(rollout))));
   const row = (rollout) => {
     const tick = el("input", {
       type: "checkbox",
-      checked: picked.has(rollout.index) && "",
+      value: rollout.index,
       onchange: () => pick(rollout.index, tick.checked),
     });
     return el(

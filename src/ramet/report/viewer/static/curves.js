@@ -1,5 +1,6 @@
 // The view of curves.
 
+// By name alone, so that a chart stays in its section whatever values come.
 const MAIN_METRICS = [
   /^reward$/,
   /^no_signal_rate$/,
@@ -11,11 +12,10 @@ const MAIN_METRICS = [
   /^(reward|metric)\//,
   /^judge\/.*\/(win_rate|position_bias|malformed_rate)$/,
   /^(pass|majority)@(?!1$)/,
-  /^(turns_per_sample\/mean|tool_calls_per_sample|tool_errors_per_sample|num_unscored_rollouts)$/,
-  /^(kl_penalty|clip_fraction|avg_trajectory_age)$/,
   /^seconds$/,
 ];
 const CHARTS_AT_ONCE = 60;
+const MOST_SMOOTHING = 0.98;
 
 /** The filter that finds a metric's groups. The longest label wins, as "a" begins "a/b" too. */
 function filterOf(run, metric) {
@@ -46,13 +46,8 @@ function seriesOf(compared, metric) {
   });
 }
 
-function varies(compared, metric) {
-  const values = compared.flatMap((run) => run.metrics.lines.map((line) => line[metric]).filter(isNumber));
-  return values.some((value) => value !== values[0]);
-}
-
 /** The sections of the page as [title, metrics, whether it starts open]. */
-function curveSections(compared, prefix, isScores) {
+function curveSections(compared, prefix) {
   const all = distinct(compared.flatMap((run) => [...run.names])).sort();
   const isOwn = (name) =>
     prefix ? compared.some((run) => filterOf(run, name).env === route.env) : !/^(env|set)\//.test(name);
@@ -68,7 +63,6 @@ function curveSections(compared, prefix, isScores) {
     ];
   }
   const main = MAIN_METRICS.flatMap((pattern) => own.filter((name) => pattern.test(name.slice(prefix.length))));
-  const telling = main.filter((name, place) => !place || isScores || varies(compared, name));
   const rewardsBy = (kind) => {
     const names = distinct(compared.flatMap((run) => labelsIn(run.names, kind))).map(
       (label) => `${kind}/${label}/reward`,
@@ -76,12 +70,12 @@ function curveSections(compared, prefix, isScores) {
     return names.length > 1 && !prefix ? names.sort() : [];
   };
   const rest = grouped(
-    own.filter((name) => !telling.includes(name)),
+    own.filter((name) => !main.includes(name)),
     (name) => familyOf(name.slice(prefix.length)),
   );
   return [
     ["Reward by environment", rewardsBy("env"), true],
-    ["Main metrics", telling, true],
+    ["Main metrics", main, true],
     ["Reward by validation set", rewardsBy("set"), true],
     ...[...rest.keys()].sort().map((family) => [family, rest.get(family), false]),
   ].filter(([, names]) => names.length);
@@ -101,21 +95,53 @@ function familyOf(name) {
 }
 
 function smoothingControl() {
+  // Browsers limit how often the address may change.
+  let timer = null;
+  const commit = () => {
+    timer = null;
+    if (slider.isConnected) adopt("smoothing", slider.value);
+  };
   const slider = el("input", {
     type: "range",
     min: 0,
-    max: 0.98,
+    max: MOST_SMOOTHING,
     step: 0.02,
-    oninput: () => prefer({ smoothing: slider.valueAsNumber }),
+    oninput: () => (timer ??= setTimeout(commit, TYPING_MS)),
   });
-  return { node: el("label.faint", "Smoothing", slider), sync: () => (slider.value = smoothingWeight()) };
+  const sync = () => timer === null && (slider.value = smoothingWeight());
+  return { node: el("label.faint", "Smoothing", slider), sync };
 }
 
-const smoothingWeight = () =>
-  preferences.smoothing ?? (comparedRuns().some((run) => run.linesOf("train").length > 100) ? 0.8 : 0);
+const smoothingWeight = () => Number(route.smoothing ?? 0);
+
+/** The default depends on the runs' length, and so waits for their metrics. */
+function chosenSmoothing() {
+  const given = [route.smoothing, preferences.smoothing].find((weight) => weight >= 0 && weight <= MOST_SMOOTHING);
+  const compared = comparedRuns();
+  if (given !== undefined || !compared.length || !compared.every((run) => run.stamp)) return given;
+  return compared.some((run) => run.linesOf("train").length > 100) ? 0.8 : 0;
+}
+
+function nothingYet(compared) {
+  const isOver = compared.every((run) => ["ended", "failed"].includes(run.listing.state));
+  return el(
+    "p.empty",
+    isOver
+      ? "No step or validation had finished when the run ended; logs/ramet.log may say why."
+      : "No step or validation has finished yet.",
+    " Any rollouts that are saved are under ",
+    el("a", { href: there("groups") }, "Groups"),
+    ".",
+  );
+}
 
 class CurvesView {
   static title = "Curves";
+  static choices = () => ({
+    axis: route.axis === "time" ? "time" : null,
+    scale: route.scale === "log" ? "log" : null,
+    smoothing: chosenSmoothing(),
+  });
   charts = new Map();
   sections = new Map();
   keys = {
@@ -140,35 +166,40 @@ class CurvesView {
     this.node = el("div.page.stack", this.top, this.toolbar.node, this.enlarged, this.body);
   }
 
+  place() {
+    const positions = [...this.charts].map(([key, chart]) => [key, chart.position()]);
+    return positions.filter(([, position]) => position);
+  }
+
+  returnTo(positions) {
+    for (const [key, position] of positions) this.charts.get(key)?.returnTo(position);
+    return comparedRuns().every((run) => run.stamp);
+  }
+
   update() {
     const compared = comparedRuns();
     const prefix = route.env ? `env/${route.env}/` : "";
-    const state = [compared.map((run) => [run.name, run.stamp, run.slot]), route];
+    const state = [compared.map((run) => [run.name, run.stamp, run.slot]), { ...route, open: null, shut: null }];
     const isEmpty = compared.every((run) => !run.metrics.lines.length);
-    this.isScores = compared.every((run) => run.metrics.lines.length <= 1 && !run.linesOf("train").length);
+    this.isScores = compared.every((run) => run.isEvaluation);
     this.toolbar.sync();
     this.toolbar.node.hidden = isEmpty;
     this.toolbar.node.classList.toggle("plain", this.isScores);
-    refill(this.top, state, () =>
+    refill(this.top, [state, route], () =>
       isEmpty
-        ? compared.every((run) => run.stamp) &&
-          el(
-            "p.empty",
-            "No step or validation has finished yet. Rollouts that are saved already are under ",
-            el("a", { href: there("groups") }, "Groups"),
-            ".",
-          )
+        ? compared.every((run) => run.stamp) && nothingYet(compared)
         : [
             figures(compared, prefix),
             diagnosis(compared),
             compared.filter((run) => run.overview.comparison).map(comparisonTable),
           ],
     );
-    const key = JSON.stringify([state, smoothingWeight()]);
-    if (key === this.drawn) return;
+    const key = JSON.stringify(state);
+    const isDrawn = key === this.drawn;
     this.drawn = key;
     this.showEnlarged(compared);
-    const sections = curveSections(compared, prefix, this.isScores);
+    if (isDrawn) return;
+    const sections = curveSections(compared, prefix);
     const nodes = sections.map((section) => this.section(compared, ...section));
     refill(
       this.body,
@@ -179,7 +210,7 @@ class CurvesView {
 
   showEnlarged(compared) {
     const chart = route.metric && this.chart(compared, "enlarged", route.metric, rangeOf(route.band));
-    refill(this.enlarged, route.metric ?? null, () => [
+    refill(this.enlarged, route, () => [
       chart?.node,
       chart &&
         el("a.close", { href: here({ metric: null, band: null }), "aria-label": "Close the enlarged chart" }, "×"),
@@ -190,8 +221,8 @@ class CurvesView {
 
   section(compared, title, names, open) {
     if (!this.sections.has(title)) {
-      const details = el("details.section", { open: open && "" }, el("summary", title, el("span.faint")), el("div"));
-      details.addEventListener("toggle", () => details.open && this.sections.get(title).show());
+      const show = () => this.sections.get(title).show();
+      const details = foldable("details.section", title, [title, el("span.faint")], open, show);
       this.sections.set(title, { details });
     }
     const section = this.sections.get(title);
@@ -202,7 +233,7 @@ class CurvesView {
       if (this.isScores) return refill(content, this.drawn, () => scoreTable(compared, names));
       const charts = names.slice(0, CHARTS_AT_ONCE).map((name) => this.chart(compared, title, name).node);
       const left = names.length - charts.length;
-      refill(content, names, () => [
+      refill(content, ["charts", names], () => [
         charts,
         left && el("p.empty", `Search to see the other ${left}.`),
         !names.length && el("p.empty", "No metric has such a name."),

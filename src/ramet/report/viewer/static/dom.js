@@ -36,17 +36,15 @@ const filledWith = new WeakMap();
 
 const TAB_STOPS = ':is(a, button, input, summary, [tabindex]):not([tabindex="-1"])';
 
-/** Fills the node only when the key has changed. The keyboard then keeps its place, and open sections stay open. */
+/** Fills the node only when the key has changed. The keyboard then keeps its place. */
 function refill(node, key, children) {
   const text = JSON.stringify(key);
   if (filledWith.get(node) === text) return;
   const all = (selector) => [...node.querySelectorAll(selector)];
   const focused = node.querySelector(":focus-visible");
   const place = all(TAB_STOPS).indexOf(focused);
-  const opened = all("[open] > summary").map((summary) => summary.textContent);
   fill(node, children());
   filledWith.set(node, text);
-  for (const summary of all("summary")) if (opened.includes(summary.textContent)) summary.parentNode.open = true;
   (focused?.isConnected ? focused : all(TAB_STOPS)[place])?.focus({ preventScroll: true });
 }
 
@@ -54,20 +52,8 @@ function table(spec, headings, rows) {
   return el("div.scrolls", el(spec, el("thead", el("tr", headings)), el("tbody", rows)));
 }
 
-/** A section whose content is built when it is first opened. */
-function folded(title, content, open = false) {
-  const details = el("details", { open: open && "" }, el("summary", title));
-  const build = () => details.open && details.children.length === 1 && details.append(el("div", content()));
-  details.addEventListener("toggle", build);
-  build();
-  return details;
-}
-
-function marked(text, phrase) {
-  if (!phrase) return text;
-  const pattern = new RegExp(`(${phrase.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "iu");
-  return text.split(pattern).map((part, place) => (place % 2 ? el("mark", part) : part));
-}
+/** With a key held, a link opens in another tab or window. */
+const isPlainClick = (event) => !(event.metaKey || event.ctrlKey || event.shiftKey || event.altKey);
 
 function showTip(x, y, ...content) {
   const tip = fill(byId("tip"), content);

@@ -8,7 +8,14 @@ const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
 const words = (name) => String(name).replaceAll("_", " ");
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const percent = (share) => `${Math.round(100 * share)}%`;
+const stepsText = (range) => `${range[0] === range[1] ? "step" : "steps"} ${rangeText(range)}`;
 const asText = (value) => (typeof value === "string" ? value : (JSON.stringify(value, null, 2) ?? ""));
+
+/** A part of a whole, which is never rounded to none or to all. */
+function shareText(share) {
+  if (share > 0 && share < 0.005) return "<1%";
+  return share >= 0.995 && share < 1 ? ">99%" : percent(share);
+}
 
 function extent(values) {
   let [low, high] = [Infinity, -Infinity];
@@ -62,11 +69,24 @@ const signClass = (value) => (value > 0 ? "good" : value < 0 ? "bad" : "faint");
 const badge = (name) => el("span.badge", { "data-kind": name }, words(name));
 const swatch = (colour, kind) => el("i.swatch", { class: kind, style: { color: colour } });
 
-/** "7" or "3-9" as its two ends, either of which may be left open. */
+/** Drops the commas that the page itself puts between thousands. */
+const ungrouped = (text) =>
+  text.replace(/(?<![\d.,])[1-9]\d{0,2}(,\d{3})+(?![\d,])/g, (all) => all.replaceAll(",", ""));
+
+/** A number as it is typed or as the page prints it. Null for no text, and NaN for one that cannot be read. */
+function numberIn(text) {
+  if (!text?.trim()) return null;
+  const plain = ungrouped(text.trim()).replace(/[−–]/g, "-").replace(",", ".");
+  return /^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i.test(plain) ? Number(plain) : NaN;
+}
+
+/** "7", "3-9" or "3..9" as its two ends, either of which may be left open. What cannot be read holds no step. */
 function rangeOf(text) {
-  const found = /^\s*(\d*)\s*(?:([-–])\s*(\d*))?\s*$/.exec(text ?? "");
-  if (!found || !(found[1] || found[3])) return null;
-  return [Number(found[1]), found[2] ? Number(found[3] || Infinity) : Number(found[1])];
+  if (!text?.trim()) return null;
+  const found = /^(\d*)\s*(?:([-−–—:…]|\.{2,3}|to)\s*(\d*))?$/.exec(ungrouped(text.trim()));
+  if (!found || !(found[1] || found[3])) return [NaN, NaN];
+  const [, first, dash, last] = found;
+  return extent([Number(first), Number(dash ? last || Infinity : first)]);
 }
 
 const rangeText = ([first, last]) => (first === last ? `${first}` : `${first}-${last}`);

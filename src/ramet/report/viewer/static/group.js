@@ -54,7 +54,10 @@ function rolloutCard(twins, start, asTokens, digits) {
     ),
     rollout.error && prose("p.error", `Not scored: ${rollout.error}`),
     asTokens ? rolloutTokens(rollout) : rolloutText(rollout, start),
-    facts.length && folded(facts.map(([name]) => words(name)).join(", "), () => factsTable(Object.fromEntries(facts))),
+    facts.length &&
+      folded(`facts ${rollout.index}`, facts.map(([name]) => words(name)).join(", "), () =>
+        factsTable(Object.fromEntries(facts)),
+      ),
   );
 }
 
@@ -65,7 +68,6 @@ function promptCard({ rollouts, row }, start) {
     messages.slice(0, start).findLastIndex((message) => message.role === "user"),
   );
   const earlier = messages.slice(0, lastAsked);
-  const isHit = route.q && JSON.stringify(earlier).toLowerCase().includes(route.q.toLowerCase());
   const brief = Object.entries(row ?? {}).filter(
     ([name, value]) => name !== "prompt" && typeof value !== "object" && String(value).length <= 200,
   );
@@ -73,19 +75,20 @@ function promptCard({ rollouts, row }, start) {
     "section.prompt",
     earlier.length &&
       folded(
+        "earlier",
         counted(earlier.length, "earlier message"),
-        () => conversation(earlier),
-        Boolean(isHit) || JSON.stringify(earlier).length < 500,
+        () => conversation(earlier, "earlier"),
+        holdsSearched(earlier.flatMap(textsIn)) || JSON.stringify(earlier).length < 500,
       ),
-    conversation(messages.slice(lastAsked, start)),
+    conversation(messages.slice(lastAsked, start), "prompt"),
     typeof opponent === "string" && messageBlock({ role: "opponent", content: opponent }, []),
     brief.length &&
       el(
         "p.fields",
         brief.map(([name, value]) => el("span", el("span.faint", `${name} `), String(value))),
       ),
-    folded("The whole row", () => factsTable(row ?? {})),
-    !isBlank(figures) && folded("The group's metrics", () => factsTable(figures)),
+    row ? folded("row", "The whole row", () => factsTable(row)) : el("p.faint", "The line that held the row is lost."),
+    !isBlank(figures) && folded("metrics", "The group's metrics", () => factsTable(figures)),
   );
 }
 
@@ -97,15 +100,17 @@ function whyNoTokenText({ rollouts, tokenizer_problem: problem }) {
 
 const hasTokens = (rollouts) => rollouts.some((rollout) => rollout.turns.some((turn) => turn.token_ids.length));
 
+const pickedIndices = () => new Set(namesIn(route.pick).map(Number));
+
 class GroupView {
-  picked = new Set();
+  static choices = () => ({ show: oneOf("show", ["text", "tokens"]), by: oneOf("by", ["reward", "index"]) });
   keys = {
     j: () => this.turn(1),
     k: () => this.turn(-1),
-    t: () => prefer({ tokens: !preferences.tokens }),
-    o: () => prefer({ byIndex: !preferences.byIndex }),
+    t: () => this.showSwitch.flip(),
+    o: () => this.orderSwitch.flip(),
     p: () => this.detail && go(this.samePrompt()),
-    Escape: () => go(this.listAddress()),
+    Escape: () => this.toList(),
   };
 
   constructor() {
@@ -119,17 +124,16 @@ class GroupView {
     const syncNote = () =>
       fill(
         note,
-        preferences.tokens &&
+        route.show === "tokens" &&
           this.detail && [
             hasTokens(this.detail.rollouts) && tokenLegend(),
             el("span.faint", whyNoTokenText(this.detail)),
           ],
       );
-    this.toolbar = toolbar(
-      switchControl("tokens", "Text", "Tokens", "t"),
-      switchControl("byIndex", "By reward", "By index", "o"),
-      { node: note, sync: syncNote },
-    );
+    this.showSwitch = switchControl("show", { text: "Text", tokens: "Tokens" }, "t");
+    this.orderSwitch = switchControl("by", { reward: "By reward", index: "By index" }, "o");
+    this.toolbar = toolbar(this.showSwitch, this.orderSwitch, { node: note, sync: syncNote });
+    turnedTo = null;
     this.node = el(
       "div.page.stack",
       el("div.toolbar", this.heading, this.pager),
@@ -141,7 +145,16 @@ class GroupView {
 
   pull = pullGroups;
 
-  listAddress = () => here({ view: "groups", file: null, id: null });
+  returnTo = () => this.identity === `${route.run}/${this.key}`;
+
+  listAddress = () =>
+    there("groups", Object.fromEntries([...GROUP_FILTERS, "order"].map((name) => [name, route[name]])));
+
+  toList() {
+    turnedTo = this.key;
+    if (cameFrom()?.route.view === "groups" && cameFrom().route.run === route.run) goBack();
+    else jump(this.listAddress());
+  }
 
   samePrompt() {
     const [{ source, row_index: row, split }] = this.detail.rollouts;
@@ -150,33 +163,37 @@ class GroupView {
 
   update() {
     const run = currentRun();
-    lastGroupKey = groupKey(route.file, route.id);
-    this.load(run, run.groups.byKey.get(lastGroupKey));
+    this.key = groupKey(route.file, route.id);
+    this.load(run, run.groups.byKey.get(this.key));
     this.showPager(selectedGroups(run).groups);
     this.toolbar.sync();
     this.toolbar.node.hidden = !this.detail;
     if (!this.detail) return this.showProblem();
     const { rollouts } = this.detail;
-    const ordered = preferences.byIndex
-      ? rollouts
-      : rollouts.toSorted((a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE));
-    const key = [this.loaded, preferences.byIndex, route.q];
-    refill(this.heading, key, () => this.headline(rollouts[0]));
+    const ordered =
+      route.by === "index"
+        ? rollouts
+        : rollouts.toSorted((a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE));
+    const key = [this.loaded, route.by, route.q];
+    refill(this.heading, [key, route.runs], () => this.headline(rollouts[0]));
     refill(this.upper, key, () => [promptCard(this.detail, this.start), this.credit(ordered)]);
-    const shown = ordered.filter(({ index }) => !this.picked.size || this.picked.has(index));
-    const asTokens = Boolean(preferences.tokens) && hasTokens(rollouts);
+    const picked = pickedIndices();
+    for (const tick of this.upper.querySelectorAll(".credit input")) tick.checked = picked.has(Number(tick.value));
+    const ticked = ordered.filter(({ index }) => picked.has(index));
+    const shown = ticked.length ? ticked : ordered;
+    const asTokens = route.show === "tokens" && hasTokens(rollouts);
     this.cards.classList.toggle(
       "roomy",
       rollouts.some((rollout) => rollout.turns.length > 1 || numSampled(rollout) > 150),
     );
-    refill(this.cards, [key, asTokens, [...this.picked]], () =>
+    refill(this.cards, [key, asTokens, route.pick], () =>
       twinsAmong(shown).map((twins) => rolloutCard(twins, this.start, asTokens, rewardDigits(rollouts))),
     );
   }
 
   /** Again whenever the list says that the group has changed, as it does when a resumed run writes its step anew. */
   async load(run, listed) {
-    const identity = `${run.name}/${lastGroupKey}`;
+    const identity = `${run.name}/${this.key}`;
     const asked = `${identity} ${listed?.generation} ${listed?.rewards.length}`;
     if (asked === this.asked) return;
     this.asked = asked;
@@ -184,10 +201,9 @@ class GroupView {
     if (asked !== this.asked || !this.node.isConnected) return;
     const [detail, problem] = answer instanceof Error ? [null, answer.message] : [answer, null];
     if (detail && identity === this.identity && JSON.stringify(detail) === JSON.stringify(this.detail)) return;
-    if (identity !== this.identity) this.picked.clear();
     Object.assign(this, { detail, problem, identity, loaded: asked, start: detail && sharedOpening(detail.rollouts) });
     hideTip();
-    this.update();
+    render();
     // Without an answer, the next update asks again.
     if (!detail && !(answer instanceof Refusal)) this.asked = null;
   }
@@ -211,8 +227,9 @@ class GroupView {
 
   credit(ordered) {
     const pick = (index, isOn) => {
-      this.picked[isOn ? "add" : "delete"](index);
-      this.update();
+      const picked = pickedIndices();
+      picked[isOn ? "add" : "delete"](index);
+      amend({ pick: [...picked].join(NAME_SEPARATOR) });
     };
     const note = creditNote(this.detail);
     const verdicts = [...verdictsByJudge(ordered)].map(([judge, found]) =>
@@ -222,16 +239,21 @@ class GroupView {
         ordered,
       ),
     );
-    return el("section.stack", creditTable(ordered, this.picked, pick), note && el("p.faint", note), verdicts);
+    return el("section.stack", creditTable(ordered, pick), note && el("p.faint", note), verdicts);
   }
 
   showPager(groups) {
     this.groups = groups;
-    const place = groups.findIndex((group) => group.key === lastGroupKey);
+    const place = groups.findIndex((group) => group.key === this.key);
+    const onclick = (event) => {
+      if (!isPlainClick(event)) return;
+      event.preventDefault();
+      this.toList();
+    };
     refill(this.pager, [place, groups.length, route], () => [
       el(
         "a",
-        { href: this.listAddress(), title: "Esc" },
+        { href: this.listAddress(), onclick },
         place < 0 ? "All groups" : `${(place + 1).toLocaleString("en")} of ${counted(groups.length, "group")}`,
       ),
       el(
@@ -260,7 +282,9 @@ class GroupView {
   }
 
   turn(by) {
-    const next = this.groups[this.groups.findIndex((group) => group.key === lastGroupKey) + by];
-    if (next) amend({ file: next.file, id: next.group_id });
+    const next = this.groups[this.groups.findIndex((group) => group.key === this.key) + by];
+    if (!next) return;
+    turnedTo = next.key;
+    amend({ file: next.file, id: next.group_id, pick: null });
   }
 }

@@ -30,13 +30,13 @@ async function pullGroups(run) {
   const search = route.q && run.searchFor(route.q);
   // Looking for new files between the slices of a search would slow it down.
   if (search && !search.whole && run.groups.whole) return search.pull();
-  const more = await run.groups.pull(steps && Math.min(steps[1], Number.MAX_SAFE_INTEGER));
+  const more = await run.groups.pull(steps?.[1] >= 0 ? Math.min(steps[1], Number.MAX_SAFE_INTEGER) : null);
   return (search && (await search.pull())) || more;
 }
 
 function groupFilter(run) {
   const steps = rangeOf(route.steps);
-  const [least, most] = [route.least, route.most].map(parseFloat);
+  const [least, most] = [route.least, route.most].map(numberIn);
   const exact = ["split", "env", "set", "outcome", "source"].filter((name) => route[name]);
   const search = route.q && run.searchFor(route.q);
   return (group) =>
@@ -44,8 +44,8 @@ function groupFilter(run) {
     exact.every((name) => group[name] === route[name]) &&
     (!route.row || group.row_index === Number(route.row)) &&
     (!route.flag || (route.flag === "mixed" ? group.high > group.low : group.flags.includes(route.flag))) &&
-    (!isNumber(least) || (group.mean !== null && group.mean >= least - ROUNDING)) &&
-    (!isNumber(most) || (group.mean !== null && group.mean <= most + ROUNDING)) &&
+    (least === null || (group.mean !== null && group.mean >= least - ROUNDING)) &&
+    (most === null || (group.mean !== null && group.mean <= most + ROUNDING)) &&
     (!search || search.excerptOf(group) !== null);
 }
 
@@ -104,11 +104,16 @@ function groupCells(group) {
   const excerpt = route.q && run.searchFor(route.q).excerptOf(group);
   return [
     el("span.two", el("b", `${group.step}`), el("span.faint", group.split)),
-    el("span.two.optional", el("span", group.env), el("span.faint", group.group_id)),
+    el(
+      "span.two.optional",
+      { title: `${group.env}\n${group.group_id}` },
+      el("span", group.env),
+      el("span.faint", group.group_id),
+    ),
     el(
       "span.two",
       el("span", group.prompt),
-      el("span.faint", excerpt ? marked(excerpt, route.q) : `↳ ${group.answer}`),
+      excerpt ? el("span.faint", marked(excerpt, route.q)) : el("span.faint.reply", group.answer),
     ),
     el("span.optional", rewardStrip(group.rewards, facetsOf(run).rewards)),
     el("span.number", number(group.mean)),
@@ -117,18 +122,12 @@ function groupCells(group) {
   ];
 }
 
-function promptControl() {
-  const node = el("button.chosen", { type: "button", onclick: () => amend({ source: null, row: null }) });
-  return {
-    node,
-    sync: () => Object.assign(node, { hidden: !route.row, textContent: `Row ${route.row} of ${route.source} ×` }),
-  };
-}
-
-let lastGroupKey = null;
+/** The group that `j` and `k` have led to in the view of one group, for the list to select. */
+let turnedTo = null;
 
 class GroupsView {
   static title = "Groups";
+  static choices = () => ({ order: ORDERS.has(route.order) ? route.order : null });
 
   constructor() {
     const facet = (name, label) =>
@@ -141,10 +140,13 @@ class GroupsView {
       facet("set", "All sets"),
       facet("outcome", "All outcomes"),
       choiceControl("flag", "Any group", () => facetsOf(currentRun()).flags.map((flag) => [flag, FLAG_TEXTS[flag]])),
-      textControl("least", "Reward ≥", { size: 7, inputmode: "decimal" }),
-      textControl("most", "Reward ≤", { size: 7, inputmode: "decimal" }),
+      numberControl("least", "Reward ≥"),
+      numberControl("most", "Reward ≤"),
       choiceControl("order", "Newest first", () => [...ORDERS].slice(1).map(([name, [text]]) => [name, text])),
-      promptControl(),
+      chipControl(
+        ["source", "row"],
+        () => (route.row || route.source) && `Row ${route.row ?? "any"} of ${route.source ?? "any source"}`,
+      ),
     );
     this.list = new List({
       kind: "groups",
@@ -160,9 +162,11 @@ class GroupsView {
       ],
       rowHeight: 50,
       cells: groupCells,
+      keyOf: (group) => group.key,
       addressOf: (group) => here({ view: "group", file: group.file, id: group.group_id }),
     });
     this.tally = el("p.tally");
+    [this.wanted, turnedTo] = [turnedTo, null];
     this.node = el("div.page.filling", this.toolbar.node, this.tally, this.list.node);
     this.keys = {
       ...this.list.keys,
@@ -174,15 +178,29 @@ class GroupsView {
 
   pull = pullGroups;
 
+  place = () => this.list.position();
+
+  returnTo(position) {
+    const isThere = !position || this.list.returnTo(position);
+    this.selectWanted();
+    return isThere || this.isWhole;
+  }
+
+  selectWanted() {
+    const place = this.list.placeOf(this.wanted);
+    if (place >= 0) this.list.select(place);
+  }
+
   update() {
     const run = currentRun();
     this.toolbar.sync();
     const [before, now] = [this.shown, selectedGroups(run)];
-    if (before === now) return;
-    this.shown = now;
+    if (before === now && this.ticked === route.runs) return;
     const isWhole = run.groups.whole && (!route.q || run.searchFor(route.q).whole);
+    Object.assign(this, { shown: now, ticked: route.runs, isWhole });
     this.list.show(now.groups, isWhole && whyNoGroups(run), now.question, `${facetsOf(run).rewards}`);
-    if (!before) this.list.select(now.groups.findIndex((group) => group.key === lastGroupKey));
+    if (!before) this.selectWanted();
+    else if (before.question !== now.question) this.wanted = null;
     const scored = sum(now.groups.map((group) => group.scored.length));
     const isFiltered = GROUP_FILTERS.some((name) => route[name]);
     this.tally.setAttribute("aria-busy", !isWhole);
@@ -207,13 +225,15 @@ class GroupsView {
   step(by) {
     const files = [...currentRun().groups.files.values()].filter((file) => !route.split || file.split === route.split);
     const steps = distinct(files.map((file) => file.step)).sort((a, b) => by * (a - b));
-    const from = rangeOf(route.steps)?.[by > 0 ? 1 : 0] ?? -by * Infinity;
+    const end = rangeOf(route.steps)?.[by > 0 ? 1 : 0];
+    const from = end >= 0 ? end : -by * Infinity;
     amend({ steps: steps.find((step) => by * (step - from) > 0) ?? route.steps });
   }
 }
 
 function whyNoGroups(run) {
   const steps = rangeOf(route.steps);
+  if (steps?.some(Number.isNaN)) return "No group matches.";
   const isAsked = (each) => inRange(each.step, steps) && (!route.split || each.split === route.split);
   if ([...run.groups.files.values()].some(isAsked))
     return run.groups.byKey.size ? "No group matches." : "No rollout has been saved yet.";

@@ -1,16 +1,17 @@
 // The view of the ledger: how every prompt that was drawn has ended.
 
 const BARS_AT_MOST = 120;
-const REASONS_SHOWN = 4;
+const LEDGER_FILTERS = ["q", "steps", "env", "outcome", "reason"];
 
 const outcomeColour = (outcome) => (OUTCOMES.includes(outcome) ? `var(--${outcome})` : "var(--line)");
 
 function ledgerFilter() {
-  const [steps, phrase] = [rangeOf(route.steps), route.q?.toLowerCase()];
+  const [steps, hasPhrase] = [rangeOf(route.steps), phraseFilter(route.q)];
   return (line) =>
     inRange(line.step, steps) &&
     ["env", "outcome"].every((name) => !route[name] || line[name] === route[name]) &&
-    (!phrase || [line.reason, line.group_id, line.source].some((text) => text?.toLowerCase().includes(phrase)));
+    (!route.reason || kindOf(line) === route.reason) &&
+    hasPhrase([line.reason, line.group_id, line.source]);
 }
 
 function outcomeBars(lines) {
@@ -39,7 +40,7 @@ function outcomeBars(lines) {
 
 function outcomeTable(lines) {
   const present = OUTCOMES.filter((outcome) => lines.some((line) => line.outcome === outcome));
-  const row = ([env, own]) => {
+  const row = (env, own) => {
     const cell = (outcome) => {
       const count = own.filter((line) => line.outcome === outcome).length;
       return el(
@@ -47,42 +48,31 @@ function outcomeTable(lines) {
         count
           ? [
               el("a", { href: here({ env, outcome }) }, number(count)),
-              el("span.faint", ` (${percent(count / own.length)})`),
+              el("span.faint", ` (${shareText(count / own.length)})`),
             ]
           : "–",
       );
     };
-    return el("tr", el("th", env), present.map(cell), el("td.number", number(own.length)));
+    return el(
+      "tr",
+      { class: env === null && "total" },
+      el("th", env ?? "Total"),
+      present.map(cell),
+      el("td.number", number(own.length)),
+    );
   };
   const headings = [
     el("th", "Environment"),
     present.map((outcome) => el("th.number", swatch(outcomeColour(outcome)), words(outcome))),
     el("th.number", "drawn"),
   ];
-  return table("table", headings, [...grouped(lines, (line) => line.env)].map(row));
+  const rows = [...grouped(lines, (line) => line.env)].map(([env, own]) => row(env, own));
+  return table("table.by-outcome", headings, [rows, rows.length > 1 && row(null, lines)]);
 }
 
-function reasonTable(lines) {
-  const reasons = [
-    ...grouped(
-      lines.filter((line) => line.reason),
-      (line) => line.reason,
-    ),
-  ].sort(([, a], [, b]) => b.length - a.length);
-  const row = ([reason, own]) =>
-    el(
-      "tr",
-      el("td.answer", el("a", { href: here({ q: reason }), title: reason }, reason)),
-      el("td.number", number(own.length)),
-    );
-  return (
-    reasons.length &&
-    table(
-      "table",
-      [el("th", "Commonest reasons"), el("th.number", "prompts")],
-      reasons.slice(0, REASONS_SHOWN).map(row),
-    )
-  );
+function rowOf(line) {
+  const text = `${line.row_index} of ${line.source}${line.epoch ? `, epoch ${line.epoch}` : ""}`;
+  return el("span.optional.faint", { title: text }, text);
 }
 
 class LedgerView {
@@ -95,6 +85,7 @@ class LedgerView {
       stepsControl("steps"),
       choiceControl("env", "All environments", () => choicesOf(values("env"))),
       choiceControl("outcome", "All outcomes", () => choicesOf(values("outcome"), words)),
+      chipControl(["reason"], () => route.reason),
     );
     this.list = new List({
       kind: "ledger",
@@ -111,11 +102,12 @@ class LedgerView {
       cells: (line) => [
         el("b", `${line.step}`),
         el("span", line.group_id),
-        el("span.optional", line.env),
-        el("span.optional.faint", `${line.row_index} of ${line.source}${line.epoch ? `, epoch ${line.epoch}` : ""}`),
+        el("span.optional", { title: line.env }, line.env),
+        rowOf(line),
         el("span", badge(line.outcome)),
         el("span", { title: line.reason }, marked(line.reason ?? "", route.q)),
       ],
+      keyOf: (line) => `${line.step} ${line.group_id}`,
       addressOf: (line) =>
         there("group", {
           file: `train_${String(line.step).padStart(6, "0")}.jsonl`,
@@ -125,27 +117,34 @@ class LedgerView {
         }),
     });
     this.totals = el("div.totals");
-    this.node = el("div.page.filling", this.toolbar.node, this.totals, this.list.node);
+    this.tally = el("p.tally");
+    this.node = el("div.page.filling", this.toolbar.node, this.totals, this.tally, this.list.node);
     this.keys = { ...this.list.keys, Escape: () => go(there("ledger")) };
   }
 
   pull = (run) => run.ledger.pull();
 
+  place = () => this.list.position();
+
+  returnTo = (position) => !position || this.list.returnTo(position) || currentRun().ledger.whole;
+
   update() {
     const { ledger, name } = currentRun();
-    const question = JSON.stringify([name, route]);
-    if (question === this.question && ledger.version === this.version) return;
+    const key = JSON.stringify([route, ledger.version, ledger.whole]);
+    if (key === this.drawn) return;
+    this.drawn = key;
     this.toolbar.sync();
     const lines = ledger.lines.filter(ledgerFilter()).reverse();
     const whyEmpty = ledger.lines.length
       ? "No prompt matches."
       : "The ledger is empty. It gains a line for each training prompt when its step ends.";
-    this.list.show(lines, ledger.version && whyEmpty, question);
-    refill(
-      this.totals,
-      [question, ledger.version],
-      () => lines.length && [outcomeBars(lines), outcomeTable(lines), reasonTable(lines)],
-    );
-    Object.assign(this, { question, version: ledger.version });
+    const filters = LEDGER_FILTERS.map((filter) => route[filter]);
+    this.list.show(lines, ledger.whole && whyEmpty, JSON.stringify([name, filters]));
+    refill(this.totals, key, () => lines.length && [outcomeBars(lines), outcomeTable(lines), reasonTable(lines)]);
+    refill(this.tally, key, () => [
+      el("b", counted(lines.length, "prompt")),
+      !ledger.whole && el("span", "reading…"),
+      filters.some(Boolean) && el("a", { href: there("ledger") }, `Show all ${number(ledger.lines.length)}`),
+    ]);
   }
 }

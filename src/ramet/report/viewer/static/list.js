@@ -9,9 +9,9 @@ class List {
   place = 0;
   drawn = new Map();
 
-  /** `cells` and `addressOf` take an item. */
-  constructor({ kind, label, headings, rowHeight, cells, addressOf }) {
-    Object.assign(this, { rowHeight, cells, addressOf });
+  /** `cells`, `keyOf` and `addressOf` take an item. */
+  constructor({ kind, label, headings, rowHeight, cells, keyOf, addressOf }) {
+    Object.assign(this, { rowHeight, cells, keyOf, addressOf });
     this.rows = el("div.rows");
     this.scroller = el(
       "div.scroller",
@@ -70,6 +70,27 @@ class List {
     this.draw();
   }
 
+  /** The selected row, and how far it lies below the top of what is in sight. */
+  position() {
+    if (!this.items.length) return null;
+    const below = this.place * this.rowHeight - this.scroller.scrollTop * this.pace;
+    return { key: this.keyOf(this.items[this.place]), below };
+  }
+
+  /** Whether the row is there. */
+  returnTo({ key, below }) {
+    const place = this.placeOf(key);
+    if (place < 0) return false;
+    this.place = place;
+    this.scroller.scrollTop = (place * this.rowHeight - below) / this.pace;
+    this.draw();
+    return true;
+  }
+
+  placeOf(key) {
+    return this.items.findIndex((item) => this.keyOf(item) === key);
+  }
+
   /** A row that stays in sight keeps its element, as a click is lost if that is replaced under it. */
   draw() {
     const { scrollTop, clientHeight } = this.scroller;
@@ -85,6 +106,7 @@ class List {
       row.style.top = `${place * this.rowHeight + scrollTop - offset}px`;
       Object.assign(row, {
         id: `row-${place}`,
+        href: this.addressOf(inSight[n]),
         ariaSelected: place === this.place,
         ariaPosInSet: place + 1,
         ariaSetSize: this.items.length,
@@ -96,6 +118,7 @@ class List {
 
   row(item) {
     const style = { height: `${this.rowHeight}px` };
-    return el("a.row", { href: this.addressOf(item), role: "option", tabindex: -1, style }, this.cells(item));
+    const onclick = () => (this.place = this.items.indexOf(item));
+    return el("a.row", { role: "option", tabindex: -1, style, onclick }, this.cells(item));
   }
 }

@@ -3,6 +3,7 @@
 const MARGIN = { right: 14, top: 8, bottom: 22 };
 const DIGIT_PIXELS = 6.2;
 const DOTS_UP_TO = 40;
+const ZERO_PIXELS = 18;
 
 function scale([low, high], [start, end]) {
   const to = (value) => start + ((value - low) / (high - low)) * (end - start);
@@ -51,9 +52,16 @@ function pathOf(points, x, y) {
   return kept.map((point, n) => `${n ? "L" : "M"}${x(point.x).toFixed(1)} ${y(point.y).toFixed(1)}`).join("");
 }
 
-/** The vertical scale, and its ticks as [value, text]. */
+/** The vertical scale, and its ticks as [value, text]. A log scale has no place for 0, which gets a line below it. */
 function valueAxis(values, height, isLog) {
-  const [ends, count] = [[height - MARGIN.bottom, MARGIN.top], height / 32];
+  const bottom = height - MARGIN.bottom;
+  if (!isLog || !values.includes(0)) return axisAbove(bottom, values, isLog);
+  const { y, levels } = axisAbove(bottom - ZERO_PIXELS, values.filter(Boolean), true);
+  return { y: (value) => (value ? y(value) : bottom - 3), levels: [[0, "0"], ...levels] };
+}
+
+function axisAbove(bottom, values, isLog) {
+  const [ends, count] = [[bottom, MARGIN.top], (bottom + MARGIN.bottom) / 32];
   const range = padded(extent(isLog ? values.map(Math.log10) : values), 0.08);
   const linear = scale(range, ends);
   const shown = isLog ? range.map((end) => 10 ** end) : range;
@@ -79,15 +87,30 @@ function axes({ x, y, xs, levels, left, width, height, byTime }) {
   ];
 }
 
-function curve(series, { x, y }, smoothing) {
+/** The stretches of points that are all 0, or none of them. */
+function stretchesOf(points) {
+  const stretches = [];
+  points.forEach((point, n) => {
+    if (!n || !point.y !== !points[n - 1].y) stretches.push([]);
+    stretches.at(-1).push(point);
+  });
+  return stretches;
+}
+
+/** On a log scale no line leads to 0 or across it, and smoothing stays within a stretch. */
+function curve(series, { x, y, isLog }, smoothing) {
   const { points, split } = series;
+  const stretches = isLog ? stretchesOf(points) : [points];
   const isSmoothed = split === "train" && smoothing > 0 && points.length > 2;
   const isDotted = points.length === 1 || (split === "validation" && points.length <= DOTS_UP_TO);
+  const line = (some) => some.map((stretch) => pathOf(stretch, x, y)).join("");
+  const alone = isDotted ? [] : stretches.filter((stretch) => stretch.length === 1);
   return svg(
     "g",
     { class: split, style: { "--colour": series.colour } },
-    isSmoothed && svg("path.raw", { d: pathOf(points, x, y) }),
-    svg("path.curve", { d: pathOf(isSmoothed ? smoothed(points, smoothing) : points, x, y) }),
+    isSmoothed && svg("path.raw", { d: line(stretches) }),
+    svg("path.curve", { d: line(isSmoothed ? stretches.map((each) => smoothed(each, smoothing)) : stretches) }),
+    alone.length && svg("path.alone", { d: alone.map((stretch) => `${pathOf(stretch, x, y)}h0`).join("") }),
     isDotted && points.map((point) => svg("circle.dot", { cx: x(point.x), cy: y(point.y), r: 3.5 })),
   );
 }

@@ -40,20 +40,14 @@ async function askSnapshot(topic, query = {}) {
 }
 
 function hitsIn(details, phrase) {
-  const wanted = phrase.toLowerCase();
+  const find = finderOf(phrase);
   return details.flatMap(([file, id, { rollouts }]) => {
-    const text = rollouts.flatMap(textsOf).find((each) => each.toLowerCase().includes(wanted));
-    if (text === undefined) return [];
-    const place = text.toLowerCase().indexOf(wanted);
-    return [[file, id, text.slice(Math.max(0, place - 40), place + wanted.length + 120)]];
+    const text = rollouts.flatMap(textsOf).find((each) => find(each) !== null);
+    return text === undefined ? [] : [[file, id, find(text)]];
   });
 }
 
 function textsOf(rollout) {
-  const said = [...rollout.messages, ...rollout.turns.map((turn) => turn.message)].flatMap((message) => [
-    message.reasoning_content,
-    message.content,
-    ...(message.tool_calls ?? []).flatMap((call) => [call.function?.name, call.function?.arguments]),
-  ]);
-  return [...said, rollout.error, rollout.group_id].filter((text) => typeof text === "string");
+  const messages = [...rollout.messages, ...rollout.turns.map((turn) => turn.message)];
+  return [...messages.flatMap(textsIn), rollout.error, rollout.group_id];
 }

@@ -2,7 +2,6 @@
 
 const COLOURS = 8;
 const COMPARED_AT_FIRST = 6;
-const NAME_SEPARATOR = "//";
 
 const runs = new Map();
 const colourOf = (slot) => `var(--series-${slot % COLOURS})`;
@@ -13,6 +12,7 @@ class Records {
   damaged = 0;
   version = 0;
   generation = 0;
+  whole = false;
 
   constructor(run, topic) {
     Object.assign(this, { run, topic });
@@ -23,7 +23,7 @@ class Records {
     if (page.generation !== this.generation || page.rows.length) this.version++;
     this.lines.length = page.start;
     for (const row of page.rows) this.lines.push(Object.fromEntries(page.columns.map((name, n) => [name, row[n]])));
-    Object.assign(this, { generation: page.generation, damaged: page.damaged });
+    Object.assign(this, { generation: page.generation, damaged: page.damaged, whole: !page.more });
     return page.more;
   }
 }
@@ -123,6 +123,12 @@ class Run {
     this.stamp = stamp;
   }
 
+  /** A training run that has only validated its starting model has the same files, but will go on to steps. */
+  get isEvaluation() {
+    const willTrain = this.overview.config.grpo?.val_at_start && this.listing.state === "running";
+    return this.metrics.lines.length <= 1 && !this.linesOf("train").length && !willTrain;
+  }
+
   linesOf(split) {
     return this.splits?.get(split) ?? [];
   }
@@ -141,27 +147,38 @@ function labelsIn(names, kind) {
     .map((name) => name.slice(start.length, -end.length));
 }
 
-let comparedAtFirst = [];
-
 async function pullRuns() {
   const listings = await ask("runs");
   for (const name of runs.keys()) if (!listings.some((listing) => listing.name === name)) runs.delete(name);
-  comparedAtFirst = comparedAtFirst.filter((name) => runs.has(name));
-  const fresh = listings.filter((listing) => !runs.has(listing.name));
-  for (const { name } of fresh) runs.set(name, new Run(name));
-  for (const listing of listings) runs.get(listing.name).listing = listing;
-  const newest = fresh.toSorted((a, b) => b.changed - a.changed).slice(0, COMPARED_AT_FIRST - comparedAtFirst.length);
-  comparedAtFirst.push(...fresh.filter((listing) => newest.includes(listing)).map((listing) => listing.name));
+  for (const listing of listings) {
+    if (!runs.has(listing.name)) runs.set(listing.name, new Run(listing.name));
+    runs.get(listing.name).listing = listing;
+  }
 }
 
-const comparedNames = () => route.runs?.split(NAME_SEPARATOR).filter((name) => runs.has(name)) ?? comparedAtFirst;
+function newestNames() {
+  const all = [...runs.values()];
+  const newest = all.toSorted((a, b) => b.listing.changed - a.listing.changed).slice(0, COMPARED_AT_FIRST);
+  return all.filter((run) => newest.includes(run)).map((run) => run.name);
+}
 
-/** The run whose groups and ledger are shown. */
-const currentRun = () => runs.get(route.run) ?? runs.get(comparedNames()[0]) ?? runs.values().next().value;
+/** What an address leaves open is chosen once and written into it, so that it shows the same runs ever after. */
+function runsInAddress() {
+  const given = namesIn(route.runs);
+  if (!given.length && !runs.size) return {};
+  const names = given.length ? given : newestNames();
+  const run = route.run || names[0];
+  return { run, runs: distinct([...names, run]).join(NAME_SEPARATOR) };
+}
+
+/** The run whose groups and ledger are shown. No other stands in for one that is missing. */
+const currentRun = () => runs.get(route.run);
+
+const missingNames = () => distinct([route.run, ...namesIn(route.runs)]).filter((name) => name && !runs.has(name));
 
 /** A run keeps its colour for as long as it is compared. */
 function comparedRuns() {
-  const names = new Set([...comparedNames(), currentRun()?.name]);
+  const names = new Set(namesIn(route.runs));
   const compared = [...runs.values()].filter((run) => names.has(run.name));
   for (const run of runs.values()) if (!names.has(run.name)) run.slot = null;
   for (const run of compared)

@@ -3,15 +3,39 @@
 const FINDINGS_SHOWN = 4;
 const ENDLESS_STEPS = 1e6;
 
+const STATE_TEXTS = {
+  running: "Running",
+  ended: "Ended",
+  failed: "Ended with an error",
+  unknown: "Not known to have ended",
+};
+
+function stateOf(run) {
+  const { state } = run.listing;
+  return snapshot && state === "running" ? "Was running" : STATE_TEXTS[state];
+}
+
+/** The mean reward of the first `span` lines and of the last, with the steps that each is of. */
+function rewardChange(lines, name, span, hasSteps = true) {
+  if (!lines.length) return "–";
+  const ends = lines.length > 1 ? [lines.slice(0, span), lines.slice(-span)] : [lines];
+  const rewards = ends.map((some) => number(mean(some.map((line) => line[name]))));
+  const steps = ends.map((some) => stepsText([some[0].step, some.at(-1).step]));
+  return [
+    ends.length > 1 && el("span.faint", `${rewards[0]} → `),
+    rewards.at(-1),
+    hasSteps && el("small.faint", steps.join(" → ")),
+  ];
+}
+
 function figuresOf(run, prefix) {
   const [train, validation] = ["train", "validation"].map((split) => run.linesOf(split));
   const column = (lines, name) => lines.map((line) => line[prefix + name]).filter(isNumber);
-  const [rewards, held] = [column(train, "reward"), column(validation, "reward")];
-  const span = clamp(Math.floor(rewards.length / 4), 1, 20);
+  const reward = `${prefix}reward`;
+  const [rewarded, held] = [train, validation].map((lines) => lines.filter((line) => isNumber(line[reward])));
+  const span = clamp(Math.floor(rewarded.length / 4), 1, 20);
   const prompts = sum(OUTCOMES.map((outcome) => sum(column(train, `prompts/${outcome}`))));
-  const planned = run.overview.config.grpo?.max_num_steps;
-  const change = (first, last, count) =>
-    count > 1 ? [el("span.faint", `${number(first)} → `), number(last)] : number(last);
+  const { max_num_steps: planned, val_at_start: startsValidating } = run.overview.config.grpo ?? {};
   return [
     [
       "Steps",
@@ -21,18 +45,23 @@ function figuresOf(run, prefix) {
     ],
     [
       "Training reward",
-      change(mean(rewards.slice(0, span)), mean(rewards.slice(-span)), rewards.length),
+      rewardChange(rewarded, reward, span),
       `The means of the first and the last ${counted(span, "step")}`,
     ],
-    ["Validation reward", change(held[0], held.at(-1), held.length), "The first and the latest"],
+    [
+      "Validation reward",
+      rewardChange(held, reward, 1, Boolean(!run.isEvaluation || startsValidating)),
+      "The first and the latest",
+    ],
     [
       "Prompts trained on",
       prompts
-        ? [percent(sum(column(train, "prompts/trained")) / prompts), el("span.faint", ` of ${number(prompts)}`)]
+        ? [shareText(sum(column(train, "prompts/trained")) / prompts), el("span.faint", ` of ${number(prompts)}`)]
         : "–",
     ],
     ["Rollouts", number(sum(column(run.metrics.lines, "num_rollouts")))],
     ["Time", duration(sum(run.metrics.lines.map((line) => line.seconds ?? 0)))],
+    ["State", stateOf(run)],
   ];
 }
 
@@ -51,7 +80,7 @@ function figures(compared, prefix) {
       el("th", swatch(run.colour), run.name),
       all[place].map(([, value, title]) => el("td.number", { title }, value)),
     );
-  return table("table", [el("th", "Run"), all[0].map(([name]) => el("th.number", name))], compared.map(row));
+  return table("table.compared", [el("th", "Run"), all[0].map(([name]) => el("th.number", name))], compared.map(row));
 }
 
 function diagnosis(compared) {
@@ -67,7 +96,7 @@ function diagnosis(compared) {
     return (
       own.length && [
         cards(own.slice(0, FINDINGS_SHOWN)),
-        rest.length && folded(counted(rest.length, `more ${severity}`), () => cards(rest)),
+        rest.length && folded(`${severity}s`, counted(rest.length, `more ${severity}`), () => cards(rest)),
       ]
     );
   };

@@ -97,7 +97,12 @@ function rolloutTokens(rollout) {
           "p.branch",
           `The history was rewritten: this call keeps ${counted(turn.kept, "token")} and drops ${turn.dropped}.`,
         ),
-      folded(`${counted(turn.num_added, "prompt token")}, not trained on`, prompt, place > 0 && !turn.dropped),
+      folded(
+        `given ${rollout.index}.${place}`,
+        `${counted(turn.num_added, "prompt token")}, not trained on`,
+        prompt,
+        place > 0 && !turn.dropped,
+      ),
       el("div.turn", facts.join(" · ")),
       tokenText(turn, advantageAt),
     ];
