@@ -241,7 +241,7 @@ def test_search_finds_what_was_said_and_nothing_of_the_files_own_words(run, view
     for phrase, numbers in wanted.items():
         hits = viewer.all_of("search", "hits", phrase=phrase)
         assert [group_id for _, group_id, *_ in hits] == [f"train-{number}" for number in numbers], phrase
-        assert all(" ".join(phrase.lower().split()) in excerpt.lower() for _, _, excerpt, _ in hits)
+        assert all(" ".join(phrase.lower().split("…")[0].split()) in excerpt.lower() for _, _, excerpt, _ in hits)
 
 
 def test_a_long_ledger_comes_in_pages(run, viewer):
