@@ -3,6 +3,7 @@
 class Refusal extends Error {}
 
 const snapshot = await unpacked(byId("snapshot").textContent);
+const token = new URLSearchParams(location.search).get("token");
 const ask = snapshot ? askSnapshot : askServer;
 
 async function unpacked(base64) {
@@ -14,7 +15,9 @@ async function unpacked(base64) {
 }
 
 async function askServer(topic, query = {}) {
-  const response = await fetch(`api/${topic}?${new URLSearchParams(query)}`);
+  const response = await fetch(`api/${topic}?${new URLSearchParams(query)}`, {
+    headers: { Authorization: `Bearer ${token}` },
+  });
   const answer = await response.json();
   if (!response.ok) throw new Refusal(answer.error.message);
   return answer;
@@ -37,20 +40,14 @@ async function askSnapshot(topic, query = {}) {
 }
 
 function hitsIn(details, phrase) {
-  const wanted = phrase.toLowerCase();
+  const find = finderOf(phrase);
   return details.flatMap(([file, id, { rollouts }]) => {
-    const text = rollouts.flatMap(textsOf).find((each) => each.toLowerCase().includes(wanted));
-    if (text === undefined) return [];
-    const place = text.toLowerCase().indexOf(wanted);
-    return [[file, id, text.slice(Math.max(0, place - 40), place + wanted.length + 120)]];
+    const text = rollouts.flatMap(textsOf).find((each) => find(each) !== null);
+    return text === undefined ? [] : [[file, id, find(text)]];
   });
 }
 
 function textsOf(rollout) {
-  const said = [...rollout.messages, ...rollout.turns.map((turn) => turn.message)].flatMap((message) => [
-    message.reasoning_content,
-    message.content,
-    ...(message.tool_calls ?? []).flatMap((call) => [call.function?.name, call.function?.arguments]),
-  ]);
-  return [...said, rollout.error, rollout.group_id].filter((text) => typeof text === "string");
+  const messages = [...rollout.messages, ...rollout.turns.map((turn) => turn.message)];
+  return [...messages.flatMap(textsIn), rollout.error, rollout.group_id];
 }
