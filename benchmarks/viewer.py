@@ -16,8 +16,9 @@ from playwright.sync_api import Page, sync_playwright
 from tokenizers import Tokenizer, models
 
 from ramet.loop.run_folder import RunFolder
-from ramet.loop.saved_rollouts import rollout_line
+from ramet.loop.saved_rollouts import rollout_lines
 from ramet.loop.settings import GrpoSettings
+from ramet.loop.setups import Setup
 from ramet.records import (
     FORMAT_VERSION,
     Completion,
@@ -67,12 +68,13 @@ class Maker:
 
 def write_run(path: Path, steps: int, maker: Maker) -> None:
     with RunFolder(path) as folder:
-        folder.start({"format_version": FORMAT_VERSION, "grpo": GrpoSettings(max_num_steps=steps).model_dump()})
+        config = {"format_version": FORMAT_VERSION, "grpo": GrpoSettings(max_num_steps=steps).model_dump()}
+        folder.start(config, Setup(config, {}))
         Tokenizer(models.WordLevel({word: n for n, word in enumerate(maker.words)})).save(str(path / "tokenizer.json"))
         for step in range(1, steps + 1):
             numbers = range((step - 1) * GROUPS_PER_STEP, step * GROUPS_PER_STEP)
             groups = [maker.group(number, 0.2 + 0.6 * step / steps) for number in numbers]
-            lines = (rollout_line(each, n, outcome=Outcome.TRAINED) for each in groups for n in range(maker.group_size))
+            lines = (line for each in groups for line in rollout_lines(each, lambda _: {"outcome": Outcome.TRAINED}))
             folder.write_rollouts("train", step, lines)
             folder.write_ledger(step, [(each.task, Outcome.TRAINED, None) for each in groups])
             parts = {name: summarize(each for each in groups if each.task.env == name) for name in ENVIRONMENTS}

@@ -192,10 +192,9 @@ class PromptGroupRecord:
 
     task: Task
     completions: tuple[Completion, ...]
-    metrics: Metrics = field(default_factory=dict)
     skipped: str | None = None
     figures: Mapping[str, float] = field(default_factory=dict)
-    """Those of the metrics that no rollout holds: the judges', and the counts of retries."""
+    """The metrics that no rollout holds: the judges', and the counts of retries."""
 
     @property
     def rewards(self) -> list[float]:

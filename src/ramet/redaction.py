@@ -30,10 +30,10 @@ _PROSE_KEY = re.compile(r"prompt|template|principle|rubric|description|instructi
 _WORD = re.compile(r"[^\W\d_]{1,11}|[a-z]{1,7}[_-][a-z]{1,7}")
 _SPECIAL_TOKEN = re.compile(r"[<\[].*[>\]]")
 
-_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
+_URL_PASSWORD = re.compile(r"://[^/:@\s\"]*:([^/@\s\"]+)@")
 _BEARER = re.compile(r"\bBearer\s+([\w.~+/=-]{7,})")
 _ISSUED = re.compile(r"\b((?:sk-|hf_|ghp_|github_pat_|nvapi-|xox[bp]-)(?=[\w-]*[A-Z\d])[\w-]{16,})")
-_PARAMETER = re.compile(r"[?&]([\w.-]+)=([^&#\s'\"<>]+)")
+_PARAMETER = re.compile(r"[?&]([\w.-]+)=([^&#\s'\"<>\\]+)")
 _FLAG = re.compile(r"(?:^|\s)--?([\w-]+)[=\s]+['\"]?([^\s'\"-][^\s'\"]*)")
 _ASSIGNMENT = re.compile(r"(?:^|\s)([A-Z][A-Z\d_]+)=['\"]?([^\s'\"]+)")
 _HEADER = re.compile(r"(?:-H|--header)[=\s]+['\"]?([\w-]+):\s*(?:Bearer |Basic )?([^\s'\"]+)")
@@ -95,29 +95,49 @@ def masked_json(data: bytes, decode: Callable[[bytes], Any], encode: Callable[[A
 
 def masked_error(text: str) -> str:
     text = _without(text, _registry.in_errors)
-    return _without(text, _longest_first(_in_urls(text)))
+    return _without(text, _longest_first(credentials_in(text)))
 
 
-def masked_config(value: Any, *, is_below_secret: bool = False) -> Any:
+def masked_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """As `masked_settings`, for a whole config."""
+    named = {
+        key: {name: masked_settings(each) for name, each in config[key].items()} for key in _named_sections(config)
+    }
+    return {**masked_settings(config), **named, **masked({key: config[key] for key in config.keys() & {"shaping"}})}
+
+
+def secrets_in_config(config: Mapping[str, Any]) -> set[str]:
+    named = _named_sections(config)
+    others = {key: value for key, value in config.items() if key not in (*named, "shaping")}
+    return secrets_in([others, *(list(config[key].values()) for key in named)])
+
+
+def _named_sections(config: Mapping[str, Any]) -> list[str]:
+    """The name of an environment, a judge or a rule of shaping is no secret's, whatever it ends in."""
+    return [key for key in ("env", "judges") if isinstance(config.get(key), Mapping)]
+
+
+def masked_settings(value: Any, *, is_below_secret: bool = False) -> Any:
     """As `masked`, and also by place: there a secret is masked however short or ordinary it is."""
     if isinstance(value, Mapping):
         return {
             key: masked(item)
             if _is_prose(key, item)
-            else masked_config(item, is_below_secret=is_below_secret or is_secret(key))
+            else masked_settings(item, is_below_secret=is_below_secret or is_secret(key))
             for key, item in value.items()
         }
     if isinstance(value, list):
         in_command = set(_in_command(" ".join(map(str, value))))
         return [
-            MASK if str(item) in in_command else masked_config(item, is_below_secret=is_below_secret) for item in value
+            MASK if str(item) in in_command else masked_settings(item, is_below_secret=is_below_secret)
+            for item in value
         ]
     if is_below_secret and _could_be_secret(value):
         return MASK
     if not isinstance(value, str):
         return value
     value = _URL_PASSWORD.sub(lambda found: found[0].replace(f":{found[1]}@", f":{MASK}@"), value)
-    return masked(value, [*_in_urls(value), *_in_command(value)])
+    return masked(value, [*credentials_in(value), *_in_command(value)])
 
 
 @lru_cache(maxsize=4096)
@@ -132,7 +152,7 @@ def looks_generated(value: str) -> bool:
 
 
 def secrets_in(values: Any) -> set[str]:
-    """Of a config, or of environment variables."""
+    """Of settings, or of environment variables."""
     found = set(_find(values, is_below_secret=False, in_commands=True))
     found |= {unquote(secret) for secret in found}
     return {secret for secret in found if _is_maskable(secret) and not os.path.lexists(secret)}
@@ -150,10 +170,10 @@ def _find(value: Any, *, is_below_secret: bool, in_commands: bool) -> Iterator[s
             yield value
             yield from _PART.findall(value)
         if in_commands:
-            yield from _in_urls(value)
+            yield from credentials_in(value)
             yield from _in_command(value)
         elif value.startswith(("http", "postgres", "mysql", "redis", "mongodb")):
-            yield from _in_urls(value)
+            yield from credentials_in(value)
     elif isinstance(value, Mapping):
         for key, item in value.items():
             if not _is_prose(key, item):
@@ -165,8 +185,8 @@ def _find(value: Any, *, is_below_secret: bool, in_commands: bool) -> Iterator[s
             yield from _find(item, is_below_secret=is_below_secret, in_commands=in_commands)
 
 
-def _in_urls(text: str) -> Iterator[str]:
-    """With the tokens of headers, and those whose prefix says who has issued them."""
+def credentials_in(text: str) -> Iterator[str]:
+    """Those in URLs, bearer tokens, and keys whose prefix says who has issued them."""
     found = [secret for pattern in (_URL_PASSWORD, _BEARER, _ISSUED) for secret in pattern.findall(text)]
     found += [value for name, value in _PARAMETER.findall(text) if _is_secret_parameter(name)]
     return (secret for secret in found if _is_maskable(secret))

@@ -7,7 +7,7 @@ import ramet
 from ramet import ConfigError
 from ramet.config.load import RECIPES, read_config
 from ramet.config.reference import reference
-from ramet.config.saved import as_saved
+from ramet.config.saved import as_runnable
 
 ROOT = Path(__file__).parents[2]
 
@@ -157,7 +157,7 @@ def test_a_setting_that_does_not_fit_the_model_is_refused(project, override, exp
 def test_the_saved_config_loads_to_the_same_settings(project):
     config = load(project.config, r"env.main.args.pattern=\${kept}", "data.validation={easy: held-out.jsonl}")
     assert config.env.named["main"].args == {"pattern": "${kept}"}
-    assert load(project.write("copy/config.yaml", yaml.safe_dump(as_saved(config)))) == config
+    assert load(project.write("copy/config.yaml", yaml.safe_dump(as_runnable(config)))) == config
 
 
 def test_secrets_are_masked_and_asked_for_again(project, monkeypatch):
@@ -166,7 +166,7 @@ def test_secrets_are_masked_and_asked_for_again(project, monkeypatch):
     run = project.train("env.main.args.api_key=${oc.env:GRADER_KEY}", "env.main.args.url=http://me:hunter2@localhost")
     assert min(line["reward"] for line in run.rollouts()) >= 7
     assert not [path for path in run.path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
-    with pytest.raises(ConfigError, match=r"env\.main\.args\.api_key: this secret was masked"):
+    with pytest.raises(ConfigError, match=r"env\.main\.args\.url: this secret was masked"):
         ramet.train(run.path / "config.yaml", quiet=True)
 
 

@@ -24,7 +24,8 @@ def test_tensorboard_has_each_step_once_also_after_a_resume(project):
     shutil.rmtree(run.path / "checkpoints" / "step_2")
     project.train(*more, "grpo.max_num_steps=3")
     assert scalars(run, "train/env/main/reward") == list(enumerate(map(pytest.approx, run.column("reward")), 1))
-    assert scalars(run, "validation/reward") == [(0, pytest.approx(run.column("reward", "validation")[0]))]
+    first, last = map(pytest.approx, run.column("reward", "validation"))
+    assert scalars(run, "validation/reward") == [(0, first), (3, last)]
 
 
 def test_a_sink_that_fails_does_not_end_the_run(project, monkeypatch):

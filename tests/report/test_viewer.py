@@ -164,12 +164,14 @@ def test_the_terms_of_an_advantage_lead_to_the_saved_one(tmp_path, estimator):
 @pytest.mark.parametrize(
     "change", [{"adv_estimator": {"normalize_rewards": False}}, {"advantage_clip_high": 0}], ids=str
 )
-def test_no_terms_are_given_for_advantages_from_before_a_change_of_settings(run, viewer, change):
+def test_an_advantages_terms_follow_the_settings_that_its_step_had(run, viewer, change):
     run.train(pair("Q"))
     run.config["grpo"] |= change
     run.resume(run.checkpoint())
-    detail = viewer.ask("group", file=FIRST, id="train-0")
+    assert "deviation" in viewer.ask("group", file=FIRST, id="train-0")["rollouts"][0]
 
+    (run.path / "setups.jsonl").unlink()  # As in format version 1.
+    detail = viewer.ask("group", file=FIRST, id="train-0")
     assert (detail["estimator"], "baseline" in detail["rollouts"][0]) == (None, False)
 
 

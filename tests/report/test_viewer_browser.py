@@ -67,7 +67,8 @@ def test_a_real_run_leads_by_keyboard_from_a_curve_to_verdicts_and_tokens(page, 
 @pytest.mark.parametrize("exported", [False, True], ids=["live", "exported"])
 def test_html_and_script_are_shown_as_text(page, tmp_path, exported):
     run = WrittenRun(tmp_path / "<img src=x onerror=alert(1)>")
-    run.folder.resume(run.config | {HOSTILE: HOSTILE}, 0, {})
+    run.config[HOSTILE] = HOSTILE
+    run.resume((0, 0, {"metrics.jsonl": 0, "ledger.jsonl": 0}))
     marked_up = [answered(HOSTILE, HOSTILE, 1.0, {HOSTILE: 0.5}, note=HOSTILE), with_tools(HOSTILE, 0.0, HOSTILE)]
     failing = [answered(HOSTILE, "", None, error=HOSTILE)] * 2
     run.train((HOSTILE, marked_up), failing, **{f"metric/{HOSTILE}": 1})

@@ -8,7 +8,7 @@ import pytest
 
 import ramet
 from ramet.learner.tree import pack
-from ramet.loop.saved_rollouts import completion_of, rollout_line
+from ramet.loop.saved_rollouts import completion_of, rollout_lines
 from ramet.records import Sample
 from support.engines import ScriptedEngine
 from support.models import END_OF_TURN, TEMPLATE, TOOL_TEMPLATE, tiny_tokenizer
@@ -117,7 +117,9 @@ def test_any_editing_gives_the_templates_text_and_saves_without_loss(seed):
     record = run(manager, count=1)
     (completion,) = record.completions
     assert [tokenizer.decode(turn.prompt_ids) for turn in completion.turns[1:]] == expected[:-1]
-    assert completion_of(json.loads(json.dumps(rollout_line(record, 0)))) == replace(completion, shaped=None)
+    assert completion_of(json.loads(json.dumps(next(rollout_lines(record, lambda _: {}))))) == replace(
+        completion, shaped=None
+    )
 
 
 def test_cost_grows_linearly_with_turns(monkeypatch):
@@ -136,7 +138,7 @@ def test_cost_grows_linearly_with_turns(monkeypatch):
         engine = ScriptedEngine(lambda _, call: tool_call("echo", text=f"hello {call:02}"))
         record = run(manager_for(environment, engine, tokenizer=tokenizer, context=10**5, max_turns=turns), count=1)
         nodes = pack([Sample(record.completions[0].turns, 1.0)], share=True).token_ids
-        return len("".join(encoded)), len(nodes), len(json.dumps(rollout_line(record, 0)))
+        return len("".join(encoded)), len(nodes), len(json.dumps(next(rollout_lines(record, lambda _: {}))))
 
     growth = [large / small for small, large in zip(cost(10), cost(40), strict=True)]
     assert min(growth) > 2 and max(growth) < 4.2

@@ -10,6 +10,7 @@ import pytest
 from ramet import Environment, RunError
 from ramet.envs.functions import GroupRewardFunction, RewardFunction
 from ramet.records import Prompt
+from ramet.rollout.metrics import summarize
 from support.engines import ScriptedEngine, engine_for
 from support.models import tiny_policy
 from support.rollouts import manager_for, run, stream, task
@@ -84,7 +85,7 @@ def test_a_group_is_one_call_and_keeps_its_order_whatever_finishes_first():
     record = run(manager_for(Backwards()))
     assert calls == [4]
     assert [(each.answer, each.reward) for each in record.completions] == [(f"reply {n}", n) for n in range(4)]
-    assert record.metrics["reward"] == 1.5 and record.metrics["gen_tokens_per_sample/max"] == 8
+    assert summarize([record])["reward"] == 1.5 and summarize([record])["gen_tokens_per_sample/max"] == 8
 
 
 def test_a_blocked_scorer_holds_up_neither_sampling_nor_other_groups():

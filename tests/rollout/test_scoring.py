@@ -10,6 +10,7 @@ import pytest
 
 from ramet import Environment, Score
 from ramet.envs.functions import GroupRewardFunction, RewardFunction
+from ramet.rollout.metrics import summarize
 from support.engines import ScriptedEngine
 from support.rollouts import manager_for, run
 
@@ -26,8 +27,8 @@ from support.rollouts import manager_for, run
 def test_the_forms_of_a_reward(result, score):
     record = run(manager_for(RewardFunction(lambda answer, row: result)))
     assert [completion.score for completion in record.completions] == [score] * 4
-    assert all(record.metrics[f"reward/{name}"] == value for name, value in score.components.items())
-    assert all(record.metrics[f"metric/{name}"] == value for name, value in score.metrics.items())
+    assert all(summarize([record])[f"reward/{name}"] == value for name, value in score.components.items())
+    assert all(summarize([record])[f"metric/{name}"] == value for name, value in score.metrics.items())
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,7 @@ def test_a_fault_leaves_one_rollout_unscored(fault, reason, asynchronous):
     record = run(manager_for(RewardFunction(async_reward if asynchronous else reward)))
     assert [completion.reward for completion in record.completions] == [1, 1, None, 1]
     assert reason in record.completions[2].error
-    assert (record.metrics["reward"], record.metrics["num_unscored_rollouts"]) == (1, 1)
+    assert (summarize([record])["reward"], summarize([record])["num_unscored_rollouts"]) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_on_error_pays_nothing_for_the_rewards_own_trouble(project, error):
 def test_a_comparison_says_how_many_rollouts_it_leaves_out(guessing):
     project = guessing(on_error="unscored")
     project.evaluate("eval.num_repeats=4", "run_dir=earlier")
-    run = project.evaluate("eval.num_repeats=4", "eval.baseline=earlier", "env.main.on_error=0")
+    run = project.evaluate("eval={num_repeats: 4, baseline: earlier, allow_other_rules: true}", "env.main.on_error=0")
     assert "(0 rollouts not scored, and 12 of the baseline's)" in run.log()
 
 

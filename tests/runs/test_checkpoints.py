@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ramet
 from ramet import ConfigError
+from ramet.loop.checksums import checksums
 from ramet.loop.run_folder import RunFolder
 from support.models import TEMPLATE, tiny_module, tiny_tokenizer
 from support.project import REWARDS, weights_in
@@ -75,6 +76,12 @@ class Planted:
         return open, ("ran", "w")
 
 
+def with_new_checksums(checkpoint):
+    state = json.loads((checkpoint / "state.json").read_text())
+    (checkpoint / "state.json").unlink()
+    (checkpoint / "state.json").write_text(json.dumps(state | {"checksums": checksums(checkpoint)}))
+
+
 def test_loading_a_checkpoint_runs_no_code_from_it(project):
     model = project.train().path / "checkpoints/step_2/model"
     assert {path.suffix for path in model.parent.rglob("*.*")} == {".json", ".safetensors", ".jinja"}
@@ -83,9 +90,11 @@ def test_loading_a_checkpoint_runs_no_code_from_it(project):
     (model / "config.json").write_text(
         json.dumps(json.loads((model / "config.json").read_text()) | {"auto_map": names})
     )
+    with_new_checksums(model.parent)
     model = project.train("grpo.max_num_steps=3").path / "checkpoints/step_3/model"
     (model / "model.safetensors").unlink()
     torch.save({"weight": Planted()}, model / "pytorch_model.bin")
+    with_new_checksums(model.parent)
     with pytest.raises(ConfigError, match="cannot load the model"):
         project.train("grpo.max_num_steps=4")
     assert not (project.path / "ran").exists()

@@ -63,7 +63,7 @@ def test_the_run_folder_tells_the_truth(project):
     run = project.run
     assert (result.run_dir, result.steps, result.model_dir) == (run.path, 2, run.path / "checkpoints/step_2/model")
     config = yaml.safe_load((run.path / "config.yaml").read_text())
-    assert (config["format_version"], config["seed"], config["grpo"]["max_num_steps"]) == (1, 42, 2)
+    assert (config["format_version"], config["seed"], config["grpo"]["max_num_steps"]) == (2, 42, 2)
 
     module = AutoModelForCausalLM.from_pretrained(run.path / "checkpoints/step_1/model")
     tokenizer = AutoTokenizer.from_pretrained(run.path / "checkpoints/step_1/model")

@@ -10,6 +10,7 @@ from ramet.chat.messages import tool_call
 from ramet.loop.batch import admit, by_environment, summarize_entries
 from ramet.loop.run_folder import RunFolder
 from ramet.loop.settings import GrpoSettings
+from ramet.loop.setups import Setup, continued
 from ramet.records import (
     FORMAT_VERSION,
     Completion,
@@ -93,7 +94,7 @@ class WrittenRun:
         self.config = {"format_version": FORMAT_VERSION, "grpo": self.settings.model_dump(mode="json")}
         self.steps = self.drawn = 0
         path.mkdir(parents=True)
-        self.folder.start(self.config)
+        self.folder.start(self.config, Setup(self.config, {}))
         if with_tokenizer:
             tokenizer().save(str(path / "tokenizer.json"))
 
@@ -112,7 +113,8 @@ class WrittenRun:
 
     def resume(self, checkpoint):
         self.steps, self.drawn, sizes = checkpoint
-        self.folder.resume(self.config, self.steps, sizes)
+        self.folder.rewind(self.steps, sizes, keep=False)
+        self.folder.describe(self.config, continued(self.folder.setups(), self.steps, Setup(self.config, {})))
 
     def _record(self, group):
         env, completions = group if isinstance(group, tuple) else ("main", group)

@@ -8,6 +8,7 @@ from ramet.config.nemo import conversion
 from ramet.config.nemo.report import report
 from ramet.config.nemo.writing import as_yaml
 from ramet.errors import ConfigError
+from ramet.files import replace_file
 from ramet.terminal import printable
 
 
@@ -22,12 +23,11 @@ def convert(recipe: Path, overrides: Iterable[str], output: Path | None) -> None
 
 
 def _create(path: Path, text: str) -> None:
+    if path.exists() or path.is_symlink():
+        raise ConfigError(f"{path} exists already; remove it, or name another file")
     try:
         if not path.parent.exists():
             path.parent.mkdir(parents=True)
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError as error:
-        raise ConfigError(f"{path} exists already; remove it, or name another file") from error
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from error
+    replace_file(path, text.encode())

@@ -39,7 +39,9 @@ def setup_of(inputs: Inputs, model: str) -> Setup:
     config["policy"]["model_name"] = model
     found = {str(path): file_fingerprint(path) for path in named_files(config)}
     for name, tables in inputs.validation.items():
-        checksums = repr([table.checksum for table in tables])
+        limit, rows = inputs.config.grpo.max_val_samples, sum(map(len, tables))
+        sample = [limit] if limit is not None and limit < rows else []
+        checksums = repr([*(table.checksum for table in tables), *sample])
         found[f"the validation set {name!r}"] = f"{zlib.crc32(checksums.encode()):08x}"
     for name, judge in inputs.config.judges.items():
         if judge.calls_a_model and judge.base_url is None and not judge.is_policy:

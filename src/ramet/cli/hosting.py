@@ -18,7 +18,7 @@ from ramet.files import replace_file
 from ramet.fleet.launcher import Server
 from ramet.gateway.server import Gateway
 from ramet.loops import all_of
-from ramet.redaction import masked_config
+from ramet.redaction import masked_settings
 from ramet.serving.head import instance
 from ramet.web.server import LOOPBACK
 
@@ -52,7 +52,7 @@ async def host(inputs: Inputs, folder: Path, stack: AsyncExitStack, *, ordered: 
     def list_servers(*restarted: Server) -> None:
         servers.update({server.name: server for server in restarted})
         with suppress(RunError):
-            replace_file(folder / SERVERS_FILE, dumps(masked_config(list(_listing(inputs, url, servers)))))
+            replace_file(folder / SERVERS_FILE, dumps(masked_settings(list(_listing(inputs, url, servers)))))
 
     stack.callback((folder / SERVERS_FILE).unlink, missing_ok=True)
     inputs.fleet.on_restart = list_servers

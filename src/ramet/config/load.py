@@ -13,7 +13,7 @@ from ramet.config.schema import Config, Mode
 from ramet.config.validate import validate
 from ramet.errors import ConfigError
 from ramet.loop.run_folder import RunFolder
-from ramet.redaction import MASK, hiding, masked_error, secrets_in
+from ramet.redaction import MASK, hiding, masked_error, secrets_in, secrets_in_config
 from ramet.settings import Gone, as_path, flattened
 from ramet.yaml_files import merge
 
@@ -51,10 +51,7 @@ def secrets_of(config: Config) -> set[str]:
 
 
 def _secrets(values: dict[str, Any], references: Iterable[Reference]) -> set[str]:
-    named = ("env", "judges")  # The name of an environment, a judge or a rule is no secret's, whatever it ends in.
-    sections = [list(values[key].values()) for key in named if isinstance(values.get(key), dict)]
-    others = {key: value for key, value in values.items() if key not in (*named, "shaping")}
-    return secrets_in([others, sections, dict(os.environ)]).union(*(each.secrets() for each in references))
+    return secrets_in_config(values).union(secrets_in(dict(os.environ)), *(each.secrets() for each in references))
 
 
 def _allow_a_start_that_is_gone(values: dict[str, Any]) -> None:

@@ -4,12 +4,12 @@ from typing import Any
 
 from ramet.config.schema import Config
 from ramet.records import FORMAT_VERSION
-from ramet.redaction import masked, masked_config
+from ramet.redaction import masked_config
 
 
 def as_saved(config: Config) -> dict[str, Any]:
     """Every setting's value, with absolute paths and masked secrets."""
-    return _masked(_values(config))
+    return masked_config(_values(config))
 
 
 def as_runnable(config: Config) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def as_runnable(config: Config) -> dict[str, Any]:
         return shown.replace("${", r"\${") if isinstance(shown, str) else shown
 
     values = _values(config)
-    runnable: dict[str, Any] = spelled(None, values, _masked(values))
+    runnable: dict[str, Any] = spelled(None, values, masked_config(values))
     return runnable
 
 
@@ -37,9 +37,3 @@ def _values(config: Config) -> dict[str, Any]:
 
 def _pairs(value: dict[str, Any], shown: dict[str, Any]) -> "zip[tuple[Any, Any]]":
     return zip(value.values(), shown.values(), strict=True)
-
-
-def _masked(values: dict[str, Any]) -> dict[str, Any]:
-    # The name of an environment, a judge or a rule is no secret's, whatever it ends in.
-    named = {key: {name: masked_config(section) for name, section in values[key].items()} for key in ("env", "judges")}
-    return {**masked_config(values), **named, "shaping": masked(values["shaping"])}

@@ -1,5 +1,6 @@
 """The order in which training rows are drawn."""
 
+from bisect import bisect
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -17,10 +18,18 @@ from ramet.records import Task
 class _Cursor:
     table: Table
     weight: float
-    rows: NDArray[np.intp]
-    """Those of the table that are trained on."""
+    left_out: list[int]
+    """In ascending order."""
     drawn: int = 0
     orders: dict[int, NDArray[Any]] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return len(self.table) - len(self.left_out)
+
+    def row(self, place: int) -> int:
+        """The table's index of the row that has this place among those that are drawn."""
+        return place + bisect(range(len(self.left_out)), place, key=lambda number: self.left_out[number] - number)
 
 
 class TaskStream:
@@ -45,13 +54,13 @@ class TaskStream:
         weighted = any(table.source.weight is not None for table in tables)
         self._cursors = []
         for table, omitted in zip(tables, self.left_out, strict=True):
-            rows = np.delete(np.arange(len(table)), [index for index in omitted if index < len(table)])
-            self._cursors.append(_Cursor(table, (table.source.weight or 1) if weighted else len(rows), rows))
+            weight = (table.source.weight or 1) if weighted else len(table) - len(omitted)
+            self._cursors.append(_Cursor(table, weight, omitted))
         self._seed = seed if shuffle else None
         self._open: dict[str, tuple[int, int, int]] = {}
         """The table, the row and the epoch of each."""
         self._again: deque[str] = deque()
-        self.limit = None if max_epochs is None else max_epochs * sum(len(cursor.rows) for cursor in self._cursors)
+        self.limit = None if max_epochs is None else max_epochs * sum(cursor.size for cursor in self._cursors)
 
     @property
     def drawn(self) -> int:
@@ -106,13 +115,13 @@ class TaskStream:
     def _next(self) -> str:
         # The table that is furthest behind its share: every stretch of the stream then follows the weights.
         number, cursor = min(enumerate(self._cursors), key=lambda item: (item[1].drawn + 0.5) / item[1].weight)
-        epoch, index = divmod(cursor.drawn, len(cursor.rows))
+        epoch, index = divmod(cursor.drawn, cursor.size)
         if self._seed is not None:
             if epoch not in cursor.orders:
                 # Unlike `Generator`, `RandomState` promises the same numbers in every NumPy release.
                 random = np.random.RandomState(np.random.PCG64([self._seed, number, epoch]))
-                cursor.orders = {epoch: random.permutation(len(cursor.rows))}
+                cursor.orders = {epoch: random.permutation(cursor.size)}
             index = int(cursor.orders[epoch][index])
-        self._open[group_id := f"train-{self.drawn}"] = number, int(cursor.rows[index]), epoch
+        self._open[group_id := f"train-{self.drawn}"] = number, cursor.row(index), epoch
         cursor.drawn += 1
         return group_id

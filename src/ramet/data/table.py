@@ -29,7 +29,7 @@ _SHOWN_PROBLEMS = 5
 
 
 class Table:
-    """Gives any row of a source by its index, at 32 bytes of memory for each.
+    """Gives any row of a source by its index, at 8 bytes of memory for each.
 
     Every row is checked up front, so that none can stop a run hours in, and is copied to an unnamed temporary file, so
     that a source that changes meanwhile does not change the run. Raises `ConfigError` with the bad rows' places.
@@ -60,7 +60,7 @@ class Table:
         is_supervised = "prompt" not in source.columns.get("prompt", "prompt").lower()
         self._last_assistant = source.last_assistant_message or ("reference" if is_supervised else None)
         self._offsets = array("q", [0])
-        self._traits = array("q")
+        self._traits = tempfile.TemporaryFile()  # noqa: SIM115
         """For each row of the source: a hash of its prompt, one of itself, and its environment's number."""
         self._numbers: dict[str, int] = {}
         self._kept: Sequence[int] = ()
@@ -112,6 +112,7 @@ class Table:
 
     def close(self) -> None:
         self._file.close()
+        self._traits.close()
 
     def _for_prompt(self, row: Row) -> Row:
         """A `prompt` comes before `messages`, unless the source has chosen those."""
@@ -135,7 +136,9 @@ class Table:
         return row
 
     def _trait(self, place: int) -> NDArray[np.int64]:
-        return np.repeat(np.asarray(self._traits)[place::3][np.asarray(self._kept)], self._repeats)
+        self._traits.seek(0)
+        traits = np.frombuffer(self._traits.read(), np.int64)
+        return np.repeat(traits[place::3][np.asarray(self._kept)], self._repeats)
 
     def _route(self, row: Row) -> str:
         return route({"task_source": self.source.env} if self.source.env else row, self._names)
@@ -206,7 +209,7 @@ class Table:
         content = ascii(saved).encode()
         self.checksum = zlib.crc32(content, self.checksum)
         said = tuple(str(message["content"]).strip() for message in bare.messages)
-        self._traits.extend((hash((said, bare.prefill)), _digest(content), number))
+        self._traits.write(array("q", (hash((said, bare.prefill)), _digest(content), number)))
         self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(row)))
 
 

@@ -21,7 +21,6 @@ from ramet.loop.observer import Observer
 from ramet.loop.probes import finding, lost_rollouts, probe_for
 from ramet.records import PromptGroupRecord, Task
 from ramet.rollout.manager import RolloutManager
-from ramet.rollout.metrics import summarize
 from ramet.rollout.rounds import Rounds
 
 logger = logging.getLogger(__name__)
@@ -148,5 +147,4 @@ def _better(earlier: PromptGroupRecord, later: PromptGroupRecord) -> PromptGroup
     retries = Counter({_RETRIES: 1})
     for each in (earlier, later):
         retries.update({name: number for name, number in each.figures.items() if name.endswith("_retries")})
-    record = replace(record, figures={**record.figures, **retries})
-    return replace(record, metrics=summarize([record]))
+    return replace(record, figures={**record.figures, **retries})

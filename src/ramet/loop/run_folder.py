@@ -53,7 +53,7 @@ class RunFolder:
         self._sizes: dict[Path, int] | None = None
         self._unsynced: list[Path] = []
         self._rotating = False
-        self._lock = FileLock(path / ".lock", timeout=0)
+        self._lock = FileLock(path / ".lock", timeout=1)  # The viewer holds it for an instant, to see who else does.
 
     def __enter__(self) -> Self:
         self.saved_config()

@@ -34,7 +34,6 @@ from ramet.records import Completion, PromptGroupRecord, Sampling, Score, Task
 from ramet.redaction import hiding, secrets_in_row
 from ramet.rewards.shaping.pipeline import Shaper
 from ramet.rollout.episode import Group, RecordedEpisode, Route
-from ramet.rollout.metrics import summarize
 from ramet.rollout.retries import Retries
 from ramet.rollout.settings import FailureSettings
 from ramet.web import throttle
@@ -130,8 +129,7 @@ class RolloutManager:
         return self.shape(replace(played, completions=tuple(completions), figures={**played.figures, **figures}))
 
     def shape(self, record: PromptGroupRecord) -> PromptGroupRecord:
-        record = replace(record, completions=self._shaper.shape(record.task, record.completions))
-        return replace(record, metrics=summarize([record]))
+        return replace(record, completions=self._shaper.shape(record.task, record.completions))
 
     async def release(self, group: Group, episodes: Sequence[RecordedEpisode]) -> None:
         environment = group.route.environment

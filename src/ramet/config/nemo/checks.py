@@ -12,7 +12,7 @@ from ramet.config.nemo.environments import gym_problems
 from ramet.config.nemo.recipe import MISSING, is_open
 from ramet.config.nemo.table import Kind
 from ramet.config.validate import validate
-from ramet.redaction import is_secret
+from ramet.redaction import credentials_in, is_secret
 from ramet.settings import flattened, map_leaves
 
 _IDLE = "has no effect"
@@ -21,7 +21,7 @@ _REQUIRED_VARIABLE = re.compile(r"(?<!\\)\$\{oc\.env:(\w+)\}")
 _WITH_FALLBACK = re.compile(r"\$\{oc\.env:(\w+),(?:'((?:\\'|[^'])*)'|([^${}']*))\}")
 _SECRET_VARIABLE = "RECIPE_SECRET_"
 # A short text, a special token, a stand-in or an interpolation.
-_NO_SECRET = re.compile(r"^.{0,6}$|^<|^dummy|\$\{", re.I)
+_NO_SECRET = re.compile(r"^.{0,6}$|^<|^dummy| None$|\$\{", re.I)
 
 
 def withdraw_refused(draft: Draft) -> None:
@@ -35,17 +35,19 @@ def keep_secrets_out(draft: Draft) -> set[str]:
     """A variable takes the place of each, also where the recipe has interpolated it. Returns their names."""
     variables: dict[str, str] = {}
     numbers = count(1)
-    for key, value in flattened(nested(draft.values)):
-        if not is_secret(key.rpartition(".")[2]) or not isinstance(value, str):
-            continue
-        for found in _WITH_FALLBACK.finditer(value):
+    texts = [(key, value) for key, value in flattened(nested(draft.values)) if isinstance(value, str)]
+    # The shortest first, as a header may only add a word to a key.
+    for key, value in sorted(texts, key=lambda text: len(text[1])):
+        is_named = is_secret(key.rpartition(".")[2])
+        for found in _WITH_FALLBACK.finditer(value) if is_named else ():
             if not _NO_SECRET.search(found[2] or found[3] or "") and found[0] not in variables:
                 variables[found[0]] = found[1]
                 draft.to_do.append(f"{key}: what it falls back on is not written, so set the variable {found[1]}")
-        if not _NO_SECRET.search(value) and value not in variables:
-            # A name of our own, since the usual one may be set to another service's key.
-            variables[value] = f"{_SECRET_VARIABLE}{next(numbers)}"
-            draft.to_do.append(f"{key}: its value is not written, so set the variable {variables[value]} to it")
+        for secret in [value] if is_named else credentials_in(value):
+            if not _NO_SECRET.search(secret) and not any(known in secret for known in variables):
+                # A name of our own, since the usual one may be set to another service's key.
+                variables[secret] = f"{_SECRET_VARIABLE}{next(numbers)}"
+                draft.to_do.append(f"{key}: its secret is not written, so set the variable {variables[secret]} to it")
     anywhere = re.compile("|".join(map(re.escape, sorted(variables, key=len, reverse=True))))
 
     def hidden(leaf: Any) -> Any:

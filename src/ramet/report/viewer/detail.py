@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ramet.records import Score
+from ramet.redaction import masked, secrets_in_row
 from ramet.report.viewer.tail import parsed
 from ramet.report.viewer.tokens import Vocabulary
 from ramet.rewards.advantages import baselines, deviations, rollout_advantages
@@ -21,10 +22,11 @@ def group_detail(data: bytes, group_id: str, config: Mapping[str, Any], vocabula
     estimator = _add_terms(rollouts, config.get("grpo") or {})
     # Only the group's first line need have it.
     rows = [rollout.pop("row", None) for rollout in rollouts]
+    row = next((row for row in rows if row is not None), None)
     for rollout in rollouts:
         rollout["turns"] = list(_turns(rollout["turns"], vocabulary))
     return {
-        "row": next((row for row in rows if row is not None), None),
+        "row": masked(row, secrets_in_row(row)),
         "rollouts": rollouts,
         "estimator": estimator,
         "tokenizer_problem": vocabulary.problem,
@@ -34,7 +36,8 @@ def group_detail(data: bytes, group_id: str, config: Mapping[str, Any], vocabula
 def _add_terms(rollouts: list[dict[str, Any]], grpo: Mapping[str, Any]) -> str | None:
     """The run saves only the advantage, so its terms are worked out again, by the same functions.
 
-    Gives the estimator's name, or None if its settings do not lead to the saved advantages: a resume may change them.
+    Gives the estimator's name, or None if its settings do not lead to the saved advantages, as in a folder of
+    format version 1 whose resume has changed them.
     """
     settings = EstimatorSettings.model_construct(**grpo.get("adv_estimator") or {})
     scored = [rollout for rollout in rollouts if rollout.get("reward") is not None]

@@ -1,5 +1,6 @@
 """The page with the server's answers inside it, as one file."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from typing import Any
 
 import msgspec
 
-from ramet.encoding import dumps
+from ramet.encoding import dumps, loads
+from ramet.redaction import credentials_in, hiding, masked_json, secrets_in
 from ramet.report.viewer.page import page
 from ramet.report.viewer.runs import Run, Runs
 from ramet.report.viewer.summary import Summary
@@ -38,7 +40,11 @@ def export(runs: Runs, budget: int = ROLLOUT_BYTES) -> Export:
         answers[run.name]["details"].append([group.file, group.identity["group_id"], msgspec.Raw(detail)])
         budget, held = budget - len(detail), held + len(group.rewards)
     total = sum(len(group.rewards) for _, group in groups)
-    return Export(page(dumps({"runs": list(answers.values()), "held": held, "total": total})), held, total)
+    content = dumps({"runs": list(answers.values()), "held": held, "total": total})
+    # The file is made to be shared, and its runs may come from before a secret was known to be one.
+    secrets = secrets_in(dict(os.environ)).union(credentials_in(content.decode()))
+    with hiding(secrets.union(*(run.secrets() for run in runs.named.values()))):
+        return Export(page(masked_json(content, loads, dumps)), held, total)
 
 
 def _answers(run: Run) -> dict[str, Any]:

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ramet.errors import ConfigError
-from ramet.loop.run_folder import check_format
+from ramet.loop.run_folder import check_format, step_of
+from ramet.loop.setups import SETUPS, Setup, read_setups, setup_at
+from ramet.redaction import masked_config, secrets_in_config
 from ramet.report.diagnosis import Case, Finding, findings
 from ramet.report.viewer.activity import Activity
 from ramet.report.viewer.detail import group_detail
@@ -19,7 +21,7 @@ from ramet.report.viewer.tail import Records, parsed, stamp_of
 from ramet.report.viewer.tokens import Vocabulary
 
 _DEPTH = 3
-_WATCHED = ("config.yaml", "metrics.jsonl", "comparison.json")
+_WATCHED = ("config.yaml", SETUPS, "metrics.jsonl", "comparison.json")
 _EVALUATED = "rollouts/validation_000000.jsonl"
 """The one file that grows while an evaluation goes on."""
 
@@ -33,14 +35,30 @@ class Run:
         self.index = Index(path / "rollouts")
         self._activity = Activity(path)
         self._vocabulary = Vocabulary(path / "tokenizer.json")
-        self._config: tuple[object, dict[str, Any]] = (None, {})
+        self._setups: tuple[object, list[Setup]] = (None, [])
         self._case, self._diagnosed, self._num_diagnosed = Case({}), self.metrics.lines, 0
 
     @property
     def config(self) -> dict[str, Any]:
-        if (stamp := stamp_of(self.path / "config.yaml")) != self._config[0]:
-            self._config = stamp, _saved_config(self.path)
-        return self._config[1]
+        return self.setups[-1].config
+
+    @property
+    def setups(self) -> list[Setup]:
+        """Masked again, as an earlier release found fewer secrets."""
+        stamp = stamp_of(self.path / "config.yaml"), stamp_of(self.path / SETUPS)
+        if stamp != self._setups[0]:
+            self._setups = stamp, [replace(each, config=masked_config(each.config)) for each in self._read_setups()]
+        return self._setups[1]
+
+    def secrets(self) -> set[str]:
+        """Those that an earlier release has left in the config, and perhaps in the records."""
+        return set[str]().union(*(secrets_in_config(each.config) for each in self._read_setups()))
+
+    def _read_setups(self) -> list[Setup]:
+        config = _saved_config(self.path)
+        with suppress(ConfigError, OSError, TypeError):
+            return read_setups(self.path, config) or [Setup(config, {})]
+        return [Setup(config, {})]
 
     def check(self) -> None:
         if self.config:
@@ -75,7 +93,8 @@ class Run:
 
     def detail(self, group: Summary) -> dict[str, Any]:
         self._vocabulary.refresh()
-        return group_detail(self.index.bytes_of(group), group.identity["group_id"], self.config, self._vocabulary)
+        config = setup_at(self.setups, max(0, step_of(Path(group.file)))).config
+        return group_detail(self.index.bytes_of(group), group.identity["group_id"], config, self._vocabulary)
 
 
 class Runs:
