@@ -61,6 +61,7 @@ def projects(tmp_path_factory):
             save_first_adapter(folder / "base", folder / "first")
             tiny_tokenizer().save_pretrained(folder / "first")
         made[name] = Project(folder, folder / ("first" if from_adapter else "base"))
+        made[name].configure(rollout_failure={})  # The release lacks one of the tests' keys there.
     jobs = json.dumps([(str(made[name].config), [*COMMON, *RUNS[name][2]]) for name in RUNS])
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(source / "src"), *sys.path])}
     subprocess.run([sys.executable, "-c", TRAIN_ALL, source, jobs], env=variables, check=True)

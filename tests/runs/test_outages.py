@@ -114,12 +114,12 @@ def test_a_row_that_always_fails_is_given_up_without_a_pause(graded, endpoint, l
 
 
 def test_a_seed_decides_a_run_with_rows_that_always_fail(graded, endpoint):
-    """The slow row ends before or after the others have used up their retries."""
+    """The two use up their retries far apart, or together."""
     runs = []
     for slow in ("Row 0", "Row 2"):
 
         def script(request, slow=slow):
-            time.sleep(0.05 * (last_text(request) == slow))
+            time.sleep(0.15 * (last_text(request) == slow))
             return DOWN if last_text(request) in ("Row 0", "Row 1") else "Fine"
 
         endpoint.script = script
@@ -129,8 +129,8 @@ def test_a_seed_decides_a_run_with_rows_that_always_fail(graded, endpoint):
 
 @pytest.mark.parametrize(
     "calls_tool",
-    [lambda request: request["seed"] % 4 == 0, lambda request: int(last_text(request).split()[1]) % 3 == 0],
-    ids=["some rollouts", "some rows"],
+    [lambda request: request["seed"] % 4 == 0, lambda request: int(last_text(request).split()[1]) in (3, 17)],
+    ids=["some rollouts", "two rows"],
 )
 def test_what_does_without_the_tool_hides_no_outage_of_it(graded, endpoint, calls_tool):
     tool = outage(graded, at("key"))
@@ -144,9 +144,10 @@ def test_what_does_without_the_tool_hides_no_outage_of_it(graded, endpoint, call
 
     endpoint.script = script
     graded.ask(endpoint)
+    graded.write_rows("train.jsonl", [{"prompt": f"Row {index}"} for index in range(24)])
     graded.configure(env={"main": {"reward": "rewards.py:noise", "tools": ["custom.py:look_up"]}})
     (metrics,) = graded.evaluate(PATIENT, "eval.num_repeats=4").metrics("validation")
-    assert metrics["num_unscored_rollouts"] == 0 and 0.1 < metrics["tool_calls_per_sample"] < 0.5
+    assert metrics["num_unscored_rollouts"] == 0 and 0 < metrics["tool_calls_per_sample"] < 0.5
 
 
 @pytest.mark.parametrize("kind", ["pairwise", "custom.py:Judge"])
@@ -156,6 +157,21 @@ def test_a_judges_outage_is_waited_for(graded, endpoint, monkeypatch, kind):
     graded.configure(env={"main": {}}, judges={"panel": {"type": kind} if is_own else judge_at(endpoint)})
     endpoint.script = outage(graded, lambda _: True, works=(lambda _: "Fine") if is_own else prefers_longer)
     assert graded.train(PATIENT).outcomes() == ["trained"] * 6
+
+
+def test_groups_of_equal_answers_hide_no_outage_of_the_judge(project, endpoint):
+    judge = outage(project, lambda _: True, works=prefers_longer, reply=(200, "Back soon"))
+
+    def script(request):
+        if request["model"] == "judge":
+            return judge(request)
+        return "Other" if last_text(request) in ("Row 3", "Row 7") else "Same"
+
+    endpoint.script = script
+    project.ask(endpoint)
+    project.write_rows("train.jsonl", [{"prompt": f"Row {index}", "reference_answer": "Same"} for index in range(12)])
+    project.configure(env={"main": {}}, judges={"panel": judge_at(endpoint)})
+    assert project.evaluate(PATIENT).column("num_unscored_rollouts", "validation") == [0]
 
 
 def test_a_validation_waits_and_one_that_is_given_up_is_made_up_after_a_resume(graded, endpoint):

@@ -103,6 +103,8 @@ class Outages:
             if not unclear:
                 await self.manager.retries.back_off(status.failed_probes)
             task = probe_for(failed.task, f"{name}-{number}", tables, [*self._held.values(), *tried])
+            if unclear == _MOST_UNCLEAR_PROBES - 1:
+                task = self._also_held(failed.task) or task
             tried.append(task)
             probe = await play(task, attempts)
             found = finding(probe, failed)
@@ -112,6 +114,11 @@ class Outages:
             elif found == "up" or unclear == _MOST_UNCLEAR_PROBES:
                 self._note_up(environment)
                 return
+
+    def _also_held(self, failed: Task) -> Task | None:
+        """Where few rows need what has failed, a second one that waits is the only evidence at hand."""
+        others = (task for task in self._held.values() if task.env == failed.env and task.place != failed.place)
+        return next((task for task in others if task.validating == failed.validating), None)
 
     def _note_down(self, environment: str, cause: str) -> None:
         status, limit = self._statuses[environment], self.manager.retries.settings.max_outage_s

@@ -38,8 +38,18 @@ def finding(probe: PromptGroupRecord, failed: PromptGroupRecord) -> Literal["up"
     lost = lost_rollouts(probe)
     if lost and len(lost) >= len(scored):
         return "down"
-    has_idle_judge = any(name.endswith("/num_calls") and not calls for name, calls in probe.figures.items())
-    return "up" if scored and not has_idle_judge else "unclear"
+    judge_failed = any(number for name, number in failed.figures.items() if name.endswith("/num_failed"))
+    if not scored or (judge_failed and _needs_no_judge(probe)):
+        return "unclear"
+    return "up"
+
+
+def _needs_no_judge(record: PromptGroupRecord) -> bool:
+    """Equal answers tie without a call."""
+    answers = {completion.answer.strip() for completion in record.completions}
+    if record.task.opponent is not None:
+        answers.add(record.task.opponent.strip())
+    return len(answers) < 2
 
 
 def _tools_called(replies: Sequence[Reply]) -> set[str]:
