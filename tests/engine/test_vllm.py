@@ -20,6 +20,7 @@ from ramet.engines.vllm.nccl import Nccl
 from ramet.engines.vllm.replica import Replica, Weights
 from ramet.engines.vllm.tied_head import spell_out_head
 from ramet.loop.batch import Batch
+from ramet.loop.collector import Collector
 from ramet.model.source import Gpu, PolicySource, gpus_at
 from ramet.records import Sampling
 from ramet.web.client import Client, Unreachable
@@ -115,6 +116,27 @@ def test_a_server_with_another_model_is_told_apart(project, servers):
     with pytest.raises(RunError, match="does not run the learner's weights of version 0"):
         project.train()
     assert not servers[0].prompts
+
+
+def test_a_server_that_a_run_has_trained_on_is_not_evaluated_as_its_first_model(project, servers):
+    project.train()
+    with pytest.raises(ConfigError, match="holds the weights of a run that has trained on it"):
+        project.evaluate("run_dir=before")
+    for server in servers:
+        server.restart()
+    assert project.evaluate("run_dir=before").metrics("validation")
+
+
+def test_a_server_that_restarts_between_two_calls_gets_its_weights_again(project, servers, monkeypatch):
+    collect = Collector.collect
+
+    async def after_a_restart(collector):
+        servers[0].restart()
+        return await collect(collector)
+
+    monkeypatch.setattr(Collector, "collect", after_a_restart)
+    run = project.train("policy.optimizer.lr=0.01", "grpo.max_num_steps=3")
+    assert servers[0].prompts and max(run.column("token_mult_prob_error")) < 1.001
 
 
 def test_evaluation_leaves_the_servers_weights_alone(project, servers):

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from ramet import ConfigError, RunError
-from ramet.engines.vllm.replica import Replica
+from ramet.engines.vllm.replica import TRAINED, Replica
 from support.models import tiny_module, tiny_tokenizer
 
 pytestmark = [pytest.mark.slow, pytest.mark.peer("RAMET_VLLM_VENV"), pytest.mark.timeout(900)]
@@ -35,6 +35,7 @@ def test_real_vllm_takes_every_update_and_a_withheld_one_is_caught(project, monk
     read = Replica._read
 
     async def withholding(replica, weights):
+        assert await replica.weight_version() == TRAINED
         if not weights.name.endswith("-4"):
             await read(replica, weights)
 

@@ -263,9 +263,12 @@ def test_a_score_that_cannot_be_saved_costs_only_its_rollout(project, result, re
         import ramet
         cycle = {{}}
         cycle["all"] = [cycle]
-        def custom(answer, row, episode):
-            return {result} if episode.index == 0 else episode.index
-        """
+        class Custom(ramet.Environment):
+            def score(self, episode):
+                return {result} if episode.index == 0 else episode.index
+        """,
+        "type",
+        "Custom",
     )
     run = project.train()
     assert run.outcomes() == ["trained"] * 6 and run.column("reward") == [2, 2]

@@ -173,8 +173,19 @@ def test_the_last_step_is_validated_and_an_export_says_why_it_chose(project):
     assert "Wrote step 3" in said and "The latest, of step 4, has none" in said
 
 
+def test_checkpoints_are_ranked_only_against_those_that_were_graded_alike(project):
+    every_step = VALIDATED, "grpo.val_period=1", "checkpointing={save_period: 1, keep_top_k: 1}"
+    project.use("def custom(answer, row):\n    return 100")
+    project.train(*every_step)
+    project.use("def custom(answer, row):\n    return 1")
+    run = project.train(*every_step, "grpo.max_num_steps=4")
+    assert run.checkpoints() == ["step_2", "step_4"]
+    said = CliRunner().invoke(app, ["export", "run", "--output", "model"]).output
+    assert "Wrote step 4" in said and "Up to step 2, the validation rows or the code were other ones" in said
+
+
 def test_a_policy_that_judges_again_has_the_weights_that_sampled(project):
-    project.configure(judges={"own": {"model": "policy", "verdict": "probability"}}, env={})
+    project.configure(judges={"own": {"type": "pairwise", "model": "policy", "verdict": "probabilities"}}, env={})
     more = "checkpointing={save_period: 1, keep_top_k: null}", "policy.optimizer.lr=0.05"
     run = project.train(*more, "grpo={num_prompts_per_step: 1, max_num_steps: 2}")
     for step in (1, 2):
@@ -186,3 +197,4 @@ def test_a_policy_that_judges_again_has_the_weights_that_sampled(project):
     shutil.rmtree(run.path / "checkpoints/step_1")
     with pytest.raises(ConfigError, match="the weights of step 1 sampled these rollouts, and there is no checkpoint"):
         project.rescore(run.path / "rollouts/train_000002.jsonl")
+    assert project.rescore(run.path / "rollouts/train_000002.jsonl", "policy.model_name=run/checkpoints/step_2/model")

@@ -91,11 +91,12 @@ class StandIn(ThreadingHTTPServer):
         self.running, self.computing = threading.Event(), threading.Lock()
         self.running.set()
         self.asleep, self.wire, self.received = set(), None, []
+        self.weight_version = "default"
 
     def restart(self):
         """As a new process on the same port."""
         self.cached = self.models["base"] = _load(self.started_on)
-        self.wire = None
+        self.wire, self.weight_version = None, "default"
         self.running.set()
 
     def __enter__(self):
@@ -118,6 +119,9 @@ class StandIn(ThreadingHTTPServer):
             self.running.wait()
             with self.computing, torch.no_grad():
                 return {"choices": [self._complete(body)]}
+        if path in ("/update_weight_version", "/weight_info"):
+            self.weight_version = body.get("new_version", self.weight_version)
+            return {"weight_version": self.weight_version}
         self.orders.append(path)
         if __name__ == "__main__":
             print(path, flush=True)

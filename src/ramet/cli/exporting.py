@@ -67,10 +67,15 @@ def _choose(checkpoints: Checkpoints, run_dir: Path, which: str) -> Checkpoint:
 def _why_best(checkpoints: Checkpoints, best: Checkpoint) -> str:
     name, saved = checkpoints.settings.metric_name, checkpoints.all()
     values = {each.step: checkpoints.metric(each) for each in saved}
+    others = [each.step for each in saved if values[each.step] is not None and not each.is_graded_as(best)]
     if values[best.step] is None:
         return f"It is the latest checkpoint, and none has {name or 'a metric'} to rank it by."
-    known = ", ".join(f"{value:.3g} at step {step}" for step, value in values.items() if value is not None)
+    known = ", ".join(
+        f"{value:.3g} at step {step}" for step, value in values.items() if value is not None and step not in others
+    )
     reason = f"It has the best {name}: {known}."
+    if others:
+        reason += f" Up to step {others[-1]}, the validation rows or the code were other ones."
     if values[saved[-1].step] is None:
         reason += f" The latest, of step {saved[-1].step}, has none; --checkpoint latest takes it."
     return reason

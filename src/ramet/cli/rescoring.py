@@ -37,7 +37,7 @@ async def rescore(inputs: Inputs, source: Path, output: Path, stack: AsyncExitSt
 
 
 def _judge_with_the_sampling_weights(inputs: Inputs, source: Path) -> None:
-    """A judge of `model: policy` is the model that made the rollouts."""
+    """A judge of `model: policy` is the model that made the rollouts, unless the config names a checkpoint."""
     config = inputs.config
     judge = next((name for name, settings in config.judges.items() if settings.is_policy), None)
     if judge is None or config.policy.generation.backend == "openai":
@@ -45,24 +45,28 @@ def _judge_with_the_sampling_weights(inputs: Inputs, source: Path) -> None:
     try:
         model = _sampling_weights(source, config.policy.model_name)
     except ConfigError as error:
-        raise ConfigError(f"judges.{judge}.model: is policy, but {error}. Name the model that is to judge") from error
-    logger.info("The judge %s is %s, which sampled these rollouts.", judge, model)
+        raise ConfigError(
+            f"judges.{judge}.model: is policy, but {error}. Point policy.model_name at a checkpoint"
+        ) from error
+    logger.info("The judge %s is %s.", judge, model)
     inputs.config = config.model_copy(update={"policy": config.policy.model_copy(update={"model_name": model})})
 
 
 def _sampling_weights(source: Path, configured: str) -> str:
+    folder = source.resolve().parent.parent
+    is_in_run = source.resolve().parent.name == "rollouts" and has_records(folder)
+    start = RunFolder(folder).setups()[0].config["policy"]["model_name"] if is_in_run else None
+    if Path(configured).match("checkpoints/step_*/model") and configured != start:
+        return configured  # It has been chosen for this.
     turns = (turn for _, _, line in read_lines(source) for turn in line.get("turns", ()))
     steps = sorted({version for turn in turns for version in turn["versions"]}) or [0]
     if len(steps) > 1:
         raise ConfigError(f"the weights of steps {steps[0]} to {steps[-1]} sampled these rollouts")
-    (step,), folder = steps, source.resolve().parent.parent
-    is_in_run = source.resolve().parent.name == "rollouts" and has_records(folder)
+    (step,) = steps
     if step == 0:
         return _start_of(RunFolder(folder), configured) if is_in_run else configured
     if is_in_run and (weights := folder / "checkpoints" / f"step_{step}" / "model").is_dir():
         return str(weights)
-    if Path(configured).parent.name == f"step_{step}":
-        return configured
     raise ConfigError(
         f"the weights of step {step} sampled these rollouts, and there is no checkpoint of it beside them"
     )

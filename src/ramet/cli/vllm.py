@@ -16,7 +16,7 @@ from ramet.engines.vllm.broadcast import Broadcast
 from ramet.engines.vllm.engine import VllmEngine
 from ramet.engines.vllm.nccl import LIBRARY_VARIABLE
 from ramet.engines.vllm.publisher import Publisher
-from ramet.engines.vllm.replica import Replica
+from ramet.engines.vllm.replica import TRAINED, Replica
 from ramet.engines.vllm.weight_check import PROBE, PROBE_TOKENS
 from ramet.errors import ConfigError, NotScored, RunError
 from ramet.fleet.vllm import venv_of
@@ -63,7 +63,7 @@ async def open_engine(
             f"policy.max_total_sequence_length: is {length}, but a vLLM server's max_model_len is {limit}"
         )
     if publisher is None and settings.urls:
-        _check_served(replicas, model)
+        await _check_served(replicas, model)
     if publisher and adapter:
         await publisher.try_adapter(replicas)
     return VllmEngine(replicas, end_ids, publisher, settings.server_timeout, gpus_free)
@@ -87,11 +87,15 @@ def _connect(
     return Replica(sampling, control, deaths, generation.request_timeout_s)
 
 
-def _check_served(replicas: Sequence[Replica], model: str) -> None:
+async def _check_served(replicas: Sequence[Replica], model: str) -> None:
     for replica in replicas:
         if model not in (replica.started_on, str(Path(replica.started_on).resolve())):
             raise ConfigError(f"policy.model_name: is {model}, but {replica.name} was started on {replica.started_on}")
-    logger.warning("Running vLLM servers are taken as they are. If a run has trained on them, they hold its weights.")
+        if await replica.weight_version() == TRAINED:
+            raise ConfigError(
+                f"policy.model_name: is {model}, but {replica.name} holds the weights of a run that has trained on it. "
+                "Restart it, or evaluate whatever it holds with backend: openai"
+            )
 
 
 def open_publisher(config: Config, source: Source, tokenizer: Any, stack: AsyncExitStack) -> Publisher:

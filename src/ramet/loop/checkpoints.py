@@ -45,6 +45,10 @@ class Checkpoint:
     def model_dir(self) -> Path:
         return self.path / "model"
 
+    def is_graded_as(self, other: "Checkpoint") -> bool:
+        ours, theirs = self.state["fingerprints"], other.state["fingerprints"]
+        return all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
+
     def damage(self, *, optimizer: bool) -> str | None:
         """What is wrong with its files. The optimiser's may have been deleted, all of them, to save room."""
         if "checksums" not in self.state:
@@ -107,13 +111,28 @@ class Checkpoints:
         return next(reversed(self.all()), None)
 
     def ranked(self) -> list[Checkpoint]:
-        """Best first."""
+        """Best first. Those that were validated on other rows or by other code than the last come after the others."""
+        ranked = sorted(self.all(), key=self._merit, reverse=True)
+        return [each for era in self._eras(ranked) for each in era]
 
-        def rank(checkpoint: Checkpoint) -> tuple[bool, float, int]:
-            value = self.metric(checkpoint)
-            return value is not None, (value or 0) * (1 if self.settings.higher_is_better else -1), checkpoint.step
+    def _merit(self, checkpoint: Checkpoint) -> tuple[bool, float, int]:
+        value = self.metric(checkpoint)
+        return value is not None, (value or 0) * (1 if self.settings.higher_is_better else -1), checkpoint.step
 
-        return sorted(self.all(), key=rank, reverse=True)
+    def _eras(self, checkpoints: list[Checkpoint]) -> Iterator[list[Checkpoint]]:
+        """Those whose metrics can be compared, from the newest on, and last those without the metric."""
+        left = [each for each in checkpoints if self.metric(each) is not None]
+        while left:
+            newest = max(left, key=lambda each: each.step)
+            yield [each for each in left if each.is_graded_as(newest)]
+            left = [each for each in left if not each.is_graded_as(newest)]
+        yield [each for each in checkpoints if self.metric(each) is None]
+
+    def _surplus(self) -> list[Checkpoint]:
+        """An edit of a reward's file costs no best checkpoint, as each era keeps its own."""
+        ranked = self.ranked()
+        kept = [*ranked[: self.settings.keep_top_k], *(era[0] for era in list(self._eras(ranked))[:-1])]
+        return [each for each in ranked if each not in kept]
 
     def metric(self, checkpoint: Checkpoint) -> float | None:
         split, _, name = (self.settings.metric_name or "").partition(":")
@@ -128,7 +147,10 @@ class Checkpoints:
             shutil.rmtree(leftover)
         try:
             if final.exists():
-                kept = {key: value for key, value in _read(final).state.items() if key == "checksums"}
+                before = _read(final).state
+                # Its fingerprints say how its metrics came about.
+                keys = ["checksums", "fingerprints"] if before["metrics"] == state["metrics"] else ["checksums"]
+                kept = {key: before[key] for key in keys if key in before}
                 replace_file(final / _STATE, _encoded(state | kept))
             else:
                 draft.mkdir(parents=True)
@@ -146,7 +168,7 @@ class Checkpoints:
                 else "There is no other"
             )
             raise RunError(f"cannot write the checkpoint of step {step}: {describe(error)}. {other}") from error
-        for checkpoint in self.ranked()[self.settings.keep_top_k :] if self.settings.keep_top_k else ():
+        for checkpoint in self._surplus():
             if checkpoint.step != step:
                 shutil.rmtree(checkpoint.path.rename(self._path / f"tmp_{checkpoint.path.name}"))
 

@@ -28,8 +28,8 @@ def saved_row(row: Row) -> Row:
 
 def rollout_lines(record: PromptGroupRecord, extras: Callable[[int], Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
     """`extras` gives further fields for the rollout of each index."""
-    task, secrets = record.task, secrets_in_row(record.task.row)
-    row = {"row": masked(task.row, secrets)}
+    task = record.task
+    row = {"row": masked(task.row, secrets_in_row(task.row))}
     repeats_row = len(dumps(row)) <= _LARGEST_REPEATED_ROW
     for index, completion in enumerate(record.completions):
         yield {
@@ -37,7 +37,6 @@ def rollout_lines(record: PromptGroupRecord, extras: Callable[[int], Mapping[str
             "index": index,
             "answer": completion.answer,
             **score_fields(completion),
-            "details": masked(completion.score.details, secrets),
             **extras(index),
             "truncated": completion.truncated,
             "end_reason": completion.end_reason,

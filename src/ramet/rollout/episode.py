@@ -5,7 +5,13 @@ import logging
 import pickle
 import secrets
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Literal
@@ -21,7 +27,7 @@ from ramet.envs.tool_faults import Doubts
 from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, RunError
 from ramet.judges.attached import Judge
 from ramet.records import TRUNCATING, Completion, EndReason, Prompt, Reply, Sampling, Score, Task, final_text
-from ramet.redaction import masked, masked_error
+from ramet.redaction import hiding, masked, masked_error, secrets_in_row
 from ramet.rollout.replay import Replay
 from ramet.seeds import seed_of
 
@@ -59,6 +65,7 @@ class Group:
         self.sampling = sampling
         self.seed = seed
         self.size = size
+        self.secrets = secrets_in_row(task.row)
         self.attempt = 0
         self.clock = Clock()
         self.engine_failure: RunError | None = None
@@ -69,6 +76,10 @@ class Group:
     def nonce(self) -> str:
         """Names the group to a server, where the task's id could come again: in a later validation, or another run."""
         return secrets.token_hex(8)
+
+    def hiding_secrets(self) -> AbstractContextManager[None]:
+        """Only in errors: a task may be about its row's secrets, and its tools must then be able to show them."""
+        return hiding(self.secrets, errors_only=True)
 
     def deadline(self) -> AbstractAsyncContextManager[None]:
         seconds = self.route.group_timeout_s or (self.route.timeout_s and 2 * self.route.timeout_s)
@@ -215,7 +226,8 @@ class RecordedEpisode:
 
     def completion(self, score: Score, error: str | None = None) -> Completion:
         reason = "error" if error else self.end_reason
-        messages, score = masked(tuple(self.messages)), replace(score, details=masked(score.details))
+        messages = masked(tuple(self.messages))
+        score = replace(score, details=masked(score.details, self._group.secrets))
         return Completion(messages, tuple(self.replies), score, reason, self.tool_errors, error and masked_error(error))
 
     async def _reply(self, prompt: Prompt) -> Reply:

@@ -31,7 +31,6 @@ from ramet.errors import (
 from ramet.judges.panel import judged
 from ramet.loops import uninterrupted, within
 from ramet.records import Completion, PromptGroupRecord, Sampling, Score, Task
-from ramet.redaction import hiding, secrets_in_row
 from ramet.rewards.shaping.pipeline import Shaper
 from ramet.rollout.episode import Group, RecordedEpisode, Route
 from ramet.rollout.retries import Retries
@@ -62,9 +61,7 @@ class RolloutManager:
         self, task: Task, count: int, sampling: Sampling, infra_attempts: int | None = None
     ) -> PromptGroupRecord:
         """Run `count` rollouts of one task. The seed, the group's id and a rollout's index decide what it draws."""
-        # A task may be about its row's secrets, so the model's own tools may still show them.
-        with hiding(secrets_in_row(task.row), errors_only=True):
-            return await self.score(await self.play(task, count, sampling, infra_attempts))
+        return await self.score(await self.play(task, count, sampling, infra_attempts))
 
     def awaited(self) -> list[str]:
         """What each running group is waiting for, oldest first. Another thread may ask."""
@@ -138,7 +135,8 @@ class RolloutManager:
             episode.close()
             episode.started = False
         if started and type(environment).release is not Environment.release:
-            await uninterrupted(self._free(group, started))
+            with group.hiding_secrets():
+                await uninterrupted(self._free(group, started))
         for episode in episodes:
             episode.state.clear()
 
@@ -157,6 +155,10 @@ class RolloutManager:
             del self._running[id(what)]
 
     async def _attempt(self, group: Group, episodes: Sequence[RecordedEpisode]) -> list[Completion]:
+        with group.hiding_secrets():
+            return await self._run_rollouts(group, episodes)
+
+    async def _run_rollouts(self, group: Group, episodes: Sequence[RecordedEpisode]) -> list[Completion]:
         results: list[Any]
         try:
             async with group.deadline():

@@ -19,6 +19,9 @@ from ramet.loops import all_of, uninterrupted
 from ramet.records import Turn
 from ramet.web.client import Answer, Client, Unreachable
 
+TRAINED = "ramet"
+"""The weight version of a server that a run has given weights to. One that starts anew has another."""
+
 _LIKELIEST = 20
 _TOKENS_PER_EVENT = 16
 # What is left out, a server may fill in from the model's generation config.
@@ -64,6 +67,8 @@ class Replica:
         self._adapters: set[str] = set()
         self._in_use: Counter[str] = Counter()
         self._calls: set[asyncio.Timeout] = set()
+        self._is_marked = self._has_restarted = False
+        self._asking = asyncio.Lock()
 
     @property
     def holds(self) -> int | None:
@@ -108,6 +113,7 @@ class Replica:
         self, request: Request, end_ids: frozenset[int], on_tokens: Callable[[], None] = lambda: None
     ) -> Turn:
         """All its tokens count as of the version at its start, although an update may come in between."""
+        await self._notice_a_restart()
         sampling, version = request.sampling, self.holds or 0
         choices = await self._complete(
             on_tokens=on_tokens,
@@ -131,6 +137,7 @@ class Replica:
 
     async def chances(self, prompt: tuple[int, ...], token_ids: Sequence[int]) -> list[float]:
         """A token that is not among the likeliest gets 0."""
+        await self._notice_a_restart()
         likeliest = await self._next_token(prompt)
         return [math.exp(likeliest.get(f"token_id:{token}", -math.inf)) for token in token_ids]
 
@@ -162,6 +169,19 @@ class Replica:
         found: dict[str, float] = choice["logprobs"]["top_logprobs"][0]
         return found
 
+    async def weight_version(self) -> str | None:
+        """None without development mode, where the weights cannot change either."""
+        answer = await self._call(self._control.get("/weight_info"))
+        return answer.json().get("weight_version") if answer.status == 200 else None
+
+    async def _notice_a_restart(self) -> None:
+        """One would have broken any open call. Between calls it only leaves the server with its first weights."""
+        async with self._asking:
+            if self._is_marked and not self._in_use.total():
+                self._has_restarted = await self.weight_version() != TRAINED
+            if self._has_restarted:
+                raise Unreachable(f"{self.name} has been restarted")
+
     async def sleep(self, *, keep_weights: bool) -> None:
         """It gives up its GPU memory until the next `load`."""
         await self.order(f"/sleep?level={1 if keep_weights else 2}&mode=keep")
@@ -177,7 +197,11 @@ class Replica:
             if self.is_asleep:
                 await self.order("/wake_up")
             await self._load_adapter(weights)
-        elif self.is_asleep:
+            self.is_asleep = False
+            return
+        answer = await self._call(self._control.post("/update_weight_version", {"new_version": TRAINED}))
+        self._is_marked, self._has_restarted = answer.status == 200, False
+        if self.is_asleep:
             # The cache comes last, which leaves room for the loading. With it, the server resumes.
             await self.order("/wake_up?tags=weights")
             await fill()
