@@ -96,6 +96,13 @@ class RewardRaised(NotScored):
         self.traceback = traceback
 
 
+class Relayed(Exception):
+    """Stands for an error of another process, whose class may not exist in this one. Its subclass has that name."""
+
+    traceback = ""
+    status: int | None = None
+
+
 def error_of(fault: object, message: str, traceback: str | None = None) -> NotScored:
     """A rollout's failure in another process, from the class that it was given there."""
     if traceback:
@@ -137,6 +144,8 @@ def is_outage(error: BaseException) -> bool:
 
 def own_traceback(error: BaseException) -> str:
     """Without the frames of Ramet's that lead to the user's code."""
+    if isinstance(error, Relayed):
+        return error.traceback
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parent)]
     return "".join([*traceback.format_list(own or frames), describe(error)])

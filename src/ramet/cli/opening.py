@@ -1,6 +1,5 @@
 """Opens a run's config, environments and data, and gathers all their problems into one error."""
 
-import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
@@ -9,11 +8,11 @@ from ramet.cli import verifiers
 from ramet.cli.inputs import Inputs
 from ramet.cli.shards import Shards, open_shards
 from ramet.config.load import ConfigSource, read_config
-from ramet.config.schema import Mode
+from ramet.config.schema import Config, Mode
 from ramet.data.settings import DEFAULT_SET, SourceSettings
 from ramet.data.table import Table
 from ramet.envs.gym.family import GymFamily
-from ramet.envs.loading import EnvironmentLoader, blaming
+from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.shards.cluster import Cluster, ShardedEnvironment
 from ramet.envs.shards.plan import SHARDING_KEYS, plan
 from ramet.envs.shards.routing import Dispatcher
@@ -43,9 +42,9 @@ async def open_inputs(source: ConfigSource, overrides: Iterable[str], mode: Mode
     if config is None:
         raise ConfigError(*found)
     inputs, problems = Inputs(config), _Problems(found)
-    loader = EnvironmentLoader(stack)
+    loader = EnvironmentLoader(stack, _references(config))
     all_known = await _open_environments(inputs, problems, loader, stack)
-    _open_strategies(inputs, problems, loader, stack)
+    _open_strategies(inputs, problems, loader)
     if all_known and problems.sound("env.nemo_gym"):
         problems += _unknown_names(inputs)
         if config.takes_vf_data:
@@ -155,16 +154,20 @@ def _take_vf_data(inputs: Inputs, mode: Mode, known: list[str]) -> list[str]:
     return [problem for key, reason in config.conflicts_for(mode) if (problem := f"{key}: {reason}") not in known]
 
 
-def _open_strategies(inputs: Inputs, problems: _Problems, loader: EnvironmentLoader, stack: AsyncExitStack) -> None:
+def _references(config: Config) -> Iterator[str]:
+    """Of the user's code that has no server of its own."""
+    for settings in config.env.named.values():
+        if not settings.server:
+            yield from settings.references
+    yield from (judge.type for judge in config.judges.values() if judge.type not in KINDS)
+
+
+def _open_strategies(inputs: Inputs, problems: _Problems, loader: EnvironmentLoader) -> None:
     for name, settings in inputs.config.judges.items():
         if settings.type not in KINDS and problems.sound(f"judges.{name}"):
-            with problems.collected(), blaming(f"judges.{name}.type", settings.type):
-                strategy = inputs.strategies[name] = loader.find(settings.type)(**settings.args)
-                if not inspect.iscoroutinefunction(getattr(strategy, "compare", None)):
-                    raise ConfigError("should define `async def compare`")
-                inspect.signature(strategy.compare).bind("conversation", "responses", "principle", "reference")
-                if inspect.iscoroutinefunction(close := getattr(strategy, "close", None)):
-                    stack.push_async_callback(close)
+            with problems.collected():
+                key = f"judges.{name}.type"
+                inputs.strategies[name] = loader.load_strategy(key, settings.type, settings.args, settings.timeout_s)
 
 
 def _unknown_names(inputs: Inputs) -> Iterator[str]:

@@ -11,15 +11,14 @@ from typing import Any, TypeAlias
 from ramet.encoding import dumps
 from ramet.envs.base import Environment, Episode, Reward, managed
 from ramet.envs.calling import call
-from ramet.envs.functions import score_together
+from ramet.envs.functions import score_alone, score_together
 from ramet.envs.services import Services
 from ramet.errors import NotScored, is_outage
 from ramet.fleet.entry import Entry
 from ramet.fleet.process import Command, Output, run
-from ramet.records import Row
 from ramet.settings import secrets_in
 
-Agent: TypeAlias = Callable[[str, Row], Awaitable[Any]]
+Agent: TypeAlias = Callable[[str, Episode], Awaitable[Any]]
 
 
 class AgentEnvironment(Environment):
@@ -43,7 +42,7 @@ class AgentEnvironment(Environment):
             with self._services.gateway.admitting(played) as rollout:
                 try:
                     url = f"{self._services.gateway_url}/rollouts/{rollout}/v1"
-                    episode.state["result"] = await self._agent(url, episode.row)
+                    episode.state["result"] = await self._agent(url, episode)
                 except Exception as error:
                     # Few agents survive a reply that is cut off or refused, and reaching a limit was the model's doing.
                     is_lost = episode.end_reason == "length" and is_outage(error)
@@ -53,7 +52,7 @@ class AgentEnvironment(Environment):
 
     async def score(self, episode: Episode) -> Reward:
         reward: Reward = episode.state.get("result")
-        return reward if self._reward is None else await call(self._reward, _answer(episode), episode.row)
+        return reward if self._reward is None else await score_alone(self._reward, episode, _answer(episode))
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
         if self._reward is None or not self._scores_together:
@@ -69,16 +68,16 @@ def _answer(episode: Episode) -> str:
 def function_agent(function: Callable[..., Any], concurrency: int) -> Agent:
     """With threads of its own: they wait for the model, which must not hold up scoring or each other."""
     threads = asyncio.Semaphore(concurrency)
-    return lambda base_url, row: call(function, base_url, row, threads=threads)
+    return lambda base_url, episode: call(function, base_url, episode.row, threads=threads)
 
 
 def program_agent(name: str, arguments: Sequence[str]) -> Agent:
     secrets = secrets_in(dict(os.environ))
 
-    async def play(base_url: str, row: Row) -> Any:
+    async def play(base_url: str, episode: Episode) -> Any:
         with tempfile.TemporaryDirectory(prefix="ramet-agent-") as scratch:
             row_file, result_file = Path(scratch, "row.json"), Path(scratch, "result.json")
-            row_file.write_bytes(dumps(row))
+            row_file.write_bytes(dumps(episode.row))
             variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": "unused"}
             variables |= {"RAMET_ROW": str(row_file), "RAMET_RESULT": str(result_file)}
             output = Output(name, secrets=secrets)

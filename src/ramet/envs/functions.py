@@ -6,6 +6,7 @@ from typing import Any
 
 from ramet.envs.base import Environment, Episode, Reward
 from ramet.envs.calling import call
+from ramet.envs.host.sessions import state_intact
 from ramet.envs.scores import one_each
 
 
@@ -18,17 +19,13 @@ class RewardFunction(Environment):
         self._bounds_its_scoring = killable
 
     async def score(self, episode: Episode) -> Reward:
-        reward: Reward = await call(self._function, episode.answer, episode.row)
-        return reward
+        return await score_alone(self._function, episode, episode.answer)
 
 
 class Unscored(Environment):
     """Only plays its episodes, for judges to score."""
 
     _gives_reward = False
-
-    def __init__(self, tools: Sequence[Callable[..., Any]] = ()) -> None:
-        self.tools = tools
 
     async def score(self, episode: Episode) -> Reward:
         return None
@@ -46,9 +43,16 @@ class GroupRewardFunction(Environment):
         return await score_together(self._function, episodes, [e.answer for e in episodes], faults)
 
 
+async def score_alone(function: Callable[..., Any], episode: Episode, answer: str) -> Reward:
+    with state_intact([episode]):
+        reward: Reward = await call(function, answer, episode.row)
+    return reward
+
+
 async def score_together(
     function: Callable[..., Any], episodes: Sequence[Episode], answers: Sequence[str], faults: Sequence[Any]
 ) -> list[Any]:
     played = [answer for answer, fault in zip(answers, faults, strict=True) if fault is None]
-    rewards = iter(one_each(await call(function, played, episodes[0].row), len(played)) if played else ())
+    with state_intact([episode for episode, fault in zip(episodes, faults, strict=True) if fault is None]):
+        rewards = iter(one_each(await call(function, played, episodes[0].row), len(played)) if played else ())
     return [next(rewards) if fault is None else fault for fault in faults]

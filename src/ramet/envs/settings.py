@@ -51,7 +51,8 @@ class EnvironmentSettings(RouteSettings):
     agent: Annotated[str | list[str] | None, BeforeValidator(_agent)] = None
     """Plays the episodes through an OpenAI-style URL: a function `(base_url, row)`, or a command as a list."""
     grader_timeout_s: PositiveFloat | None = None
-    """Run the reward function in worker processes, and kill a call after this long. Its answer is not scored."""
+    """Run the reward function in up to eight worker processes, each with its own copy of the module, and kill a call
+    after this long. Its answer is not scored."""
     server: bool = False
     """Run the environment in a process of its own."""
     requirements: FilePath | None = None
@@ -62,6 +63,12 @@ class EnvironmentSettings(RouteSettings):
     @property
     def gives_reward(self) -> bool:
         return bool(self.changed("reward", "group_reward", "type", "url", "agent"))
+
+    @property
+    def references(self) -> list[str]:
+        """The user's code that it names."""
+        named = (self.reward, self.group_reward, self.type, self.agent, *self.tools)
+        return [each for each in named if isinstance(each, str) and each not in BUILT_IN]
 
     @model_validator(mode="before")
     @classmethod

@@ -59,6 +59,10 @@ class Toolbox:
             described = {"name": name, "description": documented.description.strip(), "parameters": parameters}
             self.schemas.append({"type": "function", "function": described})
 
+    @property
+    def has_async_tools(self) -> bool:
+        return any(inspect.iscoroutinefunction(function) for function, _, _ in self._tools.values())
+
     async def run(self, name: str, arguments: Any, episode: object, doubts: Doubts) -> str:
         """The result as text. Raises `ToolError` for a fault of the model, and `Outage` for any other."""
         if name not in self._tools:

@@ -84,11 +84,16 @@ class Process:
     """Gives the exit code, once every descendant has ended and all output has been read."""
 
 
+def under_keeper(command: Command) -> list[str | Path]:
+    """The arguments that run the command for as long as their standard input stays open."""
+    return [sys.executable, "-I", "-S", _KEEPER, str(command.grace_s), *command.arguments]
+
+
 @asynccontextmanager
 async def running(command: Command, write: Write) -> AsyncIterator[Process]:
     """The command runs in a process group of its own. It and all that it started end with the block."""
     keeper = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-I", "-S", _KEEPER, str(command.grace_s), *command.arguments),
+        *under_keeper(command),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,

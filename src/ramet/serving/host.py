@@ -50,7 +50,7 @@ async def _serve(job: dict[str, Any]) -> None:
     own = {"server": False, "requirements": None, "max_concurrency": None}
     name, settings = job["name"], EnvironmentSettings.model_validate(job["settings"] | own)
     async with AsyncExitStack() as stack:
-        environment = EnvironmentLoader(stack).load(name, settings)
+        environment = EnvironmentLoader(stack, settings.references).load(name, settings)
         route = Route(environment, NoModel(), sys.maxsize, settings.timeout_s, settings.group_timeout_s)
         manager = RolloutManager({name: route}, seed=0)
         gateway = Client(job["gateway_url"], "the gateway", connections=None, timeout_s=None)

@@ -1,0 +1,200 @@
+"""Calls into the code host, which is started again if it is lost.
+
+The call that has hung or crashed the host is named, and is not made again. A call that had not begun is sent to the new
+host. If several were scoring, each is made again alone, which shows whose fault it was. Any other meets an outage, so
+its episode is played anew. So is every episode for which the lost host may have held state.
+"""
+
+import asyncio
+import logging
+import pickle
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack, suppress
+from itertools import count
+from math import inf
+from queue import SimpleQueue
+from typing import Any, TypeAlias
+
+from ramet.clock import deadlines_paused
+from ramet.envs.base import Episode
+from ramet.envs.host import worker
+from ramet.envs.host.process import Call, HostProcess, Loss
+from ramet.envs.host.sessions import SESSION, Session
+from ramet.envs.host.wire import Event, Limit, unpacked
+from ramet.errors import ConfigError, Declined, NotScored, Outage
+from ramet.loops import cancel, within
+
+logger = logging.getLogger(__name__)
+
+Operation: TypeAlias = Callable[..., Awaitable[Any]]
+Answerer: TypeAlias = Callable[..., Awaitable[Any]]
+
+_RELOADING_S = 1800
+_ANSWERING_S = 3
+
+
+class CodeHost:
+    """It starts with the first code that is loaded."""
+
+    def __init__(self) -> None:
+        self._process: HostProcess | None = None
+        self._loads: list[tuple[Any, ...]] = []
+        self._keys = count()
+        self._alone = asyncio.Lock()
+        self._scoring: set[asyncio.Future[None]] = set()
+
+    @property
+    def process(self) -> HostProcess:
+        if self._process is None or self._process.loss is not None:
+            if self._process is not None:
+                logger.warning("The environments' code is loaded again, because %s.", self._process.loss)
+            self._process = HostProcess()
+            for arguments in self._loads:
+                self._process.start_call(Call(Limit("", _RELOADING_S), _ignore), worker.load, arguments)
+        return self._process
+
+    def load(self, key: str, reference: str, build: Callable[..., Any], *arguments: Any) -> tuple[int, Any]:
+        """The handle of what `build` has made in the host, and its description."""
+        handle = next(self._keys)
+        load = (handle, key, reference, build, *arguments)
+        try:
+            description = self.call_blocking(Limit(reference, inf), worker.load, *load)
+        except Outage as error:
+            raise ConfigError(f"{key}: loading {reference} failed: {error}") from error
+        self._loads.append(load)
+        return handle, description
+
+    def call_blocking(self, limit: Limit, operation: Operation, *arguments: Any) -> Any:
+        events: SimpleQueue[Event] = SimpleQueue()
+        self.process.start_call(Call(limit, events.put), operation, arguments)
+        while True:
+            kind, payload = events.get()
+            if kind == "done":
+                return unpacked(payload)
+            if kind == "lost":
+                raise Outage(str(payload))
+
+    async def call(self, limit: Limit, operation: Operation, *arguments: Any, answer: Answerer | None = None) -> Any:
+        """The caller's deadlines bound it, once it runs. `answer` replies to what the host asks meanwhile."""
+        while True:
+            call, outcome = await self._exchange(limit, operation, arguments, answer, scores=False)
+            if not isinstance(outcome, Loss):
+                return unpacked(outcome)
+            if outcome.suspects == [call]:
+                raise Declined(str(outcome))
+            if call.is_running or not outcome.suspects:
+                raise Outage(str(outcome))
+
+    async def score(self, limit: Limit, operation: Operation, *arguments: Any, answer: Answerer | None = None) -> Any:
+        """`limit` alone bounds it."""
+        is_suspect = False
+        with deadlines_paused():
+            while True:
+                async with AsyncExitStack() as stack:
+                    await self._enter(stack, alone=is_suspect)
+                    call, outcome = await self._exchange(limit, operation, arguments, answer, scores=True)
+                if not isinstance(outcome, Loss):
+                    return unpacked(outcome)
+                if outcome.suspects == [call]:
+                    raise Declined(str(outcome))
+                if not outcome.suspects or (is_suspect and call in outcome.suspects):
+                    raise Outage(str(outcome))
+                is_suspect = is_suspect or call in outcome.suspects
+
+    async def call_to_close(self, limit: Limit, operation: Operation, *arguments: Any) -> None:
+        """Not in a host that is lost or stuck, or else Ctrl-C would wait for a deadline."""
+        if self._process is None or self._process.loss is not None:
+            return
+        try:
+            await within(_ANSWERING_S, self.call(limit, worker.ping))
+        except (TimeoutError, NotScored):
+            return
+        await self.call(limit, operation, *arguments)
+
+    def session(self, episode: Episode) -> Session:
+        if SESSION not in episode.state:
+            key = next(self._keys)
+            episode.state[SESSION] = Session(key)
+            weakref.finalize(episode.state[SESSION], self._forget, key).atexit = False
+        session: Session = episode.state[SESSION]
+        return session
+
+    def admit(self, episode: Episode) -> None:
+        """From now on, the episode cannot be scored without the present process."""
+        session = self.session(episode)
+        session.process = session.process or self.process
+
+    async def close(self) -> None:
+        if self._process is not None:
+            await asyncio.to_thread(self._process.close)
+
+    def _forget(self, key: int) -> None:
+        if self._process is not None:
+            self._process.send("forget", key)
+
+    async def _enter(self, stack: AsyncExitStack, *, alone: bool) -> None:
+        """Wait until this call may score, and count it as scoring until `stack` closes."""
+        if alone:
+            await stack.enter_async_context(self._alone)
+            if self._scoring:
+                await asyncio.wait(self._scoring)
+            return
+        async with self._alone:
+            ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._scoring.add(ended)
+        stack.callback(self._scoring.remove, ended)
+        stack.callback(ended.set_result, None)
+
+    async def _exchange(
+        self, limit: Limit, operation: Operation, arguments: tuple[Any, ...], answer: Answerer | None, *, scores: bool
+    ) -> tuple[Call, bytes | Loss]:
+        loop, process = asyncio.get_running_loop(), self.process
+        events: asyncio.Queue[Event] = asyncio.Queue()
+
+        def deliver(event: Event) -> None:
+            if not scores or event[0] not in ("running", "waiting"):
+                with suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(events.put_nowait, event)
+
+        call = Call(limit, deliver, scores)
+        number = process.start_call(call, operation, arguments)
+        try:
+            return call, await _follow(process, events, answer)
+        except asyncio.CancelledError:
+            process.send("cancel", number)
+            raise
+
+
+async def _follow(process: HostProcess, events: asyncio.Queue[Event], answer: Answerer | None) -> bytes | Loss:
+    """The caller's deadlines are paused until the call runs, and whenever it waits for a thread."""
+    replies: list[asyncio.Task[None]] = []
+    pause, waits = ExitStack(), 1
+    pause.enter_context(deadlines_paused())
+    try:
+        while True:
+            kind, payload = await events.get()
+            if kind == "running":
+                waits -= 1
+                if not waits:
+                    pause.close()
+            elif kind == "waiting":
+                waits += 1
+                pause.enter_context(deadlines_paused())
+            elif kind == "ask":
+                assert answer is not None
+                replies.append(asyncio.create_task(_reply(process, answer, *payload)))
+            else:
+                outcome: bytes | Loss = payload
+                return outcome
+    finally:
+        pause.close()
+        await cancel(replies)
+
+
+async def _reply(process: HostProcess, answer: Answerer, number: int, question: bytes) -> None:
+    process.send("reply", number, pickle.dumps(await answer(*pickle.loads(question))))
+
+
+def _ignore(event: Event) -> None:
+    return

@@ -1,0 +1,80 @@
+"""Keeps an episode of the run's in step with its copy in the code host."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from ramet.envs.base import ManagedEpisode
+from ramet.envs.tool_faults import Doubts
+from ramet.errors import Outage
+from ramet.records import EndReason, Message, Row, Tool
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """An episode as the run has it."""
+
+    key: int
+    row: Row
+    index: int
+    messages: list[Message]
+    tools: list[Tool]
+    answer: str
+    end_reason: EndReason
+    truncated: bool
+    tool_errors: int
+    num_replies: int
+    started: bool
+    closed: bool
+    played: bool
+
+    @classmethod
+    def of(cls, key: int, episode: ManagedEpisode) -> Self:
+        return cls(
+            key,
+            episode.row,
+            episode.index,
+            episode.messages,
+            episode.tools,
+            episode.answer,
+            episode.end_reason,
+            episode.truncated,
+            episode.tool_errors,
+            len(episode.replies),
+            episode.started,
+            episode.closed,
+            episode.played,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    """What the user's code, or a method of `Environment` that it calls, may have changed in the copy."""
+
+    row: Row | None
+    """None where only the host reads it."""
+    messages: list[Message]
+    tools: list[Tool]
+    tool_errors: int
+    started: bool
+    played: bool
+    doubt: Outage | None
+
+    def apply(self, episode: ManagedEpisode) -> None:
+        episode.row = episode.row if self.row is None else self.row
+        episode.messages = self.messages
+        episode.tools = self.tools
+        episode.tool_errors = self.tool_errors
+        episode.started = self.started
+        episode.played = self.played
+        episode.doubts = _Settled(self.doubt)
+
+
+class _Settled(Doubts):
+    """The tools and their record of faults are in the host, which has weighed these doubts."""
+
+    def __init__(self, outage: Outage | None) -> None:
+        super().__init__()
+        self._outage = outage
+
+    def outage(self) -> Outage | None:
+        return self._outage

@@ -1,0 +1,168 @@
+"""One life of the code host, as the run sees it.
+
+Every call that is sent ends with a `done` or a `lost` event. A host that stays silent past the deadlines of its calls
+is stuck where nothing can interrupt it, and is killed. Threads do the reading and the writing, so a stuck host never
+blocks the run, and a call can also be made from code that is not async.
+"""
+
+import codecs
+import logging
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+from ramet.envs.host.wire import Event, Kind, Limit, Order
+from ramet.fleet.process import Command, under_keeper
+
+_POLL_S = 0.1
+_GRACE_S = 2
+_EXIT_S = 5
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    limit: Limit
+    deliver: Callable[[Event], None]
+    """Is called from another thread."""
+    scores: bool = False
+    is_running: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """Why a host is gone, and which calls may have caused that."""
+
+    suspects: list[Call]
+    exit: str | None
+    """None if it was killed for its silence."""
+
+    def __str__(self) -> str:
+        if self.exit is None and len(self.suspects) == 1:
+            return f"{self.suspects[0].limit.complaint}, so its process was killed"
+        names = " and ".join(sorted({call.limit.name for call in self.suspects})) or "the environment's code"
+        return f"the process that ran {names} {self.exit or 'was killed, since it no longer answered'}"
+
+
+class HostProcess:
+    def __init__(self) -> None:
+        self.loss: Loss | None = None
+        self._calls: dict[int, Call] = {}
+        self._numbers = count()
+        self._lock = threading.RLock()
+        self._outbox: SimpleQueue[tuple[Order, int, Any] | None] = SimpleQueue()
+        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(True)
+        theirs.setblocking(True)
+        with theirs:
+            self._keeper = subprocess.Popen(
+                under_keeper(Command([sys.executable, "-P", "-m", "ramet.envs.host"], grace_s=0)),
+                stdin=subprocess.PIPE,
+                stdout=theirs.fileno(),
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,
+            )
+        self._connection = Connection(os.dup(self._socket.fileno()))
+        self._writer = threading.Thread(target=self._write, name="ramet-host-writer", daemon=True)
+        self._reader = threading.Thread(target=self._read, name="ramet-host-reader", daemon=True)
+        self._writer.start()
+        self._reader.start()
+
+    def start_call(self, call: Call, operation: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
+        payload = pickle.dumps((operation, arguments))
+        with self._lock:
+            number = next(self._numbers)
+            if self.loss is not None:
+                call.deliver(("lost", self.loss))
+            else:
+                self._calls[number] = call
+                self.send("call", number, payload)
+        return number
+
+    def send(self, kind: Order, number: int, payload: Any = None) -> None:
+        self._outbox.put((kind, number, payload))
+
+    def close(self) -> None:
+        """Blocks. A host that is idle gets the time to exit as a program does, and so to flush its files."""
+        self._outbox.put(None)
+        self._reader.join(_POLL_S if self._running() else _EXIT_S)
+        self._kill()
+        self._reader.join()
+
+    def _running(self) -> list[Call]:
+        with self._lock:
+            return [call for call in self._calls.values() if call.is_running]
+
+    def _write(self) -> None:
+        with suppress(OSError):
+            for message in iter(self._outbox.get, None):
+                self._connection.send(message)
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def _read(self) -> None:
+        try:
+            while self._has_message():
+                self._handle(*self._connection.recv())
+            is_stuck = True
+        except (EOFError, OSError, pickle.UnpicklingError):
+            is_stuck = False
+        self._kill()
+        code = self._keeper.wait()
+        with self._lock:
+            running = self._running()
+            suspects = [call for call in running if call.scores] or running
+            self.loss = Loss(suspects, None if is_stuck else _exit_in_words(code))
+            calls, self._calls = self._calls, {}
+        for call in calls.values():
+            call.deliver(("lost", self.loss))
+        self._outbox.put(None)
+        self._writer.join()
+        self._connection.close()
+        self._socket.close()
+
+    def _has_message(self) -> bool:
+        """Polls are counted and not timed, so that a job that was suspended does not find its host overdue."""
+        silent_s = 0.0
+        while not self._connection.poll(_POLL_S):
+            with self._lock:
+                calls = self._running() or list(self._calls.values())
+            silent_s = silent_s + _POLL_S if calls else 0
+            if calls and silent_s > max(call.limit.seconds for call in calls) + _GRACE_S:
+                return False
+        return True
+
+    def _handle(self, kind: Kind, number: int, payload: Any) -> None:
+        if kind == "print":
+            name, data = payload
+            with suppress(OSError, ValueError):
+                getattr(sys, name).write(self._decoders[name].decode(data))
+        elif kind == "log":
+            logging.getLogger(payload["name"]).handle(logging.makeLogRecord(payload))
+        elif kind != "beat":
+            with self._lock:
+                call = self._calls.pop(number, None) if kind == "done" else self._calls.get(number)
+            if call is not None:
+                call.is_running |= kind == "running"
+                call.deliver((kind, payload))
+
+    def _kill(self) -> None:
+        assert self._keeper.stdin is not None
+        self._keeper.stdin.close()
+
+
+def _exit_in_words(code: int) -> str:
+    """The keeper passes a signal on as a shell does."""
+    if code - 128 in set(signal.Signals):
+        return f"died of {signal.Signals(code - 128).name}"
+    return f"exited with code {code}"

@@ -1,0 +1,45 @@
+"""Keeps an episode from being scored once the code host that held its state is lost."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ramet.envs.base import Episode, managed
+from ramet.envs.host.process import HostProcess, Loss
+from ramet.errors import Declined, Outage
+
+SESSION = "code host"
+
+
+class Session:
+    """An episode's stay in the host. It lies in the episode's `state`, and the host forgets the episode with it."""
+
+    def __init__(self, key: int) -> None:
+        self.key = key
+        self.process: HostProcess | None = None
+        """The first that may hold state for the episode, be that in a module."""
+
+    @property
+    def loss(self) -> Loss | None:
+        return self.process.loss if self.process else None
+
+
+@contextmanager
+def state_intact(episodes: Sequence[Episode]) -> Iterator[None]:
+    """The block's result counts only if nothing that playing these episodes has left in the host was lost."""
+    _refuse_lost(episodes)
+    try:
+        yield
+    except Declined:
+        raise
+    except Exception:
+        _refuse_lost(episodes)
+        raise
+    _refuse_lost(episodes)
+
+
+def _refuse_lost(episodes: Sequence[Episode]) -> None:
+    lost = [episode for episode in episodes if SESSION in episode.state and episode.state[SESSION].loss]
+    for episode in lost:
+        managed(episode).played = False  # So it is played anew, and not only scored again.
+    if lost:
+        raise Outage(f"the episode's state is lost, because {lost[0].state[SESSION].loss}")

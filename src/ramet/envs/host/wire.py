@@ -1,0 +1,95 @@
+"""What travels between the run and its code host. None of it is of a user's class, which only the host has loaded."""
+
+import json
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Literal, TypeAlias
+
+from ramet.encoding import dumps
+from ramet.envs.scores import checked, one_each
+from ramet.errors import NotScored, Relayed, causes, is_outage, own_traceback, status_of
+from ramet.records import Score
+
+Order: TypeAlias = Literal["call", "cancel", "reply", "forget"]
+"""The kinds of message that the run sends."""
+Kind: TypeAlias = Literal["running", "waiting", "ask", "done", "lost", "print", "log", "beat"]
+"""Those that it gets."""
+Event: TypeAlias = tuple[Kind, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    """The deadline of a call into the user's code."""
+
+    name: str
+    """Of that code, as the config has it."""
+    seconds: float
+    setting: str = "timeout_s"
+
+    @property
+    def complaint(self) -> str:
+        return f"{self.name} gave no result within its {self.setting} ({self.seconds:g} s)"
+
+
+class Portable:
+    """An error that is unpickled as itself if it is Ramet's own, and else as a `Relayed` that is judged alike."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Callable[..., BaseException], tuple[Any, ...]]:
+        error = self._error
+        if type(error).__module__.startswith("ramet.") and not isinstance(error, Relayed):
+            with suppress(Exception):
+                data = pickle.dumps(error)
+                pickle.loads(data)  # A class whose `__init__` takes more than the message fails here.
+                return pickle.loads, (data,)
+        status = next(filter(None, map(status_of, causes(error))), None)
+        return _relayed, (type(error).__name__, str(error), is_outage(error), status, own_traceback(error))
+
+
+def _relayed(name: str, message: str, is_lost: bool, status: int | None, traceback: str) -> Relayed:
+    error = _class_named(name, is_lost)(message)
+    error.status, error.traceback = status, traceback
+    error.add_note(f"It was raised at:\n{traceback}")
+    return error
+
+
+@cache
+def _class_named(name: str, is_lost: bool) -> type[Relayed]:
+    return type(name, (Relayed, ConnectionError) if is_lost else (Relayed,), {"__module__": "builtins"})
+
+
+def unpacked(data: bytes) -> Any:
+    """The result of a pickled pair of a result and an error, or else that error is raised."""
+    result, error = pickle.loads(data)
+    if error is not None:
+        raise error
+    return result
+
+
+@dataclass(frozen=True, slots=True)
+class _Unusable:
+    """In place of a value that is no reward. The run's own check then refuses it, for the same reason."""
+
+    reason: str
+
+    def __float__(self) -> float:
+        raise NotScored(self.reason)
+
+
+def portable_reward(result: Any) -> Score | Portable | _Unusable:
+    if isinstance(result, BaseException):
+        return Portable(result)
+    try:
+        score = checked(result)
+    except NotScored as reason:
+        return _Unusable(str(reason))
+    return replace(score, details=json.loads(dumps(score.details))) if score.details else score
+
+
+def portable_rewards(results: Any, count: int) -> list[Any]:
+    return list(map(portable_reward, one_each(results, count)))

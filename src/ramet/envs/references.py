@@ -1,0 +1,78 @@
+"""Finds the code that a config names, and says what is wrong with it."""
+
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ramet.errors import ConfigError, describe
+
+
+class Finder:
+    """Runs each file once, however many names are taken from it."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, ModuleType] = {}
+
+    def find(self, reference: str) -> Any:
+        source, _, name = reference.rpartition(":")
+        if source.endswith(".py") and source not in self._files:
+            self._files[source] = _run_file(Path(source))
+        module = self._files.get(source) or importlib.import_module(source)
+        if not hasattr(module, name):
+            nearest = get_close_matches(name, [key for key in vars(module) if not key.startswith("_")], 1, 0)
+            raise ConfigError("does not exist" + "".join(f"; the nearest name is {key}" for key in nearest))
+        return getattr(module, name)
+
+    def function(self, reference: str, expected: str, arguments: dict[str, Any]) -> Callable[..., Any]:
+        """With its `args` bound. `expected` names the two parameters that it must take before them."""
+        target = self.find(reference)
+        try:
+            inspect.signature(target).bind(None, None, **arguments)
+        except TypeError as error:
+            given = f" and the args {list(arguments)}" if arguments else ""
+            raise ConfigError(f"cannot be called with {expected}{given}: {error}") from error
+        return partial(target, **arguments)
+
+    def strategy(self, reference: str, arguments: dict[str, Any]) -> Any:
+        strategy = self.find(reference)(**arguments)
+        if not inspect.iscoroutinefunction(getattr(strategy, "compare", None)):
+            raise ConfigError("should define `async def compare`")
+        inspect.signature(strategy.compare).bind("conversation", "responses", "principle", "reference")
+        return strategy
+
+
+@contextmanager
+def blaming(key: str, reference: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        if str(error).startswith(("env.", "judges.")):
+            raise
+        raise ConfigError(f"{key}: {reference} {error}") from error
+    except (Exception, SystemExit) as error:
+        source = reference.rpartition(":")[0]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == source]
+        place = f" on line {lines[-1]}" if lines else ""
+        raise ConfigError(f"{key}: loading {reference} failed{place}: {describe(error)}") from error
+
+
+def _run_file(path: Path) -> ModuleType:
+    # Like a script, the file can import its neighbours. Unlike one, it cannot shadow an installed package.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() and path.stem != "__main__" else None
+    # Its own name, if that leads to it, lets the file's functions be pickled for a process pool.
+    name = path.stem if found and found.origin == str(path) else f"_ramet_{abs(hash(path)):x}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
