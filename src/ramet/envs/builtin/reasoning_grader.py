@@ -2,6 +2,7 @@
 
 Each request is a pickle of an entry and an answer, or None. It gets a line of JSON that says what is wrong with the
 entry, and then for an answer a line with its reward. Each answer is scored in a fork, and so cannot affect a later one.
+That fork holds the gold and gives the reward, so it evaluates nothing but literals and mathematics.
 """
 
 import json
@@ -10,14 +11,22 @@ import os
 import pickle
 import re
 import resource
+import string
 import sys
 from collections.abc import Callable
 from functools import cache
+from types import CodeType
 from typing import Any, BinaryIO
 
 Entry = dict[str, Any]
 
 _LIMITS = {resource.RLIMIT_AS: 4 << 30, resource.RLIMIT_NPROC: 0, resource.RLIMIT_FSIZE: 0, resource.RLIMIT_CORE: 0}
+_EVALUATING_MODULES = ("reasoning_gym.", "sympy.parsing.")
+# With what SymPy's parser makes of numbers and variables, and the import by which it begins.
+_PLAIN_NAMES = {"Integer", "Float", "Rational", "Symbol", "Function", "Add", "Mul", "Pow", "pi", "abs", "pow", "sympy"}
+# These scorers search the text for its numbers, and so would pay `0x6 # 2 3` for making 6 of 2 and 3.
+_ARITHMETIC_TASKS = ("countdown", "puzzle24")
+_ARITHMETIC = re.compile(r"[0-9+\-*/().\s]*")
 
 
 @cache
@@ -67,8 +76,27 @@ def _confine(user: int | None) -> None:
             resource.setrlimit(kind, (value, value))
 
 
+def _evaluate_only_mathematics() -> None:
+    """From now on, a scorer's `eval` of anything more raises before it runs, as for any answer that it cannot read.
+
+    Each evaluation is checked, also one of a string inside the answer. So it need not be known which tasks evaluate.
+    """
+    allowed = _PLAIN_NAMES | set(sys.modules["sympy.functions"].__all__) | set(string.ascii_letters)
+
+    def check(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "exec" and sys._getframe(1).f_globals.get("__name__", "").startswith(_EVALUATING_MODULES):
+            code = arguments[0]
+            # The names include those of attributes, and code among the constants is a lambda's or a generator's.
+            if not allowed.issuperset(code.co_names) or any(isinstance(each, CodeType) for each in code.co_consts):
+                raise ValueError("the answer is more than a literal or a mathematical expression")
+
+    sys.addaudithook(check)
+
+
 def _reward_in_fork(answer: str, entry: Entry, pipes: tuple[BinaryIO, ...], isolated: bool, user: int | None) -> float:
     """The scorer has taken the gold, so a failure here is the answer's."""
+    if entry["metadata"]["source_dataset"] in _ARITHMETIC_TASKS and not _ARITHMETIC.fullmatch(answer):
+        answer = ""
     reading, writing = os.pipe()
     child = os.fork()
     if not child:
@@ -77,6 +105,8 @@ def _reward_in_fork(answer: str, entry: Entry, pipes: tuple[BinaryIO, ...], isol
                 os.close(pipe.fileno())
             if isolated:
                 _confine(user)
+            if answer != (entry["answer"] or "").strip():  # Some golds hold an integral that SymPy could not solve.
+                _evaluate_only_mathematics()
             os.write(writing, str(_reward(answer, entry)).encode())
         finally:
             os._exit(0)
