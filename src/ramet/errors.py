@@ -88,6 +88,10 @@ class Declined(NotScored):
     """The environment has decided not to score the rollout, so it is not asked again."""
 
 
+class Runaway(Declined):
+    """The user's code has computed past its deadline, or has crashed its process, and would only do so again."""
+
+
 class RewardRaised(NotScored):
     """The code that scores an answer has raised. Only its author knows what that answer should earn."""
 

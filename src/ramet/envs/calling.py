@@ -1,14 +1,15 @@
 """Calls a user's function without blocking the event loop, and so without holding up sampling.
 
-A function that is not async gets a thread for that call. If the caller gives up, `Interrupted` is raised in that
-thread, which takes effect once it runs Python code. Until then it holds no slot, and does not keep the program from
-exiting.
+A function that is not async gets a thread for that call. If the caller gives up, the thread holds no slot, and does not
+keep the program from exiting. It may finish and clean up, but is interrupted if it goes on computing.
 """
 
 import asyncio
 import ctypes
 import inspect
+import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
@@ -22,8 +23,8 @@ from ramet.clock import deadlines_paused
 Outcome: TypeAlias = tuple[Any, BaseException | None]
 """The error comes as a result, since asyncio takes no `StopIteration` and would act on a `SystemExit`."""
 
-INTERRUPT_INTERVAL_S = 0.1
-_MOST_INTERRUPTS = 100
+_WATCH_INTERVAL_S = 0.25
+_ABANDONED_PROCESSOR_S = 1.0
 _THREADS = 40
 _slots: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 
@@ -63,12 +64,21 @@ async def result_of(outcome: Outcome) -> Any:
         raise RuntimeError(f"it called exit({exit.code!r})") from exit
 
 
+def interrupt(thread: threading.Thread) -> None:
+    """Raise `Interrupted` in the thread, as soon as that runs Python code."""
+    if thread.ident and thread.is_alive():
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(Interrupted))
+
+
 async def _in_thread(function: Callable[[], Any]) -> Outcome:
     outcome: Future[Outcome] = Future()
     outcome.set_running_or_notify_cancel()
+    clocks = [time.CLOCK_PROCESS_CPUTIME_ID]
 
     def run() -> None:
         with suppress(Interrupted):
+            if sys.platform == "linux":  # Asked here, since asking for a thread that has ended can crash.
+                clocks.append(time.pthread_getcpuclockid(threading.get_ident()))
             outcome.set_result(outcome_of(function))
 
     thread = threading.Thread(target=copy_context().run, args=(run,), name="ramet-call", daemon=True)
@@ -76,12 +86,17 @@ async def _in_thread(function: Callable[[], Any]) -> Outcome:
     try:
         return await asyncio.wrap_future(outcome)
     except asyncio.CancelledError:
-        _interrupt(thread, _MOST_INTERRUPTS)
+        asyncio.get_running_loop().call_later(_WATCH_INTERVAL_S, _watch, thread, clocks, None)
         raise
 
 
-def _interrupt(thread: threading.Thread, times: int) -> None:
-    """More than once, since a bare `except` may catch it."""
-    if times and thread.ident and thread.is_alive():
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(Interrupted))
-        asyncio.get_running_loop().call_later(INTERRUPT_INTERVAL_S, _interrupt, thread, times - 1)
+def _watch(thread: threading.Thread, clocks: list[int], allowed_s: float | None) -> None:
+    """Interrupts again and again, since a bare `except` may catch it. The last of the clocks is the most exact."""
+    if not thread.is_alive():
+        return
+    with suppress(OSError):  # It has just ended.
+        used_s = time.clock_gettime(clocks[-1])
+        allowed_s = allowed_s or used_s + _ABANDONED_PROCESSOR_S
+        if used_s > allowed_s:
+            interrupt(thread)
+        asyncio.get_running_loop().call_later(_WATCH_INTERVAL_S, _watch, thread, clocks, allowed_s)

@@ -22,7 +22,7 @@ from ramet.envs.host import worker
 from ramet.envs.host.process import Call, HostProcess, Loss
 from ramet.envs.host.sessions import SESSION, Session
 from ramet.envs.host.wire import Event, Limit, unpacked
-from ramet.errors import ConfigError, Declined, NotScored, Outage
+from ramet.errors import ConfigError, NotScored, Outage, Runaway
 from ramet.loops import cancel, within
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class CodeHost:
             if not isinstance(outcome, Loss):
                 return unpacked(outcome)
             if outcome.suspects == [call]:
-                raise Declined(str(outcome))
+                raise Runaway(str(outcome))
             if call.is_running or not outcome.suspects:
                 raise Outage(str(outcome))
 
@@ -97,7 +97,7 @@ class CodeHost:
                 if not isinstance(outcome, Loss):
                     return unpacked(outcome)
                 if outcome.suspects == [call]:
-                    raise Declined(str(outcome))
+                    raise Runaway(str(outcome))
                 if not outcome.suspects or (is_suspect and call in outcome.suspects):
                     raise Outage(str(outcome))
                 is_suspect = is_suspect or call in outcome.suspects

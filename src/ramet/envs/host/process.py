@@ -7,12 +7,14 @@ blocks the run, and a call can also be made from code that is not async.
 
 import codecs
 import logging
+import mmap
 import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,11 +24,12 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
+from ramet.envs.host.marks import MARK, NO_CALL
 from ramet.envs.host.wire import Event, Kind, Limit, Order
 from ramet.fleet.process import Command, under_keeper
 
 _POLL_S = 0.1
-_GRACE_S = 2
+_LEAST_GRACE_S, _MOST_GRACE_S = 0.5, 2
 _EXIT_S = 5
 
 
@@ -37,6 +40,7 @@ class Call:
     """Is called from another thread."""
     scores: bool = False
     is_running: bool = False
+    is_on_loop: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +68,11 @@ class HostProcess:
         self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(True)
-        theirs.setblocking(True)
+        with tempfile.TemporaryFile() as file:
+            file.truncate(MARK.size)
+            self._mark = mmap.mmap(file.fileno(), MARK.size)
+            MARK.pack_into(self._mark, 0, NO_CALL)
+            socket.send_fds(self._socket, [b"."], [file.fileno()])
         with theirs:
             self._keeper = subprocess.Popen(
                 under_keeper(Command([sys.executable, "-P", "-m", "ramet.envs.host"], grace_s=0)),
@@ -104,6 +112,15 @@ class HostProcess:
         with self._lock:
             return [call for call in self._calls.values() if call.is_running]
 
+    def _suspects(self) -> list[Call]:
+        """The call that the event loop was in, unless a thread was scoring. Else those that scored, or else all."""
+        running = self._running()
+        scoring = [call for call in running if call.scores]
+        marked = self._calls.get(*MARK.unpack(self._mark))
+        if marked is not None and marked.is_on_loop and all(call.is_on_loop for call in scoring):
+            return [marked]
+        return scoring or running
+
     def _write(self) -> None:
         with suppress(OSError):
             for message in iter(self._outbox.get, None):
@@ -120,9 +137,7 @@ class HostProcess:
         self._kill()
         code = self._keeper.wait()
         with self._lock:
-            running = self._running()
-            suspects = [call for call in running if call.scores] or running
-            self.loss = Loss(suspects, None if is_stuck else _exit_in_words(code))
+            self.loss = Loss(self._suspects(), None if is_stuck else _exit_in_words(code))
             calls, self._calls = self._calls, {}
         for call in calls.values():
             call.deliver(("lost", self.loss))
@@ -130,6 +145,7 @@ class HostProcess:
         self._writer.join()
         self._connection.close()
         self._socket.close()
+        self._mark.close()
 
     def _has_message(self) -> bool:
         """Polls are counted and not timed, so that a job that was suspended does not find its host overdue."""
@@ -138,14 +154,14 @@ class HostProcess:
             with self._lock:
                 calls = self._running() or list(self._calls.values())
             silent_s = silent_s + _POLL_S if calls else 0
-            if calls and silent_s > max(call.limit.seconds for call in calls) + _GRACE_S:
+            if calls and silent_s > _with_grace(max(call.limit.seconds for call in calls)):
                 return False
         return True
 
     def _handle(self, kind: Kind, number: int, payload: Any) -> None:
         if kind == "print":
             name, data = payload
-            with suppress(OSError, ValueError):
+            with suppress(Exception):  # The stream may be closed, or be anything that a program has put there.
                 getattr(sys, name).write(self._decoders[name].decode(data))
         elif kind == "log":
             logging.getLogger(payload["name"]).handle(logging.makeLogRecord(payload))
@@ -153,12 +169,18 @@ class HostProcess:
             with self._lock:
                 call = self._calls.pop(number, None) if kind == "done" else self._calls.get(number)
             if call is not None:
-                call.is_running |= kind == "running"
+                if kind == "running":
+                    call.is_running, call.is_on_loop = True, payload
                 call.deliver((kind, payload))
 
     def _kill(self) -> None:
         assert self._keeper.stdin is not None
         self._keeper.stdin.close()
+
+
+def _with_grace(seconds: float) -> float:
+    """Time for the host to end the call itself, but short of the group's deadline, which would not name the call."""
+    return seconds + min(max(seconds / 2, _LEAST_GRACE_S), _MOST_GRACE_S)
 
 
 def _exit_in_words(code: int) -> str:

@@ -11,6 +11,7 @@ take their turns on others.
 import asyncio
 import inspect
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -20,16 +21,18 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
-from ramet.envs.calling import INTERRUPT_INTERVAL_S, Interrupted, Outcome, call, outcome_of, result_of
+from ramet.envs.calling import Interrupted, Outcome, call, interrupt, outcome_of, result_of
 from ramet.envs.host.wire import Limit
-from ramet.errors import Declined, Outage
+from ramet.errors import Outage, Runaway
 
 _TICK_S = 0.01
 _STALLED_TICKS = 3
 _IDLE_SHARE = 0.1
 _COMPUTING_SHARE = 0.01
 """Of its deadline. Forty threads that spin share one interpreter, and each gets more than this."""
-_UNWINDING_S = 0.5
+_UNWINDING_S = 1.0
+_ALARM_INTERVAL_S = 0.02
+"""An interrupt comes again, since a bare `except` may catch it, and C code may raise another error in its place."""
 
 
 class _Job:
@@ -44,7 +47,8 @@ class _Job:
         self._function = function
         self._announce = announce
         self._began: float | None = None
-        self._is_running = False
+        self._thread: threading.Thread | None = None
+        """While it runs."""
 
     def seconds_left(self) -> float:
         return self.timeout_s - (0 if self._began is None else time.monotonic() - self._began)
@@ -53,22 +57,29 @@ class _Job:
         self._announce()
         self._began, before = time.monotonic(), time.thread_time()
         try:
-            self._is_running = True
+            self._thread = threading.current_thread()
             return self._function()
         finally:
-            self._is_running = False
+            self._thread = None
             self.ended.set_result(time.thread_time() - before)
 
     def run_under_alarm(self) -> Any:
-        signal.signal(signal.SIGALRM, self._interrupt)
-        signal.setitimer(signal.ITIMER_REAL, self.timeout_s, INTERRUPT_INTERVAL_S)
+        signal.signal(signal.SIGALRM, self._on_alarm)
+        signal.setitimer(signal.ITIMER_REAL, self.timeout_s, _ALARM_INTERVAL_S)
         try:
             return self.run()
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
-    def _interrupt(self, *_: object) -> None:
-        if self._is_running:
+    def interrupt(self) -> None:
+        """The main thread has its alarm for that."""
+        thread = self._thread
+        if thread is not None and thread is not threading.main_thread():
+            interrupt(thread)
+
+    def _on_alarm(self, *_: object) -> None:
+        is_cleaning_up = isinstance(sys.exception(), Interrupted) and self.seconds_left() > -_UNWINDING_S / 2
+        if self._thread is not None and not is_cleaning_up:
             self.was_interrupted = True
             raise Interrupted
 
@@ -146,10 +157,11 @@ async def _bounded(job: _Job, running: Coroutine[Any, Any, Any], limit: Limit) -
 
 async def _give_up(job: _Job, limit: Limit) -> NoReturn:
     """A call that computed would do so again. One that waited may have met an outage."""
+    job.interrupt()
     with suppress(TimeoutError):
         async with asyncio.timeout(_UNWINDING_S):
             if await asyncio.wrap_future(job.ended) > _COMPUTING_SHARE * job.timeout_s:
-                raise Declined(limit.complaint)
+                raise Runaway(limit.complaint)
     raise Outage(limit.complaint)
 
 

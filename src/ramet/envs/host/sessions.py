@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ramet.envs.base import Episode, managed
 from ramet.envs.host.process import HostProcess, Loss
-from ramet.errors import Declined, Outage
+from ramet.errors import Outage, Runaway
 
 SESSION = "code host"
 
@@ -29,7 +29,7 @@ def state_intact(episodes: Sequence[Episode]) -> Iterator[None]:
     _refuse_lost(episodes)
     try:
         yield
-    except Declined:
+    except Runaway:
         raise
     except Exception:
         _refuse_lost(episodes)

@@ -11,34 +11,44 @@ import logging
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from itertools import count
 from multiprocessing.connection import Connection
+from types import CodeType
 from typing import Any
 
 from ramet.clock import Clock
+from ramet.envs.host.marks import MarkingLoop, call_number
 from ramet.envs.host.scoring import Scorer
-from ramet.envs.host.wire import Kind, Portable, unpacked
+from ramet.envs.host.wire import Kind, Portable
 from ramet.envs.references import Finder, blaming
 from ramet.errors import Outage
 from ramet.terminal import guard_library_logs
 
+logger = logging.getLogger(__name__)
+
 _BEAT_S = 0.2
+_BLOCKED_S = 3
 _ATOMIC_BYTES = 8192
 
 current_request: ContextVar["Request"] = ContextVar("request")
 
 
 class Worker:
-    def __init__(self, connection: Connection) -> None:
-        self.loop = asyncio.new_event_loop()
+    def __init__(self, connection: Connection, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
         self.finder = Finder()
         self.scorer = Scorer(self.loop)
         self.episodes: dict[int, Any] = {}
+        self.is_loading = False
+        self._missed_beats = 0
+        self.loop_thread = threading.get_ident()
         self._objects: dict[int, Any] = {}
         self._connection = connection
         self._sending = threading.RLock()
@@ -48,17 +58,22 @@ class Worker:
 
     def serve(self) -> None:
         """Until the run hangs up."""
-        asyncio.set_event_loop(self.loop)
         self.loop.add_reader(self._connection.fileno(), self._receive)
         self._beat()
+        threading.Thread(target=self._name_blockers, name="ramet-watch", daemon=True).start()
         self.scorer.run_loop()
 
     def send(self, kind: Kind, number: int = 0, payload: Any = None) -> None:
         with self._sending, suppress(OSError):  # The run is gone, and the keeper is about to end this process.
             self._connection.send((kind, number, payload))
 
-    def keep(self, handle: int, loaded: Any) -> None:
-        self._objects[handle] = loaded
+    def load(self, handle: int, build: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        self.is_loading = True
+        try:
+            self._objects[handle], description = build(self, *arguments)
+        finally:
+            self.is_loading, self._missed_beats = False, 0
+        return description
 
     def loaded(self, handle: int) -> Any:
         if handle not in self._objects:
@@ -70,13 +85,29 @@ class Worker:
         reply = self._questions[number] = self.loop.create_future()
         try:
             self.send("ask", call, (number, pickle.dumps(question)))
-            return unpacked(await reply)
+            return pickle.loads(await reply)
         finally:
             del self._questions[number]
 
     def _beat(self) -> None:
         self.loop.call_later(_BEAT_S, self._beat)
+        self._missed_beats, self.loop_thread = 0, threading.get_ident()
         self.send("beat")
+
+    def _name_blockers(self) -> None:
+        """The run's watchdog cannot see this process's event loop."""
+        named: set[CodeType] = set()
+        while True:
+            time.sleep(_BEAT_S)
+            self._missed_beats += 1
+            if self._missed_beats * _BEAT_S < _BLOCKED_S or self.is_loading:
+                continue
+            frame = sys._current_frames().get(self.loop_thread)
+            if frame is not None and frame.f_code not in named:
+                named.add(frame.f_code)
+                message = "The event loop is blocked in %s (%s, line %d), which holds up all environments' code."
+                logger.warning(message, frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno)
+                self._missed_beats = 0
 
     def _receive(self) -> None:
         try:
@@ -86,7 +117,9 @@ class Worker:
             self.scorer.stop_loop()
             return
         if kind == "call":
-            self._tasks[number] = self.loop.create_task(self._answer(number, payload))
+            context = copy_context()
+            context.run(call_number.set, number)
+            self._tasks[number] = self.loop.create_task(self._answer(number, payload), context=context)
         elif kind == "cancel" and number in self._tasks:
             self.loop.call_soon(self._tasks[number].cancel)  # Once it has begun, or it would never answer.
         elif kind == "forget":
@@ -116,8 +149,8 @@ class Request(Clock):
         self._number = number
 
     def announce(self) -> None:
-        """From any thread, just before the user's code runs."""
-        self.worker.send("running", self._number)
+        """Just before the user's code runs. Tells whether it does so on the event loop."""
+        self.worker.send("running", self._number, threading.get_ident() == self.worker.loop_thread)
 
     def ask(self, *question: Any) -> Awaitable[Any]:
         return self.worker.ask(self._number, question)
@@ -134,9 +167,7 @@ class Request(Clock):
 async def load(request: Request, handle: int, key: str, reference: str, build: Callable[..., Any], *more: Any) -> Any:
     """`build` gives an object, which stays here under `handle`, and what the run has to know of it."""
     with blaming(key, reference):
-        loaded, description = build(request.worker, *more)
-    request.worker.keep(handle, loaded)
-    return description
+        return request.worker.load(handle, build, more)
 
 
 async def ping(request: Request) -> None:
@@ -178,15 +209,19 @@ class _Printed(io.RawIOBase):
 
 def main() -> None:
     # The connection comes as standard output, and moves out of the way of whatever a library writes there.
-    worker = Worker(Connection(os.dup(1)))
+    with socket.socket(fileno=os.dup(1)) as run:
+        run.setblocking(True)
+        _, (mark,), _, _ = socket.recv_fds(run, 1, 1)
+        worker = Worker(Connection(run.detach()), MarkingLoop(mark))
+    os.close(mark)
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable(all_threads=False)
     guard_library_logs()
-    logger = logging.getLogger("ramet")
-    logger.addHandler(_Logged(worker))
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    ours = logging.getLogger("ramet")
+    ours.addHandler(_Logged(worker))
+    ours.setLevel(logging.INFO)
+    ours.propagate = False
     for name in ("stdout", "stderr"):
         stream = io.BufferedWriter(_Printed(worker, name))
         setattr(sys, name, io.TextIOWrapper(stream, "utf-8", "backslashreplace", line_buffering=True))
