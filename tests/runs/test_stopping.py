@@ -20,14 +20,14 @@ from support.project import command, eventually, read_lines, run_command
 FOUR_STEPS = ["grpo={max_num_steps: 4, val_period: 1}", "data={shuffle: false, validation: held-out.jsonl}"]
 
 SIGNALLING = """
-import asyncio, os, pathlib
+import asyncio, os, pathlib, psutil
 from rewards import noise
 
 async def custom(answer, row):
     prompt, number, steps = os.environ.get("SIGNAL", "//").split("/")
     if row["prompt"] == prompt and len(list(pathlib.Path("run").glob("rollouts/train_*"))) >= int(steps):
         del os.environ["SIGNAL"]
-        os.kill(os.getpid(), int(number))
+        psutil.Process().parents()[1].send_signal(int(number))  # The run, beyond the code host's keeper.
         await asyncio.Event().wait()
     return noise(answer, row)
 """
@@ -147,25 +147,23 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_records_whole(project, s
 
 KILLED_WHILE_SAVING = """
 import os, sys
-from rewards import noise as custom
+from ramet.cli.commands import main
 
 def watch(event, arguments):
     if event == "open" and str(arguments[0]).endswith("tmp_step_2/state.json"):
         os.kill(os.getpid(), 9)
 
-if "KILL" in os.environ:
-    sys.addaudithook(watch)
+sys.addaudithook(watch)
+main()
 """
 
 
 @pytest.mark.slow
-def test_a_kill_while_saving_leaves_the_checkpoint_before(project, monkeypatch):
+def test_a_kill_while_saving_leaves_the_checkpoint_before(project):
     """Failure mode 29."""
-    project.use(KILLED_WHILE_SAVING)
     keep = "checkpointing={keep_top_k: 1, save_period: 1, metric_name: null}"
-    with monkeypatch.context() as patch:
-        patch.setenv("KILL", "1")
-        assert run_command("train", project.config, keep).returncode == -9
+    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, "train", project.config, keep], timeout=200)
+    assert killed.returncode == -9
     assert project.run.checkpoints() == ["step_1", "tmp_step_2"]
     run = project.train(keep)
     assert run.checkpoints() == ["step_2"] and run.column("step") == [1, 2] and len(run.accounted()) == 6

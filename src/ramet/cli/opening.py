@@ -16,6 +16,7 @@ from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.shards.cluster import Cluster, ShardedEnvironment
 from ramet.envs.shards.plan import SHARDING_KEYS, plan
 from ramet.envs.shards.routing import Dispatcher
+from ramet.envs.user_code import open_user_code
 from ramet.errors import ConfigError, ShardConfigError
 from ramet.judges.settings import KINDS
 
@@ -42,7 +43,7 @@ async def open_inputs(source: ConfigSource, overrides: Iterable[str], mode: Mode
     if config is None:
         raise ConfigError(*found)
     inputs, problems = Inputs(config), _Problems(found)
-    loader = EnvironmentLoader(stack, _references(config))
+    loader = EnvironmentLoader(stack, open_user_code(_references(config), stack))
     all_known = await _open_environments(inputs, problems, loader, stack)
     _open_strategies(inputs, problems, loader)
     if all_known and problems.sound("env.nemo_gym"):

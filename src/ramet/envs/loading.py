@@ -3,7 +3,7 @@
 import inspect
 import shutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from ramet.envs.references import Finder, blaming
 from ramet.envs.remote import RemoteEnvironment
 from ramet.envs.services import DEFAULT_CONCURRENCY
 from ramet.envs.settings import EnvironmentSettings
-from ramet.envs.user_code import open_user_code
+from ramet.envs.user_code import UserCode
 from ramet.errors import ConfigError
 from ramet.fleet.workers import Workers
 from ramet.web.client import within_file_limit
@@ -27,11 +27,11 @@ _PROGRAMS_AT_ONCE = 16
 
 
 class EnvironmentLoader:
-    """`references` are all the user code that it may be asked for. `stack` closes what was built."""
+    """`stack` closes what was built."""
 
-    def __init__(self, stack: AsyncExitStack, references: Iterable[str]) -> None:
+    def __init__(self, stack: AsyncExitStack, code: UserCode) -> None:
         self._stack = stack
-        self._code = open_user_code(references, stack)
+        self._code = code
 
     def load(self, name: str, settings: EnvironmentSettings) -> Environment:
         (kind,) = settings.changed("reward", "group_reward", "type", "url") or ["agent"]

@@ -11,6 +11,7 @@ from aiohttp import web
 from ramet.engines.base import Dialogue
 from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.settings import EnvironmentSettings
+from ramet.envs.user_code import LocalCode
 from ramet.errors import BadInput, EpisodeOver, OutOfContext, complaint
 from ramet.fleet.jobs import run_job
 from ramet.loops import run_async
@@ -50,7 +51,7 @@ async def _serve(job: dict[str, Any]) -> None:
     own = {"server": False, "requirements": None, "max_concurrency": None}
     name, settings = job["name"], EnvironmentSettings.model_validate(job["settings"] | own)
     async with AsyncExitStack() as stack:
-        environment = EnvironmentLoader(stack, settings.references).load(name, settings)
+        environment = EnvironmentLoader(stack, LocalCode()).load(name, settings)
         route = Route(environment, NoModel(), sys.maxsize, settings.timeout_s, settings.group_timeout_s)
         manager = RolloutManager({name: route}, seed=0)
         gateway = Client(job["gateway_url"], "the gateway", connections=None, timeout_s=None)
