@@ -154,7 +154,8 @@ def test_a_launched_server_that_dies_is_replaced_and_given_the_current_weights(p
 
         def custom(answer, row, done=[]):
             if row["id"] == 3 and not done:
-                done += [p.kill() for p in psutil.Process().children(recursive=True) if p.cmdline()[2:3] == ["serve"]]
+                run = psutil.Process().parents()[1]  # Beyond the code host's keeper.
+                done += [p.kill() for p in run.children(recursive=True) if p.cmdline()[2:3] == ["serve"]]
             return sum(answer.encode()) % 97 / 97
     """
     project.use(source)

@@ -123,7 +123,8 @@ def test_a_sampler_that_dies_ends_the_run_at_once_with_a_checkpoint(project):
 
         def custom(answer, row):
             if pathlib.Path("run/metrics.jsonl").exists() and row["id"] == 9:
-                for child in psutil.Process().children():
+                keeper, run, *_ = psutil.Process().parents()
+                for child in set(run.children()) - {keeper}:
                     child.kill()
             return noise(answer, row)
         """
