@@ -17,7 +17,10 @@ REWARD_RAISED = "ramet_reward_raised"
 UNAUTHORISED = 401, 402, 403
 """Such a status says that a key or a quota has run out, and nothing about the call."""
 
-_EXHAUSTED = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE
+_EXHAUSTED = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILEASKING_TO_WAIT = 429, 503
+RETRY_AFTER = "ramet_retry_after"
+"""The attribute that keeps that header with an error from another process."""
+
 _CODE = re.compile(r"\[([a-z_]+)\]$")
 # How `socket`, `http.client`, aiohttp and httpx say that a call was lost. By name, so that none has to be imported.
 _LOST = {
@@ -100,6 +103,10 @@ class Declined(NotScored):
     """The environment has decided not to score the rollout, so it is not asked again."""
 
 
+class Runaway(Declined):
+    """The user's code has computed past its deadline, or has crashed its process, and would only do so again."""
+
+
 class RewardRaised(NotScored):
     """The code that scores an answer has raised. Only its author knows what that answer should earn."""
 
@@ -117,6 +124,13 @@ def masking_errors(secrets: Iterable[str]) -> Iterator[None]:
         except RametError as error:
             error.args = tuple(masked_error(str(each)) for each in error.args)
             raise
+
+
+class Relayed(Exception):
+    """Stands for an error of another process, whose class may not exist in this one. Its subclass has that name."""
+
+    traceback = ""
+    status: int | None = None
 
 
 def error_of(fault: object, message: str, traceback: str | None = None) -> NotScored:
@@ -147,6 +161,18 @@ def status_of(error: BaseException) -> int | None:
     return None
 
 
+def retry_after_of(error: BaseException) -> str | None:
+    """That header, if the error or one that led to it holds a reply that asks to wait, as the common clients do."""
+    # A tool's error comes wrapped in one of Ramet's own, at which `causes` ends.
+    for cause in (*causes(error), *causes(error.__cause__ or error)):
+        if RETRY_AFTER in vars(cause):
+            return str(vars(cause)[RETRY_AFTER])
+        if status_of(cause) in ASKING_TO_WAIT:
+            headers = getattr(cause, "headers", None) or getattr(getattr(cause, "response", None), "headers", None)
+            return str(headers.get("Retry-After", "")) if headers else ""
+    return None
+
+
 def is_outage(error: BaseException) -> bool:
     """Decided by the first of its causes that tells."""
     for cause in causes(error):
@@ -162,6 +188,8 @@ def is_outage(error: BaseException) -> bool:
 
 def own_traceback(error: BaseException) -> str:
     """Without the frames of Ramet's that lead to the user's code."""
+    if isinstance(error, Relayed):
+        return masked_error(error.traceback)
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parent)]
     return masked_error("".join(traceback.format_list(own or frames))) + describe(error)

@@ -14,7 +14,8 @@ def without_secrets(record: logging.LogRecord) -> bool:
     """A filter that changes the record itself, so that the handlers of the user's own program get no secret either."""
     record.msg, record.args = masked_error(record.getMessage()), None
     if record.exc_info:
-        record.exc_text = masked_error(logging.Formatter().formatException(record.exc_info))
+        record.exc_text = logging.Formatter().formatException(record.exc_info)
+    record.exc_text = record.exc_text and masked_error(record.exc_text)
     return True
 
 

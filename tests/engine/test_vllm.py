@@ -176,7 +176,8 @@ def test_a_launched_server_that_dies_is_replaced_and_given_the_current_weights(p
 
         def custom(answer, row, done=[]):
             if row["id"] == 3 and not done:
-                done += [p.kill() for p in psutil.Process().children(recursive=True) if p.cmdline()[2:3] == ["serve"]]
+                run = psutil.Process().parents()[1]  # Beyond the code host's keeper.
+                done += [p.kill() for p in run.children(recursive=True) if p.cmdline()[2:3] == ["serve"]]
             return sum(answer.encode()) % 97 / 97
     """
     project.use(source)
@@ -343,6 +344,8 @@ async def exchange(url, folder):
 
 def replayed(recorded):
     async def answer(request):
+        if request.path.endswith("/update_weight_version"):  # As a server without that route.
+            return web.Response(status=404)
         call = recorded.pop(0)
         assert (request.path_qs.removeprefix("/vllm"), await request.json() if request.can_read_body else None) == (
             call["path"],

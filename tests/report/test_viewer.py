@@ -314,7 +314,7 @@ def test_wrong_input_is_refused_with_its_cause(run, tmp_path):
             (run.path, 8000, tmp_path / "out.html", "--port has no use"),
             (run.path, 0, run.path / "metrics.jsonl", "lies in a run folder"),
             (run.path, 0, tmp_path / "absent" / "out.html", "there is no folder"),
-            (run.path, 0, tmp_path / "empty", "cannot write to"),
+            (run.path, 0, tmp_path / "empty", "is a folder"),
         ]
         for path, port, output, cause in cases:
             with pytest.raises(ConfigError, match=cause):

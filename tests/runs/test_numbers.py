@@ -150,7 +150,7 @@ def test_the_validation_sample_is_fixed_and_has_every_environment(project, endpo
 
     def sample(rows):
         project.write_rows("held-out.jsonl", rows)
-        return project.evaluate(VALIDATED, "eval.limit=41").rollouts("validation")
+        return project.evaluate(VALIDATED, "grpo.max_val_samples=41").rollouts("validation")
 
     chosen = sample(rows)
     assert Counter(line["env"] for line in chosen) == {"first": 20, "second": 20, "rare": 1}

@@ -68,7 +68,8 @@ def _plan(inputs: Inputs) -> Plan:
     plan = validation_plan(inputs, ordered=is_ordered(inputs.config))
     count = settings.num_repeats or plan.count
     limit = settings.limit or (plan.limit if grpo.changed("max_val_samples") else None)
-    return replace(plan, count=count, limit=limit, width=max(1, settings.concurrency // count))
+    width = max(1, settings.concurrency // count)
+    return replace(plan, count=count, limit=limit, width=width, takes_first=settings.limit is not None)
 
 
 async def _baseline(run: Run, plan: Plan, baseline: str) -> Path:

@@ -8,17 +8,17 @@ from numpy.typing import NDArray
 from ramet.data.table import Table
 
 
-def sample_of(tables: Sequence[Table], limit: int | None) -> list[tuple[int, int]]:
+def sample_of(tables: Sequence[Table], limit: int | None, *, first: bool = False) -> list[tuple[int, int]]:
     """(table, row) pairs, with the tables in turn and each one's rows in their order.
 
     The tables get equal shares, and a table's environments their own shares of it. Rows are chosen by their content,
-    so adding or moving one changes little.
+    so adding or moving one changes little, unless the `first` are asked for.
     """
     numbers = np.concatenate([np.full(len(table), number) for number, table in enumerate(tables)])
     rows = np.concatenate([np.arange(len(table)) for table in tables])
     chosen = np.arange(len(rows))
     if limit is not None and limit < len(rows):
-        ranks = np.concatenate([np.argsort(_preferred_first(table)) for table in tables])
+        ranks = rows if first else np.concatenate([np.argsort(_preferred_first(table)) for table in tables])
         chosen = np.lexsort((numbers, ranks))[:limit]
     chosen = chosen[np.lexsort((numbers[chosen], rows[chosen]))]
     return list(zip(numbers[chosen].tolist(), rows[chosen].tolist(), strict=True))

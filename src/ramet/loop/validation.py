@@ -47,6 +47,8 @@ class Plan:
     limit: int | None
     width: int
     ordered: bool
+    takes_first: bool = False
+    """The first rows, in place of a sample."""
 
     @property
     def size(self) -> int:
@@ -61,7 +63,10 @@ class Plan:
 
     def tasks(self, name: str) -> Iterator[Task]:
         tables = self.sets[name]
-        return (tables[n].task(index, f"{name}-{n}-{index}") for n, index in sample_of(tables, self.limit))
+        return (
+            tables[n].task(index, f"{name}-{n}-{index}")
+            for n, index in sample_of(tables, self.limit, first=self.takes_first)
+        )
 
 
 class _Tally(Summary):
@@ -121,9 +126,10 @@ class Validator:
         self._strict = strict
         self._finished = finished
         self._reference_folders = (folder.path, *reference_folders)
+        which = "the first" if plan.takes_first else "a fixed sample of"
         for name, tables in plan.sets.items():
             if (rows := sum(map(len, tables))) > (plan.limit or rows):
-                logger.info("The set %r has %d rows, of which a fixed sample of %d is used.", name, rows, plan.limit)
+                logger.info("The set %r has %d rows, of which %s %d are used.", name, rows, which, plan.limit)
 
     async def prepare(self) -> int:
         """Fix the answers that judges compare with, and return how many of them the present model had to give."""

@@ -23,6 +23,7 @@ from ramet.errors import (
     Declined,
     NotScored,
     RewardRaised,
+    Runaway,
     complaint,
     describe,
     is_outage,
@@ -189,6 +190,8 @@ class RolloutManager:
             return _after_reward_error(episode, error, group.route.on_error)
         if not isinstance(error, NotScored | BadInput):
             self._report(group.task, error, "Such rollouts are not scored")
+        if isinstance(error, Runaway):
+            logger.warning("%s is not scored: %s.", group.task.place, error)
         failed = episode.completion(Score(), str(error) if isinstance(error, NotScored | BadInput) else describe(error))
         if isinstance(error, Declined) or (episode.obstacle and not episode.replies):
             return failed

@@ -13,7 +13,7 @@ from yarl import URL
 
 from ramet.clock import deadlines_paused
 from ramet.encoding import dumps, loads_reply
-from ramet.errors import BadInput, ConfigError, NotScored, Outage, describe, is_passing
+from ramet.errors import ASKING_TO_WAIT, BadInput, ConfigError, NotScored, Outage, describe, is_passing
 from ramet.redaction import MASK
 from ramet.web import throttle
 
@@ -150,7 +150,7 @@ class Client:
                         method, URL(self.url + path), data=data, headers=headers, allow_redirects=False
                     ) as response,
                 ):
-                    if response.status in throttle.ASKING_TO_WAIT:
+                    if response.status in ASKING_TO_WAIT:
                         throttle.pause(self._server, response.headers.get("Retry-After", ""))
                     body = await _read(response, where, on_data)
         except TimeoutError as error:

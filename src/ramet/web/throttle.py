@@ -6,9 +6,7 @@ import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-from ramet.errors import causes, status_of
-
-ASKING_TO_WAIT = 429, 503
+from ramet.errors import retry_after_of
 
 _LONGEST_S = 120
 _JITTER = 0.2
@@ -23,12 +21,9 @@ def pause(server: str, retry_after: str) -> None:
 
 
 def pause_for(caller: str, error: BaseException) -> None:
-    """If the error, or one that led to it, holds such a reply in the way of the common HTTP clients."""
-    # A tool's error comes wrapped in one of Ramet's own, at which `causes` ends.
-    for cause in (*causes(error), *causes(error.__cause__ or error)):
-        if status_of(cause) in ASKING_TO_WAIT:
-            headers = getattr(cause, "headers", None) or getattr(getattr(cause, "response", None), "headers", None)
-            pause(caller, headers.get("Retry-After", "") if headers else "")
+    asked = retry_after_of(error)
+    if asked is not None:
+        pause(caller, asked)
 
 
 def is_paused(server: str) -> bool:

@@ -61,8 +61,8 @@ class Run:
         return [Setup(config, {})]
 
     def check(self) -> None:
-        if self.config:
-            check_format(self.config["format_version"], self.path)
+        if config := _saved_config(self.path):
+            check_format(config["format_version"], self.path)
 
     def listing(self) -> dict[str, Any]:
         """`stamp` changes whenever the overview or the metrics may have."""
