@@ -17,7 +17,8 @@ REWARD_RAISED = "ramet_reward_raised"
 UNAUTHORISED = 401, 402, 403
 """Such a status says that a key or a quota has run out, and nothing about the call."""
 
-_EXHAUSTED = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILEASKING_TO_WAIT = 429, 503
+_EXHAUSTED = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE
+ASKING_TO_WAIT = 429, 503
 RETRY_AFTER = "ramet_retry_after"
 """The attribute that keeps that header with an error from another process."""
 
