@@ -10,7 +10,7 @@ from pathlib import Path
 from ramet.redaction import hiding, masked_error
 
 TRACEBACK = "traceback"
-"""Among the details of a rollout whose reward function has raised, unless `on_error` says what to do."""
+"""Among the details of a rollout whose reward has raised or run away, unless `on_error` says what to do."""
 REWARD_RAISED = "ramet_reward_raised"
 """How Ramet's own servers mark such a rollout. The traceback stays in their log."""
 
@@ -98,6 +98,10 @@ class NotScored(Exception):
 
 class Outage(NotScored):
     """A fault of the infrastructure, which may pass. Any other is taken for a fault of the data."""
+
+
+class Bystander(Outage):
+    """Another rollout's code has ended the process that this one needed. That rollout is not played again."""
 
 
 class Declined(NotScored):

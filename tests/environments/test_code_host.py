@@ -110,7 +110,7 @@ def test_a_call_that_cannot_be_interrupted_is_killed_and_no_other_rollout_is_los
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["group", "run_rollouts"])
 def test_a_group_reward_that_hangs_costs_its_group_alone(faulty, kind):
-    run = faulty(kind, "regex").train()
+    run = faulty(kind, "regex").train("env.main.on_error=unscored")
     assert [outcome == "failed" for outcome in run.outcomes()] == [False, True, False, False, False, False]
     assert "custom.py:custom gave no result within its timeout_s (1 s)" in run.ledger()[1]["reason"]
 
@@ -145,7 +145,7 @@ def test_threads_that_spin_take_no_time_from_later_steps(project):
             time.sleep(0.2)
             return time.process_time() - before
     """)
-    run = project.train("env.main.timeout_s=1", "data.shuffle=false")
+    run = project.train("env.main={timeout_s: 1, on_error: unscored}", "data.shuffle=false")
     assert run.outcomes()[1] == "failed" and max(line["reward"] for line in run.rollouts()[-12:]) < 0.05
 
 
@@ -272,10 +272,71 @@ def test_a_file_that_crashes_as_it_loads_is_a_problem_of_the_config(project):
         project.train()
 
 
-def test_a_reward_that_always_crashes_fails_the_run(project):
-    project.use("import os\ndef custom(answer, row):\n    os._exit(4)")
-    with pytest.raises(RunError, match=r"custom.py:custom exited with code 4"):
-        project.train("grpo={max_num_steps: 1, num_prompts_per_step: 1, num_generations_per_prompt: 2}")
+@pytest.fixture
+def often_faulty(faulty):
+    """One answer to every row meets the fault."""
+
+    def configure(kind, fault, timeout_s):
+        project = faulty(kind, fault, timeout_s)
+        project.write("custom.py", (project.path / "custom.py").read_text().replace(' and row["id"] == 1', ""))
+        return project
+
+    return configure
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "fault"), [("function", "exit"), ("function", "regex"), ("group", "exit")])
+def test_a_reward_that_always_hangs_or_crashes_stops_the_run_within_a_few_calls(faulty, kind, fault):
+    project = faulty(kind, fault, timeout_s=0.5)
+    source = (project.path / "custom.py").read_text()
+    project.write(
+        "custom.py",
+        source.replace('answer == "bad" and row["id"] == 1', "print('call', file=open('calls', 'a')) is None"),
+    )
+    with pytest.raises(RunError, match=r"(?s)hung or crashed in 3 of its 3 calls.*custom.py:custom"):
+        project.train("grpo.num_prompts_per_step=12")
+    assert (project.path / "calls").read_text().count("call") < 24 and not psutil.Process().children()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "fault", "settings"),
+    [
+        ("function", "regex", "{}"),
+        ("class", "exit", "{}"),
+        ("function", "loop", "{server: true}"),
+        ("function", "exit", "{grader_timeout_s: 20}"),
+        ("function", "regex", "{grader_timeout_s: 0.3}"),
+    ],
+)
+def test_answers_that_hang_or_crash_the_reward_stop_the_run_or_get_on_error(often_faulty, kind, fault, settings):
+    project = often_faulty(kind, fault, 1)
+    overrides = [f"env.main={settings}", "grpo.max_num_steps=1"]
+    with pytest.raises(RunError, match=r"(?s) 3 of its .*on_error.*the answer 'bad'"):
+        project.train(*overrides)
+    run = project.train(*overrides, "env.main.on_error=-1", "run_dir=paid")
+    assert [line["reward"] == -1 for line in run.rollouts()] == [False, True, False, False] * 3 and not unscored(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("waits", [False, True])
+def test_crashes_that_cost_others_their_state_are_no_outage(often_faulty, waits):
+    project = often_faulty("class", "exit", 600)
+    source = (project.path / "custom.py").read_text()
+    project.write("custom.py", source.replace("return grade(", f"return time.sleep({0.1 * waits}) or grade("))
+    run = project.train(
+        "env.main.on_error=-1", "grpo.max_num_steps=1", "rollout_failure.max_infra_attempts_per_prompt=1"
+    )
+    assert sorted(line["answer"] for line in run.rollouts() if line["reward"] == -1) == ["bad"] * 3
+    assert not unscored(run) and "outage" not in run.log().replace(str(project.path), "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["function", "async"])
+def test_on_error_pays_nothing_for_a_call_that_only_waited(faulty, kind):
+    run = faulty(kind, "sleep").train("env.main.on_error=-1", "rollout_failure.max_infra_attempts_per_prompt=2")
+    (line,) = (line for line in run.rollouts() if (line["row_index"], line["answer"]) == (1, "bad"))
+    assert (line["reward"], line["fault"]) == (None, "infrastructure")
 
 
 @pytest.mark.slow

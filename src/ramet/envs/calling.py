@@ -10,19 +10,24 @@ import inspect
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from ramet.clock import deadlines_paused
+from ramet.errors import Outage, Runaway, causes
 
 Outcome: TypeAlias = tuple[Any, BaseException | None]
 """The error comes as a result, since asyncio takes no `StopIteration` and would act on a `SystemExit`."""
 
+COMPUTING_SHARE = 0.01
+"""Of a call's time, above which it has not merely waited. Forty threads that spin each get more than this."""
+
+_WAS_COMPUTING = "The call was computing."
 _WATCH_INTERVAL_S = 0.25
 _ABANDONED_PROCESSOR_S = 1.0
 _THREADS = 40
@@ -44,6 +49,19 @@ async def call(function: Callable[..., Any], *arguments: Any, threads: asyncio.S
     finally:
         slots.release()
     return await result_of(outcome)
+
+
+@contextmanager
+def finding_runaways() -> Iterator[None]:
+    """Around a deadline. It is no outage if the call that missed it was computing."""
+    try:
+        yield
+    except Outage as error:
+        if error.__cause__ and any(
+            _WAS_COMPUTING in getattr(each, "__notes__", ()) for each in causes(error.__cause__)
+        ):
+            raise Runaway(str(error)) from error
+        raise
 
 
 def outcome_of(function: Callable[[], Any]) -> Outcome:
@@ -82,10 +100,14 @@ async def _in_thread(function: Callable[[], Any]) -> Outcome:
             outcome.set_result(outcome_of(function))
 
     thread = threading.Thread(target=copy_context().run, args=(run,), name="ramet-call", daemon=True)
+    began = time.monotonic()
     thread.start()
     try:
         return await asyncio.wrap_future(outcome)
-    except asyncio.CancelledError:
+    except asyncio.CancelledError as cancelled:
+        with suppress(OSError):  # It has just ended.
+            if len(clocks) > 1 and time.clock_gettime(clocks[-1]) > COMPUTING_SHARE * (time.monotonic() - began):
+                cancelled.add_note(_WAS_COMPUTING)
         asyncio.get_running_loop().call_later(_WATCH_INTERVAL_S, _watch, thread, clocks, None)
         raise
 

@@ -19,8 +19,8 @@ from ramet.envs.remote import RemoteEnvironment
 from ramet.envs.services import DEFAULT_CONCURRENCY
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.user_code import UserCode
-from ramet.errors import ConfigError
-from ramet.fleet.workers import Workers
+from ramet.errors import ConfigError, Outage, Runaway
+from ramet.fleet.workers import TimedOut, Workers
 from ramet.web.client import within_file_limit
 
 _PROGRAMS_AT_ONCE = 16
@@ -85,7 +85,7 @@ class EnvironmentLoader:
             return function
         workers = Workers(reference, settings.grader_timeout_s)
         self._stack.push_async_callback(workers.close)
-        return partial(workers.__call__, **settings.args)
+        return partial(_score_in, workers, settings.args)
 
     def _agent(self, name: str, agent: str | list[str], concurrency: int, timeout_s: float) -> Agent:
         key = f"env.{name}.agent"
@@ -96,6 +96,14 @@ class EnvironmentLoader:
             if program is None:
                 raise ConfigError("is not a program that can be run")
             return program_agent(name, [program, *agent[1:]])
+
+
+async def _score_in(workers: Workers, arguments: dict[str, Any], answer: Any, row: Any) -> Any:
+    """A worker runs one call at a time, so that call is to blame for its end."""
+    try:
+        return await workers(answer, row, **arguments)
+    except (TimedOut, Outage) as error:
+        raise Runaway(str(error)) from error
 
 
 def _scored_by(reward: Callable[..., Any] | None, settings: EnvironmentSettings) -> Environment:

@@ -19,6 +19,7 @@ from ramet.data.table import Table
 from ramet.errors import RunError
 from ramet.loop.observer import Observer
 from ramet.loop.probes import finding, lost_rollouts, probe_for
+from ramet.loop.reward_errors import Runaways
 from ramet.records import PromptGroupRecord, Task
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.rounds import Rounds
@@ -52,6 +53,7 @@ class _Status:
 class Outages:
     def __init__(self, manager: RolloutManager, observer: Observer) -> None:
         self.manager = manager
+        manager.on_scoring = Runaways(manager.routes).observe
         self._observer = observer
         self._rounds = Rounds(manager.retries.patience)
         self._statuses: defaultdict[str, _Status] = defaultdict(_Status)

@@ -4,17 +4,11 @@ import asyncio
 import logging
 import pickle
 import secrets
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    asynccontextmanager,
-    contextmanager,
-    nullcontext,
-)
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from ramet.chat.calls import INVALID_CALL
 from ramet.chat.groups import GROUP_ATTEMPT, GROUP_ID, GROUP_SIZE, ROLLOUT_INDEX
@@ -23,8 +17,9 @@ from ramet.chat.messages import without_token_fields
 from ramet.clock import Clock
 from ramet.engines.base import ChatModel, Dialogue
 from ramet.envs.base import Environment
+from ramet.envs.calling import finding_runaways
 from ramet.envs.tool_faults import Doubts
-from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, RunError
+from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, Runaway, RunError
 from ramet.judges.attached import Judge
 from ramet.records import TRUNCATING, Completion, EndReason, Prompt, Reply, Sampling, Score, Task, final_text
 from ramet.redaction import hiding, masked, masked_error, secrets_in_row
@@ -32,6 +27,9 @@ from ramet.rollout.replay import Replay
 from ramet.seeds import seed_of
 
 logger = logging.getLogger(__name__)
+
+ScoringListener: TypeAlias = Callable[[Task, str, Runaway | None], None]
+"""Is told of each answer as soon as its reward has returned or run away. It may raise `RunError`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +57,9 @@ class Route:
 class Group:
     """What the episodes of one task share. `clock` stands still while any of them waits for the model or in a queue."""
 
-    def __init__(self, task: Task, route: Route, sampling: Sampling, seed: int, size: int) -> None:
+    def __init__(
+        self, task: Task, route: Route, sampling: Sampling, seed: int, size: int, listener: ScoringListener
+    ) -> None:
         self.task = task
         self.route = route
         self.sampling = sampling
@@ -68,7 +68,9 @@ class Group:
         self.secrets = secrets_in_row(task.row)
         self.attempt = 0
         self.clock = Clock()
-        self.engine_failure: RunError | None = None
+        self.failure: RunError | None = None
+        self._listener = listener
+        self._attempt: asyncio.Timeout | None = None
         # Each episode unpickles a copy of its own, which is several times as fast as `deepcopy`.
         self.pickled = pickle.dumps((task.row, list(task.prompt.messages)))
 
@@ -81,9 +83,24 @@ class Group:
         """Only in errors: a task may be about its row's secrets, and its tools must then be able to show them."""
         return hiding(self.secrets, errors_only=True)
 
-    def deadline(self) -> AbstractAsyncContextManager[None]:
+    @asynccontextmanager
+    async def deadline(self) -> AsyncIterator[None]:
         seconds = self.route.group_timeout_s or (self.route.timeout_s and 2 * self.route.timeout_s)
-        return self.clock.limit(seconds, f"the environment {self.task.env!r} gave no result within its group_timeout_s")
+        complaint = f"the environment {self.task.env!r} gave no result within its group_timeout_s"
+        try:
+            async with asyncio.timeout(None) as self._attempt, self.clock.limit(seconds, complaint):
+                yield
+        finally:
+            self._attempt = None
+
+    def report_scoring(self, answer: str, runaway: Runaway | None) -> None:
+        """If the listener stops the run, the attempt ends at once: each sibling might hang for as long again."""
+        try:
+            self._listener(self.task, answer, runaway)
+        except RunError as failure:
+            if self._attempt is not None and self.failure is None:
+                self._attempt.reschedule(0)
+            self.failure = self.failure or failure
 
 
 class RecordedEpisode:
@@ -101,6 +118,7 @@ class RecordedEpisode:
         self.doubts = Doubts()
         self.gave_up = False
         self.reward_failed = False
+        self.is_bystander = False
         self.started = False
         self.played = False
         self.closed = False
@@ -160,12 +178,9 @@ class RecordedEpisode:
         complaint = f"the environment {group.task.env!r} gave no result within its timeout_s"
         # A verifier may wait for siblings that are still being sampled.
         joint = self.closed or group.route.environment._waits_for_siblings
-        self._scoring = self.closed
-        try:
+        with self._being_scored() if self.closed else nullcontext():
             async with (group.clock if joint else self._clock).limit(group.route.timeout_s, complaint):
                 yield
-        finally:
-            self._scoring = False
 
     async def generate(self) -> str:
         self.messages.append(dict((await self._reply(self.prompt)).message))
@@ -230,6 +245,19 @@ class RecordedEpisode:
         score = replace(score, details=masked(score.details, self._group.secrets))
         return Completion(messages, tuple(self.replies), score, reason, self.tool_errors, error and masked_error(error))
 
+    @contextmanager
+    def _being_scored(self) -> Iterator[None]:
+        self._scoring = True
+        try:
+            with finding_runaways():
+                yield
+        except Runaway as runaway:
+            self._group.report_scoring(self.answer, runaway)
+            raise
+        finally:
+            self._scoring = False
+        self._group.report_scoring(self.answer, None)
+
     async def _reply(self, prompt: Prompt) -> Reply:
         group = self._group
         async with self._calling:
@@ -253,7 +281,7 @@ class RecordedEpisode:
                 self.end_reason = "max_turns"
                 raise
             except RunError as failure:
-                group.engine_failure = failure  # Kept here, because the environment may swallow it.
+                group.failure = failure  # Kept here, because the environment may swallow it.
                 raise
             except NotScored as error:
                 self.fault = error

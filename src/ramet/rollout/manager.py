@@ -1,8 +1,9 @@
 """From a task to its scored group. Training, validation, evaluation, rescoring and serving all come through here.
 
 Every task yields exactly one record, whatever its environment does: a rollout that raises, hangs or returns nonsense
-becomes a completion with an error and no reward. Only a failure of the engine is raised. Every episode that was
-started is released. Judges and shaping see a group once, after its last attempt, and `score` is their only caller.
+becomes a completion with an error and no reward. Only a `RunError` of the engine or of `on_scoring` is raised.
+Every episode that was started is released. Judges and shaping see a group once, after its last attempt, and `score` is
+their only caller.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ from ramet.envs.scores import checked, one_each
 from ramet.errors import (
     TRACEBACK,
     BadInput,
+    Bystander,
     Declined,
     NotScored,
     RewardRaised,
@@ -33,7 +35,7 @@ from ramet.judges.panel import judged
 from ramet.loops import uninterrupted, within
 from ramet.records import Completion, PromptGroupRecord, Sampling, Score, Task
 from ramet.rewards.shaping.pipeline import Shaper
-from ramet.rollout.episode import Group, RecordedEpisode, Route
+from ramet.rollout.episode import Group, RecordedEpisode, Route, ScoringListener
 from ramet.rollout.retries import Retries
 from ramet.rollout.settings import FailureSettings
 from ramet.web import throttle
@@ -41,6 +43,8 @@ from ramet.web import throttle
 logger = logging.getLogger(__name__)
 
 _RELEASE_TIMEOUT_S = 30
+_MOST_FREE_ATTEMPTS = 32
+"""For a bystander. Beyond them, one that takes longer than the time between two crashes would never end."""
 
 
 class RolloutManager:
@@ -48,6 +52,7 @@ class RolloutManager:
         self, routes: Mapping[str, Route], seed: int, shaper: Shaper | None = None, retries: Retries | None = None
     ) -> None:
         self.routes = routes
+        self.on_scoring: ScoringListener = lambda *_: None
         self._seed = seed
         self._shaper = shaper or Shaper()
         self._retries = retries or Retries(FailureSettings())
@@ -88,7 +93,7 @@ class RolloutManager:
                 self._listed(task, lambda: _waiting_for(group, episodes)),
             ):
                 latest = best = await self._attempt(group, episodes)
-                while not _obstacle(episodes) and budget.allows_another(latest):
+                while not _obstacle(episodes) and (_has_bystanders(group, episodes) or budget.allows_another(latest)):
                     together = route.environment._scores_together
                     again = [index for index, each in enumerate(latest) if together or each.fault]
                     spoilt = [episodes[index] for index in again if not episodes[index].can_be_scored_again]
@@ -109,7 +114,7 @@ class RolloutManager:
     def begin(
         self, task: Task, dialogues: Sequence[Dialogue], sampling: Sampling
     ) -> tuple[Group, list[RecordedEpisode]]:
-        group = Group(task, self.routes[task.env], sampling, self._seed, len(dialogues))
+        group = Group(task, self.routes[task.env], sampling, self._seed, len(dialogues), self.on_scoring)
         return group, [RecordedEpisode(group, index, dialogue) for index, dialogue in enumerate(dialogues)]
 
     async def conclude(self, group: Group, episodes: list[RecordedEpisode]) -> PromptGroupRecord:
@@ -166,11 +171,17 @@ class RolloutManager:
                 results = one_each(await group.route.environment.run_rollouts(tuple(episodes)), len(episodes))
         except Exception as error:
             results = [error] * len(episodes)
-        for episode in episodes:
+        runaway = None
+        if group.route.environment._scores_together:
+            runaway = next((result for result in results if isinstance(result, Runaway)), None)
+            group.report_scoring(episodes[0].answer, runaway)
+        for episode, result in zip(episodes, results, strict=True):
             episode.close()
             episode.fault = episode.fault or episode.doubts.outage()
-        if group.engine_failure is not None:
-            raise group.engine_failure
+            # Such a group is played anew as a whole, so its runaway would come again.
+            episode.is_bystander = isinstance(result, Bystander) and runaway is None
+        if group.failure is not None:
+            raise group.failure
         return [self._completion(group, *pair) for pair in zip(episodes, results, strict=True)]
 
     def _completion(self, group: Group, episode: RecordedEpisode, result: Any) -> Completion:
@@ -187,11 +198,15 @@ class RolloutManager:
             self._report(group.task, error, "The environment's on_error says what such answers earn")
             error = RewardRaised(complaint(error), own_traceback(error))
         if isinstance(error, RewardRaised):
-            return _after_reward_error(episode, error, group.route.on_error)
+            completion = _after_reward_error(episode, error, error.traceback, group.route.on_error)
+            return replace(completion, fault="data") if completion.error else completion
+        if isinstance(error, Runaway) and episode.replies:
+            completion = _after_reward_error(episode, error, str(error), group.route.on_error)
+            outcome = "is not scored" if completion.error else "gets the reward of on_error"
+            logger.warning("%s %s: %s.", group.task.place, outcome, error)
+            return completion
         if not isinstance(error, NotScored | BadInput):
             self._report(group.task, error, "Such rollouts are not scored")
-        if isinstance(error, Runaway):
-            logger.warning("%s is not scored: %s.", group.task.place, error)
         failed = episode.completion(Score(), str(error) if isinstance(error, NotScored | BadInput) else describe(error))
         if isinstance(error, Declined) or (episode.obstacle and not episode.replies):
             return failed
@@ -209,11 +224,18 @@ def _caller(task: Task) -> str:
     return f"the environment {task.env}"
 
 
-def _after_reward_error(episode: RecordedEpisode, error: RewardRaised, on_error: float | str | None) -> Completion:
+def _after_reward_error(
+    episode: RecordedEpisode, error: NotScored, traceback: str, on_error: float | str | None
+) -> Completion:
     if isinstance(on_error, float):
         return episode.completion(Score(on_error, details={"error": str(error)}))
-    details = {TRACEBACK: error.traceback} if on_error is None else {}
-    return replace(episode.completion(Score(details=details), str(error)), fault="data")
+    details = {TRACEBACK: traceback} if on_error is None else {}
+    return episode.completion(Score(details=details), str(error))
+
+
+def _has_bystanders(group: Group, episodes: Sequence[RecordedEpisode]) -> bool:
+    """They spend no retry, or a few answers that crash a reward would pass for an outage."""
+    return group.attempt < _MOST_FREE_ATTEMPTS and any(episode.is_bystander for episode in episodes)
 
 
 def _with_worst_rewards(completions: Sequence[Completion], episodes: Sequence[RecordedEpisode]) -> list[Completion]:

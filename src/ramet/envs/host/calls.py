@@ -1,8 +1,8 @@
 """Calls into the code host, which is started again if it is lost.
 
 The call that has hung or crashed the host is named, and is not made again. A call that had not begun is sent to the new
-host. If several were scoring, each is made again alone, which shows whose fault it was. Any other meets an outage, so
-its episode is played anew. So is every episode for which the lost host may have held state.
+host. If several were scoring, each is made again alone, which shows whose fault it was. The episode of any other is
+played anew. So is every episode for which the lost host may have held state.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from ramet.envs.host import worker
 from ramet.envs.host.process import Call, HostProcess, Loss
 from ramet.envs.host.sessions import SESSION, Session
 from ramet.envs.host.wire import Event, Limit, unpacked
-from ramet.errors import ConfigError, NotScored, Outage, Runaway
+from ramet.errors import ConfigError, NotScored, Outage
 from ramet.loops import cancel, within
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ class CodeHost:
         self._keys = count()
         self._alone = asyncio.Lock()
         self._scoring: set[asyncio.Future[None]] = set()
+        self._suspects: set[int] = set()
 
     @property
     def process(self) -> HostProcess:
@@ -81,14 +82,19 @@ class CodeHost:
             call, outcome = await self._exchange(limit, operation, arguments, answer, scores=False)
             if not isinstance(outcome, Loss):
                 return unpacked(outcome)
-            if outcome.suspects == [call]:
-                raise Runaway(str(outcome))
             if call.is_running or not outcome.suspects:
-                raise Outage(str(outcome))
+                raise outcome.error_for(call, str(outcome))
 
-    async def score(self, limit: Limit, operation: Operation, *arguments: Any, answer: Answerer | None = None) -> Any:
-        """`limit` alone bounds it."""
-        is_suspect = False
+    async def score(
+        self,
+        limit: Limit,
+        operation: Operation,
+        *arguments: Any,
+        answer: Answerer | None = None,
+        seed: int | None = None,
+    ) -> Any:
+        """`limit` alone bounds it. By its episode's `seed`, a suspect is known again once it has been played anew."""
+        is_suspect = seed in self._suspects
         with deadlines_paused():
             while True:
                 async with AsyncExitStack() as stack:
@@ -96,11 +102,11 @@ class CodeHost:
                     call, outcome = await self._exchange(limit, operation, arguments, answer, scores=True)
                 if not isinstance(outcome, Loss):
                     return unpacked(outcome)
-                if outcome.suspects == [call]:
-                    raise Runaway(str(outcome))
-                if not outcome.suspects or (is_suspect and call in outcome.suspects):
-                    raise Outage(str(outcome))
+                if outcome.suspects in ([], [call]) or (is_suspect and call in outcome.suspects):
+                    raise outcome.error_for(call, str(outcome))
                 is_suspect = is_suspect or call in outcome.suspects
+                if is_suspect and seed is not None:
+                    self._suspects.add(seed)
 
     async def call_to_close(self, limit: Limit, operation: Operation, *arguments: Any) -> None:
         """Not in a host that is lost or stuck, or else Ctrl-C would wait for a deadline."""

@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 from ramet.clock import Clock
 from ramet.envs.base import Environment
 from ramet.envs.building import ASYNC_METHODS, instance_of, toolbox_of
+from ramet.envs.calling import finding_runaways
 from ramet.envs.host.episodes import Changes, Snapshot
 from ramet.envs.host.wire import Limit, Portable, portable_reward, portable_rewards
 from ramet.envs.host.worker import Request, Worker, current_request
@@ -63,11 +64,11 @@ class EpisodeCopy:
     @asynccontextmanager
     async def deadline(self) -> AsyncIterator[None]:
         """Playing ends with its deadline's block. The run is told here, because `close` cannot wait for its reply."""
+        complaint = f"{self._limit.name} gave no result within its timeout_s"
         try:
-            async with self._clock.limit(
-                self._limit.seconds, f"{self._limit.name} gave no result within its timeout_s"
-            ):
-                yield
+            with finding_runaways() if self.closed else nullcontext():
+                async with self._clock.limit(self._limit.seconds, complaint):
+                    yield
         finally:
             if not self.closed:
                 await self._ask("close")

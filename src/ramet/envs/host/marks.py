@@ -1,6 +1,7 @@
 """Tells the run which call the code host's event loop is in, even once the host is stuck or dead.
 
-Many async calls are in progress at once, but only one is executing. Its number lies in memory that both processes map.
+Many async calls are in progress at once, but only one is executing. Its number lies in memory that both processes map,
+and after it the time for which a blocked loop has only waited.
 """
 
 import asyncio
@@ -11,6 +12,8 @@ from contextvars import Context, ContextVar
 from typing import Any
 
 MARK = struct.Struct("q")
+WAITED = struct.Struct("d")
+MARKS_SIZE = MARK.size + WAITED.size
 NO_CALL = -1
 
 call_number: ContextVar[int] = ContextVar("call_number")
@@ -19,7 +22,10 @@ call_number: ContextVar[int] = ContextVar("call_number")
 class MarkingLoop(asyncio.SelectorEventLoop):
     def __init__(self, file_descriptor: int) -> None:
         super().__init__()
-        self._mark = mmap.mmap(file_descriptor, MARK.size)
+        self._mark = mmap.mmap(file_descriptor, MARKS_SIZE)
+
+    def mark_waited(self, seconds: float) -> None:
+        WAITED.pack_into(self._mark, MARK.size, seconds)
 
     def call_soon(self, callback: Callable[..., object], *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
         """Every step of a task comes through here, with that task's context."""

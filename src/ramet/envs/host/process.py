@@ -24,8 +24,9 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-from ramet.envs.host.marks import MARK, NO_CALL
+from ramet.envs.host.marks import MARK, MARKS_SIZE, NO_CALL, WAITED
 from ramet.envs.host.wire import Event, Kind, Limit, Order
+from ramet.errors import Bystander, NotScored, Outage, Runaway
 from ramet.fleet.process import Command, under_keeper
 from ramet.redaction import hidden, masked
 
@@ -51,6 +52,17 @@ class Loss:
     suspects: list[Call]
     exit: str | None
     """None if it was killed for its silence."""
+    only_waited: bool
+    """As async code does that calls a server with a blocking client."""
+
+    def error_for(self, call: Call | None, message: str) -> NotScored:
+        """A call that scores is made again alone, so the culprit among several such suspects will be found."""
+        if self.only_waited or not self.suspects:
+            return Outage(message)
+        if self.suspects == [call]:
+            return Runaway(message)
+        is_cleared_up = len(self.suspects) == 1 or all(each.scores for each in self.suspects)
+        return Bystander(message) if is_cleared_up else Outage(message)
 
     def __str__(self) -> str:
         if self.exit is None and len(self.suspects) == 1:
@@ -70,8 +82,8 @@ class HostProcess:
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(True)
         with tempfile.TemporaryFile() as file:
-            file.truncate(MARK.size)
-            self._mark = mmap.mmap(file.fileno(), MARK.size)
+            file.truncate(MARKS_SIZE)
+            self._mark = mmap.mmap(file.fileno(), MARKS_SIZE)
             MARK.pack_into(self._mark, 0, NO_CALL)
             socket.send_fds(self._socket, [b"."], [file.fileno()])
         with theirs:
@@ -117,7 +129,7 @@ class HostProcess:
         """The call that the event loop was in, unless a thread was scoring. Else those that scored, or else all."""
         running = self._running()
         scoring = [call for call in running if call.scores]
-        marked = self._calls.get(*MARK.unpack(self._mark))
+        marked = self._calls.get(*MARK.unpack_from(self._mark))
         if marked is not None and marked.is_on_loop and all(call.is_on_loop for call in scoring):
             return [marked]
         return scoring or running
@@ -138,7 +150,10 @@ class HostProcess:
         self._kill()
         code = self._keeper.wait()
         with self._lock:
-            self.loss = Loss(self._suspects(), None if is_stuck else _exit_in_words(code))
+            suspects = self._suspects()
+            (waited_s,) = WAITED.unpack_from(self._mark, MARK.size)
+            only_waited = is_stuck and all(waited_s > call.limit.seconds / 2 for call in suspects)
+            self.loss = Loss(suspects, None if is_stuck else _exit_in_words(code), only_waited)
             calls, self._calls = self._calls, {}
         for call in calls.values():
             call.deliver(("lost", self.loss))

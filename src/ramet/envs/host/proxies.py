@@ -6,7 +6,7 @@ from typing import Any
 
 from ramet.envs.base import Environment, Episode, Reward, managed
 from ramet.envs.host import classes, functions
-from ramet.envs.host.calls import CodeHost
+from ramet.envs.host.calls import CodeHost, Operation
 from ramet.envs.host.episodes import Changes, Snapshot
 from ramet.envs.host.sessions import state_intact
 from ramet.envs.host.wire import Limit, Portable
@@ -27,11 +27,13 @@ class Hosted:
         """Call a method with the copies of the episodes, and take over what it has changed in them."""
         by_key = {self.host.session(episode).key: episode for episode in episodes}
         snapshots = [Snapshot.of(key, managed(episode)) for key, episode in by_key.items()]
-        send = self.host.score if method == "score" else self.host.call
+        send: Operation = self.host.call
         request = self.handle, self.limit, method, snapshots, *arguments
         answer = partial(_answer, by_key)
         with state_intact(episodes):
-            if method != "score":  # Scoring leaves nothing that a later call needs.
+            if method == "score":  # Scoring leaves nothing that a later call needs.
+                send = partial(self.host.score, seed=managed(episodes[0]).seed)
+            else:
                 for episode in episodes:
                     self.host.admit(episode)
             result, error, changes = await send(self.limit, classes.call_with_episodes, *request, answer=answer)

@@ -21,15 +21,13 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
-from ramet.envs.calling import Interrupted, Outcome, call, interrupt, outcome_of, result_of
+from ramet.envs.calling import COMPUTING_SHARE, Interrupted, Outcome, call, interrupt, outcome_of, result_of
 from ramet.envs.host.wire import Limit
 from ramet.errors import Outage, Runaway
 
 _TICK_S = 0.01
 _STALLED_TICKS = 3
 _IDLE_SHARE = 0.1
-_COMPUTING_SHARE = 0.01
-"""Of its deadline. Forty threads that spin share one interpreter, and each gets more than this."""
 _UNWINDING_S = 1.0
 _ALARM_INTERVAL_S = 0.02
 """An interrupt comes again, since a bare `except` may catch it, and C code may raise another error in its place."""
@@ -160,7 +158,7 @@ async def _give_up(job: _Job, limit: Limit) -> NoReturn:
     job.interrupt()
     with suppress(TimeoutError):
         async with asyncio.timeout(_UNWINDING_S):
-            if await asyncio.wrap_future(job.ended) > _COMPUTING_SHARE * job.timeout_s:
+            if await asyncio.wrap_future(job.ended) > COMPUTING_SHARE * job.timeout_s:
                 raise Runaway(limit.complaint)
     raise Outage(limit.complaint)
 

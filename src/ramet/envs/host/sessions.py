@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ramet.envs.base import Episode, managed
 from ramet.envs.host.process import HostProcess, Loss
-from ramet.errors import Outage, Runaway
+from ramet.errors import Runaway
 
 SESSION = "code host"
 
@@ -42,4 +42,5 @@ def _refuse_lost(episodes: Sequence[Episode]) -> None:
     for episode in lost:
         managed(episode).played = False  # So it is played anew, and not only scored again.
     if lost:
-        raise Outage(f"the episode's state is lost, because {lost[0].state[SESSION].loss}")
+        loss: Loss = lost[0].state[SESSION].loss
+        raise loss.error_for(None, f"the episode's state is lost, because {loss}")

@@ -36,19 +36,20 @@ logger = logging.getLogger(__name__)
 
 _BEAT_S = 0.2
 _BLOCKED_S = 3
+_IDLE_SHARE = 0.1
 _ATOMIC_BYTES = 8192
 
 current_request: ContextVar["Request"] = ContextVar("request")
 
 
 class Worker:
-    def __init__(self, connection: Connection, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, connection: Connection, loop: MarkingLoop) -> None:
         self.loop = loop
         self.finder = Finder()
         self.scorer = Scorer(self.loop)
         self.episodes: dict[int, Any] = {}
         self.is_loading = False
-        self._missed_beats = 0
+        self._missed_beats = self._idle_beats = 0
         self.loop_thread = threading.get_ident()
         self._objects: dict[int, Any] = {}
         self._connection = connection
@@ -92,14 +93,19 @@ class Worker:
 
     def _beat(self) -> None:
         self.loop.call_later(_BEAT_S, self._beat)
-        self._missed_beats, self.loop_thread = 0, threading.get_ident()
+        self._missed_beats = self._idle_beats = 0
+        self.loop.mark_waited(0)
+        self.loop_thread = threading.get_ident()
         self.send("beat")
 
     def _name_blockers(self) -> None:
         """The run's watchdog cannot see this process's event loop."""
         named: set[CodeType] = set()
         while True:
+            before = time.process_time()
             time.sleep(_BEAT_S)
+            self._idle_beats += time.process_time() - before < _IDLE_SHARE * _BEAT_S
+            self.loop.mark_waited(self._idle_beats * _BEAT_S)
             self._missed_beats += 1
             if self._missed_beats * _BEAT_S < _BLOCKED_S or self.is_loading:
                 continue
