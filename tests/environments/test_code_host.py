@@ -1,6 +1,7 @@
 """Reward code that hangs or crashes costs its own rollout, and code that does neither cannot tell where it runs."""
 
 import importlib
+import os
 import signal
 import subprocess
 import sys
@@ -231,6 +232,111 @@ def test_prints_and_values_of_the_users_own_classes_arrive_without_torch(project
     assert capsys.readouterr().out.count("grading é") == 12 and "custom" not in sys.modules
     assert all(line["reward"] == 1 and "a note" in str(line) for line in run.rollouts())
     assert run.column("metric/torch") == [0]
+
+
+OWN_VALUES = '''
+import dataclasses, enum, json, threading, urllib.request
+from collections import defaultdict
+import numpy
+import ramet
+
+class Word(enum.StrEnum):
+    AGAIN = "again"
+
+@dataclasses.dataclass
+class Note:
+    points: int
+
+    def __float__(self):
+        return float(self.points)
+
+def note(episode) -> str:
+    """Takes a note."""
+    episode.row.update(note=Note(7), lock=threading.Lock())
+    return "noted"
+
+def agent(base_url, row):
+    body = json.dumps({"messages": [{"role": "user", "content": "Hi"}]}).encode()
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(base_url + "/chat/completions", body).close()
+    row.update(note=Note(7), lock=threading.Lock())
+
+def reward(answer, row):
+    with row["lock"]:
+        return row["note"].points
+
+def rewards(answers, row):
+    return [reward(answer, row) for answer in answers]
+
+class Talk(ramet.Environment):
+    async def start(self, episode):
+        episode.state["tools"] = episode.tools
+        episode.messages[0]["note"] = Note(7)
+
+    async def respond(self, episode):
+        return Word.AGAIN if len(episode.messages) == 2 else None
+
+    def score(self, episode):
+        assert episode.state["tools"] is episode.tools and episode.messages[2]["content"] == "again"
+        return episode.messages[0]["note"].points
+
+class Judge:
+    async def compare(self, conversation, responses, principle, reference):
+        return (Note(7) for _ in responses), defaultdict(lambda: 0, seen=numpy.float32(1))
+'''
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"env": {"main": {"reward": "own.py:reward", "tools": ["own.py:note"]}}},
+        {"env": {"main": {"group_reward": "own.py:rewards", "agent": "own.py:agent"}}},
+        {"env": {"main": {"type": "own.py:Talk"}}},
+        {"env": {"main": {}}, "judges": {"own": {"type": "own.py:Judge"}}},
+    ],
+    ids=["tool", "agent", "class", "judge"],
+)
+def test_code_may_keep_and_return_values_that_the_run_could_not_unpickle(project, monkeypatch, sections):
+    script_replies(monkeypatch, [tool_call("note") if "tools" in sections["env"]["main"] else "Hi"], then="Done")
+    project.write("own.py", OWN_VALUES)
+    project.configure(**sections)
+    run = project.train(calling_tools(project), "grpo={max_num_steps: 1, num_prompts_per_step: 1}")
+    assert [line["reward"] for line in run.rollouts()] == [7] * 4 and "own" not in sys.modules
+
+
+def test_a_rewards_own_processes_inherit_the_environment_of_the_run(project):
+    """Another Python would fail on this one's standard library."""
+    project.use("""
+        import subprocess
+        from concurrent.futures import ProcessPoolExecutor
+        import ramet
+
+        pool = ProcessPoolExecutor(1)
+
+        def double(number):
+            return 2 * number
+
+        def custom(answer, row):
+            path = subprocess.run("echo $PYTHONPATH", shell=True, capture_output=True, text=True).stdout.strip()
+            return ramet.Score(pool.submit(double, 2).result(), details={"path": path})
+    """)
+    lines = project.train("grpo={max_num_steps: 1, num_prompts_per_step: 1}").rollouts()
+    assert [(line["reward"], line["details"]["path"]) for line in lines] == [(4, os.environ.get("PYTHONPATH", ""))] * 4
+    assert not psutil.Process().children()
+
+
+def test_a_class_without_tools_starts_without_the_libraries_that_tools_need(project):
+    project.use(
+        """
+        import sys
+        import ramet
+
+        class custom(ramet.Environment):
+            def score(self, episode):
+                return len(sys.modules.keys() & {"pydantic", "docstring_parser", "msgspec"})
+    """,
+        "type",
+    )
+    assert project.train("grpo.max_num_steps=1").column("reward") == [0]
 
 
 def test_async_code_runs_on_the_main_thread_that_loaded_it(project):

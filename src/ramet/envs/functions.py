@@ -6,7 +6,7 @@ from typing import Any
 
 from ramet.envs.base import Environment, Episode, Reward
 from ramet.envs.calling import call
-from ramet.envs.host.sessions import state_intact
+from ramet.envs.host.sessions import row_to_score, state_intact
 from ramet.envs.scores import one_each
 
 
@@ -45,7 +45,7 @@ class GroupRewardFunction(Environment):
 
 async def score_alone(function: Callable[..., Any], episode: Episode, answer: str) -> Reward:
     with state_intact([episode]):
-        reward: Reward = await call(function, answer, episode.row)
+        reward: Reward = await call(function, answer, row_to_score(episode))
     return reward
 
 
@@ -54,5 +54,6 @@ async def score_together(
 ) -> list[Any]:
     played = [answer for answer, fault in zip(answers, faults, strict=True) if fault is None]
     with state_intact([episode for episode, fault in zip(episodes, faults, strict=True) if fault is None]):
-        rewards = iter(one_each(await call(function, played, episodes[0].row), len(played)) if played else ())
+        row = row_to_score(episodes[0])
+        rewards = iter(one_each(await call(function, played, row), len(played)) if played else ())
     return [next(rewards) if fault is None else fault for fault in faults]

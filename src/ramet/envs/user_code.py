@@ -83,7 +83,11 @@ class HostedCode:
 
         async def play(base_url: str, episode: Episode) -> Any:
             self._host.admit(episode)
-            result, episode.row = await self._host.call(limit, functions.run_agent, handle, base_url, episode.row)
+            session = self._host.session(episode)
+            arguments = handle, session.key, base_url, episode.row
+            result, error, session.row = await self._host.call(limit, functions.run_agent, *arguments)
+            if error is not None:
+                raise error
             return result
 
         return play

@@ -10,7 +10,7 @@ from ramet.envs.base import Environment
 from ramet.envs.building import ASYNC_METHODS, instance_of, toolbox_of
 from ramet.envs.calling import finding_runaways
 from ramet.envs.host.episodes import Changes, Snapshot
-from ramet.envs.host.wire import Limit, Portable, portable_reward, portable_rewards
+from ramet.envs.host.wire import Limit, Portable, plain, portable_reward, portable_rewards
 from ramet.envs.host.worker import Request, Worker, current_request
 from ramet.envs.tool_faults import Doubts
 from ramet.records import Message, Tool
@@ -24,6 +24,7 @@ class EpisodeCopy:
     def __init__(self, snapshot: Snapshot, limit: Limit) -> None:
         self.row = snapshot.row
         self.messages: list[Message] = []
+        self.tools: list[Tool] = []
         self.state: dict[str, Any] = {}
         self.doubts = Doubts()
         self._key = snapshot.key
@@ -32,12 +33,13 @@ class EpisodeCopy:
         self.update(snapshot)
 
     def update(self, snapshot: Snapshot) -> None:
-        # In place, since the user's code may hold on to the list or to a message.
-        if self.messages != snapshot.messages[: len(self.messages)]:
+        # In place, since the user's code may hold on to a list or a message, or have put objects of its own there.
+        if plain(self.messages) != snapshot.messages[: len(self.messages)]:
             self.messages.clear()
         self.messages += snapshot.messages[len(self.messages) :]
+        if plain(list(self.tools)) != snapshot.tools:
+            self.tools[:] = snapshot.tools
         self.index = snapshot.index
-        self.tools = snapshot.tools
         self.answer = snapshot.answer
         self.end_reason = snapshot.end_reason
         self.truncated = snapshot.truncated
@@ -48,10 +50,9 @@ class EpisodeCopy:
         self.played = snapshot.played
 
     def changes(self, *, with_row: bool = False) -> Changes:
-        row = self.row if with_row else None
-        return Changes(
-            row, self.messages, self.tools, self.tool_errors, self.started, self.played, self.doubts.outage()
-        )
+        row = current_request.get().worker.hold_row(self._key, self.row) if with_row else None
+        messages, tools = plain((list(self.messages), list(self.tools)))
+        return Changes(row, messages, tools, self.tool_errors, self.started, self.played, self.doubts.outage())
 
     async def generate(self) -> str:
         with self._clock.paused():
@@ -81,7 +82,7 @@ class EpisodeCopy:
 
 
 class _ToolHolder(Environment):
-    """For the tools of a reward function, which gets its row from the run."""
+    """For the tools of a reward function, which gets the row as they have left it."""
 
 
 def build_toolbox(worker: Worker, key: str, references: Sequence[str]) -> tuple[Environment, list[Tool]]:
@@ -137,7 +138,7 @@ async def _call(
     if name == "run_rollouts":
         return portable_rewards(await method(tuple(episodes)), len(episodes))
     result = await method(episodes[0], *arguments)
-    return result if name in ("respond", "_call_tool") else None
+    return plain(result) if name in ("respond", "_call_tool") else None
 
 
 def _copy_of(worker: Worker, snapshot: Snapshot, limit: Limit) -> EpisodeCopy:

@@ -50,8 +50,8 @@ class Snapshot:
 class Changes:
     """What the user's code, or a method of `Environment` that it calls, may have changed in the copy."""
 
-    row: Row | None
-    """None where only the host reads it."""
+    row: bytes | None
+    """For a `HeldRow`, where a reward function will need one."""
     messages: list[Message]
     tools: list[Tool]
     tool_errors: int
@@ -60,7 +60,6 @@ class Changes:
     doubt: Outage | None
 
     def apply(self, episode: ManagedEpisode) -> None:
-        episode.row = episode.row if self.row is None else self.row
         episode.messages = self.messages
         episode.tools = self.tools
         episode.tool_errors = self.tool_errors

@@ -2,11 +2,15 @@
 
 import asyncio
 import inspect
+from contextlib import suppress
 from typing import Any
 
 from ramet.envs.calling import call
-from ramet.envs.host.wire import Limit, portable_reward, portable_rewards
+from ramet.envs.host.wire import Limit, Portable, plain, portable_reward, portable_rewards
 from ramet.envs.host.worker import Request, Worker
+from ramet.envs.scores import checked
+from ramet.errors import NotScored
+from ramet.records import Score
 
 
 def build_function(worker: Worker, reference: str, expected: str, arguments: dict[str, Any]) -> tuple[Any, None]:
@@ -33,15 +37,28 @@ async def score_answers(request: Request, handle: int, limit: Limit, answers: li
     return portable_rewards(results, count)
 
 
-async def run_agent(request: Request, handle: int, base_url: str, row: Any) -> tuple[Any, Any]:
-    """Its result, and the row, in which it may have left something for the reward function."""
+async def run_agent(request: Request, handle: int, key: int, base_url: str, row: Any) -> tuple[Any, Any, bytes]:
+    """Its result or its error, and the row, in which it may have left something for the reward function."""
     request.announce()
-    # The run limits how many agents play at once.
-    result = await call(request.worker.loaded(handle), base_url, row, threads=asyncio.Semaphore())
-    return str(result) if isinstance(result, str) else portable_reward(result), row
+    try:
+        # The run limits how many agents play at once.
+        result = await call(request.worker.loaded(handle), base_url, row, threads=asyncio.Semaphore())
+        result, error = plain(result) if isinstance(result, str) else portable_reward(result), None
+    except Exception as raised:
+        result, error = None, Portable(raised)
+    return result, error, request.worker.hold_row(key, row)
 
 
-async def call_method(request: Request, handle: int, name: str, *arguments: Any) -> Any:
+async def compare(request: Request, handle: int, conversation: Any, responses: Any, *more: Any) -> Any:
     request.announce()
-    result = getattr(request.worker.loaded(handle), name)(*arguments)
-    return await result if inspect.isawaitable(result) else result
+    result = await request.worker.loaded(handle).compare(conversation, responses, *more)
+    if isinstance(result, tuple) and len(result) == 2:
+        rewards, metrics = result
+        with suppress(NotScored):  # The run says what is wrong with it.
+            return portable_rewards(rewards, len(responses)), checked(Score(0, metrics=metrics or {})).metrics
+    return plain(result)
+
+
+async def close(request: Request, handle: int) -> None:
+    request.announce()
+    await request.worker.loaded(handle).close()

@@ -25,7 +25,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from ramet.envs.host.marks import MARK, MARKS_SIZE, NO_CALL, WAITED
-from ramet.envs.host.wire import Event, Kind, Limit, Order
+from ramet.envs.host.wire import OWN_PYTHONPATH, Event, Kind, Limit, Order
 from ramet.errors import Bystander, NotScored, Outage, Runaway
 from ramet.fleet.process import Command, under_keeper
 from ramet.redaction import hidden, masked
@@ -91,7 +91,7 @@ class HostProcess:
                 under_keeper(Command([sys.executable, "-P", "-m", "ramet.envs.host"], grace_s=0)),
                 stdin=subprocess.PIPE,
                 stdout=theirs.fileno(),
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=_variables(),
                 start_new_session=True,
             )
         self._connection = Connection(os.dup(self._socket.fileno()))
@@ -192,6 +192,13 @@ class HostProcess:
     def _kill(self) -> None:
         assert self._keeper.stdin is not None
         self._keeper.stdin.close()
+
+
+def _variables() -> dict[str, str]:
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    if "PYTHONPATH" in os.environ:
+        variables[OWN_PYTHONPATH] = os.environ["PYTHONPATH"]
+    return variables
 
 
 def _with_grace(seconds: float) -> float:

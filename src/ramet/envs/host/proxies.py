@@ -39,6 +39,7 @@ class Hosted:
             result, error, changes = await send(self.limit, classes.call_with_episodes, *request, answer=answer)
             for episode, changed in zip(episodes, changes, strict=True):
                 changed.apply(managed(episode))
+                self.host.session(episode).row = changed.row
             if error is not None:
                 raise error
         return result
@@ -128,7 +129,7 @@ class HostedEnvironment(Environment):
     async def close(self) -> None:
         hosted = self._hosted
         if "close" in self._overridden:
-            await hosted.host.call_to_close(hosted.limit, functions.call_method, hosted.handle, "close")
+            await hosted.host.call_to_close(hosted.limit, functions.close, hosted.handle)
 
 
 class HostedStrategy:
@@ -138,9 +139,9 @@ class HostedStrategy:
 
     async def compare(self, *arguments: Any) -> Any:
         hosted = self._hosted
-        return await hosted.host.call(hosted.limit, functions.call_method, hosted.handle, "compare", *arguments)
+        return await hosted.host.call(hosted.limit, functions.compare, hosted.handle, *arguments)
 
     async def close(self) -> None:
         hosted = self._hosted
         if self._closes:
-            await hosted.host.call_to_close(hosted.limit, functions.call_method, hosted.handle, "close")
+            await hosted.host.call_to_close(hosted.limit, functions.close, hosted.handle)

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 from ramet.envs.base import Episode, managed
 from ramet.envs.host.process import HostProcess, Loss
+from ramet.envs.host.worker import HeldRow
 from ramet.errors import Runaway
+from ramet.records import Row
 
 SESSION = "code host"
 
@@ -17,10 +19,19 @@ class Session:
         self.key = key
         self.process: HostProcess | None = None
         """The first that may hold state for the episode, be that in a module."""
+        self.row: bytes | None = None
+        """The copy of a row that the host holds."""
 
     @property
     def loss(self) -> Loss | None:
         return self.process.loss if self.process else None
+
+
+def row_to_score(episode: Episode) -> Row | HeldRow:
+    session: Session | None = episode.state.get(SESSION)
+    if session is None or session.row is None:
+        return episode.row
+    return HeldRow(session.key, session.row)
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """What travels between the run and its code host. None of it is of a user's class, which only the host has loaded."""
 
+import io
 import json
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,6 +13,9 @@ from ramet.encoding import dumps
 from ramet.envs.scores import checked, one_each
 from ramet.errors import RETRY_AFTER, NotScored, Relayed, causes, is_outage, own_traceback, retry_after_of, status_of
 from ramet.records import Score
+
+OWN_PYTHONPATH = "RAMET_OWN_PYTHONPATH"
+"""The host starts with the run's whole `sys.path`, and then takes the run's `PYTHONPATH` back from this variable."""
 
 Order: TypeAlias = Literal["call", "cancel", "reply", "forget"]
 """The kinds of message that the run sends."""
@@ -70,6 +74,29 @@ def unpacked(data: bytes) -> Any:
     if error is not None:
         raise error
     return result
+
+
+def plain(value: Any) -> Any:
+    """A copy of built-in types alone. An object of another class becomes what would be saved of it."""
+    data = io.BytesIO()
+    _PlainPickler(data).dump(value)
+    return pickle.loads(data.getvalue())
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Is not called for the built-in types, which therefore cost next to nothing."""
+        if value is _itself:
+            return NotImplemented
+        if isinstance(value, Mapping):
+            return _itself, (dict(value),)
+        if isinstance(value, str):
+            return _itself, (str.__str__(value),)
+        return _itself, (json.loads(dumps(value)),)
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from itertools import count
 from multiprocessing.connection import Connection
 from types import CodeType
@@ -26,9 +27,10 @@ from typing import Any
 from ramet.clock import Clock
 from ramet.envs.host.marks import MarkingLoop, call_number
 from ramet.envs.host.scoring import Scorer
-from ramet.envs.host.wire import Kind, Portable
+from ramet.envs.host.wire import OWN_PYTHONPATH, Kind, Portable, plain
 from ramet.envs.references import Finder, blaming
 from ramet.errors import Outage
+from ramet.records import Row
 from ramet.redaction import hiding
 from ramet.terminal import guard_library_logs
 
@@ -48,6 +50,7 @@ class Worker:
         self.finder = Finder()
         self.scorer = Scorer(self.loop)
         self.episodes: dict[int, Any] = {}
+        self.rows: dict[int, Row] = {}
         self.is_loading = False
         self._missed_beats = self._idle_beats = 0
         self.loop_thread = threading.get_ident()
@@ -81,6 +84,14 @@ class Worker:
         if handle not in self._objects:
             raise Outage("the environment's code failed to load again, after its process had ended")
         return self._objects[handle]
+
+    def hold_row(self, key: int, row: Row) -> bytes:
+        """Keep an episode's row for its reward function, and give the copy that a `HeldRow` needs."""
+        self.rows[key] = row
+        try:
+            return pickle.dumps(row)
+        except Exception:
+            return pickle.dumps(plain(row))
 
     async def ask(self, call: int, question: Any) -> Any:
         number = next(self._question_numbers)
@@ -130,7 +141,9 @@ class Worker:
         elif kind == "cancel" and number in self._tasks:
             self.loop.call_soon(self._tasks[number].cancel)  # Once it has begun, or it would never answer.
         elif kind == "forget":
-            self.episodes.pop(number, None)
+            self.rows.pop(number, None)
+            if number in self.episodes:
+                self.episodes.pop(number).state.clear()
         elif kind == "reply" and number in self._questions and not self._questions[number].done():
             self._questions[number].set_result(payload)
 
@@ -170,6 +183,24 @@ class Request(Clock):
             yield
         finally:
             self.announce()
+
+
+@dataclass(frozen=True, slots=True)
+class HeldRow:
+    """A row in which a tool or an agent may have left anything. The run only passes it on, and never opens it."""
+
+    key: int
+    copy: bytes
+
+    def __reduce__(self) -> tuple[Callable[[int, bytes], Row], tuple[int, bytes]]:
+        return _held_row, (self.key, self.copy)
+
+
+def _held_row(key: int, copy: bytes) -> Row:
+    """The row itself in the host that holds it, and the copy in any other process."""
+    request = current_request.get(None)
+    rows = request.worker.rows if request else {}
+    return rows[key] if key in rows else pickle.loads(copy)
 
 
 async def load(request: Request, handle: int, key: str, reference: str, build: Callable[..., Any], *more: Any) -> Any:
@@ -222,6 +253,9 @@ def main() -> None:
         _, (mark,), _, _ = socket.recv_fds(run, 1, 1)
         worker = Worker(Connection(run.detach()), MarkingLoop(mark))
     os.close(mark)
+    del os.environ["PYTHONPATH"]  # Another Python that the user's code runs would fail on this one's library.
+    if OWN_PYTHONPATH in os.environ:
+        os.environ["PYTHONPATH"] = os.environ.pop(OWN_PYTHONPATH)
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable(all_threads=False)
