@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from ramet.encoding import MAX_NESTING
 from ramet.errors import NotScored
 from ramet.records import Score
 
 LARGEST = 1e15
 """Of a reward. Sums of squares, in float32 too, stay finite below it."""
+_DEEPEST = 32
+"""Of details. Half of what Ramet reads back as JSON, which leaves room for the line around them."""
 
 
 def one_each(results: Any, count: int) -> list[Any]:
@@ -47,8 +48,8 @@ def _check_nesting(value: Any, above: tuple[int, ...]) -> None:
         children = value.values() if isinstance(value, Mapping) else value
     else:
         return
-    if id(value) in above or len(above) > MAX_NESTING // 2:
-        raise NotScored(f"the details contain themselves, or nest more than {MAX_NESTING // 2} deep")
+    if id(value) in above or len(above) > _DEEPEST:
+        raise NotScored(f"the details contain themselves, or nest more than {_DEEPEST} deep")
     for child in children:
         _check_nesting(child, (*above, id(value)))
 

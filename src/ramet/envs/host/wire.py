@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal, TypeAlias
 
-from ramet.encoding import dumps
 from ramet.envs.scores import checked, one_each
 from ramet.errors import RETRY_AFTER, NotScored, Relayed, causes, is_outage, own_traceback, retry_after_of, status_of
 from ramet.records import Score
@@ -92,7 +91,13 @@ class _PlainPickler(pickle.Pickler):
             return _itself, (dict(value),)
         if isinstance(value, str):
             return _itself, (str.__str__(value),)
-        return _itself, (json.loads(dumps(value)),)
+        return _itself, (_as_saved(value),)
+
+
+def _as_saved(value: Any) -> Any:
+    from ramet.encoding import dumps  # Imported late, as most runs never get here, and the host starts sooner.
+
+    return json.loads(dumps(value))
 
 
 def _itself(value: Any) -> Any:
@@ -116,7 +121,7 @@ def portable_reward(result: Any) -> Score | Portable | _Unusable:
         score = checked(result)
     except NotScored as reason:
         return _Unusable(str(reason))
-    return replace(score, details=json.loads(dumps(score.details))) if score.details else score
+    return replace(score, details=_as_saved(score.details)) if score.details else score
 
 
 def portable_rewards(results: Any, count: int) -> list[Any]:

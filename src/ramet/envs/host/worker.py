@@ -6,6 +6,7 @@ knows whom to suspect if this process falls silent or dies.
 
 import asyncio
 import faulthandler
+import gc
 import io
 import logging
 import os
@@ -267,4 +268,5 @@ def main() -> None:
     for name in ("stdout", "stderr"):
         stream = io.BufferedWriter(_Printed(worker, name))
         setattr(sys, name, io.TextIOWrapper(stream, "utf-8", "backslashreplace", line_buffering=True))
+    gc.freeze()  # Exiting need not walk what was imported so far.
     worker.serve()
