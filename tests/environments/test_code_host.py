@@ -5,11 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
 from ramet import ConfigError, RunError
+from support.endpoint import last_text
 from support.engines import script_replies
 from support.project import command, eventually
 from support.rollouts import tool_call
@@ -303,6 +305,40 @@ def test_code_may_keep_and_return_values_that_the_run_could_not_unpickle(project
     assert [line["reward"] for line in run.rollouts()] == [7] * 4 and "own" not in sys.modules
 
 
+def test_a_reply_that_the_environment_stops_waiting_for_is_no_part_of_its_rollout(project, endpoint):
+    def script(request):
+        if last_text(request) == "Slowly":
+            (project.path / "asked").touch()
+            time.sleep(0.5)
+        return last_text(request)
+
+    endpoint.script = script
+    project.ask(endpoint)
+    project.use(
+        """
+        import asyncio, os
+        import ramet
+
+        class custom(ramet.Environment):
+            async def rollout(self, episode):
+                episode.messages[0]["content"] = "Slowly"
+                slow = asyncio.create_task(episode.generate())
+                while not os.path.exists("asked"):
+                    await asyncio.sleep(0.01)
+                slow.cancel()
+                await asyncio.wait([slow])
+                episode.messages[0]["content"] = "Quickly"
+                await episode.generate()
+
+            def score(self, episode):
+                return 1
+    """,
+        "type",
+    )
+    (line,) = project.evaluate("eval.limit=1").rollouts("validation")
+    assert [message["content"] for message in line["messages"]] == ["Quickly"] * 2 and len(line["turns"]) == 1
+
+
 def test_a_rewards_own_processes_inherit_the_environment_of_the_run(project):
     """Another Python would fail on this one's standard library."""
     project.use("""
@@ -446,7 +482,7 @@ def test_on_error_pays_nothing_for_a_call_that_only_waited(faulty, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_ends_a_run_whose_reward_hangs_and_all_its_processes(project, number):
     project.use(f"""
         import re
@@ -466,8 +502,8 @@ def test_a_signal_ends_a_run_whose_reward_hangs_and_all_its_processes(project, n
         finally:
             process.kill()
     assert children and eventually(lambda: not any(map(is_alive, children)))
-    if number == signal.SIGTERM:
-        assert code == 143 and project.run.checkpoints() == ["step_1"]
+    if number != signal.SIGKILL:
+        assert code == 128 + number and project.run.checkpoints() == ["step_1"]
 
 
 def is_alive(process):

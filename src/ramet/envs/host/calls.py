@@ -174,7 +174,7 @@ class CodeHost:
 
 async def _follow(process: HostProcess, events: asyncio.Queue[Event], answer: Answerer | None) -> bytes | Loss:
     """The caller's deadlines are paused until the call runs, and whenever it waits for a thread."""
-    replies: list[asyncio.Task[None]] = []
+    replies: dict[int, asyncio.Task[None]] = {}
     pause, waits = ExitStack(), 1
     pause.enter_context(deadlines_paused())
     try:
@@ -189,13 +189,16 @@ async def _follow(process: HostProcess, events: asyncio.Queue[Event], answer: An
                 pause.enter_context(deadlines_paused())
             elif kind == "ask":
                 assert answer is not None
-                replies.append(asyncio.create_task(_reply(process, answer, *payload)))
+                number, question = payload
+                replies[number] = asyncio.create_task(_reply(process, answer, number, question))
+            elif kind == "withdraw":
+                replies[payload].cancel()
             else:
                 outcome: bytes | Loss = payload
                 return outcome
     finally:
         pause.close()
-        await cancel(replies)
+        await cancel(list(replies.values()))
 
 
 async def _reply(process: HostProcess, answer: Answerer, number: int, question: bytes) -> None:

@@ -18,7 +18,7 @@ OWN_PYTHONPATH = "RAMET_OWN_PYTHONPATH"
 
 Order: TypeAlias = Literal["call", "cancel", "reply", "forget"]
 """The kinds of message that the run sends."""
-Kind: TypeAlias = Literal["running", "waiting", "ask", "done", "lost", "print", "log", "beat"]
+Kind: TypeAlias = Literal["running", "waiting", "ask", "withdraw", "done", "lost", "print", "log", "beat"]
 """Those that it gets."""
 Event: TypeAlias = tuple[Kind, Any]
 

@@ -100,6 +100,9 @@ class Worker:
         try:
             self.send("ask", call, (number, pickle.dumps(question)))
             return pickle.loads(await reply)
+        except asyncio.CancelledError:
+            self.send("withdraw", call, number)  # Or a reply that nobody reads would be trained on.
+            raise
         finally:
             del self._questions[number]
 
