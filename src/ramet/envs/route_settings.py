@@ -21,8 +21,8 @@ class RouteSettings(Settings):
     group_timeout_s: PositiveFloat | None = None
     """The same for a whole group, with its group reward. Null is twice `timeout_s`."""
     on_error: FiniteFloat | Literal["unscored"] | None = None
-    """For an answer on which the reward function raises: its reward, or `unscored` to leave it out. Null also leaves it
-    out, but [stops the run](faults.md#a-reward-that-raises) once that happens to more than 2% of the rollouts."""
+    """For an answer on which the reward raises, hangs or crashes: its reward, or `unscored` to leave it out. Null does
+    too, but [stops the run](faults.md#a-reward-that-raises) once that happens to more than 2% of the rollouts."""
     max_concurrency: PositiveInt | None = None
     """The most episodes that an agent or a server is given at once. Null is 256, or 16 for an agent program. A low
     limit on open files lowers it."""
