@@ -23,7 +23,9 @@ GPU_CHECK = $(AT_HAND) benchmarks/gpu_check.py --device $(DEVICE) --logs "$(LOGS
 demo: .venv/.installed
 	$(BIN)/ramet train quickstart
 
+# Tests start thousands of processes, each of which would compile Ramet anew where bytecode is not written.
 test: .venv/.installed-dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -m "not slow" $(PARALLEL) --dist worksteal
 
 test-slow: peers
