@@ -20,19 +20,24 @@ MASK = "<secret>"
 
 _SHORTEST = 7
 """A shorter value would match too much other text."""
+_OF_NAMES = ("shaping", "data")
+"""The sections whose keys name rules, sets and columns, and hold no credential."""
 _SECRET_KEY = re.compile(
-    r"((api|access|secret|private|subscription|license).?key|token|secret|pass(word|wd|phrase)|credentials?"
-    r"|authorization|cookies?|(^|[_-])(auth|bearer)|(?-i:_KEY|_PASS))$",
+    r"((api|access|secret|private|subscription|license).?keys?|token|secrets?|pass(words?|wd|phrase)|credentials?"
+    r"|authorization|cookies?|(^|[_-])(auth|bearer)|(?-i:_KEY|_PASS))(_?\d+)?$",
     re.I,
 )
+_ANY_KEY = re.compile(r"(^|[_-])(key|pass|pwd)$", re.I)
 _SECRET_PARAMETER = re.compile(r"(^|[_-])(key|sig|signature|code|pwd|pass|appid|sas)$", re.I)
 _PROSE_KEY = re.compile(r"prompt|template|principle|rubric|description|instruction", re.I)
 _WORD = re.compile(r"[^\W\d_]{1,11}|[a-z]{1,7}[_-][a-z]{1,7}")
+_READABLE = re.compile(r"([a-z]{0,14}([A-Z][a-z]{2,14}){0,4}|[A-Z]{1,8})(\d{1,8}[A-Za-z]?)?")
+"""A part of a name such as `bfloat16`, `rewards.py:exact` or `Qwen/Qwen3-0.6B`."""
 _SPECIAL_TOKEN = re.compile(r"[<\[].*[>\]]")
 
 _URL_PASSWORD = re.compile(r"://[^/:@\s\"]*:([^/@\s\"]+)@")
 _BEARER = re.compile(r"\bBearer\s+([\w.~+/=-]{7,})")
-_ISSUED = re.compile(r"\b((?:sk-|hf_|ghp_|github_pat_|nvapi-|xox[bp]-)(?=[\w-]*[A-Z\d])[\w-]{16,})")
+_ISSUED = re.compile(r"\b((?:sk-|hf_|ghp_|github_pat_|nvapi-|xox[bp]-)[\w-]{16,})")
 _PARAMETER = re.compile(r"[?&]([\w.-]+)=([^&#\s'\"<>\\]+)")
 _FLAG = re.compile(r"(?:^|\s)--?([\w-]+)[=\s]+['\"]?([^\s'\"-][^\s'\"]*)")
 _ASSIGNMENT = re.compile(r"(?:^|\s)([A-Z][A-Z\d_]+)=['\"]?([^\s'\"]+)")
@@ -103,17 +108,18 @@ def masked_config(config: Mapping[str, Any]) -> dict[str, Any]:
     named = {
         key: {name: masked_settings(each) for name, each in config[key].items()} for key in _named_sections(config)
     }
-    return {**masked_settings(config), **named, **masked({key: config[key] for key in config.keys() & {"shaping"}})}
+    by_value = {key: masked(config[key]) for key in _OF_NAMES if key in config}
+    return {**masked_settings(config), **named, **by_value}
 
 
 def secrets_in_config(config: Mapping[str, Any]) -> set[str]:
     named = _named_sections(config)
-    others = {key: value for key, value in config.items() if key not in (*named, "shaping")}
+    others = {key: value for key, value in config.items() if key not in (*named, *_OF_NAMES)}
     return secrets_in([others, *(list(config[key].values()) for key in named)])
 
 
 def _named_sections(config: Mapping[str, Any]) -> list[str]:
-    """The name of an environment, a judge or a rule of shaping is no secret's, whatever it ends in."""
+    """The name of an environment or a judge is no secret's, whatever it ends in."""
     return [key for key in ("env", "judges") if isinstance(config.get(key), Mapping)]
 
 
@@ -137,7 +143,9 @@ def masked_settings(value: Any, *, is_below_secret: bool = False) -> Any:
     if not isinstance(value, str):
         return value
     value = _URL_PASSWORD.sub(lambda found: found[0].replace(f":{found[1]}@", f":{MASK}@"), value)
-    return masked(value, [*credentials_in(value), *_in_command(value)])
+    for secret in _longest_first([*credentials_in(value), *_in_command(value)]):
+        value = value.replace(secret, MASK)
+    return masked(value)
 
 
 @lru_cache(maxsize=4096)
@@ -147,8 +155,9 @@ def is_secret(key: object) -> bool:
 
 def looks_generated(value: str) -> bool:
     """Whether a value that no name marks could still be a credential."""
-    is_plain = len(value) < _SHORTEST or _WORD.fullmatch(value) or re.search(r"\s|://|^[\d.e+-]+$", value)
-    return not is_plain and not os.path.lexists(value)
+    if len(value) < _SHORTEST or _WORD.fullmatch(value) or re.search(r"[^!-~]|[{|]|://|^[\d.]+$", value):
+        return False
+    return not all(map(_READABLE.fullmatch, re.split(r"[-_./:,+\[\]]", value))) and not os.path.lexists(value)
 
 
 def secrets_in(values: Any) -> set[str]:
@@ -176,6 +185,9 @@ def _find(value: Any, *, is_below_secret: bool, in_commands: bool) -> Iterator[s
             yield from credentials_in(value)
     elif isinstance(value, Mapping):
         for key, item in value.items():
+            # Such as `serper_key`, where `sort_key` has a value that can be read.
+            if in_commands and isinstance(item, str) and _ANY_KEY.search(str(key)) and looks_generated(item):
+                yield item
             if not _is_prose(key, item):
                 yield from _find(item, is_below_secret=is_below_secret or is_secret(key), in_commands=in_commands)
     elif isinstance(value, list | tuple):
@@ -187,7 +199,8 @@ def _find(value: Any, *, is_below_secret: bool, in_commands: bool) -> Iterator[s
 
 def credentials_in(text: str) -> Iterator[str]:
     """Those in URLs, bearer tokens, and keys whose prefix says who has issued them."""
-    found = [secret for pattern in (_URL_PASSWORD, _BEARER, _ISSUED) for secret in pattern.findall(text)]
+    found = [secret for pattern in (_URL_PASSWORD, _BEARER) for secret in pattern.findall(text)]
+    found += filter(looks_generated, _ISSUED.findall(text))  # A folder may be called `hf_llama3_8b_instruct`.
     found += [value for name, value in _PARAMETER.findall(text) if _is_secret_parameter(name)]
     return (secret for secret in found if _is_maskable(secret))
 
@@ -217,8 +230,14 @@ def _is_maskable(secret: str) -> bool:
 
 
 def _without(text: str, secrets: Iterable[str]) -> str:
+    if len(text) < _SHORTEST:  # Most texts of an export are single tokens.
+        return text
     for secret in secrets:
-        if secret in text:
+        if secret not in text:
+            continue
+        if secret.isdigit():  # Within a longer number, it is chance.
+            text = re.sub(rf"(?<!\d)(?<!\d\.){secret}(?!\d)", MASK, text)
+        else:
             text = text.replace(secret, MASK)
     return text
 

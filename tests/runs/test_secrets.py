@@ -4,6 +4,7 @@ import base64
 import gzip
 import re
 import sys
+from contextlib import suppress
 from random import Random
 
 import pytest
@@ -11,16 +12,17 @@ import yaml
 from typer.testing import CliRunner
 
 import ramet
-from ramet import ConfigError
+from ramet import ConfigError, RunError
 from ramet.cli.commands import app
 from ramet.encoding import dumps, loads
 from ramet.redaction import MASK, hiding, masked, masked_error, masked_json
+from ramet.report.text import one_line
 from support.engines import script_replies
 from support.models import TOOL_TEMPLATE, tiny_module, tiny_tokenizer
 from support.project import read_lines
 
 PLACES = """key auth cookie header variable unnamed default flag joined assigned query password number issued row_key
-row_header row_url in_code environment judge"""
+row_header row_url in_code environment judge listed numbered any_key within"""
 SECRETS = {place: f"Zq{number}x{place.replace('_', '')}9Wv" for number, place in enumerate(PLACES.split())}
 SECRETS |= {"number": "86753091234", "issued": "sk-Zq77issuedByAProvider9Wv"}
 
@@ -60,7 +62,8 @@ def readable(path):
 
 def test_no_output_and_no_prompt_has_a_secret(project, monkeypatch, caplog):
     s = SECRETS
-    for name, place in {"MY_VARIABLE": "variable", "WHATEVER": "unnamed", "GRADER_TOKEN": "environment"}.items():
+    variables = {"MY_VARIABLE": "variable", "WHATEVER": "unnamed", "GRADER_TOKEN": "environment", "PART": "within"}
+    for name, place in variables.items():
         monkeypatch.setenv(name, s[place])
     arguments = {
         "api_key": s["key"],
@@ -72,6 +75,10 @@ def test_no_output_and_no_prompt_has_a_secret(project, monkeypatch, caplog):
         "url": f"https://me:{s['password']}@localhost/v1?alt=json&key={s['query']}",
         "password": s["number"],
         "provider": s["issued"],
+        "api_keys": [s["listed"]],
+        "token_2": s["numbered"],
+        "serper_key": s["any_key"],
+        "hook": "http://localhost/hooks/${oc.env:PART}",
     }
     agent = ["env", f"SERVICE_TOKEN={s['assigned']}", sys.executable, "agent.py", "--api-key", s["flag"]]
     project.write("custom.py", ENVIRONMENT)
@@ -161,6 +168,42 @@ def test_what_only_looks_like_a_secret_stays(project, monkeypatch):
     run = project.train()
     assert yaml.safe_load((run.path / "config.yaml").read_text())["env"]["auth"]["args"] == arguments
     assert all(line["row"] == row and line["messages"][0]["content"] == row["prompt"] for line in run.rollouts())
+
+
+def test_names_from_variables_folders_and_columns_are_no_secrets(project, endpoint, monkeypatch):
+    variables = {"A": "basic_arithmetic", "B": "bfloat16", "C": "Qwen/Qwen3-0.6B", "D": "expectedAnswer"}
+    for name, value in (variables | {"DATABASE_PASSWORD": "1234567"}).items():
+        monkeypatch.setenv(name, value)
+    project.ask(endpoint)
+    project.write("hf_Qwen3_8B_Instruct/mine.py", "def reward(answer, row, **_):\n    return 1")
+    arguments = {f"{name}_key": f"${{oc.env:{name}}}" for name in variables}
+    project.configure(
+        env={"main": {"reward": "hf_Qwen3_8B_Instruct/mine.py:reward", "args": arguments}},
+        data={"train": {"path": "train.jsonl", "columns": {"secret": "word_to_guess"}}},
+    )
+    prompt = f"{' '.join(variables.values())}: is 0.1234567 or 123456789 the word_to_guess?"
+    project.write_rows("train.jsonl", [{"prompt": prompt, "word_to_guess": "pear"}])
+    run = project.evaluate()
+    assert endpoint.requests[0]["messages"][0]["content"] == prompt
+    assert [name for name in ("config.yaml", "setups.jsonl") if MASK in (run.path / name).read_text()] == []
+
+
+@pytest.mark.parametrize("kind", ["pairwise", "genrm_compare"])
+def test_a_judge_is_shown_no_secret(project, endpoint, kind):
+    secret = SECRETS["judge"]
+    project.ask(endpoint)
+    judge = {"type": kind, "model": "m", "base_url": endpoint.url, "max_retries": 0}
+    project.configure(judges={"panel": judge | {"api_key": secret}})
+    project.write_rows("train.jsonl", [dict.fromkeys(("prompt", "principle", "reference_answer"), f"Use {secret}")])
+    with suppress(RunError):  # It gives no verdict.
+        project.evaluate()
+    shown = str([request["messages"] for request in endpoint.requests if request["model"] == "m"])
+    assert MASK in shown and secret not in shown
+
+
+def test_a_secret_is_masked_before_its_line_is_cut_short():
+    with hiding([SECRETS["key"]]):
+        assert one_line(f"{SECRETS['key']} and more", 11) == f"{MASK}..."
 
 
 def test_the_export_of_an_earlier_releases_folder_is_masked(project):

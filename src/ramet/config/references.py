@@ -1,5 +1,6 @@
 """The values of a config that came from environment variables."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +10,12 @@ from ramet.redaction import is_secret, looks_generated, secrets_in
 
 _VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)\s*(,[^${}]*)?\}")
 _OTHER_INTERPOLATION = re.compile(r"\$\{(?!oc\.(env|decode):)")
-_NAMES_A_THING = re.compile(r"(model|name|path|dir|file|folder|train|validation|project|entity|host|address)$", re.I)
+_NAMES_A_SECRET = re.compile(r"(^|_)(KEY|PASS|PAT|PW)$|_PWD$")
+_NAMES_A_THING = re.compile(
+    r"(model|baseline|name|path|dir|file|folder|output|train|validation|reward|type|revision|project|entity|host"
+    r"|address|base_url|user)$",
+    re.I,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,12 +39,13 @@ class Reference:
         """A key with any name may hold one, unless the name says otherwise."""
         if not isinstance(self.value, str):
             return set()
-        variables = [found[1] for found in _VARIABLE.finditer(self.text)]
-        is_whole = _VARIABLE.fullmatch(self.text) is not None
-        is_named = any(_NAMES_A_THING.search(str(name)) for name in (self.name, *variables))
-        if is_whole and (any(map(is_secret, variables)) or (looks_generated(self.value) and not is_named)):
-            return secrets_in({"secret": self.value})
-        return set()
+        found = []
+        for variable, default in _VARIABLE.findall(self.text):
+            value = os.environ.get(variable, default.strip(", '\""))
+            is_named = _NAMES_A_THING.search(variable) or _NAMES_A_THING.search(str(self.name))
+            if is_secret(variable) or _NAMES_A_SECRET.search(variable) or (looks_generated(value) and not is_named):
+                found.append(value)
+        return secrets_in({"secret": found})
 
 
 def references_in(written: Any, resolved: Any, name: object = None) -> Iterator[Reference]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ramet.errors import ConfigError, NotScored
 from ramet.judges.settings import GENRM, PAIRWISE, GroupJudgeSettings
 from ramet.records import Message, Prompt
+from ramet.redaction import masked
 
 LETTERS = ("A", "B")
 
@@ -95,7 +96,7 @@ class Prompter:
             }
             # In one pass, so that a slot's name within a value stays as it is.
             messages = ({"role": "user", "content": _SLOT.sub(lambda slot: slots[slot[1]], self._template)},)
-        return Prompt(messages, max_new_tokens=settings.max_new_tokens, variables=settings.chat_template_kwargs)
+        return Prompt(masked(messages), max_new_tokens=settings.max_new_tokens, variables=settings.chat_template_kwargs)
 
     def _shown(self, text: str) -> str:
         """A space of no width breaks any markup, and leaves it readable."""

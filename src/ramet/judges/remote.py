@@ -13,6 +13,7 @@ from ramet.judges.base import Comparison, Response
 from ramet.judges.settings import GroupJudgeSettings
 from ramet.judges.verdicts import tie_broken
 from ramet.records import Message
+from ramet.redaction import masked
 from ramet.web.client import Client
 
 _KEYS = ("score_1", "score_2", "ranking")
@@ -44,7 +45,7 @@ class RemoteJudge:
             "principle": principle,
             "reference": reference,
         }
-        body = (await self.client.post("/compare", request, attempts=self._attempts)).json()
+        body = (await self.client.post("/compare", masked(request), attempts=self._attempts)).json()
         try:
             rewards, verdicts, metrics = (
                 body["rewards"],

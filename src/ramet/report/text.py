@@ -5,13 +5,14 @@ from statistics import fmean
 from typing import Any
 
 from ramet.records import Metrics
+from ramet.redaction import masked_error
 from ramet.terminal import printable
 
 _BARS = "▁▂▃▄▅▆▇█"
 
 
 def one_line(text: str, width: int) -> str:
-    line = printable(" ".join(text.split()))
+    line = printable(" ".join(masked_error(text).split()))  # A secret that is cut short would no longer be found.
     return line if len(line) <= width else f"{line[: width - 3]}..."
 
 
