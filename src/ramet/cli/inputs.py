@@ -64,7 +64,12 @@ class Inputs:
         """Without the rows that validation has too. One that goes on from a `state` keeps the rows that it had."""
         config, validation = self.config, [table for tables in self.validation.values() for table in tables]
         overlaps = [overlapping_rows(table, validation) for table in self.train]
-        left_out, epochs = state.get("left_out", ()) if state else overlaps, config.grpo.max_num_epochs
+        if state:
+            left_out = state.get("left_out", [])
+        else:
+            leaves_rows = sum(map(len, overlaps)) < sum(map(len, self.train))
+            left_out = overlaps if leaves_rows else []
+        epochs = config.grpo.max_num_epochs
         stream = TaskStream(
             self.train, seed=config.seed, shuffle=config.data.shuffle, max_epochs=epochs, left_out=left_out
         )

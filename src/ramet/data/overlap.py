@@ -12,9 +12,9 @@ _MOST_ROWS_OF_A_PROMPT = 8
 
 
 def overlapping_rows(train: Table, validation: Sequence[Table]) -> list[int]:
-    """Their indices. None are found in a source that is itself named for validation."""
-    others = [table for table in validation if table is not train.held_out]
-    if not others or any(table.checksum == train.checksum for table in others):
+    """Their indices. A source that is itself named for validation is compared only with the other sets."""
+    others = [table for table in validation if table.checksum != train.checksum and _origin(table) != _origin(train)]
+    if not others:
         return []
     prompts, rows = train.prompt_hashes, train.row_hashes
     their_prompts = np.concatenate([table.prompt_hashes for table in others])
@@ -22,11 +22,14 @@ def overlapping_rows(train: Table, validation: Sequence[Table]) -> list[int]:
     by_prompt = np.isin(prompts, their_prompts)
     by_row = by_prompt & np.isin(rows, their_rows)
     common = _common_prompts(np.r_[prompts[by_prompt], their_prompts], np.r_[rows[by_prompt], their_rows])
-    # The last resort is for a few rows that all have one prompt.
-    for found in (by_row | (by_prompt & ~np.isin(prompts, common)), by_row):
-        if not found.all():
-            return np.flatnonzero(found).tolist()
-    return []
+    has_one_prompt = (prompts == prompts[0]).all()
+    found = by_row if has_one_prompt else by_row | (by_prompt & ~np.isin(prompts, common))
+    return np.flatnonzero(found).tolist()
+
+
+def _origin(table: Table) -> tuple[object, ...]:
+    source = table.source
+    return source.path, source.dataset, source.subset, source.split
 
 
 def _common_prompts(prompts: NDArray[np.int64], rows: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -114,7 +114,8 @@ class TaskStream:
 
     def _next(self) -> str:
         # The table that is furthest behind its share: every stretch of the stream then follows the weights.
-        number, cursor = min(enumerate(self._cursors), key=lambda item: (item[1].drawn + 0.5) / item[1].weight)
+        with_rows = [(number, cursor) for number, cursor in enumerate(self._cursors) if cursor.size]
+        number, cursor = min(with_rows, key=lambda item: (item[1].drawn + 0.5) / item[1].weight)
         epoch, index = divmod(cursor.drawn, cursor.size)
         if self._seed is not None:
             if epoch not in cursor.orders:
