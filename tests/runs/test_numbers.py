@@ -68,6 +68,29 @@ def test_the_same_rules_in_another_place_or_with_another_deadline_are_the_same(a
     assert json.loads((run.path / "comparison.json").read_text())["all"]["difference"] == 0
 
 
+def test_a_graders_own_prompt_is_a_rule(asked):
+    asked.use(EXACT.replace("row", "row, **_"))
+    asked.evaluate("run_dir=earlier", "env.main.args.judge_system_prompt=Be kind")
+    with pytest.raises(ConfigError, match=r"as env\.main\.args\.judge_system_prompt changed"):
+        asked.evaluate("eval.baseline=earlier", "env.main.args.judge_system_prompt=Be strict")
+
+
+def test_a_built_in_grader_of_an_earlier_release_counts_only_if_it_paid_alike(project, endpoint):
+    project.ask(endpoint)
+    project.configure(env={"main": {"type": "string_match"}})
+    project.write_rows("train.jsonl", [row | {"expected_answer": "right"} for row in questions(2)])
+    earlier = project.evaluate("run_dir=earlier")
+    (earlier.path / "setups.jsonl").unlink()
+    config = earlier.path / "config.yaml"
+    config.write_text(config.read_text().replace("format_version: 2", "format_version: 1"))
+    assert (project.evaluate("eval.baseline=earlier").path / "comparison.json").exists()
+
+    lines = [line | {"reward": 1.0, "raw_reward": 1.0} for line in earlier.rollouts("validation")]
+    project.write_rows("earlier/rollouts/validation_000000.jsonl", lines)
+    with pytest.raises(ConfigError, match="as the built-in grader of main changed"):
+        project.evaluate("eval.baseline=earlier")
+
+
 def test_an_unfinished_evaluation_is_no_baseline(asked):
     (asked.path / "earlier" / "metrics.jsonl").write_text("")
     with pytest.raises(ConfigError, match="holds no finished validation"):
@@ -130,8 +153,19 @@ def test_rows_held_out_of_one_source_are_left_out_of_another(project):
     )
 
 
-def test_one_file_for_both_is_trained_on(project):
-    assert len(trained_prompts(project.train("data.validation=train.jsonl", WHOLE_EPOCH))) == 12
+@pytest.mark.parametrize(
+    ("data", "count", "warns"),
+    [
+        ("{validation: train.jsonl}", 12, False),
+        ("{validation: {seen: train.jsonl, test: two.jsonl}}", 10, False),
+        ("{train: [two.jsonl, held-out.jsonl], validation: train.jsonl}", 4, False),
+        ("{train: two.jsonl, validation: train.jsonl}", 2, True),
+    ],
+)
+def test_a_source_that_validation_has_all_of(project, data, count, warns):
+    project.write_rows("two.jsonl", [{"prompt": f"Row {number}"} for number in (3, 4)])
+    run = project.train(f"data={data}", WHOLE_EPOCH)
+    assert len(trained_prompts(run)) == count and ("which this run trains on" in run.log()) == warns
 
 
 @pytest.mark.parametrize("count", [4, 12])

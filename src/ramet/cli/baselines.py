@@ -1,44 +1,73 @@
 """Finds an earlier run's rollouts to compare with, and makes sure that they were graded by the same rules."""
 
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
 from ramet.cli.fingerprints import file_fingerprint, judge_key, named_files, setup_of
 from ramet.cli.inputs import Inputs
+from ramet.cli.routes import manager_for
+from ramet.encoding import dumps
+from ramet.envs.builtin.settings import BUILT_IN
 from ramet.envs.gym.settings import RUN_KEYS
 from ramet.errors import ConfigError
+from ramet.evaluation.rescoring import Rescorer
 from ramet.loop.run_folder import RunFolder, step_of
+from ramet.loop.saved_rollouts import read_lines
 from ramet.loop.setups import Setup, setup_at
+from ramet.records import FORMAT_VERSION
 from ramet.redaction import MASK
 
 _WHERE = "|".join([*RUN_KEYS, "ray_head_node_address", "placement_strategy", r"shards\.\d+\.(replicas|actor_.pus)"])
 PLACEMENT = re.compile(rf"env\.nemo_gym\.({_WHERE})(\.\d+)?")
 """The keys that only say where Gym's servers run."""
 
-# How a rollout is played, and how long or where it is graded, may differ. Comparing the former is the point.
+# How long or where a rollout is graded may differ, and so may how it is played. Comparing the latter is the point.
 _NO_RULE = re.compile(
-    r"(timeout_s|max_concurrency|server|device|base_url|api_key|max_total_sequence_length|max_rollout_turns"
-    r"|chat_template_kwargs|use_chat_template|system_prompt)$"
+    r".*[._](timeout_s|max_concurrency|max_connections|num_processes|sandbox|server|device|base_url|api_key)"
+    r"|env\..*\.(max_total_sequence_length|max_rollout_turns|chat_template_kwargs|use_chat_template|system_prompt)"
 )
 
 
-def earlier_rollouts(inputs: Inputs, folder: RunFolder) -> Path:
+async def earlier_rollouts(inputs: Inputs, folder: RunFolder) -> Path:
     """The folder's last validation."""
     rollouts = max(folder.path.glob("rollouts/validation_*.jsonl"), key=step_of, default=None)
     step = step_of(rollouts) if rollouts else None
     finished = {line["step"] for line in folder.read_metrics() if line["split"] == "validation"}
     if rollouts is None or step is None or step not in finished:
         raise ConfigError(f"eval.baseline: the run in {folder.path} holds no finished validation")
-    if not inputs.config.eval.allow_other_rules:
-        changed = list(_other_rules(inputs, _with_fingerprints(setup_at(folder.setups(), step), folder)))
-        if changed:
-            raise ConfigError(
-                f"eval.baseline: {folder.path} was graded by other rules, as {', '.join(changed[:5])} changed since. "
-                "Name its model as the baseline, to grade both alike, or set eval.allow_other_rules"
-            )
+    if inputs.config.eval.allow_other_rules:
+        return rollouts
+    setup = _with_fingerprints(setup_at(folder.setups(), step), folder)
+    changed = list(_other_rules(inputs, setup))
+    if not changed and setup.config["format_version"] < FORMAT_VERSION:
+        changed = await _changed_graders(inputs, rollouts)
+    if changed:
+        raise ConfigError(
+            f"eval.baseline: {folder.path} was graded by other rules, as {', '.join(changed[:5])} changed since. "
+            "Name its model as the baseline, to grade both alike, or set eval.allow_other_rules"
+        )
     return rollouts
+
+
+async def _changed_graders(inputs: Inputs, rollouts: Path) -> list[str]:
+    """The built-in ones that pay otherwise than an earlier release did. A judge need not agree even with itself."""
+    named = inputs.config.env.named
+    tried = {name for name, each in named.items() if each.type in BUILT_IN and not each.args.get("judge")}
+    lines = [line for _, _, line in read_lines(rollouts) if line["env"] in tried and line["raw_reward"] is not None]
+    if inputs.config.judges or not lines:
+        return []
+    async with AsyncExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (scratch / "before").write_bytes(b"\n".join(map(dumps, lines)))
+        rescorer = Rescorer(manager_for(inputs, stack, None), inputs.names, inputs.tables)
+        await rescorer.run(scratch / "before", scratch / "now")
+        pairs = zip(lines, (line for _, _, line in read_lines(scratch / "now")), strict=True)
+        names = {old["env"] for old, new in pairs if new["raw_reward"] not in (None, old["raw_reward"])}
+    return [f"the built-in grader of {name}" for name in sorted(names)]
 
 
 def _with_fingerprints(setup: Setup, folder: RunFolder) -> Setup:
@@ -59,7 +88,7 @@ def _other_rules(inputs: Inputs, before: Setup) -> Iterator[str]:
             for name in sorted(old.keys() | own.keys()):
                 is_one_side = name not in old or name not in new
                 # An environment that only one of them has is left unpaired.
-                if not _NO_RULE.search(name) and not (key == "env" and is_one_side):
+                if not _NO_RULE.fullmatch(f"{key}.{name}") and not (key == "env" and is_one_side):
                     yield from differences(f"{key}.{name}", old.get(name), new.get(name), own.get(name))
             return
         is_comparable = not PLACEMENT.fullmatch(key) and MASK not in f"{old}{new}"

@@ -1,4 +1,4 @@
-"""Builds the parts of an evaluation, or of a rescoring, and runs them."""
+"""Builds the parts of an evaluation, and runs them."""
 
 import gc
 import json
@@ -78,7 +78,7 @@ async def _baseline(run: Run, plan: Plan, baseline: str) -> Path:
     if earlier.path == run.folder.path:
         raise ConfigError("eval.baseline: is this evaluation's own run_dir")
     if (earlier.path / "rollouts").is_dir() and earlier.saved_config():
-        return earlier_rollouts(run.inputs, earlier)
+        return await earlier_rollouts(run.inputs, earlier)
     if "/" in baseline and earlier.path.parent.is_dir() and not earlier.path.exists():
         raise ConfigError(f"eval.baseline: there is no folder {baseline}")
     if run.inputs.config.policy.generation.vllm_cfg.urls:

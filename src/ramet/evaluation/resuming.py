@@ -5,9 +5,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ramet.encoding import dumps, loads
+from ramet.encoding import loads
 from ramet.loop.saved_rollouts import completion_of, read_lines, saved_row
 from ramet.records import PromptGroupRecord, Task
+from ramet.redaction import masked
 
 
 class FinishedGroups:
@@ -36,7 +37,7 @@ class FinishedGroups:
 
     def record(self, task: Task) -> PromptGroupRecord | None:
         lines = [line_at(self._file, offset) for offset in self._offsets.get(task.group_id, ())]
-        if not lines or [lines[0]["row"], lines[0]["opponent"]] != loads(dumps([saved_row(task.row), task.opponent])):
+        if not lines or (lines[0].get("row"), lines[0]["opponent"]) != (saved_row(task.row), masked(task.opponent)):
             return None
         figures = {name: value for name, value in lines[0]["group_metrics"].items() if value is not None}
         return PromptGroupRecord(task, tuple(map(completion_of, lines)), figures=figures)
