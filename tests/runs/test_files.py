@@ -33,12 +33,15 @@ def invoke(*arguments):
 
 def test_a_run_folders_config_means_that_folder(project):
     run = project.train("checkpointing={save_period: 1, keep_top_k: 1}")
+    project.write("run/wandb/id", "the original's")
     before, fork = contents(run.path), Run(shutil.copytree(run.path, project.path / "fork"))
     ramet.train(fork.path / "config.yaml", ["grpo.max_num_steps=3"], quiet=True)
+    assert not (fork.path / "wandb/id").exists()
     assert contents(run.path) == before and fork.column("step") == [1, 2, 3] and fork.checkpoints() == ["step_3"]
 
     saved = yaml.safe_load((run.path / "config.yaml").read_text()) | {"run_dir": "../elsewhere"}
     copy = project.write("mine/config.yaml", yaml.safe_dump(saved))
+    project.write("mine/checkpoints/notes.txt", "A folder of this name makes no run folder.")
     assert ramet.train(copy, quiet=True).run_dir == project.path / "elsewhere"
 
 
@@ -63,6 +66,11 @@ def test_a_resume_keeps_which_steps_had_which_settings(project):
     shutil.rmtree(project.run.path / "checkpoints/step_3")
     project.train(EVERY_STEP, "grpo.max_num_steps=3", "policy.optimizer.lr=0.25")
     assert rates() == [(0, 0.001), (3, 0.25)] and project.run.column("lr") == [0.001, 0.001, 0.25]
+
+
+def test_a_run_whose_setups_are_lost_is_still_a_run(project):
+    (project.train().path / "setups.jsonl").write_text("")
+    assert ramet.export(project.run.path, "model") == 2
 
 
 def test_an_output_is_replaced_only_when_asked_to_and_only_by_a_whole_one(project):

@@ -36,6 +36,16 @@ def restored_stream(inputs: Inputs, folder: RunFolder, checkpoint: Checkpoint) -
     return inputs.stream(checkpoint.state["data"])
 
 
+def part_from_the_original(folder: RunFolder) -> None:
+    """A copy of a run gets a W&B run of its own, or its steps would go into the original's."""
+    ours = folder.path / "wandb" / "id"
+    saved = folder.saved_config()
+    if saved and ours.exists():
+        theirs = Path(saved["run_dir"], "wandb", "id")
+        if theirs.exists() and not theirs.samefile(ours) and theirs.read_text() == ours.read_text():
+            ours.unlink()
+
+
 def _check_start(inputs: Inputs, before: Setup, now: Setup) -> None:
     config, old_name = inputs.config, before.config["policy"]["model_name"]
     old, new = before.fingerprints.get(MODEL), now.fingerprints.get(MODEL)

@@ -9,7 +9,7 @@ from ramet.cli.hosting import host
 from ramet.cli.learning import check_launch
 from ramet.cli.local_model import TrainableModel, load_trainable_model
 from ramet.cli.reporting import follow_metrics
-from ramet.cli.resuming import restored_stream
+from ramet.cli.resuming import part_from_the_original, restored_stream
 from ramet.cli.routes import is_ordered, manager_for, validation_plan
 from ramet.cli.run import Run
 from ramet.config.saved import as_runnable
@@ -49,6 +49,7 @@ async def train(run: Run) -> RunResult:
         run.folder.start(as_runnable(config), setup)
     else:
         trainer.restore(resumed.state)
+        part_from_the_original(run.folder)
         run.folder.rewind(resumed.step, resumed.state["record_sizes"])
         if has_steps_left:
             run.folder.describe(as_runnable(config), continued(run.folder.setups() or [setup], resumed.step, setup))

@@ -49,10 +49,9 @@ def _file(path: Path, children: tuple[Path, ...], combine: Merge) -> dict[str, A
         raise ConfigError(f"defaults go in a circle: {' -> '.join(map(str, (*children, path)))}")
     where = f"{path} (in the defaults of {children[-1]})" if children else str(path)
     values = read_mapping(path, where, decimal=True)
+    # A run folder's config means that folder, also once it is copied or moved.
     if path.name == "config.yaml" and "format_version" in values and has_records(path.parent):
-        values["run_dir"] = str(
-            path.parent
-        )  # A run folder's config means that folder, also once it is copied or moved.
+        values["run_dir"] = str(path.parent)
     return _inherit(_anchor(values, path.parent), path.parent, (*children, path), combine)
 
 

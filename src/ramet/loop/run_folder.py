@@ -191,9 +191,10 @@ class RunFolder:
         if self._sizes is None:
             self._sizes = {path: path.stat().st_size for path in sorted(newest.parent.glob("*_*.jsonl"), key=step_of)}
         self._sizes[newest] = newest.stat().st_size
-        while sum(self._sizes.values()) > self._rollouts_limit and step_of(oldest := next(iter(self._sizes))) < step_of(
-            newest
-        ):
+        while sum(self._sizes.values()) > self._rollouts_limit:
+            oldest = next(iter(self._sizes))
+            if step_of(oldest) >= step_of(newest):
+                return
             if not self._rotating:
                 logger.info("The saved rollouts have reached max_saved_rollouts_gib, so the oldest are being deleted.")
             self._rotating = True
@@ -211,7 +212,7 @@ def _size(path: Path) -> int:
 
 def has_records(folder: Path) -> bool:
     """Whether a run has been there, and not only a copy of its config."""
-    return any((folder / name).exists() for name in (*_LOGS, SETUPS, "checkpoints", "logs/ramet.log"))
+    return any(any(folder.glob(name)) for name in (*_LOGS, SETUPS, "checkpoints/step_*/state.json", "logs/ramet.log"))
 
 
 def _append(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:

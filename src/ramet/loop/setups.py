@@ -24,7 +24,7 @@ class Setup:
 
 def read_setups(folder: Path, config: dict[str, Any]) -> list[Setup]:
     """A folder of format version 1 has only its `config`, and the fingerprints of its checkpoints."""
-    if (folder / SETUPS).exists():
+    if (folder / SETUPS).exists() and (folder / SETUPS).stat().st_size:
         return [Setup(**line) for _, _, line in read_lines(folder / SETUPS)]
     states = sorted(folder.glob("checkpoints/step_*/state.json"), key=lambda path: (len(str(path)), path))
     for state in reversed(states):
