@@ -7,6 +7,7 @@ import stat
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,8 @@ from typing import Any, TypeVar
 from ramet.errors import Terminated
 
 T = TypeVar("T")
+
+_TERMINATING = signal.SIGTERM, signal.SIGHUP
 
 
 def run_async(run: Coroutine[Any, Any, T]) -> T:
@@ -32,7 +35,7 @@ async def until_terminated(run: Coroutine[Any, Any, T]) -> T:
     if threading.current_thread() is not threading.main_thread():
         return await run
     loop, task, received = asyncio.get_running_loop(), asyncio.current_task(), list[int]()
-    handled = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    handled = [number for number in _TERMINATING if signal.getsignal(number) == signal.SIG_DFL]
 
     def terminate(number: int) -> None:
         if number == signal.SIGHUP:
@@ -43,6 +46,7 @@ async def until_terminated(run: Coroutine[Any, Any, T]) -> T:
 
     for number in handled:
         loop.add_signal_handler(number, terminate, number)
+    _spare_forks()
     try:
         return await run
     except asyncio.CancelledError:
@@ -52,6 +56,18 @@ async def until_terminated(run: Coroutine[Any, Any, T]) -> T:
     finally:
         for number in handled:
             loop.remove_signal_handler(number)
+
+
+@cache
+def _spare_forks() -> None:
+    """A fork would pass its own signals on to this process's event loop, as when `multiprocessing` ends a pool."""
+
+    def reset() -> None:
+        if signal.set_wakeup_fd(-1) != -1:
+            for number in _TERMINATING:
+                signal.signal(number, signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=reset)
 
 
 def _leave_terminal() -> None:

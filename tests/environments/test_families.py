@@ -77,7 +77,7 @@ def test_a_reward_function_that_runs_away_is_killed(project):
     project.use(
         "def custom(answer, row, base):\n  return base**base**base**base if row['id'] == 1 else hash(answer) % 9"
     )
-    run = project.train("env.main={grader_timeout_s: 0.3, args: {base: 9}}", "data.shuffle=false")
+    run = project.train("env.main={grader_timeout_s: 0.3, on_error: unscored, args: {base: 9}}", "data.shuffle=false")
     assert [outcome == "failed" for outcome in run.outcomes()] == [False, True, False, False, False, False]
     assert "killed at its deadline of 0.3 s" in run.ledger()[1]["reason"] and not psutil.Process().children()
 

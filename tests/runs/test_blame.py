@@ -340,3 +340,12 @@ def test_a_call_that_never_returns_does_not_keep_the_command_from_exiting(projec
     arguments = command("eval", project.config, "rollout_failure.max_infra_attempts_per_prompt=1")
     result = subprocess.run(arguments, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0 and "1 of 12 rollouts not scored" in result.stdout + result.stderr
+
+
+def test_on_error_does_not_pay_for_an_outage_in_a_worker_process(project):
+    project.use("def custom(answer, row):\n    if row['id'] == 0:\n        raise ConnectionError\n    return 1\n")
+    run = project.evaluate("env.main={grader_timeout_s: 20, on_error: -5}", "eval.limit=3")
+    assert {(line["reward"], line["fault"]) for line in run.rollouts("validation")} == {
+        (None, "infrastructure"),
+        (1, None),
+    }

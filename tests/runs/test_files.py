@@ -1,5 +1,6 @@
 """No ordinary command destroys a file, or leaves half of one."""
 
+import asyncio
 import os
 import pty
 import resource
@@ -7,6 +8,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import time
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -18,6 +20,7 @@ from typer.testing import CliRunner
 import ramet
 from ramet import ConfigError
 from ramet.cli.commands import app
+from ramet.loops import until_terminated
 from support.project import Run, command, eventually, read_lines
 
 EVERY_STEP = "checkpointing={save_period: 1, keep_top_k: null}"
@@ -293,3 +296,20 @@ def test_a_large_row_is_saved_once_for_its_group(project):
         project.rescore(project.write_rows("some.jsonl", read_lines(path)[1:]))
     evaluation = project.evaluate("run_dir=eval", "eval.num_repeats=2")
     assert project.evaluate("run_dir=again", f"eval.baseline={evaluation.path}").metrics("validation")
+
+
+def test_a_signal_to_a_fork_does_not_stop_the_run():
+    async def end_a_fork():
+        reading, writing = os.pipe()
+        if not (pid := os.fork()):
+            os.write(writing, b".")
+            time.sleep(2)
+            os._exit(0)
+        os.read(reading, 1)
+        os.kill(pid, signal.SIGTERM)
+        await asyncio.sleep(0.1)
+        for descriptor in (reading, writing):
+            os.close(descriptor)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    assert asyncio.run(until_terminated(end_a_fork())) == -signal.SIGTERM

@@ -229,3 +229,24 @@ def test_any_secret_is_masked_in_any_json_which_stays_json(seed):
         assert found == masked(value) == {f"k{MASK}": [f"a{MASK}b", {"n": 12345678.5}], "other": value["other"]}
         assert masked_error(repr(secret))[1:-1] == MASK
     assert masked(value) is value
+
+
+def test_a_variable_that_reads_like_words_is_not_recorded_and_its_change_is_noticed(project, monkeypatch):
+    monkeypatch.setenv("SETTING", "correct-horse-battery")
+    project.use("def custom(answer, row, extra):\n    return len(extra)")
+    from_variable = "env.main.args.extra=${oc.env:SETTING}"
+    run = project.evaluate(from_variable)
+    assert run.column("reward", "validation") == [21]
+    assert not [path for path in run.path.rglob("*") if path.is_file() and "horse" in readable(path)]
+    monkeypatch.setenv("SETTING", "another-horse-battery")
+    with pytest.raises(ConfigError, match=r"env\.main\.args\.extra changed"):
+        project.evaluate(from_variable, "run_dir=later", "eval.baseline=run")
+
+
+def test_an_assistants_message_that_the_model_did_not_write_is_masked(project, endpoint, monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", secret := "Zq1inAHistory9Wv")
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": secret}]
+    project.write_rows("train.jsonl", [{"messages": [*messages, messages[0]]}])
+    project.ask(endpoint)
+    project.evaluate()
+    assert endpoint.requests[0]["messages"][1]["content"] == MASK

@@ -91,7 +91,8 @@ def _other_rules(inputs: Inputs, before: Setup) -> Iterator[str]:
                 if not _NO_RULE.fullmatch(f"{key}.{name}") and not (key == "env" and is_one_side):
                     yield from differences(f"{key}.{name}", old.get(name), new.get(name), own.get(name))
             return
-        is_comparable = not PLACEMENT.fullmatch(key) and MASK not in f"{old}{new}"
+        is_hidden = MASK in f"{old}{new}" or ("${oc.env:" in str(old)) != ("${oc.env:" in str(new))
+        is_comparable = not PLACEMENT.fullmatch(key) and not is_hidden
         if is_comparable and _by_content(old, before) != _by_content(new, now):
             yield key
 

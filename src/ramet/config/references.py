@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,16 @@ class Reference:
     def without_default(self) -> str:
         """For a secret, whose default may be one too."""
         return _VARIABLE.sub(r"${oc.env:\1}", self.text)
+
+    @property
+    def may_be_private(self) -> bool:
+        is_text = isinstance(self.value, str) and len(self.value) > 6
+        return is_text and not _NAMES_A_THING.search(str(self.name)) and not os.path.lexists(self.value)
+
+    @property
+    def description(self) -> str:
+        """Its checksum shows a change, and is too short to give the value away."""
+        return f"{self.without_default} (checksum {zlib.crc32(self.value.encode(errors='replace')) & 0xFFFF:04x})"
 
     def gave(self, name: object, value: Any) -> bool:
         """By value, as shorthands and other interpolations move it about. A short value counts only under its key."""

@@ -19,8 +19,8 @@ from ramet.envs.remote import RemoteEnvironment
 from ramet.envs.services import DEFAULT_CONCURRENCY
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.user_code import UserCode
-from ramet.errors import ConfigError, Outage, Runaway
-from ramet.fleet.workers import TimedOut, Workers
+from ramet.errors import ConfigError, Runaway
+from ramet.fleet.workers import Died, TimedOut, Workers
 from ramet.web.client import within_file_limit
 
 _PROGRAMS_AT_ONCE = 16
@@ -102,7 +102,7 @@ async def _score_in(workers: Workers, arguments: dict[str, Any], answer: Any, ro
     """A worker runs one call at a time, so that call is to blame for its end."""
     try:
         return await workers(answer, row, **arguments)
-    except (TimedOut, Outage) as error:
+    except (TimedOut, Died) as error:
         raise Runaway(str(error)) from error
 
 

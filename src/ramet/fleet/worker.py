@@ -39,13 +39,10 @@ def main(reference: str, timeout_s: float) -> None:
 def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bytes:
     try:
         result = function(*arguments, **keywords)
-        return pickle.dumps((True, asyncio.run(result) if inspect.iscoroutine(result) else result))
+        return pickle.dumps((asyncio.run(result) if inspect.iscoroutine(result) else result, None))
     except (Exception, SystemExit) as error:
-        return pickle.dumps((False, (f"{type(error).__name__}: {error}", _traceback(error))))
-
-
-def _traceback(error: BaseException) -> str:
-    return str(importlib.import_module("ramet.errors").own_traceback(error))
+        errors = importlib.import_module("ramet.errors")
+        return pickle.dumps((None, (errors.is_outage(error), errors.describe(error), errors.own_traceback(error))))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,10 @@ class TimedOut(NotScored):
     pass
 
 
+class Died(Outage):
+    pass
+
+
 class Workers:
     """Each calls `function`, which is `module:name` or `file.py:name`. They start as they are needed."""
 
@@ -35,25 +39,26 @@ class Workers:
         self._idle: list[asyncio.subprocess.Process] = []
 
     async def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        """Raises `TimedOut` at the deadline, `RewardRaised` if the function raises, `Outage` if its worker dies."""
+        """Raises `TimedOut` at the deadline, `Died` if its worker does, and else `Outage` or `RewardRaised`."""
         async with self._slots:
             self._idle = [worker for worker in self._idle if worker.returncode is None]
             worker = self._idle.pop() if self._idle else await self._spawn()
             try:
                 async with asyncio.timeout(_LOADING_TIMEOUT_S + self._timeout_s):
-                    succeeded, result = await _exchange(worker, (arguments, keywords))
+                    result, failure = await _exchange(worker, (arguments, keywords))
             except (asyncio.IncompleteReadError, ConnectionError, TimeoutError) as error:
                 code = await _end(worker, wait_s=1)
                 if code == -signal.SIGALRM or isinstance(error, TimeoutError):
                     raise TimedOut(f"{self._function} was killed at its deadline of {self._timeout_s:g} s") from error
-                raise Outage(f"the process that ran {self._function} died with code {code}") from error
+                raise Died(f"the process that ran {self._function} died with code {code}") from error
             except BaseException:
                 await _end(worker)
                 raise
             self._idle.append(worker)
-        if not succeeded:
-            raise RewardRaised(*result)
-        return result
+        if failure is None:
+            return result
+        is_outage, message, traceback = failure
+        raise Outage(message) if is_outage else RewardRaised(message, traceback)
 
     async def close(self) -> None:
         idle, self._idle = self._idle, []

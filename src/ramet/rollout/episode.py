@@ -21,7 +21,7 @@ from ramet.envs.calling import finding_runaways
 from ramet.envs.tool_faults import Doubts
 from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, Runaway, RunError
 from ramet.judges.attached import Judge
-from ramet.records import TRUNCATING, Completion, EndReason, Prompt, Reply, Sampling, Score, Task, final_text
+from ramet.records import TRUNCATING, Completion, EndReason, Message, Prompt, Reply, Sampling, Score, Task, final_text
 from ramet.redaction import hiding, masked, masked_error, secrets_in_row
 from ramet.rollout.replay import Replay
 from ramet.seeds import seed_of
@@ -271,7 +271,8 @@ class RecordedEpisode:
             seed = seed_of(group.seed, group.task.group_id, self.index, len(self.replies))
             try:
                 with group.clock.paused(), self._clock.paused():
-                    reply = await self._dialogue.reply(_without_secrets(prompt, group.task), group.sampling, seed)
+                    shown = _without_secrets(prompt, self.replies, group.task.env)
+                    reply = await self._dialogue.reply(shown, group.sampling, seed)
             except (OutOfContext, BadInput) as error:
                 self.obstacle = str(error)
                 if isinstance(error, OutOfContext):
@@ -290,13 +291,18 @@ class RecordedEpisode:
             return reply
 
 
-def _without_secrets(prompt: Prompt, task: Task) -> Prompt:
+def _without_secrets(prompt: Prompt, replies: Sequence[Reply], environment: str) -> Prompt:
     """What the model has said itself stays, as its sampled tokens do."""
-    messages = tuple(each if each.get("role") == "assistant" else masked(each) for each in prompt.messages)
+    said = [reply.message["content"] or "" for reply in replies]
+
+    def is_own(message: Message) -> bool:
+        return message.get("role") == "assistant" and (message.get("content") or "") in said
+
+    messages = tuple(each if is_own(each) else masked(each) for each in prompt.messages)
     raw = masked(prompt.raw) if isinstance(prompt.raw, str) else prompt.raw
     changed = replace(prompt, messages=messages, tools=masked(prompt.tools), raw=raw)
     if changed != prompt:
-        _say_that_a_prompt_was_masked(task.env)
+        _say_that_a_prompt_was_masked(environment)
     return changed
 
 

@@ -9,6 +9,7 @@ from ramet.envs.base import Episode
 from ramet.envs.builtin.settings import JudgeSettings
 from ramet.errors import EpisodeOver, NotScored, RunError
 from ramet.records import Prompt, Sampling
+from ramet.redaction import masked
 from ramet.web.client import Client
 
 _ATTEMPTS = 2
@@ -59,7 +60,8 @@ class Judge:
     async def _ask(self, **texts: str) -> bool:
         # A judge that quotes an answer must not thereby pass a verdict.
         values = {
-            name: json.dumps(self._labels.sub(_defused, text), ensure_ascii=False) for name, text in texts.items()
+            name: json.dumps(self._labels.sub(_defused, masked(text)), ensure_ascii=False)
+            for name, text in texts.items()
         }
         values |= {"equal": self._equal, "not_equal": self._not_equal}
         text = re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), self._template)
