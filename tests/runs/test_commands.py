@@ -37,7 +37,8 @@ def test_train_export_and_eval(project, monkeypatch):
     assert "before:" in trained.stdout and "after:" in trained.stdout
     assert trained.stdout.endswith(f"The model is saved in {project.run.path}/checkpoints/step_2/model\n")
 
-    assert run_command("export", "run", "--output", "model").stdout == "Wrote step 2 to model in float32.\n"
+    wrote, reason = run_command("export", "run", "--output", "model").stdout.splitlines()
+    assert wrote == "Wrote step 2 to model in float32." and reason.startswith("It has the best val:reward")
     evaluated = run_command("eval", project.config, *VALIDATED, "run_dir=evaluation", "policy.model_name=model")
     assert f"reward {project.run.column('reward', 'validation')[-1]:.3f}" in evaluated.stdout
 

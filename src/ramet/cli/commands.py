@@ -132,7 +132,7 @@ def export(
 
     with _exit_codes():
         chosen = exporting.export(run_dir.expanduser(), output.expanduser(), checkpoint, precision, adapter=adapter)
-    print(f"Wrote step {chosen.step} to {output} in {precision}. {chosen.reason}".strip())
+    print(f"Wrote step {chosen.step} to {output} in {precision}.\n{chosen.reason}".strip())
 
 
 @app.command()
