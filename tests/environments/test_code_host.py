@@ -511,3 +511,25 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_rows_are_checked_in_batches_and_refused_by_their_own_lines(project):
+    project.use(
+        """
+        import ramet
+
+        class Custom(ramet.Environment):
+            def check_row(self, row):
+                assert row["id"] not in (3, 40, 69), row["id"]
+
+            def score(self, episode):
+                return 1
+        """,
+        "type",
+        "Custom",
+    )
+    project.write_rows("train.jsonl", [{"prompt": "Hi" if index != 35 else [], "id": index} for index in range(70)])
+    with pytest.raises(ConfigError) as refusal:
+        project.train()
+    lines = [problem.partition(", line ")[2].partition(":")[0] for problem in refusal.value.problems]
+    assert lines == ["4", "36", "41", "70"]

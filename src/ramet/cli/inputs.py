@@ -1,6 +1,7 @@
 """Everything about a run that can be checked without a model: config, environments and data."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,7 @@ from ramet.envs.base import Environment
 from ramet.envs.gym.family import GymFamily
 from ramet.envs.route_settings import RouteSettings
 from ramet.envs.shards.cluster import Cluster
-from ramet.errors import BadInput, complaint
+from ramet.errors import complaint
 from ramet.fleet.launcher import Fleet
 from ramet.judges.base import ComparisonStrategy
 from ramet.records import Row
@@ -98,18 +99,22 @@ class Inputs:
     def row_checker(self, name: str) -> Environment:
         return self.local_graders.get(name) or self.environments[name]
 
-    def check_row(self, source: SourceSettings, name: str, row: Row) -> None:
+    def problems_of(self, source: SourceSettings, name: str, rows: Sequence[Row]) -> list[str | None]:
+        """What is wrong with each of these rows of an environment."""
         is_agent = name in self.config.env.named and self.config.env.named[name].agent
         if source.system_prompt is not None and is_agent:
-            raise BadInput(f"the source's system_prompt has no effect on {name}, whose agent gets only the row")
+            return [f"the source's system_prompt has no effect on {name}, whose agent gets only the row"] * len(rows)
         if source.prompt_file and (is_agent or name.partition("/")[0] in self.vf):
-            raise BadInput(f"the source's prompt_file has no effect on {name}, which makes its prompts from the row")
+            problem = f"the source's prompt_file has no effect on {name}, which makes its prompts from the row"
+            return [problem] * len(rows)
+        found = self.row_checker(name)._problems_of(rows) if name in self.environments else [None] * len(rows)
+        problems = [problem or self._profile_problem(name, row) for problem, row in zip(found, rows, strict=True)]
+        return [problem and f"for {name}, {problem}" for problem in problems]
+
+    def _profile_problem(self, name: str, row: Row) -> str | None:
         try:
-            if name in self.environments:
-                checker = self.row_checker(name)
-                checker.check_row(row)
-                checker._check_gold(row)
             if self._lengths is not None:
                 self._lengths.profile(name, row)
         except Exception as error:
-            raise BadInput(f"for {name}, {complaint(error)}") from error
+            return complaint(error)
+        return None

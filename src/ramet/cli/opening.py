@@ -64,7 +64,7 @@ async def open_inputs(source: ConfigSource, overrides: Iterable[str], mode: Mode
         for given in sources if _Problems(found).sound(key) else ():
             with problems.collected():
                 for each, repeats in _expanded(given, inputs, "train" if key == "data.train" else "eval"):
-                    opened.append(Table(each, inputs.names, partial(inputs.check_row, each), repeats))
+                    opened.append(Table(each, inputs.names, partial(inputs.problems_of, each), repeats))
                     stack.callback(opened[-1].close)
         return opened
 

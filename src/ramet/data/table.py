@@ -26,6 +26,7 @@ from ramet.errors import BadInput, ConfigError
 from ramet.records import Prompt, Row, Task
 
 _SHOWN_PROBLEMS = 5
+_CHECKED_AT_ONCE = 32
 
 
 class Table:
@@ -33,7 +34,7 @@ class Table:
 
     Every row is checked up front, so that none can stop a run hours in, and is copied to an unnamed temporary file, so
     that a source that changes meanwhile does not change the run. Raises `ConfigError` with the bad rows' places.
-    `names` leads from each name that a row may use to its environment, which `check` asks about the row.
+    `names` leads from each name that a row may use to its environment, which `check` asks what is wrong with rows.
 
     The rows that the source holds out are in the table `held_out` instead, which is closed with this one.
     """
@@ -42,7 +43,7 @@ class Table:
         self,
         source: SourceSettings,
         names: Mapping[str, str],
-        check: Callable[[str, Row], None] | None = None,
+        check: Callable[[str, Sequence[Row]], Sequence[str | None]] | None = None,
         repeats: int = 1,
     ) -> None:
         self.source = source
@@ -53,6 +54,8 @@ class Table:
         self._first_prefill: str | None = None
         self._names = names
         self._check = check
+        self._unchecked: list[tuple[str, str, Row]] = []
+        """The place, the environment and the row."""
         self._repeats = repeats
         self._template: Template | None = None
         self._template_fields: list[str] | None = None
@@ -171,11 +174,27 @@ class Table:
                     try:
                         self._append(row, holdout, place, columnar=unit == "row")
                     except BadInput as problem:
+                        yield from self._checked()
                         yield f"{place}: {problem}"
                     except RecursionError:
+                        yield from self._checked()
                         yield f"{place}: its values are nested too deeply"
+                    if len(self._unchecked) >= _CHECKED_AT_ONCE:
+                        yield from self._checked()
             except BadInput as problem:
                 yield f"{file}: {problem}"
+            yield from self._checked()
+
+    def _checked(self) -> list[str]:
+        """The problems that their environments find with the latest rows, in the rows' order."""
+        batch, self._unchecked = self._unchecked, []
+        if self._check is None:
+            return []
+        problems: dict[int, str | None] = {}
+        for name in dict.fromkeys(environment for _, environment, _ in batch):
+            own = {index: row for index, (_, environment, row) in enumerate(batch) if environment == name}
+            problems.update(zip(own, self._check(name, list(own.values())), strict=True))
+        return [f"{place}: {problems[index]}" for index, (place, _, _) in enumerate(batch) if problems[index]]
 
     def _hold_out(self, holdout: Holdout) -> None:
         other = copy.copy(self)
@@ -203,8 +222,7 @@ class Table:
             self._first_prefill = place
         for text in self._bare_texts(self._for_prompt(row), prompt):
             self.opening_tags.add(environment, text, place)
-        if self._check is not None:
-            self._check(environment, row)
+        self._unchecked.append((place, environment, row))
         # Of the row as it was saved, so that a run still resumes when Ramet has learned to read more into it.
         content = ascii(saved).encode()
         self.checksum = zlib.crc32(content, self.checksum)

@@ -12,7 +12,7 @@ from ramet.engines.base import Dialogue
 from ramet.envs.calling import call
 from ramet.envs.tool_faults import Doubts
 from ramet.envs.tools import Toolbox, ToolError
-from ramet.errors import EpisodeOver
+from ramet.errors import EpisodeOver, complaint
 from ramet.records import EndReason, Message, Prompt, Reply, Row, Sampling, Score, Tool
 
 Reward: TypeAlias = float | Mapping[str, float] | Score | None
@@ -147,6 +147,18 @@ class Environment:
 
     def check_row(self, row: Row) -> None:
         """Raise if the row cannot be played or scored. Every row comes here before the model loads."""
+
+    def _problems_of(self, rows: Sequence[Row]) -> list[str | None]:
+        """What is wrong with each. Rows come in batches, as the code that checks them may be in another process."""
+        problems: list[str | None] = []
+        for row in rows:
+            try:
+                self.check_row(row)
+                self._check_gold(row)
+                problems.append(None)
+            except Exception as error:
+                problems.append(complaint(error))
+        return problems
 
     def _check_gold(self, row: Row) -> None:
         """Raise if a reply made from the row's gold would not be paid. Only a data source's rows come here."""

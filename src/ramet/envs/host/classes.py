@@ -109,6 +109,11 @@ async def check_row(request: Request, handle: int, row: Any) -> None:
     request.worker.loaded(handle).check_row(row)
 
 
+async def problems_of(request: Request, handle: int, rows: list[Any]) -> list[str | None]:
+    request.announce()
+    return Environment._problems_of(request.worker.loaded(handle), rows)
+
+
 async def release(request: Request, handle: int, limit: Limit, snapshot: Snapshot) -> None:
     request.announce()
     episode = request.worker.episodes.get(snapshot.key)

@@ -12,6 +12,7 @@ from ramet.envs.host.sessions import state_intact
 from ramet.envs.host.wire import Limit, Portable
 from ramet.envs.tool_faults import Doubts
 from ramet.envs.tools import Toolbox
+from ramet.errors import NotScored
 from ramet.records import Row, Tool
 
 
@@ -82,6 +83,15 @@ class HostedEnvironment(Environment):
         hosted = self._hosted
         if "check_row" in self._overridden:
             hosted.host.call_blocking(hosted.limit, classes.check_row, hosted.handle, row)
+
+    def _problems_of(self, rows: Sequence[Row]) -> list[str | None]:
+        hosted = self._hosted
+        if "check_row" not in self._overridden:
+            return [None] * len(rows)
+        try:
+            return list(hosted.host.call_blocking(hosted.limit, classes.problems_of, hosted.handle, rows))
+        except NotScored:  # One of them hangs or crashes the code, and is found by going through them one by one.
+            return super()._problems_of(rows)
 
     async def start(self, episode: Episode) -> None:
         if "start" in self._overridden:
