@@ -28,6 +28,8 @@ from ramet.web.server import serving
 from support import vllm
 from support.models import tiny_module
 
+pytestmark = pytest.mark.slow
+
 REPLIES = Path(vllm.__file__).with_name("vllm_replies.json")
 FAST = "policy.optimizer.lr=0.01"
 NCCL = "policy.generation.vllm_cfg.weight_transfer=nccl"
@@ -167,7 +169,6 @@ def test_a_wrong_setting_is_refused(project, servers, override, words):
         project.train(*re.split(r" (?=policy|grpo)", override))
 
 
-@pytest.mark.slow
 def test_a_launched_server_that_dies_is_replaced_and_given_the_current_weights(project):
     vllm.install(project)
     (ninja := project.write("vllm/bin/ninja", "")).chmod(0o755)
@@ -251,7 +252,6 @@ def test_nccl_itself_forms_a_group_and_gives_up_on_an_absent_server():
         Nccl(Nccl.new_id(), 2, gpu, 1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_servers_on_the_learners_gpus_sleep_while_it_trains(project, monkeypatch, lora):
     """Without LoRA, the server also dies in its second sleep."""

@@ -12,6 +12,8 @@ from ramet import ConfigError
 from ramet.cli import commands
 from support.models import tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 NAMES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings"
 SHAPES = {"0.6b": (1024, 3072, 28, 16, True), "4b": (2560, 9728, 36, 32, True), "8b": (4096, 12288, 36, 32, False)}
 

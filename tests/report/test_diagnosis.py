@@ -16,6 +16,8 @@ from support.engines import ScriptedEngine, script_replies
 from support.judging import judge_at, prefers_longer, shown
 from support.project import read_lines
 
+pytestmark = pytest.mark.slow
+
 KEYS = {key for key, _ in fields(Config)}
 SETTING = re.compile(r"\b(?:policy|grpo|loss_fn|shaping|judges|data)\.[\w.]*\w")
 LETTERS = "env.main.reward=rewards.py:letters"

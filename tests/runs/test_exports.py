@@ -26,6 +26,8 @@ from support.models import END, END_OF_TURN, TURN
 from support.sharded import TWO_RANKS
 from support.vision import VISION
 
+pytestmark = pytest.mark.slow
+
 LORA = "policy.lora={dim: 4}"
 HEAD = "policy.lora={dim: 4, target_modules: [q_proj, lm_head]}"
 EMBEDDINGS = "policy.lora={dim: 4, target_modules: [v_proj, embed_tokens]}"

@@ -23,6 +23,8 @@ from ramet.cli.commands import app
 from ramet.loops import until_terminated
 from support.project import Run, command, eventually, read_lines
 
+pytestmark = pytest.mark.slow
+
 EVERY_STEP = "checkpointing={save_period: 1, keep_top_k: null}"
 
 
@@ -137,7 +139,6 @@ def test_a_full_disk_gives_a_message_in_every_command(project):
         assert kept.read_text() == "mine" and set(project.path.iterdir()) == before, arguments
 
 
-@pytest.mark.slow
 def test_at_the_time_limit_the_command_that_goes_on_is_printed(project):
     project.use(
         "import time\ndef custom(answer, row):\n    time.sleep(row['id'] > 2 and 30)\n    return len(set(answer))"
@@ -234,7 +235,6 @@ class Custom(ramet.Environment):
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "number"), [("train", signal.SIGHUP), ("eval", signal.SIGTERM)])
 def test_a_signal_saves_and_releases_also_without_a_terminal(project, name, number):
     project.use(WAITING, "type", "Custom")

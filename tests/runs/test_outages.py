@@ -14,6 +14,8 @@ from support.engines import script_replies
 from support.judging import judge_at, prefers_longer
 from support.project import command, eventually
 
+pytestmark = pytest.mark.slow
+
 CLIENT = """
 import json, urllib.request
 from rewards import noise
@@ -212,7 +214,6 @@ def test_reference_answers_are_waited_for(project, endpoint):
     assert [line["opponent"] for line in run.rollouts("validation")] == ["Hello"] * 2
 
 
-@pytest.mark.slow
 def test_the_time_limit_ends_a_pause_and_the_watchdog_does_not(graded, endpoint):
     graded.train("data.shuffle=false", "grpo.max_num_steps=1")
     endpoint.script = lambda request: DOWN
@@ -224,7 +225,6 @@ def test_the_time_limit_ends_a_pause_and_the_watchdog_does_not(graded, endpoint)
     assert (result.finished, result.steps) == (False, 1) and graded.run.outcomes()[3:] == ["unused"] * 3
 
 
-@pytest.mark.slow
 def test_a_signal_ends_a_pause_at_once(graded, endpoint):
     endpoint.script = outage(graded, at("Row 4"), lasts=999)
     waits = "rollout_failure={max_infra_attempts_per_prompt: 1, backoff_base_s: 3}"
