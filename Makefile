@@ -33,8 +33,8 @@ test-slow: peers
 
 # In two halves at once, since these tests mostly wait. Only one may start the cluster of three nodes.
 test-ray: .venv/.installed-dev
-	$(ISOLATED) $(BIN)/pytest -m "ray and not thorough" tests/shards & half=$$!; \
-		$(ISOLATED) $(BIN)/pytest -m "ray and not thorough" --ignore tests/shards; other=$$?; wait $$half && exit $$other
+	$(ISOLATED) $(BIN)/pytest -m "ray and not thorough" tests/integrations/shards & half=$$!; \
+		$(ISOLATED) $(BIN)/pytest -m "ray and not thorough" --ignore tests/integrations/shards; other=$$?; wait $$half && exit $$other
 
 test-thorough: peers
 	$(WITH_PEERS) $(BIN)/pytest -m "thorough and not ray" $(PARALLEL) --dist worksteal

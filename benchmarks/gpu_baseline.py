@@ -22,8 +22,8 @@ from gpu_workloads import Group, Workload, sized
 from random_model import random_module
 from stages import DEADLINE_VARIABLE
 
-from ramet.cli.allocator import keep_freed_memory
-from ramet.garbage import collect_old_garbage_rarely
+from ramet.runtime.allocator import keep_freed_memory
+from ramet.runtime.garbage import collect_old_garbage_rarely
 
 PACK_TOKENS_PER_GIB = 180
 """On 80 GB a pack then holds two of the longest rollouts, and takes about two thirds of the memory."""

@@ -16,9 +16,9 @@ from steps import Steps
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
-from ramet.cli.allocator import keep_freed_memory
-from ramet.garbage import collect_old_garbage_rarely
 from ramet.model.policy import Policy
+from ramet.runtime.allocator import keep_freed_memory
+from ramet.runtime.garbage import collect_old_garbage_rarely
 
 ANSWER_TOKENS = {"cuda": 448, "cpu": 96}
 STRETCH = (0.76, 0.84)

@@ -13,8 +13,8 @@ from hardware import matmul_rate, memory_bandwidth, sizes_of, timed
 from random_model import random_module
 from steps import Steps
 
-from ramet.cli.allocator import keep_freed_memory
-from ramet.garbage import collect_old_garbage_rarely
+from ramet.runtime.allocator import keep_freed_memory
+from ramet.runtime.garbage import collect_old_garbage_rarely
 
 MAX_PROBABILITY_ERROR = 1.1
 

@@ -15,10 +15,10 @@ from random_model import random_module
 from ramet.engines.base import Request
 from ramet.engines.local.engine import LocalEngine
 from ramet.engines.settings import GenerationSettings
-from ramet.garbage import collect_old_garbage_rarely
 from ramet.model.network import Network
 from ramet.model.policy import Policy
 from ramet.records import Sampling
+from ramet.runtime.garbage import collect_old_garbage_rarely
 from support.counted_gpu import Counts, counted_gpu
 
 GROUPS, ROLLOUTS, TOKENS = 16, 16, 200

@@ -15,10 +15,10 @@ from itertools import islice
 from pathlib import Path
 
 import ramet
-from ramet.cli.local_model import load_judge
 from ramet.judges.pairwise import PairwiseJudge
 from ramet.judges.settings import GroupJudgeSettings
 from ramet.recipes.judge.measures import leaning
+from ramet.session.local_model import load_judge
 
 # For each principle, how well an answer meets it.
 PRINCIPLES = {

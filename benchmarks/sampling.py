@@ -13,9 +13,9 @@ from runs import ENVIRONMENT, HERE, MODEL, WORKLOADS, read_lines
 from steps import ROLLOUTS, Steps
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from ramet.cli.allocator import keep_freed_memory
 from ramet.model.loading import load_module, load_policy, load_tokenizer
 from ramet.model.settings import ModelSettings
+from ramet.runtime.allocator import keep_freed_memory
 
 PROMPTS, WARM_UP = 4, [5, 6, 7]
 VLLM = {

@@ -11,8 +11,8 @@ import time
 from aiohttp import web
 
 from ramet.chat.messages import tool_call
-from ramet.encoding import dumps
-from ramet.web.server import body_of, reply, serving
+from ramet.runtime.encoding import dumps
+from ramet.runtime.http.server import body_of, reply, serving
 
 TOKENS = {
     "prompt_token_ids": list(range(1000, 2000)),

@@ -12,10 +12,10 @@ from collections import Counter
 
 from aiohttp import web
 
-from ramet.envs.shards.instance import REPORT_PERIOD_S, Report
-from ramet.serving.instance import RUN_TOKEN_VARIABLE, RUN_VARIABLE
-from ramet.web.client import Client, raise_file_limit
-from ramet.web.server import body_of, reply, serving
+from ramet.integrations.shards.instance import REPORT_PERIOD_S, Report
+from ramet.integrations.shards.instance_main import RUN_TOKEN_VARIABLE, RUN_VARIABLE
+from ramet.runtime.http.client import Client, raise_file_limit
+from ramet.runtime.http.server import body_of, reply, serving
 
 EPISODE_S = float(sys.argv[1])
 

@@ -9,9 +9,9 @@ import torch
 from runs import MAX_NEW_TOKENS, MODEL, WORKLOADS, read_lines
 from steps import Steps
 
-from ramet.cli.allocator import keep_freed_memory
 from ramet.model.loading import load_policy, load_tokenizer
 from ramet.model.settings import ModelSettings
+from ramet.runtime.allocator import keep_freed_memory
 
 KINDS = {
     "matrix products": ("aten::mm", "aten::addmm", "_linear_pointwise"),

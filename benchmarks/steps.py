@@ -8,7 +8,6 @@ import torch
 from gpu_workloads import Group, Workload
 from random_model import random_module
 
-from ramet.cli.memory.plan import Demand, Gpus, Lengths, MemoryPlan, divide
 from ramet.engines.base import Request
 from ramet.engines.local.engine import LocalEngine
 from ramet.engines.settings import GenerationSettings
@@ -21,6 +20,7 @@ from ramet.model.network import Network
 from ramet.model.policy import Policy
 from ramet.model.settings import LoraSettings, ModelSettings
 from ramet.records import Metrics, Sample, Sampling, Turn
+from ramet.session.memory.plan import Demand, Gpus, Lengths, MemoryPlan, divide
 
 ROLLOUTS = 8
 

@@ -15,10 +15,6 @@ import psutil
 from playwright.sync_api import Page, sync_playwright
 from tokenizers import Tokenizer, models
 
-from ramet.loop.run_folder import RunFolder
-from ramet.loop.saved_rollouts import rollout_lines
-from ramet.loop.settings import GrpoSettings
-from ramet.loop.setups import Setup
 from ramet.records import (
     FORMAT_VERSION,
     Completion,
@@ -32,6 +28,10 @@ from ramet.records import (
     Turn,
 )
 from ramet.rollout.metrics import labelled, summarize
+from ramet.runs.folder import RunFolder
+from ramet.runs.saved_rollouts import rollout_lines
+from ramet.runs.setups import Setup
+from ramet.training.settings import GrpoSettings
 
 GROUPS_PER_STEP = 20
 ENVIRONMENTS = ("maths", "code", "chat")

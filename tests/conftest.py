@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import support.interpreter  # noqa: F401
-from ramet.garbage import collect_old_garbage_rarely
+from ramet.runtime.garbage import collect_old_garbage_rarely
 from support.counting import teach_counting
 from support.endpoint import ScriptedEndpoint
 from support.families import set_up_counting

@@ -10,7 +10,7 @@ from ramet.errors import ConfigError, RametError, RunError, ShardConfigError, Sh
 from ramet.records import RunResult, Score
 
 if TYPE_CHECKING:
-    from ramet.cli.api import evaluate, export, rescore, train
+    from ramet.commands.api import evaluate, export, rescore, train
     from ramet.envs.base import Environment, Episode, tool
     from ramet.judges.base import ComparisonStrategy, Response
 
@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("evaluate", "export", "rescore", "train"), "ramet.cli.api"),
+    **dict.fromkeys(("evaluate", "export", "rescore", "train"), "ramet.commands.api"),
     **dict.fromkeys(("Environment", "Episode", "tool"), "ramet.envs.base"),
     **dict.fromkeys(("ComparisonStrategy", "Response"), "ramet.judges.base"),
 }

@@ -1,3 +1,3 @@
-from ramet.cli.commands import main
+from ramet.commands.app import main
 
 main()

@@ -13,10 +13,10 @@ import yaml
 from docs.markdown_pages import PAGES, ROOT, Page, blocks
 
 import ramet
-from ramet.cli.commands import app
+from ramet.commands.app import app
 from ramet.config.load import RECIPES, read_config
-from ramet.envs.shards.plan import plan
-from ramet.yaml_files import merge, read_mapping
+from ramet.integrations.shards.plan import plan
+from ramet.runtime.yaml_files import merge, read_mapping
 from support.project import Run, read_lines
 
 COMMANDS = typer.main.get_command(app).commands

@@ -14,9 +14,9 @@ pytest.importorskip("triton")
 
 from ramet.learner.loss import Totals
 from ramet.learner.memory import Activations, Recomputed
+from ramet.learner.metrics import Tally
 from ramet.learner.passes import Objective, Passes, Work
 from ramet.learner.settings import LearnerSettings, LossSettings
-from ramet.learner.tally import Tally
 from ramet.model.footprint import Footprint
 from ramet.model.network import Network
 from ramet.model.policy import Policy

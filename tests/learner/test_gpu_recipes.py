@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoConfig
 from typer.testing import CliRunner
 
-from ramet.cli import commands
+from ramet.commands.app import app
 from ramet.config.load import read_config
 from ramet.learner.sharded.mesh import check_fit
 from ramet.model.loading import load_skeleton
@@ -36,5 +36,5 @@ def test_the_mesh_fits_the_model_and_the_manual_has_its_plan(recipe, tmp_path, m
     (row,) = re.findall(rf"^\| `{recipe}` \| \d+ of (\d+) GB[^|]*\|(.*)\|$", MANUAL.read_text(), re.M)
     arguments = ["check", recipe, "--static", "--gpu-memory", row[0], f"policy.model_name={tmp_path}"]
     monkeypatch.setattr(commands, "keep_freed_memory", lambda: None)
-    plan = CliRunner().invoke(commands.app, arguments).output.partition("On a GPU")[2]
+    plan = CliRunner().invoke(app, arguments).output.partition("On a GPU")[2]
     assert re.findall(r"\d+\.\d", plan)[:4] == row[1].replace("|", " ").split()

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from ramet.learner.loss import Tokens, Totals, policy_loss
+from ramet.learner.metrics import Tally
 from ramet.learner.settings import LossSettings
-from ramet.learner.tally import Tally
 from support.vectors import cases
 
 TOLERANCE = {"rel": 1e-5, "abs": 1e-5}

@@ -5,9 +5,9 @@ from random import Random
 import pytest
 
 from ramet.learner.loss import Totals
+from ramet.learner.metrics import Tally
 from ramet.learner.passes import Objective, Passes, Work
 from ramet.learner.settings import LearnerSettings, LossSettings
-from ramet.learner.tally import Tally
 from ramet.model import attention
 from ramet.records import Sampling
 from support.memory import Peak

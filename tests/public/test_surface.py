@@ -8,7 +8,7 @@ import pytest
 import typer.main
 
 import ramet
-from ramet.cli.commands import app
+from ramet.commands.app import app
 from ramet.config.keys import fields
 from ramet.config.schema import Config
 from ramet.envs.builtin.settings import BUILT_IN

@@ -14,7 +14,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from ramet import ConfigError
-from ramet.cli.viewing import view
+from ramet.commands.view import view
 from ramet.report.viewer.export import export
 from ramet.report.viewer.runs import Runs
 from support.endpoint import fetch
@@ -346,7 +346,7 @@ def test_an_export_that_is_too_large_keeps_some_of_every_step(run):
 
 def test_the_command_prints_its_url_and_loads_no_model_library(run):
     run.train(pair("Q"))
-    code = "import sys; sys.modules.update(torch=None, transformers=None); from ramet.cli.commands import main; main()"
+    code = "import sys; sys.modules.update(torch=None, transformers=None); from ramet.commands.app import main; main()"
     with subprocess.Popen([sys.executable, "-c", code, "view", run.path], stdout=subprocess.PIPE, text=True) as process:
         try:
             printed = Viewer(process.stdout.readline().split()[-1])

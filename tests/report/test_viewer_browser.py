@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from ramet.cli.viewing import view
+from ramet.commands.view import view
 from ramet.report.viewer.export import export
 from ramet.report.viewer.runs import Runs
 from support.browser import FIRST_GROUP, MINUS, cells, look_again, press

@@ -8,8 +8,8 @@ import pytest
 
 import ramet
 from ramet.learner.tree import pack
-from ramet.loop.saved_rollouts import completion_of, rollout_lines
 from ramet.records import Sample
+from ramet.runs.saved_rollouts import completion_of, rollout_lines
 from support.engines import ScriptedEngine
 from support.models import END_OF_TURN, TEMPLATE, TOOL_TEMPLATE, tiny_tokenizer
 from support.rollouts import manager_for, play, run, tool_call

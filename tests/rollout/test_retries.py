@@ -11,10 +11,10 @@ import pytest
 import ramet
 from ramet.envs.functions import GroupRewardFunction, RewardFunction
 from ramet.errors import BadInput, is_outage
-from ramet.loops import cancel
 from ramet.records import Completion, Sampling, Score
 from ramet.rollout.retries import Retries
 from ramet.rollout.settings import FailureSettings
+from ramet.runtime.coroutines import cancel
 from support.engines import ScriptedEngine, engine_for
 from support.models import tiny_policy
 from support.rollouts import manager_for, play, run, stream, task, tool_call

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ramet
 from ramet import ConfigError
-from ramet.loop.checksums import checksums
-from ramet.loop.run_folder import RunFolder
+from ramet.runs.checksums import checksums
+from ramet.runs.folder import RunFolder
 from support.models import TEMPLATE, tiny_module, tiny_tokenizer
 from support.project import REWARDS, weights_in
 

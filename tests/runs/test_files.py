@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 
 import ramet
 from ramet import ConfigError
-from ramet.cli.commands import app
-from ramet.loops import until_terminated
+from ramet.commands.app import app
+from ramet.runtime.coroutines import until_terminated
 from support.project import Run, command, eventually, read_lines
 
 pytestmark = pytest.mark.slow

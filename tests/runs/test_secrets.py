@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 
 import ramet
 from ramet import ConfigError, RunError
-from ramet.cli.commands import app
-from ramet.encoding import dumps, loads
+from ramet.commands.app import app
 from ramet.redaction import MASK, hiding, masked, masked_error, masked_json
 from ramet.report.text import one_line
+from ramet.runtime.encoding import dumps, loads
 from support.engines import script_replies
 from support.models import TOOL_TEMPLATE, tiny_module, tiny_tokenizer
 from support.project import read_lines

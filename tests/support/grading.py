@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import ramet
-from ramet.encoding import dumps
+from ramet.runtime.encoding import dumps
 from support.project import read_lines
 
 GYM_DATA = Path(__file__).parents[3] / "shared" / "gym-data"

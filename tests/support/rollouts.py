@@ -3,16 +3,16 @@
 import asyncio
 import json
 
+from ramet.chat.format import ChatFormat
 from ramet.engines.settings import GenerationSettings
-from ramet.loops import as_finished
 from ramet.records import Prompt, Sampling, Task
-from ramet.rollout.chat import ChatFormat
+from ramet.rollout.barrier import Gate
 from ramet.rollout.episode import Route
-from ramet.rollout.gate import Gate
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.retries import Retries
 from ramet.rollout.settings import FailureSettings
 from ramet.rollout.token_model import TokenModel
+from ramet.runtime.coroutines import as_finished
 from support.engines import ScriptedEngine
 from support.models import CONTEXT, TEMPLATE, tiny_tokenizer
 

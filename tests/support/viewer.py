@@ -7,10 +7,6 @@ from functools import cache
 from urllib.parse import urlencode
 
 from ramet.chat.messages import tool_call
-from ramet.loop.batch import admit, by_environment, summarize_entries
-from ramet.loop.run_folder import RunFolder
-from ramet.loop.settings import GrpoSettings
-from ramet.loop.setups import Setup, continued
 from ramet.records import (
     FORMAT_VERSION,
     Completion,
@@ -28,6 +24,10 @@ from ramet.report.viewer.runs import Runs
 from ramet.report.viewer.server import serving
 from ramet.rewards.advantages import finish, rollout_advantages
 from ramet.rollout.metrics import labelled, summarize
+from ramet.runs.folder import RunFolder
+from ramet.runs.setups import Setup, continued
+from ramet.training.batch import admit, by_environment, summarize_entries
+from ramet.training.settings import GrpoSettings
 from support.endpoint import fetch
 from support.models import tiny_tokenizer
 

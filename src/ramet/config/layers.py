@@ -12,11 +12,11 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ramet.config.nemo.advice import SEE_CONVERT
 from ramet.errors import ConfigError
-from ramet.loop.run_folder import has_records
+from ramet.integrations.nemo_rl.advice import SEE_CONVERT
+from ramet.runs.folder import has_records
+from ramet.runtime.yaml_files import explain, merge, misread_numbers, read_mapping
 from ramet.settings import Anchored, folder_of, map_leaves, unanchored
-from ramet.yaml_files import explain, merge, misread_numbers, read_mapping
 
 _LEADING_REFERENCE = re.compile(r"\$\{(\w[\w.-]*)\}")
 _NEMO_RESOLVER = re.compile(r"Unsupported interpolation type (add|sub|mul|div|max)$")

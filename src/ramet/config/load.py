@@ -12,10 +12,10 @@ from ramet.config.references import Reference, references_in
 from ramet.config.schema import Config, Mode
 from ramet.config.validate import validate
 from ramet.errors import ConfigError
-from ramet.loop.run_folder import RunFolder
 from ramet.redaction import MASK, hiding, masked_error, secrets_in, secrets_in_config
+from ramet.runs.folder import RunFolder
+from ramet.runtime.yaml_files import merge
 from ramet.settings import Gone, as_path, flattened
-from ramet.yaml_files import merge
 
 ConfigSource: TypeAlias = str | PathLike[str] | Mapping[str, Any]
 

@@ -9,16 +9,16 @@ from ramet.config.references import Reference
 from ramet.data.settings import DataSettings
 from ramet.envs.settings import ONE_SOURCE, Environments
 from ramet.evaluation.settings import EvalSettings
-from ramet.fleet.settings import ClusterSettings
 from ramet.judges.settings import GroupJudgeSettings
 from ramet.learner.settings import LearnerSettings, LossSettings
-from ramet.loop.settings import CheckpointSettings, GrpoSettings, WatchdogSettings
 from ramet.model.settings import ModelSettings
 from ramet.records import FORMAT_VERSION
 from ramet.report.settings import LoggerSettings
 from ramet.rewards.shaping.settings import ShapingSettings
 from ramet.rollout.settings import FailureSettings, RolloutSettings
+from ramet.runtime.ray.settings import ClusterSettings
 from ramet.settings import AnyPath, Conflicts, Settings
+from ramet.training.settings import CheckpointSettings, GrpoSettings, WatchdogSettings
 
 Mode = Literal["train", "eval", "rescore", "serve"]
 

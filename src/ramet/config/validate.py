@@ -8,10 +8,10 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ramet.config.keys import fields, nearest, section_of
-from ramet.config.nemo import advice
 from ramet.config.schema import Config, Mode
 from ramet.data.settings import SourceSettings
 from ramet.envs.builtin.settings import BUILT_IN
+from ramet.integrations.nemo_rl import advice
 from ramet.redaction import is_secret
 from ramet.settings import Settings, map_leaves
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ramet.data.settings import SourceSettings
 from ramet.errors import BadInput
 from ramet.records import Prompt, Row
-from ramet.seeds import seed_of
+from ramet.runtime.seeds import seed_of
 
 logger = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from ramet.data.fields import steps_of
 from ramet.data.files import files_at, format_of, is_columnar
 from ramet.data.rows import PROMPT_FIELDS
 from ramet.data.settings import SourceSettings
-from ramet.encoding import not_utf8
 from ramet.errors import BadInput, describe
+from ramet.runtime.encoding import not_utf8
 
 _CHUNK = 1 << 20
 _SPACE = re.compile(r"[ \t\r\n]*")

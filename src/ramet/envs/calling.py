@@ -18,8 +18,8 @@ from functools import partial
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
-from ramet.clock import deadlines_paused
 from ramet.errors import Outage, Runaway, causes
+from ramet.runtime.clock import deadlines_paused
 
 Outcome: TypeAlias = tuple[Any, BaseException | None]
 """The error comes as a result, since asyncio takes no `StopIteration` and would act on a `SystemExit`."""

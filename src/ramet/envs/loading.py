@@ -8,20 +8,20 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
-from ramet.envs.agents import Agent, AgentEnvironment, program_agent
 from ramet.envs.base import Environment
 from ramet.envs.builtin.settings import BUILT_IN
 from ramet.envs.functions import GroupRewardFunction, RewardFunction, Unscored
-from ramet.envs.gym.resources import AttachedResources
 from ramet.envs.host.wire import Limit
 from ramet.envs.references import Finder, blaming
-from ramet.envs.remote import RemoteEnvironment
-from ramet.envs.services import DEFAULT_CONCURRENCY
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.user_code import UserCode
 from ramet.errors import ConfigError, Runaway
-from ramet.fleet.workers import Died, TimedOut, Workers
-from ramet.web.client import within_file_limit
+from ramet.gateway.agents import Agent, AgentEnvironment, program_agent
+from ramet.gateway.remote import RemoteEnvironment
+from ramet.gateway.services import DEFAULT_CONCURRENCY
+from ramet.integrations.gym.resources import AttachedResources
+from ramet.runtime.http.client import within_file_limit
+from ramet.runtime.processes.pool import Died, TimedOut, Workers
 
 _PROGRAMS_AT_ONCE = 16
 

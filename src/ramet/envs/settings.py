@@ -3,9 +3,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, model_validator
 
 from ramet.envs.builtin.settings import BUILT_IN
-from ramet.envs.gym.settings import GymSettings
 from ramet.envs.route_settings import RouteSettings
-from ramet.envs.vf.settings import NamedVerifiers
+from ramet.integrations.gym.settings import GymSettings
+from ramet.integrations.verifiers.settings import NamedVerifiers
+from ramet.runtime.yaml_files import merge
 from ramet.settings import (
     CodeReference,
     Conflicts,
@@ -16,7 +17,6 @@ from ramet.settings import (
     near_config,
     unanchored,
 )
-from ramet.yaml_files import merge
 
 ONE_SOURCE = "needs exactly one of reward, group_reward, type and url, unless an agent or a judge gives the reward"
 

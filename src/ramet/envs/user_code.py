@@ -7,7 +7,6 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, Protocol
 
-from ramet.envs.agents import Agent, function_agent
 from ramet.envs.base import Environment, Episode
 from ramet.envs.building import instance_of, toolbox_of
 from ramet.envs.host import classes, functions
@@ -16,6 +15,7 @@ from ramet.envs.host.proxies import Hosted, HostedEnvironment, HostedStrategy, H
 from ramet.envs.host.wire import Limit
 from ramet.envs.references import Finder
 from ramet.envs.tools import Toolbox
+from ramet.gateway.agents import Agent, function_agent
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""What `ramet eval` and `ramet rescore` add to validation."""
+"""Validation and evaluation, comparing two evaluations, and rescoring saved rollouts."""

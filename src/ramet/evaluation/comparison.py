@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ramet.errors import ConfigError
-from ramet.loop.saved_rollouts import read_lines, saved_row
-from ramet.seeds import seed_of
+from ramet.runs.saved_rollouts import read_lines, saved_row
+from ramet.runtime.seeds import seed_of
 
 _RESAMPLES = 2000
 

@@ -13,18 +13,18 @@ from typing import Any, BinaryIO
 from ramet.chat.groups import GROUP_ID, OPPONENT, TASK_INDEX, group_key
 from ramet.data.rows import prompt_of, route
 from ramet.data.table import Table
-from ramet.encoding import dumps
 from ramet.errors import REWARD_RAISED, BadInput, ConfigError, RunError, complaint, describe
-from ramet.evaluation.resuming import line_at
-from ramet.files import replacing
-from ramet.loop.saved_rollouts import completion_of, read_lines, saved_row, score_fields
-from ramet.loops import as_finished
+from ramet.integrations.gym.rollouts import gym_replies, verdict
 from ramet.records import Completion, Metrics, Prompt, Row, Sampling, Score, Task
 from ramet.redaction import MASK, masked
-from ramet.rollout.gym_form import gym_replies, verdict
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.metrics import Summary
 from ramet.rollout.replay import Replay
+from ramet.runs.finished_groups import line_at
+from ramet.runs.saved_rollouts import completion_of, read_lines, saved_row, score_fields
+from ramet.runtime.coroutines import as_finished
+from ramet.runtime.encoding import dumps
+from ramet.runtime.files import replacing
 
 _GROUPS_AT_ONCE = 64
 _JUDGED_BY = ("principle", "reference_answer")

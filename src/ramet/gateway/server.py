@@ -13,13 +13,13 @@ from typing import Protocol, Self, TypeAlias
 
 from aiohttp import web
 
-from ramet.encoding import dumps
 from ramet.engines.base import Dialogue
 from ramet.errors import EpisodeOver
 from ramet.gateway import replies, requests
 from ramet.gateway.replies import Body
 from ramet.records import Prompt, Reply, Sampling
-from ramet.web.server import LOOPBACK, Refusal, body_of, reply, serving
+from ramet.runtime.encoding import dumps
+from ramet.runtime.http.server import LOOPBACK, Refusal, body_of, reply, serving
 
 ROLLOUT_KEY = "ramet_rollout"
 

@@ -12,9 +12,9 @@ from ramet.envs.scores import checked, one_each
 from ramet.errors import NotScored, RunError, describe, is_outage
 from ramet.judges.base import Comparison, Response, Strategy
 from ramet.judges.settings import GroupJudgeSettings
-from ramet.loops import all_of
 from ramet.records import Message, Row, Score, Task
-from ramet.web import throttle
+from ramet.runtime.coroutines import all_of
+from ramet.runtime.http import throttle
 
 logger = logging.getLogger(__name__)
 

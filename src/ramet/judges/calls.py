@@ -14,9 +14,9 @@ from ramet.errors import BadInput, EpisodeOver, NotScored, is_outage
 from ramet.judges.prompts import LETTERS
 from ramet.judges.settings import ModelJudgeSettings
 from ramet.judges.verdicts import Scale, Verdict
-from ramet.loops import all_of
 from ramet.records import Prompt, Sampling
-from ramet.seeds import seed_of
+from ramet.runtime.coroutines import all_of
+from ramet.runtime.seeds import seed_of
 
 Outcome: TypeAlias = Verdict | Exception
 

@@ -8,8 +8,8 @@ from statistics import fmean
 
 from ramet.judges.attached import Judge
 from ramet.judges.base import Comparison, Response
-from ramet.loops import all_of
 from ramet.records import Completion, Score, Task
+from ramet.runtime.coroutines import all_of
 
 OWN = "own_reward"
 

@@ -14,7 +14,7 @@ from ramet.judges.settings import GroupJudgeSettings
 from ramet.judges.verdicts import tie_broken
 from ramet.records import Message
 from ramet.redaction import masked
-from ramet.web.client import Client
+from ramet.runtime.http.client import Client
 
 _KEYS = ("score_1", "score_2", "ranking")
 _GYMS_STAND_IN = (3.0, 3.0, 3.5)

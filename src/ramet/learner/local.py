@@ -16,11 +16,11 @@ from ramet.errors import RunError, describe
 from ramet.learner.base import Update
 from ramet.learner.loss import Totals
 from ramet.learner.memory import Activations, Recomputed
+from ramet.learner.metrics import Tally
 from ramet.learner.optimizer import Optimizer
 from ramet.learner.passes import Objective, Passes, Work
 from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings
-from ramet.learner.tally import Tally
 from ramet.learner.tree import cut, shared_prefixes, size_of
 from ramet.model.companions import Savable
 from ramet.model.devices import GIB, is_out_of_memory

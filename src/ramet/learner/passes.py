@@ -16,9 +16,9 @@ from ramet.learner.fused import fused_forwards
 from ramet.learner.logprobs import Logprobs, tree_logprobs
 from ramet.learner.loss import Loss, Tokens, Totals, kl_estimate, policy_loss
 from ramet.learner.memory import Recomputed
+from ramet.learner.metrics import Tally
 from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings, LossSettings
-from ramet.learner.tally import Tally
 from ramet.learner.tree import Tree, pack
 from ramet.model.devices import upload
 from ramet.model.layers import computing_with

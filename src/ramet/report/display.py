@@ -16,7 +16,7 @@ from rich.text import Text
 from ramet.records import Metrics, PromptGroupRecord
 from ramet.redaction import masked_error
 from ramet.report.text import duration, number, one_line, reward_of, sparkline, step_summary, validation_summary
-from ramet.terminal import printable, without_secrets
+from ramet.runtime.terminal import printable, without_secrets
 
 logger = logging.getLogger(__name__)
 

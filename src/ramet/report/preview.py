@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
 
-from ramet.loop.settings import GrpoSettings
 from ramet.records import Metrics, PromptGroupRecord
 from ramet.report.text import duration, number, one_line, table
 from ramet.rewards.advantages import varies
 from ramet.rollout.metrics import summarize
+from ramet.training.settings import GrpoSettings
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ramet.records import Metrics
 from ramet.redaction import masked_error
-from ramet.terminal import printable
+from ramet.runtime.terminal import printable
 
 _BARS = "▁▂▃▄▅▆▇█"
 

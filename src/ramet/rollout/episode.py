@@ -14,7 +14,6 @@ from ramet.chat.calls import INVALID_CALL
 from ramet.chat.groups import GROUP_ATTEMPT, GROUP_ID, GROUP_SIZE, ROLLOUT_INDEX
 from ramet.chat.last_reply import as_first_call
 from ramet.chat.messages import without_token_fields
-from ramet.clock import Clock
 from ramet.engines.base import ChatModel, Dialogue
 from ramet.envs.base import Environment
 from ramet.envs.calling import finding_runaways
@@ -24,7 +23,8 @@ from ramet.judges.attached import Judge
 from ramet.records import TRUNCATING, Completion, EndReason, Message, Prompt, Reply, Sampling, Score, Task, final_text
 from ramet.redaction import hiding, masked, masked_error, secrets_in_row
 from ramet.rollout.replay import Replay
-from ramet.seeds import seed_of
+from ramet.runtime.clock import Clock
+from ramet.runtime.seeds import seed_of
 
 logger = logging.getLogger(__name__)
 

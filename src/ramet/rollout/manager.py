@@ -32,13 +32,13 @@ from ramet.errors import (
     own_traceback,
 )
 from ramet.judges.panel import judged
-from ramet.loops import uninterrupted, within
 from ramet.records import Completion, PromptGroupRecord, Sampling, Score, Task
 from ramet.rewards.shaping.pipeline import Shaper
 from ramet.rollout.episode import Group, RecordedEpisode, Route, ScoringListener
 from ramet.rollout.retries import Retries
 from ramet.rollout.settings import FailureSettings
-from ramet.web import throttle
+from ramet.runtime.coroutines import uninterrupted, within
+from ramet.runtime.http import throttle
 
 logger = logging.getLogger(__name__)
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from ramet.chat.format import ChatFormat
 from ramet.engines.base import Dialogue, Request, Weighed
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import BadInput, OutOfContext, RunError, describe
 from ramet.records import Prompt, Reply, Sampling, Turn
-from ramet.rollout.chat import ChatFormat
-from ramet.rollout.gate import Gate
+from ramet.rollout.barrier import Gate
 from ramet.rollout.transcript import Issued, Transcript
 
 

@@ -11,9 +11,9 @@ from collections import OrderedDict
 from dataclasses import dataclass, replace
 
 from ramet.chat.calls import as_served
+from ramet.chat.format import ChatFormat
 from ramet.chat.messages import TOKEN_FIELDS
 from ramet.records import FinishReason, Message, Prompt, Turn
-from ramet.rollout.chat import ChatFormat
 
 _REMEMBERED_TURNS = 1 << 17
 _HUGE = 1 << 20

@@ -23,9 +23,9 @@ from torch import Tensor
 from ramet.engines.base import Request
 from ramet.engines.local.engine import LocalEngine
 from ramet.errors import RametError, RunError, describe
-from ramet.garbage import collect_old_garbage_rarely
 from ramet.records import Turn
-from ramet.web.channel import Channel
+from ramet.runtime.garbage import collect_old_garbage_rarely
+from ramet.runtime.http.channel import Channel
 
 
 class EngineProcess:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ramet.engines.base import Request
 from ramet.model.distribution import COUNTERS_PER_DRAW
 from ramet.records import FinishReason, Turn
-from ramet.seeds import seed_of
+from ramet.runtime.seeds import seed_of
 
 
 class Sequence:

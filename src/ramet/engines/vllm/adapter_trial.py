@@ -20,8 +20,8 @@ from ramet.engines.vllm.adapter import CONFIG_FILE, WEIGHTS_FILE, Key
 from ramet.engines.vllm.replica import Replica, Weights
 from ramet.engines.vllm.weight_check import distance
 from ramet.errors import ConfigError, RunError
-from ramet.loops import all_of
-from ramet.web.client import Unreachable
+from ramet.runtime.coroutines import all_of
+from ramet.runtime.http.client import Unreachable
 
 _NOISE_FACTOR = 4
 

@@ -17,7 +17,7 @@ from ramet.engines.vllm.nccl import Nccl, use_library
 from ramet.engines.vllm.replica import Replica
 from ramet.errors import RametError, RunError, describe
 from ramet.model.source import Source
-from ramet.web.client import Unreachable
+from ramet.runtime.http.client import Unreachable
 
 _LONGEST_CALL_S = 120
 

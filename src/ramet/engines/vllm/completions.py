@@ -5,7 +5,7 @@ from typing import Any
 
 from ramet.errors import RunError, describe
 from ramet.records import FinishReason
-from ramet.web.client import Answer, Unreachable
+from ramet.runtime.http.client import Answer, Unreachable
 
 _EVENT = b"data:"
 

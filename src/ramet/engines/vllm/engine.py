@@ -17,12 +17,12 @@ from itertools import cycle
 from typing import TypeVar
 
 from ramet.engines.base import Request
-from ramet.engines.vllm.publisher import Publisher
 from ramet.engines.vllm.replica import Replica, Weights
+from ramet.engines.vllm.weight_sync import Publisher
 from ramet.errors import NotScored, RunError
-from ramet.loops import all_of
 from ramet.records import Turn
-from ramet.web.client import Unreachable
+from ramet.runtime.coroutines import all_of
+from ramet.runtime.http.client import Unreachable
 
 T = TypeVar("T")
 

@@ -15,9 +15,9 @@ from ramet.engines.base import Request
 from ramet.engines.vllm.completions import choices_in, is_keep_alive, sampled
 from ramet.engines.vllm.deadlines import Deadlines
 from ramet.errors import RunError
-from ramet.loops import all_of, uninterrupted
 from ramet.records import Turn
-from ramet.web.client import Answer, Client, Unreachable
+from ramet.runtime.coroutines import all_of, uninterrupted
+from ramet.runtime.http.client import Answer, Client, Unreachable
 
 TRAINED = "ramet"
 """The weight version of a server that a run has given weights to. One that starts anew has another."""

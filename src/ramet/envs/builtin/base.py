@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from ramet.envs.base import Environment, Episode
 from ramet.envs.builtin.settings import GraderSettings
 from ramet.errors import ConfigError
-from ramet.fleet.workers import TimedOut, Workers
 from ramet.records import Score
+from ramet.runtime.processes.pool import TimedOut, Workers
 
 
 class KillableGrader(Environment):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ramet.envs.builtin.settings import CodeSettings
 from ramet.errors import ConfigError, NotScored
-from ramet.loops import within
+from ramet.runtime.coroutines import within
 
 SCRATCH = "/scratch"
 

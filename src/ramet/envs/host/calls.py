@@ -16,14 +16,14 @@ from math import inf
 from queue import SimpleQueue
 from typing import Any, TypeAlias
 
-from ramet.clock import deadlines_paused
 from ramet.envs.base import Episode
 from ramet.envs.host import worker
 from ramet.envs.host.process import Call, HostProcess, Loss
 from ramet.envs.host.sessions import SESSION, Session
 from ramet.envs.host.wire import Event, Limit, unpacked
 from ramet.errors import ConfigError, NotScored, Outage
-from ramet.loops import cancel, within
+from ramet.runtime.clock import deadlines_paused
+from ramet.runtime.coroutines import cancel, within
 
 logger = logging.getLogger(__name__)
 

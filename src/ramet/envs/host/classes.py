@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
-from ramet.clock import Clock
 from ramet.envs.base import Environment
 from ramet.envs.building import ASYNC_METHODS, instance_of, toolbox_of
 from ramet.envs.calling import finding_runaways
@@ -14,6 +13,7 @@ from ramet.envs.host.wire import Limit, Portable, plain, portable_reward, portab
 from ramet.envs.host.worker import Request, Worker, current_request
 from ramet.envs.tool_faults import Doubts
 from ramet.records import Message, Tool
+from ramet.runtime.clock import Clock
 
 _OVERRIDABLE = (*ASYNC_METHODS, "check_row", "play", "run_tools")
 

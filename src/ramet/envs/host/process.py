@@ -27,8 +27,8 @@ from typing import Any
 from ramet.envs.host.marks import MARK, MARKS_SIZE, NO_CALL, WAITED
 from ramet.envs.host.wire import OWN_PYTHONPATH, Event, Kind, Limit, Order
 from ramet.errors import Bystander, NotScored, Outage, Runaway
-from ramet.fleet.process import Command, under_keeper
 from ramet.redaction import hidden, masked
+from ramet.runtime.processes.child import Command, under_keeper
 
 _POLL_S = 0.1
 _LEAST_GRACE_S, _MOST_GRACE_S = 0.5, 2

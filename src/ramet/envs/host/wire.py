@@ -95,7 +95,7 @@ class _PlainPickler(pickle.Pickler):
 
 
 def _as_saved(value: Any) -> Any:
-    from ramet.encoding import dumps  # Imported late, as most runs never get here, and the host starts sooner.
+    from ramet.runtime.encoding import dumps  # Imported late, as most runs never get here, and the host starts sooner.
 
     return json.loads(dumps(value))
 

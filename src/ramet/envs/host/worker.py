@@ -25,7 +25,6 @@ from multiprocessing.connection import Connection
 from types import CodeType
 from typing import Any
 
-from ramet.clock import Clock
 from ramet.envs.host.marks import MarkingLoop, call_number
 from ramet.envs.host.scoring import Scorer
 from ramet.envs.host.wire import OWN_PYTHONPATH, Kind, Portable, plain
@@ -33,7 +32,8 @@ from ramet.envs.references import Finder, blaming
 from ramet.errors import Outage
 from ramet.records import Row
 from ramet.redaction import hiding
-from ramet.terminal import guard_library_logs
+from ramet.runtime.clock import Clock
+from ramet.runtime.terminal import guard_library_logs
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 
 from ramet.errors import ConfigError, LearnerLost, RametError, RunError, describe
-from ramet.garbage import collect_old_garbage_rarely
 from ramet.learner.fitting import fit
 from ramet.learner.memory import Activations
 from ramet.learner.passes import Objective
@@ -29,8 +28,9 @@ from ramet.model.devices import free_bytes, is_gpu, is_out_of_memory, less_margi
 from ramet.model.loading import load_skeleton, pick_device, precision_of
 from ramet.model.policy import Policy
 from ramet.model.source import Gpu, gpus_at
-from ramet.web.channel import Channel
-from ramet.web.server import LOCAL_NODE, NODE_VARIABLE
+from ramet.runtime.garbage import collect_old_garbage_rarely
+from ramet.runtime.http.channel import Channel
+from ramet.runtime.http.server import LOCAL_NODE, NODE_VARIABLE
 
 logger = logging.getLogger(__name__)
 

@@ -25,12 +25,12 @@ from ramet.errors import LearnerLost, RametError, RunError
 from ramet.learner.base import Update
 from ramet.learner.sharded.job import GREETING, Job, Ticket
 from ramet.learner.sharded.source import COPY_STEM, Outcome
-from ramet.loops import cancel, within
 from ramet.model.layout import Entry
 from ramet.model.source import Gpu
 from ramet.model.stored import Stored
 from ramet.records import Sample
-from ramet.web.channel import Channel
+from ramet.runtime.coroutines import cancel, within
+from ramet.runtime.http.channel import Channel
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ agree, and any run folder can be diagnosed later.
 """
 
 from ramet.report.diagnosis import faults, judges, signal, timing, trends
-from ramet.report.diagnosis.case import Case, Finding, Rule
+from ramet.report.diagnosis.rule import Case, Finding, Rule
 
 __all__ = ["Case", "Finding", "findings"]
 

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ramet.records import Outcome
-from ramet.report.diagnosis.case import Case, Finding
 from ramet.report.diagnosis.history import Span, Values, surely_above
+from ramet.report.diagnosis.rule import Case, Finding
 
 _GAP, _MISMATCH = "token_mult_prob_error", "on_policy_mult_prob_error"
 _WIDE, _WIDE_WITH_LAG = 1.05, 2.0

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ramet.report.diagnosis.case import Case, Finding, judges_of
 from ramet.report.diagnosis.history import Span, surely_above
+from ramet.report.diagnosis.rule import Case, Finding, judges_of
 
 _FEW = 12
 

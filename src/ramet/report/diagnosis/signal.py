@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from ramet.records import Outcome
-from ramet.report.diagnosis.case import Case, Finding, is_mastered
 from ramet.report.diagnosis.history import Span, figure, surely_above
+from ramet.report.diagnosis.rule import Case, Finding, is_mastered
 
 _FEW_GROUPS = 15
 _COLLAPSED_NATS = 0.05

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ramet.report.diagnosis.case import Case, Finding
+from ramet.report.diagnosis.rule import Case, Finding
 from ramet.report.text import duration
 
 _WAITING = "waiting for environments and judges"

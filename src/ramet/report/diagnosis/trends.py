@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from ramet.records import Outcome
-from ramet.report.diagnosis.case import Case, Finding, Severity, is_mastered, judges_of, reward_range
 from ramet.report.diagnosis.history import Span, Trend
+from ramet.report.diagnosis.rule import Case, Finding, Severity, is_mastered, judges_of, reward_range
 
 _FEW_STEPS = 12
 _STEPS_TO_MOVE = 60

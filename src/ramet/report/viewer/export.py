@@ -10,11 +10,11 @@ from typing import Any
 
 import msgspec
 
-from ramet.encoding import dumps, loads
 from ramet.redaction import credentials_in, hiding, masked_json, secrets_in
 from ramet.report.viewer.page import page
 from ramet.report.viewer.runs import Run, Runs
 from ramet.report.viewer.summary import Summary
+from ramet.runtime.encoding import dumps, loads
 
 ROLLOUT_BYTES = 48 << 20
 """Before compression. A browser unpacks and parses all of it when the file is opened."""

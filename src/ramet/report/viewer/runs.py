@@ -9,8 +9,6 @@ from typing import Any
 import yaml
 
 from ramet.errors import ConfigError
-from ramet.loop.run_folder import check_format, step_of
-from ramet.loop.setups import SETUPS, Setup, read_setups, setup_at
 from ramet.redaction import masked_config, secrets_in_config
 from ramet.report.diagnosis import Case, Finding, findings
 from ramet.report.viewer.activity import Activity
@@ -19,6 +17,8 @@ from ramet.report.viewer.index import Index
 from ramet.report.viewer.summary import Summary
 from ramet.report.viewer.tail import Records, parsed, stamp_of
 from ramet.report.viewer.tokens import Vocabulary
+from ramet.runs.folder import check_format, step_of
+from ramet.runs.setups import SETUPS, Setup, read_setups, setup_at
 
 _DEPTH = 3
 _WATCHED = ("config.yaml", SETUPS, "metrics.jsonl", "comparison.json")

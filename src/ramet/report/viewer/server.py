@@ -15,7 +15,7 @@ from ramet.errors import ConfigError, describe
 from ramet.report.viewer.page import page
 from ramet.report.viewer.runs import Run, Runs
 from ramet.report.viewer.search import search
-from ramet.web.server import LOOPBACK, Handler, Refusal, reply
+from ramet.runtime.http.server import LOOPBACK, Handler, Refusal, reply
 
 logger = logging.getLogger(__name__)
 

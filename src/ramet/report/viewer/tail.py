@@ -7,8 +7,8 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ramet.encoding import loads
 from ramet.errors import BadInput
+from ramet.runtime.encoding import loads
 
 SERIALS = count(time.time_ns() // 1000)
 """They rise across restarts too, so a page that was left open never takes new records for ones it has."""

@@ -1,0 +1,232 @@
+"""From messages to prompt text and tokens, and from sampled tokens to a message.
+
+A prompt's text is escaped, as `rollout/escaping.py` says, so only `encode` may turn it into tokens.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from jinja2 import Environment
+
+from ramet.chat.controls import Controls
+from ramet.chat.escaping import encode_escaped, unescaped
+from ramet.chat.messages import without_token_fields
+from ramet.chat.parsing.base import Reader
+from ramet.chat.parsing.delimited import COMMON_REASONING
+from ramet.chat.template.ends import Closings, Vocabulary
+from ramet.chat.template.probe import ANSWER, RESULT, THOUGHT, reply, results_of
+from ramet.chat.template.trial import try_template
+from ramet.errors import BadInput, OutOfContext
+from ramet.records import Message, Prompt, Tool, Turn
+
+_PIECE = 1 << 16
+_TOKENS_FOR_A_CUT = 32
+"""At most so many more, when a text is cut in two."""
+_USUAL_TOKEN_LENGTH = 8
+"""In characters, generously. A text that would fit at this rate is not counted first."""
+
+
+class ChatFormat:
+    """How one environment's conversations are written and read, as a trial of the template has shown.
+
+    `variables` go to the chat template, if one is `templated`. Whoever samples asks for `problem` first.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        templated: bool,
+        variables: Mapping[str, Any] | None = None,
+        reasoning: bool = True,
+        declared_ends: frozenset[int] = frozenset(),
+        tools_as_text: bool = False,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._templated = templated
+        self._tools_as_text = tools_as_text
+        self._variables = dict(variables or {})
+        source = _source_of(tokenizer.chat_template) if templated else ""
+        self._names = {text for _, kind, text in Environment().lex(source) if kind == "name"}
+        start = tokenizer.bos_token_id
+        self._start = (start,) if start is not None and tokenizer.encode("a")[0] == start else ()
+        self._last: tuple[str, tuple[int, ...]] = ("", ())
+
+        added = tokenizer.added_tokens_decoder
+        self._added = {id_: token.content for id_, token in added.items()}
+        self.special_tokens = [token.content for token in added.values() if token.special]
+        declared = frozenset(self._added[id_] for id_ in self._added.keys() & {*declared_ends, tokenizer.eos_token_id})
+        vocabulary = Vocabulary(self._added_in, tuple(self._added.values()), declared)
+        self._findings = try_template(partial(self._render, {}), source, vocabulary, tools_as_text=tools_as_text)
+        probe = self._probe = self._findings.probe
+        self.reader = Reader(self._findings.parser, reasoning, probe.dialect.several_calls)
+        self.end_ids = declared_ends | {id_ for id_, token in self._added.items() if token in probe.ends}
+        """The tokens that end a turn."""
+        self._controls = (
+            Controls.of(tokenizer, self.special_tokens, probe, vocabulary) if templated else Controls.none()
+        )
+        self._closings = Closings.of(probe, vocabulary)
+
+    def unread_variables(self) -> list[str]:
+        return [name for name in self._variables if name not in self._names]
+
+    def problem(self, *, with_tools: bool) -> str | None:
+        """Why replies might be misread, and the setting that helps."""
+        if self._findings.problem_with_text and self.reader.parses_reasoning:
+            return (
+                f"this chat template's replies cannot be read: {self._findings.problem_with_text}. Set "
+                "policy.generation.parse_reasoning: false to grade the model's whole text, or give another template "
+                "as policy.tokenizer.chat_template"
+            )
+        if self._findings.problem_with_calls and with_tools and self._tools_as_text:
+            return (
+                f"this chat template takes no tool calls even as text: {self._findings.problem_with_calls}. Give "
+                "another template as policy.tokenizer.chat_template"
+            )
+        if self._findings.problem_with_calls and with_tools:
+            return (
+                f"this chat template's tool calls cannot be read: {self._findings.problem_with_calls}. Set "
+                "policy.tokenizer.tools_as_text: true to ask the model for calls in the Hermes form, or give another "
+                "template as policy.tokenizer.chat_template"
+            )
+        return None
+
+    def divides_turns(self, text: str) -> bool:
+        """Whether the text has one of the template's own tokens around turns."""
+        return bool(self._controls.own(text) != text)
+
+    def text(self, prompt: Prompt, *, for_reply: bool = True) -> str:
+        if prompt.prefill:
+            return self._before_prefill(prompt) + str(self._controls.own(prompt.prefill))
+        messages = [self._controls.escaped(_for_template(message)) for message in prompt.messages]
+        tools = self._controls.escaped_tools(prompt.tools)
+        variables = {name: value for name, value in prompt.variables.items() if name in self._names}
+        return self._render(variables, *self._probe.dialect.write(messages, tools), for_reply)
+
+    def read(self, text: str, prompt: Prompt, prompt_text: str, *, cut_off: bool) -> Message:
+        """The message for a sampled text. It starts with the prefill, as if the model had written that."""
+        before = prompt_text.removesuffix(self._controls.own(prompt.prefill))
+        return self.reader.message(prompt.prefill + text, prompt, before, cut_off=cut_off)
+
+    def text_through_reply(self, prompt: Prompt) -> str | None:
+        """The text of a conversation that ends with a reply, up to where the model would write its end token.
+
+        None if that text cannot stand for the reply's ids: it lacks the reasoning, or its end cannot be found.
+        """
+        last = prompt.messages[-1]
+        if last.get("tool_calls") and self._closings.ends_calls:
+            # Templates write a last reply in other ways than one whose results follow it.
+            results = results_of(last)
+            text = self.text(replace(prompt, messages=(*prompt.messages, *results))).rsplit(RESULT, len(results))[0]
+            text = text[: max(text.rfind(token) for token in self._probe.ends)]
+        else:
+            text = self.text(prompt, for_reply=False)
+            if not text.endswith(self._closings.after_last) and not last.get("tool_calls"):
+                return None
+            text = text.removesuffix(self._closings.after_last)
+        return text if (last.get("reasoning_content") or "").strip() in unescaped(text) else None
+
+    def after_turn(self, turn: Turn, text: str) -> tuple[int, ...] | None:
+        """The ids for the text that follows a turn's. None if it starts with more of that reply."""
+        if self._probe.first_end(text.lstrip()) == 0:
+            text = text.lstrip()
+        elif not text or not text.startswith(self._closings.after_earlier[:2]):
+            return None
+        ids = self.encode(text)
+        if turn.finish_reason != "end_token":
+            return ids
+        # The model has closed its turn, though perhaps with another token than the template's.
+        is_closing = ids[0] == turn.token_ids[-1] or self._added.get(ids[0], "") == self._closings.token
+        return ids[1:] if is_closing else ids
+
+    def check_length(self, text: str, limit: int) -> None:
+        """Raises `OutOfContext` for a long text as soon as its start has more than `limit` tokens.
+
+        A tokenizer takes hundreds of bytes for each character, so it is given one piece at a time.
+        """
+        if len(text) <= max(_PIECE, _USUAL_TOKEN_LENGTH * limit):
+            return
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            piece = unescaped(text[start : start + _PIECE])
+            count += len(self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)) - _TOKENS_FOR_A_CUT
+            if count > limit:
+                raise OutOfContext(
+                    f"the prompt has a text of {len(text):,} characters, and the context holds {limit} tokens"
+                )
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        # Siblings ask one after another, so remembering one text is enough to tokenise it once for all of them.
+        if self._last[0] != text:
+            self._last = text, tuple(encode_escaped(self._tokenizer, text))
+        return self._last[1]
+
+    def encode_opening(self, text: str, *, raw: bool = False) -> tuple[int, ...]:
+        """A template writes its own start token. Plain text gets the tokenizer's."""
+        ids = self.encode(text)
+        return ids if (self._templated and not raw) or ids[:1] == self._start else self._start + ids
+
+    def decode(self, turn: Turn, stop_strings: Sequence[str] = (), *, continues: bool = False) -> str:
+        """The text of a turn, without its end token or whatever its last token adds after a stop string.
+
+        Special tokens stay, since the text on the two sides of one must not run together.
+        """
+        ids = turn.token_ids[:-1] if turn.finish_reason == "end_token" else turn.token_ids
+        # Some tokenizers drop a space at the start of a text, which one that `continues` another must keep.
+        lead = tuple(self._tokenizer.encode("a", add_special_tokens=False)) if continues else ()
+        text: str = self._tokenizer.decode(lead + ids, clean_up_tokenization_spaces=False)
+        if lead:
+            text = text.partition("a")[2]
+        return text[: min((text.index(stop) + len(stop) for stop in stop_strings if stop in text), default=None)]
+
+    def _before_prefill(self, prompt: Prompt) -> str:
+        """Up to where the template writes a reply's answer, or its reasoning if the prefill opens that."""
+        prefill, prompt = prompt.prefill, replace(prompt, prefill="")
+        known = (self._probe.dialect.reasoning_markers, *COMMON_REASONING)
+        markers = next((each for each in known if prefill.lstrip().startswith(each.opening)), None)
+        if markers is None:
+            whole = self.text(replace(prompt, messages=(*prompt.messages, reply(ANSWER))), for_reply=False)
+            if ANSWER not in whole:
+                raise BadInput("this chat template does not show the assistant's last message, so it takes no prefill")
+            return whole.rpartition(ANSWER)[0]
+        if self.reader.parses_reasoning and not self.reader.parser.parse(markers.opening + THOUGHT, ()).reasoning:
+            raise BadInput(f"the prefill starts with {markers.opening}, but this model marks its reasoning otherwise")
+        text = self.text(prompt)
+        return text.rstrip().removesuffix(markers.opening) if markers.is_opened_by(text) else text
+
+    def _render(
+        self, variables: Mapping[str, Any], messages: list[Message], tools: list[Tool] | None, for_reply: bool
+    ) -> str:
+        if not self._templated:
+            return "\n\n".join(message["content"] for message in messages)
+        options = {**self._variables, **variables, "add_generation_prompt": for_reply, "tokenize": False}
+        text: str = self._tokenizer.apply_chat_template(messages, tools, **options)
+        return text
+
+    def _added_in(self, text: str) -> list[str]:
+        """Some tokenizers have added tokens for white space."""
+        tokens = (self._added.get(id_, "") for id_ in self._tokenizer.encode(text, add_special_tokens=False))
+        return [token for token in tokens if token.strip()]
+
+
+def _source_of(template: str | dict[str, str]) -> str:
+    return "\n".join(template.values()) if isinstance(template, dict) else template
+
+
+def _for_template(message: Message) -> Message:
+    message = without_token_fields(message)
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = [call | {"function": _with_parsed_arguments(call["function"])} for call in calls]
+    return message
+
+
+def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
+    """Templates take arguments as a mapping, where the OpenAI form has JSON text."""
+    try:
+        parsed = json.loads(function["arguments"])
+    except (TypeError, ValueError):
+        parsed = function["arguments"]
+    return function | {"arguments": parsed if isinstance(parsed, dict) else {"arguments": parsed}}

@@ -1,1 +1,0 @@
-"""The commands, and the one place where the parts are wired together."""

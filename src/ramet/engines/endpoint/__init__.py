@@ -1,0 +1,1 @@
+"""Sampling from any OpenAI-compatible endpoint, for evaluation and for judges."""

@@ -1,0 +1,42 @@
+"""How a vLLM server is launched: from an interpreter of its own, on loopback."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ramet.runtime.http.server import LOOPBACK
+from ramet.runtime.processes.child import Command
+from ramet.runtime.servers.supervisor import Entry, Ports
+from ramet.runtime.venvs import Needs, default_cache
+
+
+@dataclass(frozen=True, slots=True)
+class VllmServer:
+    """Without a `venv`, one is built from `package`. An `executor` is how it starts its workers."""
+
+    model: str
+    arguments: Sequence[str]
+    variables: Mapping[str, str]
+    venv: str | None
+    package: str
+    executor: str | None = None
+
+    def entry(self, name: str, gpus: int = 0) -> Entry:
+        def command(python: Path, ports: Ports) -> Command:
+            own = ["--host", LOOPBACK, "--port", str(ports[name])]
+            own += ["--distributed-executor-backend", self.executor] if self.executor else []
+            arguments: list[str | Path] = [python.with_name("vllm"), "serve", self.model, *self.arguments, *own]
+            return Command(arguments, {"VLLM_HOST_IP": LOOPBACK, **self.variables})
+
+        python = Path(self.venv, "bin", "python") if self.venv else _needs(self.package)
+        return Entry(name, command, python, gpus=gpus)
+
+
+def venv_of(package: str) -> Path:
+    """Where the venv for a package is built on this machine."""
+    return default_cache() / _needs(package).digest
+
+
+def _needs(package: str) -> Needs:
+    return Needs(sys.executable, [package])

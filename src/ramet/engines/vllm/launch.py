@@ -1,0 +1,169 @@
+"""Launches a run's vLLM servers, as processes of this machine or on Ray Serve."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from ramet.config.schema import Config
+from ramet.engines.vllm.adapter import AdapterFormat
+from ramet.engines.vllm.command import VllmServer
+from ramet.engines.vllm.ray_serve.deployment import ANY_NODE, THIS_NODE, Seat, deployed
+from ramet.engines.vllm.replica import Replica
+from ramet.errors import ConfigError
+from ramet.model.loading import pick_device, precision_of
+from ramet.model.source import Gpu, Source
+from ramet.runtime.coroutines import all_of
+from ramet.runtime.gpus import VISIBLE, share_out
+from ramet.runtime.processes.child import Output
+from ramet.runtime.servers.launcher import Launcher, log_file
+
+logger = logging.getLogger(__name__)
+
+NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
+
+_SHARED_MEMORY = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """`source` is null outside training, and `gpus_free` unless the servers share its GPUs. `connect` is given a
+    server's number, URL, token and count of deaths."""
+
+    config: Config
+    source: Source | None
+    adapter: AdapterFormat | None
+    gpus_free: asyncio.Event | None
+    connect: Callable[[int, str, str | None, Callable[[], int]], Replica]
+
+    async def replicas(self, model: str, length: int, stack: AsyncExitStack) -> list[Replica]:
+        settings = self.config.policy.generation.vllm_cfg
+        server, shares = self._server(model, length), self._shares()
+        servers = [_on(server, share) for share in shares]
+        logger.info("Starting %s; the logs have their output.", ", ".join(map(_name, range(len(servers)))))
+        if not settings.ray_serve:
+            return await all_of(self._process(number, each, stack) for number, each in enumerate(servers))
+        seats = [
+            Seat(each, self._output(_name(number)), (share[0].node or THIS_NODE) if share else ANY_NODE)
+            for number, (each, share) in enumerate(zip(servers, shares, strict=True))
+        ]
+        deployment = deployed(
+            seats,
+            self.config.cluster,
+            self._output("ray-serve"),
+            gpus_each=0 if self.gpus_free else settings.tensor_parallel_size,
+            startup_timeout_s=settings.server_timeout,
+            gpus_free=self.gpus_free,
+        )
+        token, replicas = await stack.enter_async_context(deployment), []
+        for number, seat in enumerate(seats):
+            replicas.append(self.connect(number, seat.url, token, partial(getattr, seat, "moves")))
+            seat.on_move = replicas[-1].move
+        return replicas
+
+    async def _process(self, number: int, server: VllmServer, stack: AsyncExitStack) -> Replica:
+        assert self.config.run_dir is not None
+        launcher = Launcher(
+            self.config.run_dir / "logs",
+            startup_timeout_s=self.config.policy.generation.vllm_cfg.server_timeout,
+            output=self._output,
+            before_restart=self.gpus_free.wait if self.gpus_free else None,
+        )
+        running = await stack.enter_async_context(launcher.running([server.entry(_name(number))]))
+        return self.connect(number, running[_name(number)].url, None, lambda: launcher.fleet.deaths)
+
+    def _output(self, name: str) -> Output:
+        assert self.config.run_dir is not None
+        path = log_file(self.config.run_dir / "logs", name)
+        return Output(name, path, quiet=True)
+
+    def _shares(self) -> list[Sequence[Gpu]]:
+        """Each server's GPUs. It has none here if there are none, or if Ray picks them."""
+        settings, learner = self.config.policy.generation.vllm_cfg, self.source.gpus if self.source else []
+        count, size = settings.replicas, settings.tensor_parallel_size
+        if self.gpus_free and learner:
+            if not settings.ray_serve and any(gpu.node for gpu in learner):
+                raise ConfigError(
+                    "policy.generation.colocated.enabled: the learner's GPUs are on a Ray cluster, so the servers need "
+                    "vllm_cfg.ray_serve: true to get there"
+                )
+            return _divided(learner, count, size)
+        if self.config.cluster.ray_address and settings.ray_serve:
+            return [[]] * count
+        given = share_out({_name(number): size for number in range(count)}).values()
+        shares = [[Gpu(None, name) for name in each[VISIBLE].split(",")] if each else [] for each in given]
+        if settings.weight_transfer == "nccl" and learner and any(learner[0] in share for share in shares):
+            raise ConfigError(
+                f"policy.generation.vllm_cfg.weight_transfer: NCCL cannot send from a GPU to itself, and both the "
+                f"learner and a server would be on GPU {learner[0].name}"
+            )
+        if not settings.gpu_memory_utilization and (taken := [g.name for each in shares for g in each if g in learner]):
+            raise ConfigError(
+                f"policy.generation.vllm_cfg: a server would fill GPU {taken[0]}, which the learner needs. Set "
+                "policy.generation.colocated.enabled, or leave it room with gpu_memory_utilization"
+            )
+        return [[]] * count if settings.ray_serve else [*shares]
+
+    def _server(self, model: str, length: int) -> VllmServer:
+        policy, settings = self.config.policy, self.config.policy.generation.vllm_cfg
+        # The learner's GPUs may be on other machines than the run.
+        device = torch.device("cuda") if self.source and self.source.gpus else pick_device(policy)
+        flags: dict[str, object] = {
+            "dtype": precision_of(policy, device),
+            "max-model-len": length,
+            "tensor-parallel-size": settings.tensor_parallel_size,
+            "logprobs-mode": "processed_logprobs",
+            "generation-config": "vllm",
+            "tokenizer": policy.tokenizer.name,
+            "gpu-memory-utilization": settings.gpu_memory_utilization,
+        }
+        switches = ["--disable-uvicorn-access-log"]
+        variables = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_API_KEY": "", "VLLM_MAX_STOP_STRINGS": "64"}
+        if settings.weight_transfer != "nccl" or not self.config.cluster.ray_address:
+            variables[NCCL_INTERFACE] = os.environ.get(NCCL_INTERFACE, "lo")
+        if device.type == "cpu":
+            switches.append("--no-enable-chunked-prefill")  # The CPU build crashes if it splits a seeded prompt.
+        elif self.gpus_free:  # The CPU build refuses the flag, and only pauses when told to sleep.
+            switches.append("--enable-sleep-mode")
+            flags["gpu-memory-utilization"] = settings.gpu_memory_utilization or _SHARED_MEMORY
+        if self.adapter:
+            flags["max-loras"] = self.config.grpo.max_trajectory_age_steps + 2
+            switches += self.adapter.flags()
+            variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        if self.source and (self.gpus_free or not policy.lora):
+            variables["VLLM_SERVER_DEV_MODE"] = "1"
+        if self.source and settings.weight_transfer == "nccl":
+            flags["weight-transfer-config"] = '{"backend": "nccl"}'
+        given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        arguments, venv = [*given, *switches, *settings.extra_cli_args], str(settings.venv) if settings.venv else None
+        return VllmServer(model, arguments, variables | settings.variables, venv, settings.package)
+
+
+def _name(number: int) -> str:
+    return f"vllm{number}"
+
+
+def _on(server: VllmServer, gpus: Sequence[Gpu]) -> VllmServer:
+    visible = {VISIBLE: ",".join(gpu.name for gpu in gpus)} if gpus else {}
+    return replace(server, variables={**visible, **server.variables})
+
+
+def _divided(gpus: Sequence[Gpu], count: int, size: int) -> list[Sequence[Gpu]]:
+    """A server's GPUs are on one node."""
+    shares: list[Sequence[Gpu]] = []
+    for node in dict.fromkeys(gpu.node for gpu in gpus):
+        there = [gpu for gpu in dict.fromkeys(gpus) if gpu.node == node]
+        shares += [there[start : start + size] for start in range(0, len(there) - size + 1, size)]
+    if len(shares) < count:
+        raise ConfigError(
+            f"policy.generation.vllm_cfg.replicas: is {count}, but the learner's {len(gpus)} GPUs hold {len(shares)} "
+            f"servers that each have {size} on one node"
+        )
+    if len(shares) > count:
+        logger.info("Some GPUs are idle while vLLM samples. vllm_cfg.replicas: %d would use them.", len(shares))
+    return shares[:count]

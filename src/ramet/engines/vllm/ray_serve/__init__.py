@@ -1,0 +1,1 @@
+"""vLLM servers as the replicas of a Ray Serve deployment."""

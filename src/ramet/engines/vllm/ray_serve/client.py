@@ -1,0 +1,110 @@
+"""The process that talks to Ray Serve for a run. It touches only the applications that it has made."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+from typing import Any
+
+import ray
+from aiohttp import web
+from ray import serve
+
+from ramet.engines.vllm.ray_serve.actor import VllmReplica
+from ramet.engines.vllm.ray_serve.deployment import ANY_NODE, THIS_NODE
+from ramet.runtime.http.server import body_of, reply
+from ramet.runtime.processes.jobs import given_job
+from ramet.runtime.ray.job import init_options, serve_job
+
+_CONTROLLER = {"name": "SERVE_CONTROLLER_ACTOR", "namespace": "serve"}
+
+
+class _Job:
+    """`nodes` has the number of replicas for each choice of node. Each choice is one application."""
+
+    def __init__(self, nodes: dict[str, int], gpus: int, is_shared: bool) -> None:
+        self._nodes = nodes
+        self._gpus = gpus
+        self._is_shared = is_shared
+        self._names = {node: f"ramet-{secrets.token_hex(4)}" for node in nodes}
+        self._deployed = self._started_serve = False
+
+    async def address(self, _: web.Request) -> web.Response:
+        return reply({"address": ray.util.get_node_ip_address()})
+
+    async def deploy(self, request: web.Request) -> web.Response:
+        await asyncio.to_thread(self._deploy, **await body_of(request))
+        return reply({})
+
+    async def status(self, _: web.Request) -> web.Response:
+        return reply(await asyncio.to_thread(self._status))
+
+    def close(self) -> None:
+        if not self._deployed:
+            return
+        for wait in (False, True):
+            for name in self._names.values():
+                serve.delete(name, wait)
+        if self._is_shared and self._started_serve and not serve.status().applications:
+            serve.shutdown()
+
+    def _deploy(self, url: str, token: str) -> None:
+        self._started_serve = not _is_serve_running()
+        if not self._is_shared:  # Elsewhere this would hold for other people's applications too.
+            serve.start(proxy_location="Disabled")
+        targets = [
+            serve.RunTarget(self._deployment(node).bind(url, token, node), name, route_prefix=None)
+            for node, name in self._names.items()
+        ]
+        self._deployed = True
+        serve.run_many(targets, wait_for_applications_running=False)
+
+    def _deployment(self, node: str) -> Any:
+        options: dict[str, Any] = {"num_cpus": 0}
+        if node != ANY_NODE:
+            here = ray.get_runtime_context().get_node_id()
+            options["label_selector"] = {"ray.io/node-id": here if node == THIS_NODE else node}
+        if ray.cluster_resources().get("GPU"):
+            options["num_gpus"] = self._gpus
+        return serve.deployment(
+            VllmReplica,
+            name="vllm",
+            num_replicas=self._nodes[node],
+            ray_actor_options=options,
+            health_check_period_s=1,
+            graceful_shutdown_wait_loop_s=0.1,
+            graceful_shutdown_timeout_s=10,
+        )
+
+    def _status(self) -> dict[str, Any]:
+        ours = [each for name, each in serve.status().applications.items() if name in self._names.values()]
+        if failed := [each for each in ours if each.status == "DEPLOY_FAILED"]:
+            told = [failed[0].message, *(each.message for each in failed[0].deployments.values())]
+            return {"failed": True, "message": " ".join(told)[-1500:]}
+        wanted = f"{sum(self._nodes.values())} replicas with {self._gpus} GPUs each, on one node"
+        free = ray.available_resources().get("GPU", 0)
+        return {"failed": False, "message": f"Wanted: {wanted}. The cluster has {free:g} GPUs left."}
+
+
+def _is_serve_running() -> bool:
+    with suppress(ValueError):
+        return ray.get_actor(**_CONTROLLER) is not None
+    return False
+
+
+def main() -> None:
+    given = given_job()
+    # Serve would otherwise print the output of every job on the cluster here.
+    ray.init(log_to_driver=False, **init_options(given["address"]))
+    job = _Job(given["nodes"], given["gpus"], is_shared=bool(given["address"]))
+    routes = [web.post("/address", job.address), web.post("/deploy", job.deploy), web.post("/status", job.status)]
+    try:
+        asyncio.run(serve_job(routes, given["token"]))
+    finally:
+        try:
+            job.close()
+        finally:
+            ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()

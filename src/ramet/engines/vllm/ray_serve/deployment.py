@@ -1,0 +1,154 @@
+"""vLLM servers as the replicas of a Ray Serve deployment, as the run sees them.
+
+Serve decides where a replica runs, and replaces one that dies. Its proxy is not used, because weights go to every
+replica and a group's requests to one. So each replica claims one of the run's seats, and reports the URL at which it
+answers. A URL stands for one process of vLLM: whoever holds it can never reach a server that was started later.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import asdict, dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+from aiohttp import web
+
+from ramet.engines.vllm.command import VllmServer
+from ramet.errors import ConfigError, NotScored, RunError
+from ramet.runtime.coroutines import within
+from ramet.runtime.http.client import Client
+from ramet.runtime.http.server import Refusal, body_of, reply, serving
+from ramet.runtime.processes.child import Output
+from ramet.runtime.ray.job import NotPlaced, ray_job
+from ramet.runtime.ray.settings import ClusterSettings
+
+logger = logging.getLogger(__name__)
+
+ANY_NODE, THIS_NODE = "any", "here"
+REPORT_PERIOD_S = 0.25
+
+_SILENCE_S, _CALL_S, _BUILD_S = 3, 180, 3600
+
+
+@dataclass(slots=True)
+class Seat:
+    """One of the run's servers, whichever replica holds it. `node` may also be Ray's id of one."""
+
+    server: VllmServer
+    output: Output
+    node: str = ANY_NODE
+    url: str = ""
+    moves: int = 0
+    on_move: Callable[[str], None] = lambda _: None
+    holder: str | None = None
+    heard: float = field(default_factory=time.monotonic)
+
+
+@dataclass(slots=True)
+class _Seating:
+    seats: Sequence[Seat]
+    cluster: ClusterSettings
+    startup_timeout_s: float
+    gpus_free: asyncio.Event | None
+    failure: Exception | None = None
+
+    async def claim(self, request: web.Request) -> web.Response:
+        """Serve starts a further replica only if it has given one up, which is then the one that has gone silent."""
+        body = await body_of(request)
+        mine = [seat for seat in self.seats if seat.node == body["node"]]
+        seat = min(mine, key=lambda seat: (seat.holder != body["id"], seat.holder is not None, seat.heard))
+        is_held = seat.holder not in (None, body["id"]) and time.monotonic() - seat.heard < _SILENCE_S
+        if is_held or not self._may_start():
+            return reply(None)
+        seat.holder, seat.heard = body["id"], time.monotonic()
+        seat.output.write([f"Ray Serve has placed it on {body['address']}."])
+        # The run's own cluster has a temporary home folder, which holds neither venvs nor models.
+        own = {"HOME": str(Path.home())}
+        job = {"name": seat.output.name, "server": asdict(seat.server), "startup_timeout_s": self.startup_timeout_s}
+        return reply(job | {"variables": {} if self.cluster.ray_address else own})
+
+    async def report(self, request: web.Request) -> web.Response:
+        body = await body_of(request)
+        if (seat := next((seat for seat in self.seats if seat.holder == body["id"]), None)) is None:
+            raise Refusal(410, "another replica has taken this one's seat")
+        seat.heard = time.monotonic()
+        seat.output.write(body["lines"])
+        if body["failure"]:
+            seat.holder, message = None, seat.output.masked(body["failure"])
+            self.failure = (ConfigError if body["is_config_error"] else RunError)(message)
+            if seat.url:
+                logger.warning("Ray Serve is to replace %s: %s", seat.output.name, message)
+        elif body["url"] not in (None, seat.url):
+            if seat.url:
+                logger.warning("The server %s had died, and has been replaced.", seat.output.name)
+                seat.moves += 1
+            seat.url = body["url"]
+            seat.on_move(seat.url)
+        return reply({"may_start": self._may_start()})
+
+    async def wait_until_up(self, ray: Client) -> None:
+        started, placed = time.monotonic(), None
+        limit = self.startup_timeout_s + (30 if all(seat.server.venv for seat in self.seats) else _BUILD_S)
+        while missing := [seat for seat in self.seats if not seat.url]:
+            if self.failure:
+                raise self.failure
+            if placed is None and all(seat.holder for seat in self.seats):
+                placed = time.monotonic()
+            if placed is None:
+                await self._check_placement(ray, time.monotonic() - started)
+            elif time.monotonic() - placed > limit:
+                raise RunError(f"{missing[0].output.name} was not up within {limit:g} s. {missing[0].output.tail()}")
+            await asyncio.sleep(0.25)
+
+    async def _check_placement(self, ray: Client, waited_s: float) -> None:
+        status, limit = await _ask(ray, "/status"), self.cluster.placement_timeout_s
+        if status["failed"]:
+            raise NotPlaced(f"Ray Serve could not start the vLLM servers: {status['message']}")
+        if waited_s > limit:
+            raise NotPlaced(f"Ray Serve could not place the vLLM servers within {limit:g} s. {status['message']}")
+
+    def _may_start(self) -> bool:
+        return self.gpus_free is None or self.gpus_free.is_set()
+
+
+@asynccontextmanager
+async def deployed(
+    seats: Sequence[Seat],
+    cluster: ClusterSettings,
+    output: Output,
+    *,
+    gpus_each: int,
+    startup_timeout_s: float,
+    gpus_free: asyncio.Event | None,
+) -> AsyncIterator[str]:
+    """Every seat has a URL during the block. Gives the token for them. No server starts unless `gpus_free` is set."""
+    if find_spec("ray") is None or find_spec("grpc") is None:
+        raise ConfigError("policy.generation.vllm_cfg.ray_serve: needs Ramet's 'ray' extra, which brings Ray Serve")
+    token, seating = secrets.token_hex(16), _Seating(seats, cluster, startup_timeout_s, gpus_free)
+    address, gpus = cluster.ray_address, gpus_each * len(seats)
+    job = {"address": address, "gpus": gpus_each, "nodes": Counter(seat.node for seat in seats)}
+    async with ray_job(
+        "ramet.engines.vllm.ray_serve.client", job, address, cluster.placement_timeout_s, output, gpus
+    ) as ray:
+        routes = [web.post("/claim", seating.claim), web.post("/report", seating.report)]
+        async with serving(routes, (await _ask(ray, "/address"))["address"], token=token) as url:
+            await _ask(ray, "/deploy", url=url, token=token)
+            await seating.wait_until_up(ray)
+            try:
+                yield token
+            finally:
+                await asyncio.sleep(2 * REPORT_PERIOD_S)  # For the last lines of the logs.
+
+
+async def _ask(ray: Client, path: str, **body: str) -> dict[str, str]:
+    try:
+        answer: dict[str, str] = (await within(_CALL_S, ray.post(path, body))).json()
+    except (NotScored, TimeoutError) as error:
+        reason = str(error) or f"Ray did not answer within {_CALL_S} s"
+        raise NotPlaced(f"Ray Serve could not start the vLLM servers: {reason}") from error
+    return answer

@@ -1,0 +1,207 @@
+"""Validation and evaluation: the same rollouts as in training, on fixed rows with fixed seeds.
+
+Each group is written and counted as it finishes, and none is kept.
+"""
+
+import logging
+import time
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ramet.data.sample import sample_of
+from ramet.data.table import Table
+from ramet.errors import RunError
+from ramet.evaluation.references import References
+from ramet.records import Completion, Metrics, PromptGroupRecord, Sampling, Task
+from ramet.rollout.metrics import Summary, labelled
+from ramet.rollout.pass_at_k import majority_at, pass_at
+from ramet.runs.folder import RunFolder
+from ramet.runs.saved_rollouts import rollout_lines
+from ramet.runtime.coroutines import as_finished
+from ramet.training.observer import Observer
+from ramet.training.outages import Outages
+from ramet.training.reward_errors import RewardErrors
+
+logger = logging.getLogger(__name__)
+
+_EXAMPLES = 200
+_WINDOW = 50
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """`count` rollouts of a fixed sample of `limit` rows of each set, `width` prompts at a time.
+
+    If they are `ordered`, a batch of prompts starts only when the one before has finished, as timing would otherwise
+    decide what runs together.
+    """
+
+    sets: Mapping[str, Sequence[Table]]
+    count: int
+    sampling: Sampling
+    limit: int | None
+    width: int
+    ordered: bool
+    takes_first: bool = False
+    """The first rows, in place of a sample."""
+
+    @property
+    def size(self) -> int:
+        return sum(min(rows := sum(map(len, tables)), self.limit or rows) for tables in self.sets.values())
+
+    @property
+    def tables(self) -> list[Table]:
+        return [table for tables in self.sets.values() for table in tables]
+
+    def all_tasks(self) -> Iterator[Task]:
+        return (task for name in self.sets for task in self.tasks(name))
+
+    def tasks(self, name: str) -> Iterator[Task]:
+        tables = self.sets[name]
+        return (
+            tables[n].task(index, f"{name}-{n}-{index}")
+            for n, index in sample_of(tables, self.limit, first=self.takes_first)
+        )
+
+
+class _Tally(Summary):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._ks = sorted({count, *(2**power for power in range(count.bit_length()))})
+        self._prompts = self._skipped = 0
+
+    def add(self, record: PromptGroupRecord) -> None:
+        super().add(record)
+        self._prompts += 1
+        self._skipped += record.skipped is not None
+        votes = [(_vote(each), each.reward) for each in record.completions if each.reward is not None]
+        for k in self._ks:
+            if k <= len(votes):
+                self.observe(f"pass@{k}", pass_at(k, record.rewards))
+                self.observe(f"majority@{k}", majority_at(k, votes))
+
+    def metrics(self) -> Metrics:
+        metrics: Metrics = {f"{name}@{k}": None for name in ("pass", "majority") for k in self._ks}
+        metrics |= super().metrics()
+        return metrics | {"accuracy": metrics["reward"], "num_prompts": self._prompts, "prompts/skipped": self._skipped}
+
+
+def _lines(record: PromptGroupRecord, name: str) -> Iterator[dict[str, Any]]:
+    return rollout_lines(record, lambda _: {"set": name})
+
+
+def _vote(completion: Completion) -> str | None:
+    answer = completion.score.details.get("extracted_answer", completion.answer.strip() or None)
+    return None if answer is None else str(answer)
+
+
+class Validator:
+    """`strict` is for an evaluation: sustained failure ends it, and its rollouts can be read as they are written.
+
+    `finished` gives a task's record, if it has one already.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        outages: Outages,
+        folder: RunFolder,
+        observer: Observer,
+        *,
+        strict: bool = False,
+        finished: Callable[[Task], PromptGroupRecord | None] = lambda _: None,
+        reference_folders: Sequence[Path] = (),
+    ) -> None:
+        self.first_error: str | None = None
+        self._plan = plan
+        self._outages = outages
+        self._manager = outages.manager
+        self._folder = folder
+        self._observer = observer
+        self._strict = strict
+        self._finished = finished
+        self._reference_folders = (folder.path, *reference_folders)
+        which = "the first" if plan.takes_first else "a fixed sample of"
+        for name, tables in plan.sets.items():
+            if (rows := sum(map(len, tables))) > (plan.limit or rows):
+                logger.info("The set %r has %d rows, of which %s %d are used.", name, rows, which, plan.limit)
+
+    async def prepare(self) -> int:
+        """Fix the answers that judges compare with, and return how many of them the present model had to give."""
+        self._references = References(self._outages, *self._reference_folders)
+        if not any(route.judges for route in self._manager.routes.values()):
+            return 0
+        self._observer.working("sampling reference answers")
+        plan = self._plan
+        return await self._references.fill(plan.all_tasks(), plan.tables, plan.sampling, plan.width)
+
+    async def run(self, step: int) -> Metrics:
+        started, count = time.perf_counter(), self._plan.count
+        tallies: defaultdict[tuple[str, str], _Tally] = defaultdict(lambda: _Tally(count))
+        whole, examples, recent = _Tally(count), list[PromptGroupRecord](), deque[str | None](maxlen=_WINDOW)
+        several = {"set": len(self._plan.sets) > 1, "env": len(self._manager.routes) > 1}
+        reward_errors = RewardErrors()
+        done, total, self.first_error = 0, self._plan.size, None
+        with self._folder.rollouts("validation", step, live=self._strict) as write:
+            for name in self._plan.sets:
+                async with aclosing(self._records(name)) as records:
+                    async for record in records:
+                        write(_lines(record, name))
+                        whole.add(record)
+                        for kind, label in (("set", name), ("env", record.task.env)):
+                            if several[kind]:
+                                tallies[kind, label].add(record)
+                            else:
+                                tallies[kind, label] = whole
+                        if len(examples) < _EXAMPLES:
+                            examples.append(record)
+                        reward_errors.observe(record)
+                        if done >= _WINDOW:  # A share of fewer says little.
+                            reward_errors.check()
+                        self._watch(record, recent)
+                        self._observer.progressed(f"validating {name!r}", done := done + 1, total)
+
+        reward_errors.check()
+        metrics = whole.metrics()
+        for kind in several:
+            metrics |= labelled(kind, {label: each.metrics() for (of, label), each in tallies.items() if of == kind})
+        metrics["seconds"] = time.perf_counter() - started
+        self._folder.write_metrics("validation", step, metrics)
+        self._observer.validated(step, metrics, examples)
+        if self.first_error:
+            message = "Validation leaves out %d skipped prompts and %d unscored rollouts. The first: %s."
+            logger.warning(message, metrics["prompts/skipped"], metrics["num_unscored_rollouts"], self.first_error)
+        return metrics
+
+    async def _records(self, name: str) -> AsyncGenerator[PromptGroupRecord, None]:
+        plan, tasks = self._plan, map(self._references.for_validation, self._plan.tasks(name))
+
+        async def play(task: Task, attempts: int | None) -> PromptGroupRecord:
+            return await self._manager.run(task, plan.count, plan.sampling, attempts)
+
+        async def run(task: Task) -> PromptGroupRecord:
+            earlier = self._finished(task)
+            return self._manager.shape(earlier) if earlier else await self._outages.outlast(play, task, plan.tables)
+
+        if not plan.ordered:
+            async with aclosing(as_finished(map(run, tasks), plan.width)) as records:
+                async for record in records:
+                    yield record
+        while batch := list(islice(tasks, plan.width)):
+            waiting, held = deque(task.group_id for task in batch), {}
+            async with aclosing(as_finished(map(run, batch), plan.width)) as records:
+                async for record in records:
+                    held[record.task.group_id] = record
+                    while waiting and waiting[0] in held:
+                        yield held.pop(waiting.popleft())
+
+    def _watch(self, record: PromptGroupRecord, recent: deque[str | None]) -> None:
+        self.first_error = self.first_error or record.skipped or record.first_error
+        recent.append(None if record.rewards else record.first_error)
+        if self._strict and recent[-1] and len(failures := list(filter(None, recent))) > _WINDOW // 2:
+            raise RunError(f"{len(failures)} of the last {len(recent)} prompts failed. The first: {failures[0]}")

@@ -1,0 +1,58 @@
+"""A Ramet environment in a process of its own."""
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+from ramet.envs.base import Environment, Episode, Reward, managed
+from ramet.envs.settings import EnvironmentSettings
+from ramet.errors import ConfigError
+from ramet.gateway.group_server import GroupServer
+from ramet.gateway.services import Services
+from ramet.runtime.processes.child import Command
+from ramet.runtime.processes.jobs import job_variable
+from ramet.runtime.servers.supervisor import Entry, Ports
+from ramet.runtime.venvs import Needs, needs_of
+
+_MODEL_PACKAGES = ("torch", "transformers", "safetensors")
+
+
+class RemoteEnvironment(Environment):
+    def __init__(self, name: str, settings: EnvironmentSettings) -> None:
+        self._name = name
+        self._settings = settings
+        self._needs = _needs(settings.requirements) if settings.requirements else None
+        self._server = GroupServer(name, settings)
+
+    def entries(self, gateway_url: str) -> Sequence[Entry]:
+        search_path = [self._server.folder_with_ramet] if self._needs else sys.path
+        settings = self._settings.model_dump(mode="json")
+
+        def command(python: Path, ports: Ports) -> Command:
+            job = {"name": self._name, "settings": settings, "port": ports[self._name], "gateway_url": gateway_url}
+            variables = job_variable(job) | {"PYTHONPATH": ":".join(search_path)}
+            return Command([python, "-P", "-m", "ramet.gateway.environment_server"], variables)
+
+        return [Entry(self._name, command, self._needs or Path(sys.executable), patience_s=self._settings.timeout_s)]
+
+    async def connect(self, services: Services) -> None:
+        self._server.connect(services)
+
+    async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
+        results, self._scores_together = await self._server.run(list(map(managed, episodes)))
+        return results
+
+    async def close(self) -> None:
+        await self._server.close()
+
+
+def _needs(requirements: Path) -> Needs:
+    needs = needs_of(requirements.parent) if requirements.name in ("requirements.txt", "pyproject.toml") else None
+    if needs is None:
+        raise ConfigError("has requirements that are not called requirements.txt or pyproject.toml")
+    ours = [line for line in metadata.requires("ramet") or () if "extra ==" not in line]
+    light = [line for line in ours if re.split(r"[^\w-]", line)[0] not in _MODEL_PACKAGES]
+    return replace(needs, requirements=[*needs.requirements, *light])

@@ -1,0 +1,33 @@
+"""What a run starts on behalf of the environments that reach beyond its process."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from ramet.gateway.server import Gateway
+from ramet.runtime.servers.launcher import Fleet
+from ramet.runtime.servers.supervisor import Entry
+
+DEFAULT_CONCURRENCY = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    gateway: Gateway
+    gateway_url: str
+    urls: Mapping[str, str]
+    """Of the launched entries."""
+    ordered: bool
+    """Whether batches wait for every open episode."""
+    fleet: Fleet
+    token: str | None = None
+    """What `urls` and `gateway_url` demand. They lie on loopback if there is none."""
+
+
+@runtime_checkable
+class Hosted(Protocol):
+    def entries(self, gateway_url: str) -> Sequence[Entry]:
+        """The servers to launch."""
+
+    async def connect(self, services: Services) -> None:
+        """Called once they all answer, and before the first episode."""

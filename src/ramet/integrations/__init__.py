@@ -1,0 +1,1 @@
+"""Other projects' environments, configs and formats, converted at the edge."""

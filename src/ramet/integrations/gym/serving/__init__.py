@@ -1,0 +1,1 @@
+"""Ramet's environments and judges as NeMo Gym servers, for `ramet serve`."""

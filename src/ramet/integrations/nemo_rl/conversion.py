@@ -1,0 +1,143 @@
+"""From a recipe to a config. Each leaf gets one fate: from the steps that know it, or else from the table."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import NoneType
+from typing import Any, get_args
+
+from pydantic.fields import FieldInfo
+
+from ramet.config.keys import ANY_NAME, fields, section_of
+from ramet.config.schema import Config
+from ramet.errors import ConfigError
+from ramet.integrations.nemo_rl import algorithm, checks, environments, genrm, hardware, learner
+from ramet.integrations.nemo_rl.differences import differences
+from ramet.integrations.nemo_rl.draft import Draft, Fate, Key, as_key, dotted, is_within, nested
+from ramet.integrations.nemo_rl.recipe import is_open, read_recipe
+from ramet.integrations.nemo_rl.table import Kind, Rule, rule_at
+
+_OFF = "it is switched off"
+_OFF_BY_DEFAULT = ("grpo.reward_scaling", "grpo.reward_shaping", "grpo.async_grpo")
+# Their `enabled` is a setting here too, or belongs to another program.
+_NOT_SWITCHES = (
+    *("checkpointing", "policy.generation.colocated", "grpo.length_penalty", "grpo.length_bonus"),
+    *("env", "data.tokenizer_kwargs", "policy.tokenizer", "policy.generation.vllm_kwargs"),
+)
+_OTHER_SWITCHES = (
+    *("env.should_use_nemo_gym", "env.use_genrm_compare", "loss_fn.use_kl_in_reward"),
+    "policy.generation.colocated.enabled",
+)
+# Written even at their defaults: a reader looks for them, or their section would vanish without them.
+_ALWAYS_WRITTEN = (
+    *("grpo.num_prompts_per_step", "grpo.num_generations_per_prompt", "policy.optimizer.lr", "policy.lora.dim"),
+    *("policy.lora.alpha", "shaping.reward_scaling.enabled", "shaping.reward_shaping.enabled"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Conversion:
+    """`given` and `fates` have each leaf of the recipe. The config's paths are absolute `Path`s."""
+
+    config: dict[str, Any]
+    pins: dict[Key, str]
+    given: dict[Key, Any]
+    fates: dict[Key, Fate]
+    differences: list[str]
+    to_do: list[str]
+
+
+def convert(recipe: Path, overrides: Iterable[str] = ()) -> Conversion:
+    draft = Draft(read_recipe(recipe, overrides), recipe)
+    _switched_off(draft)
+    for part in (learner, hardware, environments, genrm, algorithm):
+        part.translate(draft)
+    for key in draft.pending():
+        draft.fates[key] = _by_table(draft, key)
+    algorithm.pin(draft)
+    checks.withdraw_refused(draft)
+    variables = checks.keep_secrets_out(draft)
+    draft.values = {key: value for key, value in _in_order(draft.values) if not _goes_without_saying(key, value)}
+    pins = {key: reason for key, reason in draft.pins.items() if key in draft.values}
+    to_do = checks.left_to_do(draft, variables)
+    return Conversion(nested(draft.values), pins, draft.given, draft.fates, list(differences(draft)), to_do)
+
+
+def _switched_off(draft: Draft) -> None:
+    for key, value in draft.given.items():
+        is_switch = key[-1] == "enabled" and len(key) > 1 and not any(is_within(key, each) for each in _NOT_SWITCHES)
+        if is_open(value) and (is_switch or dotted(key) in _OTHER_SWITCHES):
+            raise ConfigError(f"{dotted(key)}: the conversion needs true or false here; give one as {dotted(key)}=...")
+        if is_switch and value is False:
+            draft.needless(_OFF, key[:-1])
+    draft.needless(_OFF, *(section for section in _OFF_BY_DEFAULT if not draft.get(f"{section}.enabled")))
+    switches = {name: f"{name}_enabled" for name in ("wandb", "mlflow", "swanlab")} | {"gpu_monitoring": "monitor_gpus"}
+    draft.needless(_OFF, *(f"logger.{name}" for name, switch in switches.items() if not draft.get(f"logger.{switch}")))
+
+
+def _by_table(draft: Draft, key: Key) -> Fate:
+    value, (rule, rest) = draft.given[key], _rule_for(key)
+    target = (*as_key(rule.target), *rest)
+    if rule.kind is Kind.MOVED and _says_something(target, value):
+        draft.values[target] = value
+        draft.pins.pop(target, None)
+        return Fate(Kind.MOVED, target)
+    if value is None or rule.kind is Kind.MOVED:
+        return Fate(Kind.NEEDLESS, reason="it is not set")
+    if rule.kind is not Kind.NEEDLESS and value in rule.neutral:
+        return Fate(Kind.NEEDLESS, reason="it asks for nothing that differs here")
+    if rule.kind is Kind.DERIVED:
+        return Fate(Kind.LOST, reason=f"it could not be turned into {rule.target}")
+    return Fate(rule.kind, reason=rule.reason)
+
+
+def _rule_for(key: Key) -> tuple[Rule, Key]:
+    """The rule of the nearest key above that has one or is a setting here, and the path beneath that key."""
+    for depth in range(len(key), 0, -1):
+        above, rest = key[:depth], key[depth:]
+        field = _settings().get(dotted(above))
+        if field and not section_of(field.annotation):
+            return Rule(Kind.MOVED, dotted(above)), rest
+        if rule := rule_at(above):
+            return rule, rest
+    if is_within(key, "env.nemo_gym"):
+        return Rule(Kind.MOVED, "env.nemo_gym"), key[2:]
+    return Rule(Kind.LOST, reason="there is no such key here", neutral=({}, [])), ()
+
+
+def _says_something(target: Key, value: Any) -> bool:
+    """An empty value matters where null is a setting's value, and within another program's config."""
+    if value is not None and value != {}:
+        return True
+    field = _settings().get(dotted(target))
+    if field is None:
+        return not is_within(target, "shaping")
+    return value is None and NoneType in get_args(field.annotation) and not section_of(field.annotation)
+
+
+def _goes_without_saying(key: Key, value: Any) -> bool:
+    field = _settings().get(dotted(key))
+    if field is None or field.is_required() or dotted(key) in _ALWAYS_WRITTEN:
+        return False
+    default = field.get_default(call_default_factory=True)
+    return bool(value == default) and isinstance(value, bool) == isinstance(default, bool)
+
+
+def _in_order(values: dict[Key, Any]) -> list[tuple[Key, Any]]:
+    """As in the reference. What the schema does not know follows in its section, as it came."""
+    ranks = {name: rank for rank, name in enumerate(_settings())}
+
+    def place(key: Key) -> list[int]:
+        return [ranks.get(dotted(key[: depth + 1]), len(ranks)) for depth in range(len(key))]
+
+    return sorted(
+        values.items(), key=lambda pair: [rank for rank in place(pair[0]) if rank < len(ranks)] + [len(ranks)]
+    )
+
+
+@cache
+def _settings() -> dict[str, FieldInfo]:
+    """Our keys, with those of a single `verifiers` environment as a recipe writes them."""
+    named = ((key.replace(f"env.vf.{ANY_NAME}", "env.vf"), field) for key, field in fields(Config))
+    return {key: field for key, field in named if ANY_NAME not in key}

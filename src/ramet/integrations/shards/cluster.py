@@ -1,0 +1,166 @@
+"""All instances of a run, and the environments that hand groups to them.
+
+One block, `Cluster.running`, owns their lives. However it ends, every instance is stopped, side by side and within a
+bound, and the first error is the one that is raised.
+"""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from typing import Any
+
+from aiohttp import web
+
+from ramet.chat.groups import GROUP_ID, GROUP_SIZE
+from ramet.envs.base import Environment, Episode, Reward, managed
+from ramet.errors import Outage, RunError, ShardSetupError
+from ramet.integrations.shards.instance import Blueprint, Instance, Report
+from ramet.integrations.shards.routing import Dispatcher
+from ramet.records import Metrics, Row
+from ramet.runtime.coroutines import cancel, uninterrupted
+from ramet.runtime.http.server import Refusal, body_of, reply
+from ramet.runtime.servers.launcher import Fleet
+
+_STARTS_BEFORE_GIVING_UP = 3
+_REMEMBERED_GROUPS = 1 << 16
+
+
+class Cluster:
+    """`fleet` is the run's, and is told when a shard is lost for good."""
+
+    def __init__(self, dispatcher: Dispatcher, fleet: Fleet, *, by_load: bool) -> None:
+        self.instances: dict[str, Instance] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self._dispatcher = dispatcher
+        self._fleet = fleet
+        self._by_load = by_load
+        self._change = asyncio.Event()
+        self._failure: RunError | None = None
+        self._homes: OrderedDict[str, Instance] = OrderedDict()
+
+    def routes(self) -> list[web.RouteDef]:
+        """What instances call."""
+
+        def instance_of(request: web.Request) -> Instance:
+            life = request.match_info["life"]
+            if (found := next((each for each in self.instances.values() if each.life_id == life), None)) is None:
+                raise Refusal(404, "this instance has been replaced")
+            return found
+
+        async def job(request: web.Request) -> web.Response:
+            return reply(instance_of(request).blueprint.job)
+
+        async def report(request: web.Request) -> web.Response:
+            body = await body_of(request)
+            instance_of(request).hear(Report(**body))
+            return reply({})
+
+        return [web.get("/instances/{life}/job", job), web.post("/instances/{life}/report", report)]
+
+    @asynccontextmanager
+    async def running(self, blueprints: Mapping[str, Blueprint]) -> AsyncIterator[None]:
+        self.instances = {label: Instance(label, each, self._changed) for label, each in blueprints.items()}
+        supervisors = [asyncio.create_task(each.supervise()) for each in self.instances.values()]
+        for supervisor in supervisors:
+            supervisor.add_done_callback(self._supervisor_ended)
+        try:
+            while not all(each.started for each in self.instances.values()):
+                await self._change.wait()
+                for each in (each for each in self.instances.values() if each.cause):
+                    raise ShardSetupError(f"the instance {each.label} {each.cause} [start_failed]")
+                if self._failure is not None:
+                    raise self._failure
+            yield
+        finally:
+            await uninterrupted(cancel(supervisors))
+
+    async def instance_for(self, route: str, episodes: Sequence[Episode]) -> Instance:
+        """Rollouts that are played again stay with their siblings' instance, unless they are the whole group."""
+        place = managed(episodes[0]).place
+        if len(episodes) < place[GROUP_SIZE] and (home := self._homes.get(place[GROUP_ID])):
+            # An instance that has lost a call is in doubt until its next report.
+            await self._until(lambda: home.up or not home.started or bool(home.report and home.report.down), episodes)
+            if home.up:
+                return home
+        label = await self._until(lambda: self._dispatcher.pick(route, self._load), episodes)
+        self._homes[place[GROUP_ID]] = self.instances[label]
+        if len(self._homes) > _REMEMBERED_GROUPS:
+            self._homes.popitem(last=False)
+        return self.instances[label]
+
+    def take_metrics(self) -> Metrics:
+        """Each instance's figures since the last call."""
+        metrics: Metrics = {}
+        for label, each in self.instances.items():
+            groups = each.counts["groups"]
+            metrics[f"timing/rollout/routing/groups/{label}"] = groups
+            metrics[f"timing/rollout/shard/{label}/group_seconds"] = each.seconds / groups if groups else None
+            metrics[f"shard/{label}/up"] = float(each.started)
+            metrics |= {
+                f"shard/{label}/num_{name}": each.counts[name]
+                for name in ("outages", "server_restarts", "replacements")
+            }
+            each.counts.clear()
+            each.seconds = 0.0
+        return metrics
+
+    async def _until(self, find: Callable[[], Any], episodes: Sequence[Episode]) -> Any:
+        if found := find():
+            return found
+        with ExitStack() as waiting:
+            for episode in episodes:
+                waiting.enter_context(managed(episode).away())
+            while self._failure is None:
+                await self._change.wait()
+                if found := find():
+                    return found
+        raise Outage(str(self._failure))
+
+    def _load(self, label: str) -> int | None:
+        instance = self.instances[label]
+        return instance.in_flight * self._by_load if instance.up else None
+
+    def _changed(self) -> None:
+        shards: dict[str, list[Instance]] = {}
+        for label, instance in self.instances.items():
+            shards.setdefault(label.partition("/")[0], []).append(instance)
+        for name, (first, *others) in shards.items():
+            if all(each.failed_starts >= _STARTS_BEFORE_GIVING_UP for each in (first, *others)):
+                self._fail(RunError(f"the shard {name} has no instance left, and {first.label} {first.cause}"))
+        self.on_change()
+        self._change.set()
+        self._change = asyncio.Event()
+
+    def _supervisor_ended(self, supervisor: "asyncio.Task[None]") -> None:
+        if not supervisor.cancelled():
+            failure = RunError(f"an instance can no longer be supervised: {supervisor.exception()!r}")
+            failure.__cause__ = supervisor.exception()
+            self._fail(failure)
+            self._changed()
+
+    def _fail(self, failure: RunError) -> None:
+        self._failure = self._failure or failure
+        self._fleet.fail(self._failure)
+
+
+class ShardedEnvironment(Environment):
+    """Stands for an environment on every instance of its shard. `like` is one that is never connected."""
+
+    _scores_again = False
+
+    def __init__(self, name: str, route: str, like: Environment, cluster: Cluster) -> None:
+        self._name = name
+        self._route = route
+        self._like = like
+        self._cluster = cluster
+        self._scores_together = like._scores_together
+        self._waits_for_siblings = like._waits_for_siblings
+
+    def check_row(self, row: Row) -> None:
+        self._like.check_row(row)
+
+    async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
+        instance = await self._cluster.instance_for(self._route, episodes)
+        results, self._scores_together = await instance.play(self._name, episodes)
+        return results

@@ -1,0 +1,197 @@
+"""One replica of a shard, as the run sees it: started, followed, and replaced when it dies.
+
+An instance reports every second. It is given groups only while its latest report says that all its servers are up and
+no call to it has been lost since. It relays nothing to a restarted server until the run has answered the report of that
+death, so an episode whose session is gone always finds out.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ramet.envs.base import Episode, Reward
+from ramet.errors import ConfigError, Outage
+from ramet.gateway.services import Services
+from ramet.integrations.shards.parts import Parts
+from ramet.runtime.coroutines import cancel, uninterrupted, within
+from ramet.runtime.http.client import Unreachable
+from ramet.runtime.processes.child import Output
+from ramet.runtime.servers.launcher import Fleet, log_file
+
+logger = logging.getLogger(__name__)
+
+REPORT_PERIOD_S = 1.0
+
+_LONGEST_PAUSE_S = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """`servers` gives each one's URL at the relay and its process id, once all have started."""
+
+    node: str
+    address: str
+    servers: dict[str, tuple[str, int]]
+    down: list[str]
+    deaths: int
+    lines: list[tuple[str, str]]
+    failure: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Blueprint:
+    """How an instance comes about. `run` runs its process under a life's id, and says how that has ended."""
+
+    job: dict[str, Any]
+    run: Callable[[str, Output], Awaitable[str]]
+    parts: Callable[[], Parts]
+    services: Callable[[dict[str, str], Fleet], Services]
+    log_dir: Path
+    startup_timeout_s: float
+    silence_timeout_s: float
+
+
+@dataclass(slots=True)
+class _Life:
+    ended: "asyncio.Future[None]"
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    fleet: Fleet = field(default_factory=Fleet)
+    report: Report | None = None
+    heard: asyncio.Event = field(default_factory=asyncio.Event)
+    parts: Parts | None = None
+    suspect: bool = False
+
+
+class Instance:
+    """`changed` is called whenever it goes up or down, or may have."""
+
+    def __init__(self, label: str, blueprint: Blueprint, changed: Callable[[], None]) -> None:
+        self.label = label
+        self.blueprint = blueprint
+        self.in_flight = 0
+        self.counts: Counter[str] = Counter()
+        self.seconds = 0.0
+        self.failed_starts = 0
+        """In a row, each with its `cause`."""
+        self.cause = ""
+        self._changed = changed
+        self._life = _Life(asyncio.get_running_loop().create_future())
+        self._outputs: dict[str, Output] = {}
+
+    @property
+    def life_id(self) -> str:
+        return self._life.id
+
+    @property
+    def report(self) -> Report | None:
+        return self._life.report
+
+    @property
+    def started(self) -> bool:
+        return self._life.parts is not None and not self._life.ended.done()
+
+    @property
+    def up(self) -> bool:
+        life = self._life
+        return self.started and not life.suspect and life.report is not None and not life.report.down
+
+    async def play(self, name: str, episodes: Sequence[Episode]) -> tuple[Sequence[Reward | BaseException], bool]:
+        """The results, and whether they depend on each other. A lost node sends no word, so its death is raced."""
+        life, started = self._life, asyncio.get_running_loop().time()
+        assert life.parts is not None
+        environment = life.parts.environments[name]
+        playing = asyncio.ensure_future(environment.run_rollouts(episodes))
+        self.in_flight += len(episodes)
+        results: Sequence[Reward | BaseException]
+        try:
+            waited: list[asyncio.Future[Any]] = [playing, life.ended]
+            await asyncio.wait(waited, return_when=asyncio.FIRST_COMPLETED)
+            if not playing.done():
+                raise Outage(f"the instance {self.label} was lost")
+            results = playing.result()
+        except Exception as error:
+            results = [error] * len(episodes)
+        finally:
+            self.in_flight -= len(episodes)
+            if not playing.done():
+                await cancel([playing])
+        life.suspect |= any(isinstance(result, Unreachable) for result in results)
+        self.counts.update(groups=1, outages=int(any(isinstance(result, Outage) for result in results)))
+        self.seconds += asyncio.get_running_loop().time() - started
+        return results, environment._scores_together
+
+    def hear(self, report: Report) -> None:
+        life, before = self._life, self._life.report
+        for name, line in report.lines:
+            self._output(name).write([line])
+        if report.deaths > life.fleet.deaths:
+            logger.warning(
+                "In the instance %s, %s is being restarted.", self.label, ", ".join(report.down) or "a server"
+            )
+            self.counts["server_restarts"] += report.deaths - life.fleet.deaths
+        news = life.suspect or before is None or (before.down, before.servers) != (report.down, report.servers)
+        life.report, life.fleet.deaths, life.suspect = report, report.deaths, False
+        life.heard.set()
+        if news:
+            self._changed()
+
+    async def supervise(self) -> None:
+        """Ends only by being cancelled, which stops the instance."""
+        while True:
+            life = self._life
+            self.cause = await self._live(life)
+            self.failed_starts = 0 if life.parts is not None else self.failed_starts + 1
+            self.counts["replacements"] += not self.failed_starts
+            self._changed()
+            await asyncio.sleep(min(2**self.failed_starts - 1, _LONGEST_PAUSE_S))
+            logger.warning("The instance %s is being replaced: it %s", self.label, self.cause)
+
+    async def _live(self, life: _Life) -> str:
+        output = self._output("instance")
+        running = asyncio.ensure_future(self.blueprint.run(life.id, output))
+        running.add_done_callback(lambda _: life.heard.set())
+        parts = self.blueprint.parts()
+        try:
+            return await self._follow(life, running, parts, output)
+        finally:
+            life.ended.set_result(None)
+            self._changed()
+            await uninterrupted(cancel([running]))
+            await uninterrupted(parts.close())
+            self._life = _Life(asyncio.get_running_loop().create_future())
+
+    async def _follow(self, life: _Life, running: "asyncio.Future[str]", parts: Parts, output: Output) -> str:
+        blueprint, now = self.blueprint, asyncio.get_running_loop().time
+        # Periods are counted, not timed, so that a run that was itself held up does not blame its instances.
+        silences, deadline = 0, now() + blueprint.startup_timeout_s
+        while not running.done():
+            life.heard.clear()
+            if life.parts is None and life.report and life.report.servers:
+                try:
+                    urls = {name: url for name, (url, _) in life.report.servers.items()}
+                    await parts.connect(blueprint.services(urls, life.fleet))
+                except ConfigError as error:
+                    return f"cannot be reached: {error}"
+                life.parts, self.failed_starts = parts, 0
+                self._changed()
+            if life.parts is None and now() > deadline:
+                return f"did not start within {blueprint.startup_timeout_s:g} s. {output.tail()}"
+            try:
+                await within(2 * REPORT_PERIOD_S, life.heard.wait())
+                silences = 0
+            except TimeoutError:
+                silences, life.suspect = silences + (life.report is not None), True
+                if 2 * silences * REPORT_PERIOD_S >= blueprint.silence_timeout_s:
+                    return f"has not reported for {blueprint.silence_timeout_s:g} s"
+        return f"failed: {life.report.failure}" if life.report and life.report.failure else running.result()
+
+    def _output(self, server: str) -> Output:
+        if server not in self._outputs:
+            path = log_file(self.blueprint.log_dir, server)
+            self._outputs[server] = Output(f"{self.label}:{server}", path)
+        return self._outputs[server]

@@ -1,0 +1,1 @@
+"""What any program needs and the standard library lacks: processes, servers, HTTP, Ray, venvs and files."""

@@ -1,0 +1,152 @@
+"""Servers that bind first and then tell their address, and refuse what is too large, too deep or unauthorised."""
+
+import asyncio
+import hmac
+import ipaddress
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from typing import Any, TypeAlias
+
+from aiohttp import web
+
+from ramet.errors import BadInput, ConfigError, EpisodeOver, NotScored, OutOfContext, RametError, describe
+from ramet.runtime.encoding import dumps, loads
+
+logger = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
+TOKEN_VARIABLE = "RAMET_TOKEN"
+NODE_VARIABLE, LOCAL_NODE = "RAMET_NODE", "local"
+"""Tells a placed process the id of its Ray node, or that it has none."""
+MAX_BODY_BYTES = 32 << 20
+HEALTH_PATHS = ("/", "/health", "/healthz", "/livez", "/readyz")
+
+_BODY_TIMEOUT_S = 60
+
+Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class Refusal(Exception):
+    """Ends a request with an error in OpenAI's form."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+    def response(self) -> web.Response:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return reply({"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}, self.status)
+
+
+def reply(value: Any, status: int = 200) -> web.Response:
+    return web.Response(body=dumps(value), status=status, content_type="application/json")
+
+
+async def body_of(request: web.Request) -> dict[str, Any]:
+    try:
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+        async with asyncio.timeout(_BODY_TIMEOUT_S):
+            data = await request.read()
+    except web.HTTPRequestEntityTooLarge as error:
+        raise Refusal(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB") from error
+    except TimeoutError as error:
+        raise Refusal(408, f"the body did not arrive within {_BODY_TIMEOUT_S} s") from error
+    if not isinstance(body := loads(data or b"{}"), dict):
+        raise BadInput("the body should be a JSON object")
+    return body
+
+
+def token_for(host: str) -> str | None:
+    """The token that a server on this host demands: none on loopback, and one from the environment anywhere else."""
+    try:
+        if host == "localhost" or ipaddress.ip_address(host).is_loopback:
+            return None
+    except ValueError:
+        pass
+    if not (token := os.environ.get(TOKEN_VARIABLE)):
+        raise ConfigError(f"other machines could reach {host}, so set the variable {TOKEN_VARIABLE} to a secret token")
+    return token
+
+
+@asynccontextmanager
+async def serving(
+    routes: Iterable[web.RouteDef],
+    host: str = LOOPBACK,
+    port: int = 0,
+    *,
+    cookie: Callable[[web.Request], str] | None = None,
+    token: str | None = None,
+) -> AsyncIterator[str]:
+    """Serve the routes and the health probes, and give the URL. `cookie` makes a `Set-Cookie` for every reply.
+
+    A `token` is demanded on any host, in place of the one that `token_for` gives.
+    """
+    app = web.Application(middlewares=[_guard(token or token_for(host), cookie)], client_max_size=MAX_BODY_BYTES)
+    app.add_routes([*(web.get(path, _alive) for path in HEALTH_PATHS), *routes])
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=4096)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from error
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+    with listener:
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener, backlog=4096).start()
+            yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        finally:
+            await runner.cleanup()
+
+
+async def _alive(_: web.Request) -> web.Response:
+    return reply({"status": "ok"})
+
+
+def _guard(token: str | None, cookie: Callable[[web.Request], str] | None) -> Any:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            _admit(request, token)
+            response = await handler(request)
+        except Exception as error:
+            response = _refusal(error, request).response()
+        if cookie is not None:
+            response.headers.add("Set-Cookie", cookie(request))
+        return response
+
+    return guard
+
+
+def _admit(request: web.Request, token: str | None) -> None:
+    if token is None:
+        # A web page can post to loopback too, but a browser then says where the page is from.
+        if "Origin" in request.headers:
+            raise Refusal(403, "requests from web pages are refused")
+    elif request.path not in HEALTH_PATHS:
+        given = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if not hmac.compare_digest(given.encode(errors="replace"), token.encode(errors="replace")):
+            raise Refusal(
+                401, f"this server needs the header `Authorization: Bearer` with its token ({TOKEN_VARIABLE})"
+            )
+
+
+def _refusal(error: Exception, request: web.Request) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case web.HTTPException():
+            return Refusal(error.status, f"{error.reason}: {request.method} {request.path}")
+        case OutOfContext():
+            return Refusal(400, f"beyond the maximum context length: {error}", "context_length_exceeded")
+        case EpisodeOver():
+            return Refusal(400, str(error), "max_turns_exceeded")
+        case BadInput():
+            return Refusal(400, str(error))
+        case NotScored() | RametError():
+            return Refusal(502, str(error))
+    logger.warning("%s %s raised %s.", request.method, request.path, describe(error), exc_info=error)
+    return Refusal(500, describe(error))

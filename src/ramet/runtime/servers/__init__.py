@@ -1,0 +1,1 @@
+"""Launches servers on loopback, restarts any that dies, and stops them all."""

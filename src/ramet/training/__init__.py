@@ -1,0 +1,1 @@
+"""The training loop, for every bound on staleness."""

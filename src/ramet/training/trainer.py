@@ -1,0 +1,210 @@
+"""The training loop, for every lag.
+
+Every prompt that is drawn ends in the ledger: with its step's outcomes, or as `unused` if the run ends first. A
+checkpoint notes those that were still open, and how long the records were. Resuming runs the former again and cuts the
+latter back, so nothing is lost and nothing appears twice.
+
+Being cancelled is how the loop is told to stop. It may be while it samples or validates, but learning and saving are
+always finished first, so there is a whole state to save.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any
+
+from ramet.engines.base import Engine
+from ramet.errors import ConfigError, RametError
+from ramet.evaluation.validation import Validator
+from ramet.learner.base import Learner
+from ramet.learner.settings import LossSettings
+from ramet.records import Metrics, Outcome
+from ramet.runs.checkpoints import Checkpoints
+from ramet.runs.folder import RunFolder
+from ramet.runtime.coroutines import uninterrupted
+from ramet.training.batch import Batch, Entry
+from ramet.training.collector import Collector
+from ramet.training.health import Health
+from ramet.training.mismatch import MismatchProbe
+from ramet.training.observer import Observer
+from ramet.training.settings import GrpoSettings
+from ramet.training.time_limit import TimeLimit
+
+logger = logging.getLogger(__name__)
+
+
+def planned_steps(settings: GrpoSettings, num_prompts: int | None) -> int:
+    """The most steps that a run over `num_prompts` prompts can take."""
+    if num_prompts is None:
+        return settings.max_num_steps
+    return min(settings.max_num_steps, math.ceil(num_prompts / settings.prompts_per_round))
+
+
+@dataclass(kw_only=True)
+class Trainer:
+    settings: GrpoSettings
+    loss: LossSettings
+    collector: Collector
+    engine: Engine
+    learner: Learner
+    validator: Validator | None
+    folder: RunFolder
+    checkpoints: Checkpoints
+    observer: Observer
+    time_limit: TimeLimit
+    fingerprints: dict[str, str]
+    """Of what the run was started with, for a resumed one to compare."""
+    health: Health = field(default_factory=Health)
+    step: int = 0
+    validation: Metrics | None = None
+    """The latest validation's metrics."""
+    _metrics: dict[str, Metrics] = field(default_factory=dict)
+    """The present step's, under `train` and, if it was validated, `val`."""
+    _whole: bool = True
+    """False while the weights may be ahead of the records."""
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.step, self._metrics = state["step"], state["metrics"]
+        self.validation = self._metrics.get("val")
+        self.health.restore(state["health"])
+        self.time_limit.restore(state["reserves"])
+        self.collector.resume_at(self.step)
+
+    async def run(self) -> None:
+        self.observer.started(self.step, planned_steps(self.settings, self.collector.stream.limit))
+        try:
+            async with self.time_limit.running():
+                await self._train()
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError):
+                self._acknowledge()
+            try:
+                await uninterrupted(self._wind_up())
+            except RametError as later:
+                logger.warning("As the run ended: %s.", later)
+            raise
+        await uninterrupted(self._wind_up())
+        self.health.check_at_end()
+
+    async def _train(self) -> None:
+        await self._reset_engine()
+        await self._fix_references()
+        # A run that was stopped in a validation makes it up, so that its checkpoint is ranked by it.
+        await self._validate_if_due()
+        await uninterrupted(self._save())
+        probe = MismatchProbe(self.engine, self.learner, self.collector.sampling)
+        while not self._finished():
+            started, busy = time.perf_counter(), self.engine.busy_seconds
+            entries, metrics = await self.collector.collect()
+            metrics |= await probe.measure_if_due(entries)
+            with self.time_limit.reserving("learning"):
+                await uninterrupted(self._learn(entries, metrics, started, busy), self._acknowledge)
+            probe.observe(self._metrics["train"])
+            await self._validate_if_due()
+            if self.step % self.checkpoints.settings.save_period == 0:
+                await uninterrupted(self._save(), self._acknowledge)
+
+    def _acknowledge(self) -> None:
+        """Silence would invite a second Ctrl-C, which abandons the save."""
+        self.health.say_once("stopping", "Stopping, once what has been learned is saved.")
+
+    def _finished(self) -> bool:
+        return self.settings.stops_at(self.step, self._metrics.get("val", {})) or self.collector.exhausted
+
+    async def _learn(self, entries: Sequence[Entry], collected: Metrics, started: float, busy: float) -> None:
+        step, sampled = self.step + 1, time.perf_counter()
+        filled = sum(entry.outcome is Outcome.TRAINED for entry in entries)
+        self.observer.working("learning")
+        self._whole, metrics = False, None
+        try:
+            async with self.engine.updating(step):
+                metrics = await Batch(entries, self.settings, self.loss).train(self.learner, step) | collected
+            self.collector.advance()
+        finally:
+            # A step that has been learned counts, even if the sampler could not be given its weights.
+            if metrics is not None:
+                metrics["timing/rollouts"] = sampled - started
+                metrics["timing/learning"] = time.perf_counter() - sampled
+                metrics["timing/sampling"] = self.engine.busy_seconds - busy
+                self._record(step, entries, metrics, started)
+        self.health.check()
+        self.collector.check_filled(entries, filled)
+        self._require_metrics("train")
+
+    def _record(self, step: int, entries: Sequence[Entry], metrics: Metrics, started: float) -> None:
+        self.folder.write_rollouts("train", step, (line for entry in entries for line in entry.lines()))
+        self.folder.write_ledger(step, [(entry.record.task, entry.outcome, entry.reason) for entry in entries])
+        self.collector.stream.settle(entry.record.task for entry in entries)
+        self.health.observe(entries)
+        metrics["seconds"] = time.perf_counter() - started
+        self.folder.write_metrics("train", step, metrics)
+        self.step, self._metrics, self._whole = step, {"train": metrics}, True
+        self.observer.stepped(step, metrics, [entry.record for entry in entries])
+
+    async def _fix_references(self) -> None:
+        if self.validator is not None and (asked := await self.validator.prepare()):
+            await self._reset_engine()
+            if self.step:
+                logger.warning(
+                    "%d validation prompts had no reference answer, and get those of step %d.", asked, self.step
+                )
+
+    async def _validate_if_due(self) -> None:
+        is_due = self.settings.validates(self.step, is_last=self._finished())
+        if self.validator is not None and "val" not in self._metrics and is_due:
+            self.validation = self._metrics["val"] = await self.validator.run(self.step)
+            await self._reset_engine()
+            self._require_metrics("val")
+
+    async def _reset_engine(self) -> None:
+        """Each step starts on an empty cache, as it would in a resumed run; what is cached changes the rounding."""
+        async with self.engine.updating(self.step):
+            pass
+
+    def _require_metrics(self, split: str) -> None:
+        """Metrics' names depend on what the environments return, so a wrong one shows only now."""
+        metrics = self._metrics[split]
+        wanted = {
+            "checkpointing.metric_name": self.checkpoints.settings.metric_name or "",
+            "grpo.stop_at_validation_metric": f"val:{self.settings.stop_at_validation_metric or 'reward'}",
+        }
+        for key, value in wanted.items():
+            where, _, name = value.partition(":")
+            if where == split == "val" and name not in metrics and metrics["reward"] is not None:
+                nearest = get_close_matches(name, metrics, 1, 0)[0]
+                raise ConfigError(f"{key}: validation has no metric {name!r}; the nearest is {nearest!r}")
+            if where == split == "train" and name not in metrics:
+                self.health.say_once(key, f"{key}: step {self.step} has no metric {name!r}, and so would rank last.")
+
+    async def _wind_up(self) -> None:
+        await self.collector.close()
+        try:
+            if self._whole:
+                await self._save()
+        finally:
+            unused = self.collector.stream.unsettled()
+            self.folder.write_ledger(
+                self.step + 1, [(task, Outcome.UNUSED, "the run ended before its step") for task in unused]
+            )
+            self.health.outcomes[Outcome.UNUSED] += len(unused)
+
+    async def _save(self) -> None:
+        if not self.checkpoints.settings.enabled or not self.step:
+            return
+        self.observer.working("saving")
+        self._whole = False  # So that a save that fails is not tried again as the run ends.
+        state = {
+            "data": self.collector.stream.state(),
+            "health": self.health.state(),
+            "record_sizes": self.folder.sync(),
+            "metrics": self._metrics,
+            "fingerprints": self.fingerprints,
+            "reserves": self.time_limit.reserves,
+        }
+        with self.time_limit.reserving("saving"):
+            await self.checkpoints.save(self.step, state, self.learner)
+        self._whole = True

@@ -1,0 +1,117 @@
+"""Says what a run is waiting for, once it has made no progress for a while.
+
+It looks from a thread of its own, so it also speaks when a user's `async` function blocks the event loop.
+"""
+
+import asyncio
+import logging
+import sys
+import threading
+import time
+import traceback
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+
+from ramet.errors import RunError
+from ramet.records import Metrics, PromptGroupRecord
+from ramet.training.observer import Observer
+from ramet.training.settings import WatchdogSettings
+
+logger = logging.getLogger(__name__)
+
+_LISTED = 5
+
+
+class Watchdog:
+    """An `Observer` that passes all on, and takes any news as progress, and any change of `pulse`.
+
+    `awaited` lists the running groups.
+    """
+
+    def __init__(
+        self,
+        observer: Observer,
+        settings: WatchdogSettings,
+        awaited: Callable[[], Sequence[str]],
+        pulse: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._observer = observer
+        self._settings = settings
+        self._awaited = awaited
+        self._pulse = pulse
+        self._activity = "starting"
+        self._since = time.monotonic()
+        self._cause: str | None = None
+
+    def started(self, step: int, total_steps: int) -> None:
+        self._observer.started(step, total_steps)
+
+    def working(self, activity: str) -> None:
+        self._note(activity)
+        self._observer.working(activity)
+
+    def progressed(self, activity: str, done: int, total: int) -> None:
+        self._note(f"{activity} {done}/{total}")
+        self._observer.progressed(activity, done, total)
+
+    def stepped(self, step: int, metrics: Metrics, records: Sequence[PromptGroupRecord]) -> None:
+        self._observer.stepped(step, metrics, records)
+
+    def validated(self, step: int, metrics: Metrics, records: Sequence[PromptGroupRecord]) -> None:
+        self._observer.validated(step, metrics, records)
+
+    @asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        loop, done = asyncio.get_running_loop(), threading.Event()
+        self._note("starting")
+        try:
+            async with asyncio.timeout(None) as timeout:
+
+                def abort() -> None:
+                    if not done.is_set() and not timeout.expired():
+                        timeout.reschedule(0)
+
+                thread = threading.Thread(
+                    target=self._watch, args=(loop, threading.get_ident(), done, abort), daemon=True
+                )
+                thread.start()
+                try:
+                    yield
+                finally:
+                    done.set()
+                    await asyncio.to_thread(thread.join)
+        except TimeoutError as error:
+            if not timeout.expired():
+                raise
+            raise RunError(f"stall_watchdog: {self._cause}") from error
+
+    def _note(self, activity: str) -> None:
+        self._activity, self._since = activity, time.monotonic()
+
+    def _watch(
+        self, loop: asyncio.AbstractEventLoop, thread: int, done: threading.Event, abort: Callable[[], None]
+    ) -> None:
+        patience, reported, pulse = self._settings.timeout_s, (0.0, 0.0), self._pulse()
+        while not done.wait(min(patience / 4, 5)):
+            if pulse != (pulse := self._pulse()):
+                self._since = time.monotonic()
+            since = self._since
+            # While one stall lasts, the pauses between its reports double.
+            if (waited := time.monotonic() - since) < (2 * reported[1] if reported[0] == since else patience):
+                continue
+            reported, answered = (since, waited), threading.Event()
+            loop.call_soon_threadsafe(answered.set)
+            self._cause = self._report(waited, None if answered.wait(1) else thread)
+            if self._settings.stall_action == "abort":
+                loop.call_soon_threadsafe(abort)
+            logger.warning("%s", self._cause)
+
+    def _report(self, waited: float, blocked: int | None) -> str:
+        awaited = self._awaited()
+        lines = [f"No progress for {waited:.0f} s, while {self._activity}.", *awaited[:_LISTED]]
+        if len(awaited) > _LISTED:
+            lines.append(f"{len(awaited) - _LISTED} more groups are running.")
+        if blocked is not None and (frame := sys._current_frames().get(blocked)):
+            place = traceback.extract_stack(frame)[-1]
+            lines.append(f"The event loop is blocked in {place.name} ({place.filename}, line {place.lineno}).")
+        return "\n  ".join(lines)
