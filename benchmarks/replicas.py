@@ -16,7 +16,6 @@ from pathlib import Path
 from rollout_rate import rate_of
 
 import ramet
-from ramet.integrations.shards import launch
 
 HERE = Path(__file__).parent
 GROUP = 8
@@ -82,12 +81,12 @@ def simulate(folder: Path, model_url: str) -> None:
     """The run is the real one. Its instances are played by one other process, over real connections."""
     with helper("simulated_instances.py", EPISODE_S) as simulator:
 
-        class SimulatedPlacement(instances.LocalPlacement):
+        class SimulatedPlacement(launch.LocalPlacement):
             async def run(self, slot, module, variables, output):
                 print(json.dumps(variables), file=simulator.stdin)
                 await asyncio.Event().wait()
 
-        instances.LocalPlacement = SimulatedPlacement
+        launch.LocalPlacement = SimulatedPlacement
         before = time.process_time()
         with sampling_profile() as samples:
             rate = evaluate(folder, model_url, replicas=INSTANCES, rollouts=SIMULATED, in_flight=IN_FLIGHT)

@@ -14,7 +14,7 @@ from ramet.engines.settings import GenerationSettings
 from ramet.learner.local import LocalLearner
 from ramet.learner.passes import Objective
 from ramet.learner.settings import LearnerSettings, LossSettings
-from ramet.learner.sharded.job import Job
+from ramet.learner.sharded.job import LearnerJob
 from ramet.model.lora import new_adapter
 from ramet.model.network import Network
 from ramet.model.policy import Policy
@@ -49,7 +49,7 @@ class Steps:
         skeleton = random_module(workload.shape, "meta", torch.float32)
         lora, on_cpu = LoraSettings() if workload.lora else None, device == "cpu"
         model = ModelSettings.model_construct(model_name=workload.shape, device="cpu" if on_cpu else "auto", lora=lora)
-        job = Job(model, LearnerSettings(), LossSettings(), Sampling(), None, 1, Path())
+        job = LearnerJob(model, LearnerSettings(), LossSettings(), Sampling(), None, 1, Path())
         lengths = Lengths(skeleton.config.max_position_embeddings, required=1)
         gpus = Gpus.of_size(gpu_gib) if gpu_gib else Gpus.here()
         plan = divide(Demand(job, GenerationSettings(), lengths, shares_weights=True), skeleton, gpus)

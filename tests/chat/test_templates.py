@@ -171,9 +171,9 @@ def test_calls_that_cannot_be_read_back_are_refused_where_there_are_tools(templa
         ramet.evaluate(project.config, own)
     ramet.evaluate(project.config, [*own, "policy.tokenizer.tools_as_text=true"])
 
-    dialogue = model_for(ScriptedEngine(), tokenizer=tiny_tokenizer(template)).open(ordered=False)
+    chat_client = model_for(ScriptedEngine(), tokenizer=tiny_tokenizer(template)).open(ordered=False)
     with pytest.raises(ramet.RunError, match="tool calls cannot be read"):
-        asyncio.run(dialogue.reply(replace(task().prompt, tools=TOOLS), Sampling(), 0))
+        asyncio.run(chat_client.reply(replace(task().prompt, tools=TOOLS), Sampling(), 0))
 
 
 def test_reasoning_that_cannot_be_told_from_the_answer_is_refused():

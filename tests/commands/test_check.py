@@ -15,7 +15,7 @@ from support.judging import judge_at
 
 @pytest.fixture
 def check(project, monkeypatch):
-    monkeypatch.setattr(commands, "keep_freed_memory", lambda: None)  # It would change the tests' own process.
+    monkeypatch.setattr("ramet.commands.app.keep_freed_memory", lambda: None)  # It would change this process.
     (project.path / "tmp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(project.path / "tmp"))
     return lambda *arguments: CliRunner().invoke(app, ["check", str(project.config), *arguments])

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 import ramet
-from ramet.commands.init import init
+from ramet.commands import init as starter
 from ramet.commands.app import app
 from support.project import Run
 
@@ -69,7 +69,7 @@ def test_a_write_that_fails_leaves_no_file_behind():
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))  # The rows are larger, and come after other files.
     try:
         with pytest.raises(ramet.ConfigError, match="cannot write"):
-            init(Path("project"))
+            starter.init(Path("project"))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert names_in("project") == set()

@@ -15,7 +15,7 @@ from ramet.engines.local import limits
 from ramet.engines.local.pools import Pools
 from ramet.engines.local.scheduler import Prefill, Scheduler
 from ramet.engines.local.sequence import Sequence
-from ramet.model.attention import Run
+from ramet.model.attention import Segment
 from ramet.model.footprint import Footprint
 from ramet.model.network import Network
 from ramet.model.policy import Policy
@@ -79,7 +79,7 @@ def runs_of(plan, table):
     assert [path[-1] for path in paths] == plan.slots.tolist() and plan.shared[0] == 0
     for before, path, shared in zip(paths, paths[1:], plan.shared[1:], strict=False):
         assert shared < len(path) and before[:shared].tolist() == path[:shared].tolist()
-    return [Run(path, 1) for path in paths]
+    return [Segment(path, 1) for path in paths]
 
 
 def planned_ahead(scheduler, sequences, drawn):

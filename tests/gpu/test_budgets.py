@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 
 from ramet.learner.loss import Totals
 from ramet.learner.memory import Activations, Recomputed
-from ramet.learner.metrics import Tally
+from ramet.learner.metrics import MetricAccumulator
 from ramet.learner.passes import Objective, Passes, Work
 from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.model.footprint import Footprint
@@ -56,7 +56,7 @@ def one_pass(counts, policy, rollouts, recomputed=None):
     )
     passes.recomputed = recomputed or passes.recomputed
     with counts.apart() as counted:
-        passes.learn(samples, Totals(1, 1), Work(Tally(loss)))
+        passes.learn(samples, Totals(1, 1), Work(MetricAccumulator(loss)))
     return counted
 
 

@@ -16,7 +16,7 @@ from ramet.engines.local.paged import PagedAttention, describe
 from ramet.engines.local.pools import Pools
 from ramet.learner.tree import pack
 from ramet.model import distribution, flash
-from ramet.model.attention import Run, common_length
+from ramet.model.attention import Segment, common_length
 from ramet.model.devices import upload
 from ramet.model.kernels import draw, head, norm, paged, rotary, swiglu
 from ramet.model.layers import rotated
@@ -130,8 +130,8 @@ def test_flash_attention_over_a_tree(gpu, seed, monkeypatch):
 
 def test_flash_attention_over_paths_of_many_blocks_and_single_queries(gpu):
     prompt = np.arange(300)
-    long = [Run(np.arange(430), 430), Run(np.r_[prompt, 430:560], 130)]
-    single = [Run(np.r_[prompt, end], 1) for end in (300, 301)]
+    long = [Segment(np.arange(430), 430), Segment(np.r_[prompt, 430:560], 130)]
+    single = [Segment(np.r_[prompt, end], 1) for end in (300, 301)]
     for runs, keys in ((long, 560), (single, 302)):
         options, queries = {"scale": None, "window": None}, sum(run.length for run in runs)
         fast, exact = (
@@ -162,7 +162,7 @@ def test_decoding_reads_the_cache_in_place(gpu, model, seed, monkeypatch):
     query, new = random_tensor((bucket, heads, width), gpu.device, gpu.dtype, 3), np.resize(plan.slots, bucket)
     inputs = upload(describe(plan, bucket, heads // kv_heads), gpu.device)
     found = PagedAttention(inputs, table, pools.addresses)(None, query, keys[new], values[new], 0.05, window)
-    runs = [Run(path, 1) for path in paths]
+    runs = [Segment(path, 1) for path in paths]
     expected = dense_attention(runs, query[:rows].double(), keys.double(), values.double(), 0.05, window)
     assert row_error(found[:rows], expected) < gpu.tolerance and not found[rows:].any()
     assert inputs[10].sum() > 1, "no prefix was shared"

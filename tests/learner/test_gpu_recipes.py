@@ -35,6 +35,6 @@ def test_the_mesh_fits_the_model_and_the_manual_has_its_plan(recipe, tmp_path, m
     tiny_tokenizer().save_pretrained(tmp_path)
     (row,) = re.findall(rf"^\| `{recipe}` \| \d+ of (\d+) GB[^|]*\|(.*)\|$", MANUAL.read_text(), re.M)
     arguments = ["check", recipe, "--static", "--gpu-memory", row[0], f"policy.model_name={tmp_path}"]
-    monkeypatch.setattr(commands, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr("ramet.commands.app.keep_freed_memory", lambda: None)
     plan = CliRunner().invoke(app, arguments).output.partition("On a GPU")[2]
     assert re.findall(r"\d+\.\d", plan)[:4] == row[1].replace("|", " ").split()

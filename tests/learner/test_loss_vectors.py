@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ramet.learner.loss import Tokens, Totals, policy_loss
-from ramet.learner.metrics import Tally
+from ramet.learner.metrics import MetricAccumulator
 from ramet.learner.settings import LossSettings
 from support.vectors import cases
 
@@ -46,12 +46,13 @@ def test_loss(given, expected):
     torch.testing.assert_close(current.grad, torch.tensor(expected["grad"]).double(), rtol=1e-5, atol=1e-5)
 
     if mask.any():
-        tally = Tally(settings)
-        tally.add(tokens, loss)
+        accumulator = MetricAccumulator(settings)
+        accumulator.add(tokens, loss)
         # The vectors give a micro-batch's share of each mean, and the tally gives the mean over what it has seen.
         share = int(mask.sum()) / totals.tokens
         found = {
-            name: value * (1 if name.endswith(("_min", "_max")) else share) for name, value in tally.metrics().items()
+            name: value * (1 if name.endswith(("_min", "_max")) else share)
+            for name, value in accumulator.metrics().items()
         }
         found |= {"kl_penalty": loss.kl.item(), "num_valid_samples": len(tokens.lengths)}
         assert {name: found[name] for name in expected["metrics"]} == pytest.approx(expected["metrics"], **TOLERANCE)

@@ -135,7 +135,7 @@ def test_state_dicts_convert_both_ways(moe):
     published = dict(layout.published(module, module.state_dict().items()))
     assert "model.layers.1.mlp.experts.3.up_proj.weight" in published and published.keys() == stored.keys()
     assert all(torch.equal(published[name], stored[name]) for name in stored)
-    reader = layout.Reader(load_skeleton(str(moe)), stored, "moe")
+    reader = layout.CheckpointReader(load_skeleton(str(moe)), stored, "moe")
     for name, weight in module.state_dict().items():
         region = (slice(1, 3), slice(2, None))[: weight.ndim]
         assert torch.equal(reader.read(name, region), weight[region])
@@ -157,4 +157,4 @@ def test_a_wrong_tensor_is_an_error(moe, change, words):
     change(tensors := load_file(moe / "model.safetensors"))
     save_file(tensors, moe / "other.safetensors")
     with pytest.raises(ConfigError, match=words):
-        layout.Reader(load_skeleton(str(moe)), Stored(moe, "other"), "moe")
+        layout.CheckpointReader(load_skeleton(str(moe)), Stored(moe, "other"), "moe")

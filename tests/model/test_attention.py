@@ -9,7 +9,7 @@ from ramet.engines.local.decoders import write_entries
 from ramet.engines.local.gathered import GatheredAttention
 from ramet.learner.tree import pack
 from ramet.model import attention, tiles
-from ramet.model.attention import Run, TreeAttention
+from ramet.model.attention import Segment, TreeAttention
 from ramet.model.tiles import TiledAttention
 from support.attention import decoding_plan, dense_attention
 from support.samples import random_samples
@@ -49,7 +49,7 @@ def test_values_and_gradients_over_a_tree(kind, seed, monkeypatch):
 def test_one_new_token_on_each_path(seed):
     random = Random(seed)
     plan, paths = decoding_plan(random, random.choice([2, 10, 100]), random.choice([3, 12]))
-    runs, table = [Run(path, 1) for path in paths], torch.full((len(plan.ready), 300), -1, dtype=torch.int32)
+    runs, table = [Segment(path, 1) for path in paths], torch.full((len(plan.ready), 300), -1, dtype=torch.int32)
     write_entries(table, plan)
     (query, key, value), window = inputs_for(runs, random), random.choice([None, 3])
     found = GatheredAttention(plan, table, lambda *_: (key, value))(None, query, key[:1], value[:1], 0.4, window)

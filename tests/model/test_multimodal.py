@@ -27,7 +27,7 @@ def test_ranks_read_and_write_the_names_that_the_checkpoint_has(tmp_path):
     }
     save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
     skeleton, whole = load_skeleton(str(tmp_path)), load_module(str(tmp_path), torch.float32)
-    reader = layout.Reader(skeleton, stored, "gemma")
+    reader = layout.CheckpointReader(skeleton, stored, "gemma")
     assert all(torch.equal(reader.read(name, ()), weight) for name, weight in whole.state_dict().items())
     for module in (skeleton, whole):
         assert dict(layout.published(module, whole.named_parameters())).keys() == stored.keys()

@@ -11,7 +11,7 @@ import yaml
 from ramet.config.keys import ANY_NAME, fields
 from ramet.config.schema import Config
 from ramet.engines.local.engine import LocalEngine
-from ramet.report.diagnosis import Case, findings
+from ramet.report.diagnosis import RunHistory, findings
 from support.engines import ScriptedEngine, script_replies
 from support.judging import judge_at, prefers_longer, shown
 from support.project import read_lines
@@ -30,7 +30,7 @@ def steps(count):
 def finding(run, topic, severity="warning"):
     """It must also be in the log, and name only metrics and settings that exist."""
     lines = read_lines(run.path / "metrics.jsonl")
-    case = Case(yaml.safe_load((run.path / "config.yaml").read_text()))
+    case = RunHistory(yaml.safe_load((run.path / "config.yaml").read_text()))
     for line in lines:
         case.add(line)
     (chosen,) = [each for each in findings(case) if each.topic == topic]
@@ -141,7 +141,7 @@ def test_a_mismatch_that_begins_under_a_lag_is_not_taken_for_staleness(project, 
     ids=["format 1", "format 1 with a lag", "few tokens", "many tokens"],
 )
 def test_only_a_gap_on_equal_weights_is_a_mismatch(line, metrics):
-    case = Case({})
+    case = RunHistory({})
     case.add({"split": "train", "step": 1, "token_mult_prob_error": 1.3, **line})
     assert [each.metric for each in findings(case) if each.topic == "sampler_mismatch"] == metrics
 
@@ -255,7 +255,7 @@ def test_a_resumed_run_is_diagnosed_from_its_start(project):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_noise_of_a_small_healthy_run_is_no_finding_at_any_step(seed):
-    random, case = Random(seed), Case({})
+    random, case = Random(seed), RunHistory({})
     for step in range(1, 81):
         chances = [min(1, max(0, random.gauss(0.2 + step / 130, 0.3))) for _ in range(4)]
         groups = [[random.random() < chance for _ in range(8)] for chance in chances]

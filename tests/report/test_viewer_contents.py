@@ -114,7 +114,7 @@ def test_a_filter_reads_what_is_typed_or_says_that_it_cannot(page, run, url):
     for reward in (-2, -0.5, 0.25, 0.75, 2, 1500):
         run.train([answered("Q", "A", reward)] * 2)
     page.goto(url + "#view=groups")
-    tally, problem = page.locator(".tally b"), page.get_by_role("alert")
+    accumulator, problem = page.locator(".tally b"), page.get_by_role("alert")
     readable = {
         "Steps": {"3..5": 3, f"2{MINUS}3": 2, "5-2": 4, "6 to 1,000": 1, "..2": 2},
         "Reward ≥": {"0,5": 3, f"{MINUS}1": 5, "1,500": 1, "+2e-1": 4},
@@ -124,16 +124,16 @@ def test_a_filter_reads_what_is_typed_or_says_that_it_cannot(page, run, url):
         for text, count in counts.items():
             page.get_by_label(label).fill(text)
             press(page, "Enter")
-            expect(tally).to_have_text(re.compile(f"^{count} group"))
+            expect(accumulator).to_have_text(re.compile(f"^{count} group"))
         press(page, "Escape")
 
     for label, text in (("Steps", "3,5"), ("Reward ≥", "0.5x"), ("Reward ≤", "1,2,3")):
         page.get_by_label(label).fill(text)
         press(page, "Enter")
         expect(problem).to_contain_text(f"{label}: “{text}” cannot be read")
-        expect(tally).to_have_text("0 groups")
+        expect(accumulator).to_have_text("0 groups")
         press(page, "Escape")
-        expect(tally).to_have_text("6 groups")
+        expect(accumulator).to_have_text("6 groups")
     for address in ("#view=ledger&steps=last", "#view=curves&zoom=last"):
         page.goto(url + address)
         expect(problem).to_contain_text("“last” cannot be read")

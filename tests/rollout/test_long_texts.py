@@ -62,12 +62,12 @@ def test_a_huge_tool_result_ends_the_episode_as_truncated(tokenizer):
     ids=["completion", "many messages", "tool", "prefill"],
 )
 def test_a_huge_request_is_out_of_context(tokenizer, changes):
-    dialogue = model_for(tokenizer=tokenizer).open(ordered=False)
+    chat_client = model_for(tokenizer=tokenizer).open(ordered=False)
     with pytest.raises(OutOfContext):
-        asyncio.run(dialogue.reply(replace(Prompt((QUESTION,)), **changes), Sampling(), 0))
+        asyncio.run(chat_client.reply(replace(Prompt((QUESTION,)), **changes), Sampling(), 0))
 
 
 def test_a_long_text_of_few_tokens_still_fits():
     tokenizer = tiny_tokenizer(merges=[("a" * 2**n, "a" * 2**n) for n in range(7)])
-    dialogue = model_for(ScriptedEngine(tokenizer=tokenizer), tokenizer=tokenizer, context=2020).open(ordered=False)
-    assert 2000 < len(dialogue.tokenize(Prompt((QUESTION | {"content": "a" * 128 * 2000},)))) < 2020
+    chat_client = model_for(ScriptedEngine(tokenizer=tokenizer), tokenizer=tokenizer, context=2020).open(ordered=False)
+    assert 2000 < len(chat_client.tokenize(Prompt((QUESTION | {"content": "a" * 128 * 2000},)))) < 2020

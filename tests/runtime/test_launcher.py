@@ -15,7 +15,7 @@ from ramet.redaction import hiding
 from ramet.runtime.processes.child import Command
 from ramet.runtime.servers.launcher import Launcher
 from ramet.runtime.servers.ports import PortRange, reserved
-from ramet.runtime.servers.supervisor import Entry
+from ramet.runtime.servers.supervisor import ServerSpec
 from ramet.runtime.venvs import needs_of
 from support.endpoint import fetch
 from support.project import command, eventually
@@ -38,7 +38,7 @@ for options in ({}, {"start_new_session": True}):
 
 
 def entry(name, prelude="", **options):
-    return Entry(name, lambda python, ports: Command([python, "-c", SERVER, str(ports[name]), prelude]), **options)
+    return ServerSpec(name, lambda python, ports: Command([python, "-c", SERVER, str(ports[name]), prelude]), **options)
 
 
 def launch(launcher, entries):

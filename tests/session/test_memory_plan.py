@@ -33,7 +33,7 @@ def model(project):
 
 @pytest.fixture
 def plan(model, monkeypatch):
-    monkeypatch.setattr(commands, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr("ramet.commands.app.keep_freed_memory", lambda: None)
 
     def check(size, gigabytes, *overrides, options=("--static",)):
         arguments = [

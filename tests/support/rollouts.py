@@ -6,7 +6,7 @@ import json
 from ramet.chat.format import ChatFormat
 from ramet.engines.settings import GenerationSettings
 from ramet.records import Prompt, Sampling, Task
-from ramet.rollout.barrier import Gate
+from ramet.rollout.barrier import BatchBarrier
 from ramet.rollout.episode import Route
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.retries import Retries
@@ -23,7 +23,7 @@ def task(text="Hello", group_id="group", **row):
 
 def model_for(engine=None, *, tokenizer=None, context=CONTEXT, patience=20.0, **generation):
     tokenizer = tokenizer or tiny_tokenizer()
-    gate, chat = Gate(engine or ScriptedEngine(), patience), ChatFormat(tokenizer, templated=True)
+    gate, chat = BatchBarrier(engine or ScriptedEngine(), patience), ChatFormat(tokenizer, templated=True)
     return TokenModel(gate, chat, GenerationSettings(**generation), context, len(tokenizer))
 
 

@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from ramet.training.scheduler import Scheduler
+from ramet.training.scheduler import StepScheduler
 from ramet.training.settings import GrpoSettings
 
 
@@ -29,7 +29,7 @@ class Simulation:
     most_open: int = 0
 
     def run(self):
-        scheduler, learned_at = Scheduler(self.settings), math.inf
+        scheduler, learned_at = StepScheduler(self.settings), math.inf
         while scheduler.version < self.settings.max_num_steps:
             self.admit(scheduler)
             if learned_at == math.inf:

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ramet import ConfigError, RunError
-from ramet.engines.local.copy import OwnCopy
+from ramet.engines.local.copy import SeparateEngine
 from ramet.model.policy import Policy
 from ramet.report.commentary import Commentary
 from ramet.runs.saved_rollouts import completion_of
@@ -64,7 +64,7 @@ def test_each_token_has_the_version_and_the_probability_that_sampled_it(project,
 def test_an_update_in_the_middle_of_a_turn(device):
     """Failure mode 22."""
     learner, other = tiny_policy(device=device), tiny_policy(device=device, scale=0.1)
-    engine = OwnCopy(receiver := engine_for(tiny_policy(device=device)), learner)
+    engine = SeparateEngine(receiver := engine_for(tiny_policy(device=device)), learner)
 
     async def main():
         async with engine.updating(0):

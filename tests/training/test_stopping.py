@@ -61,7 +61,8 @@ def jump_clock(monkeypatch, module, condition):
     """For that module, time stands still until the condition holds, and then a day has passed."""
     now = time.monotonic()
     monkeypatch.setattr(
-        f"ramet.training.{module}.time", SimpleNamespace(monotonic=lambda: time.monotonic() + 86400 if condition() else now)
+        f"ramet.training.{module}.time",
+        SimpleNamespace(monotonic=lambda: time.monotonic() + 86400 if condition() else now),
     )
 
 

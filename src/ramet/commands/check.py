@@ -64,12 +64,14 @@ def _show_memory_plan(inputs: Inputs, gpu_gib: float) -> None:
 
 async def _try(inputs: Inputs, display: Display, tasks: Mapping[str, Sequence[Task]], steps: int) -> None:
     """In a temporary folder, which stays only if its logs explain a fault."""
-    from ramet.commands.dry_run import Trial
+    from ramet.commands.dry_run import DryRun
 
     path, keep = Path(tempfile.mkdtemp(prefix="ramet-check-")), False
     try:
         async with AsyncExitStack() as stack:
-            trial = Trial(Run(inputs, open_folder(path, inputs, stack), display, stack, time.monotonic()), tasks, steps)
+            trial = DryRun(
+                Run(inputs, open_folder(path, inputs, stack), display, stack, time.monotonic()), tasks, steps
+            )
             await trial.run()
         keep = trial.had_faults
     except RunError:

@@ -15,20 +15,20 @@ from itertools import count, cycle, islice
 
 from ramet.commands.train import open_parts
 from ramet.config.saved import as_saved
-from ramet.engines.local.copy import OwnCopy
+from ramet.engines.local.copy import SeparateEngine
 from ramet.engines.local.engine import LocalEngine
 from ramet.errors import RunError
 from ramet.learner.tree import size_of
 from ramet.records import Outcome, Sample, Task
 from ramet.report.commentary import summary
-from ramet.report.diagnosis import Case, findings
-from ramet.report.preview import Round, memory_line, overview, sharing_lines, time_line, unanswered_lines
+from ramet.report.diagnosis import RunHistory, findings
+from ramet.report.preview import DryRunStep, memory_line, overview, sharing_lines, time_line, unanswered_lines
 from ramet.rollout.manager import RolloutManager
 from ramet.runtime.coroutines import all_of, uninterrupted
 from ramet.session.learning import check_launch
 from ramet.session.local_model import TrainableModel
 from ramet.session.run import Run
-from ramet.training.batch import Batch, Entry, admit
+from ramet.training.batch import Batch, BatchGroup, admit
 from ramet.training.observer import Observer
 
 logger = logging.getLogger(__name__)
@@ -37,14 +37,14 @@ _SECONDS = 40.0
 _GROUPS_WITH_SPREAD, _GROUPS_WITHOUT = 8, 16
 
 
-class Trial:
+class DryRun:
     def __init__(self, run: Run, tasks: Mapping[str, Sequence[Task]], steps: int) -> None:
         self._run, self._config, self._steps = run, run.inputs.config, steps
         self._environments = list(tasks)
         self._tasks = _in_turn(tasks)
-        self._entries: list[Entry] = []
-        self._rounds: list[Round] = []
-        self._case = Case(as_saved(self._config), patience=1)
+        self._entries: list[BatchGroup] = []
+        self._rounds: list[DryRunStep] = []
+        self._case = RunHistory(as_saved(self._config), patience=1)
 
     @property
     def had_faults(self) -> bool:
@@ -94,7 +94,7 @@ class Trial:
         spread = any(entry.outcome is Outcome.TRAINED for entry in entries)
         return len(entries) >= (_GROUPS_WITH_SPREAD if spread else _GROUPS_WITHOUT)
 
-    def _entries_of(self, name: str) -> list[Entry]:
+    def _entries_of(self, name: str) -> list[BatchGroup]:
         return [entry for entry in self._entries if entry.record.task.env == name]
 
     async def _step(
@@ -114,7 +114,7 @@ class Trial:
         samples = [Sample(each.turns, 0) for entry in entries for each in entry.record.completions if each.turns]
         tokens, distinct = size_of(*samples, share=False), size_of(*samples, share=True)
         times = computed, collected - started - computed, time.perf_counter() - collected
-        self._rounds.append(Round(len(tasks), *times, tokens, distinct, metrics))
+        self._rounds.append(DryRunStep(len(tasks), *times, tokens, distinct, metrics))
 
     def _report(self, model: TrainableModel) -> Iterator[str]:
         grpo, rounds = self._config.grpo, self._rounds
@@ -133,7 +133,7 @@ class Trial:
 
     def _cache_growth_gib(self, model: TrainableModel) -> float:
         """Of all that a step holds, only the sampler's cache is not bounded by the micro-batch."""
-        engine = model.engine.receiver if isinstance(model.engine, OwnCopy) else model.engine
+        engine = model.engine.receiver if isinstance(model.engine, SeparateEngine) else model.engine
         if not isinstance(engine, LocalEngine):
             return 0.0
         largest = max(self._rounds, key=lambda each: each.size)

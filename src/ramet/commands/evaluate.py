@@ -11,7 +11,6 @@ from ramet.commands.baselines import PLACEMENT, earlier_rollouts
 from ramet.config.saved import as_runnable
 from ramet.errors import ConfigError, RunError
 from ramet.evaluation.comparison import compare
-from ramet.evaluation.validation import Plan, Validator
 from ramet.integrations.gym.output import gym_paths, write_gym_files
 from ramet.records import Metrics, RunResult
 from ramet.report.text import comparison_summary
@@ -29,6 +28,7 @@ from ramet.session.routes import is_ordered, manager_for, start_models, validati
 from ramet.session.run import Run
 from ramet.settings import flattened
 from ramet.training.outages import Outages
+from ramet.training.validation import ValidationPlan, Validator
 from ramet.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ async def evaluate(run: Run) -> RunResult:
     return RunResult(run.folder.path, 0, metrics, None)
 
 
-def _plan(inputs: Inputs) -> Plan:
+def _plan(inputs: Inputs) -> ValidationPlan:
     settings, grpo = inputs.config.eval, inputs.config.grpo
     plan = validation_plan(inputs, ordered=is_ordered(inputs.config))
     count = settings.num_repeats or plan.count
@@ -72,7 +72,7 @@ def _plan(inputs: Inputs) -> Plan:
     return replace(plan, count=count, limit=limit, width=width, takes_first=settings.limit is not None)
 
 
-async def _baseline(run: Run, plan: Plan, baseline: str) -> Path:
+async def _baseline(run: Run, plan: ValidationPlan, baseline: str) -> Path:
     """The rollouts to compare with."""
     earlier = RunFolder(Path(baseline))
     if earlier.path == run.folder.path:
@@ -89,7 +89,7 @@ async def _baseline(run: Run, plan: Plan, baseline: str) -> Path:
         return folder.rollouts_path("validation", 0)
 
 
-async def _evaluate(run: Run, plan: Plan, model: str, folder: RunFolder, *, keep: bool = False) -> Metrics:
+async def _evaluate(run: Run, plan: ValidationPlan, model: str, folder: RunFolder, *, keep: bool = False) -> Metrics:
     """Resumes an evaluation with the same config that did not finish. With `keep`, also one that did."""
     async with AsyncExitStack() as stack:
         stack.callback(gc.collect)

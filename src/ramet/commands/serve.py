@@ -15,7 +15,7 @@ from typing import Any
 from ramet.config.schema import NO_MODEL
 from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import BadInput, ConfigError, NotScored
-from ramet.gateway.server import Caller, Gateway, Stranger
+from ramet.gateway.server import Caller, Gateway, UnrecordedCaller
 from ramet.integrations.gym.entries import AGENTS, MODELS, POLICY, RESOURCES
 from ramet.integrations.gym.serving.agent import AgentServer
 from ramet.integrations.gym.serving.head import head_server, instance
@@ -57,7 +57,9 @@ class _LazyPolicy:
 
     async def caller(self, body: dict[str, Any]) -> Caller:
         route = next(iter((await self.manager()).routes.values()))
-        return Stranger.of(body, route.model.open(ordered=False), self._inputs.config.policy.generation.training)
+        return UnrecordedCaller.of(
+            body, route.model.open(ordered=False), self._inputs.config.policy.generation.training
+        )
 
 
 async def serve(inputs: Inputs, address: str, port: int, stack: AsyncExitStack) -> None:

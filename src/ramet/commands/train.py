@@ -6,7 +6,6 @@ from contextlib import AsyncExitStack
 
 from ramet.config.saved import as_runnable
 from ramet.data.stream import TaskStream
-from ramet.evaluation.validation import Validator
 from ramet.records import Outcome, RunResult
 from ramet.rollout.manager import RolloutManager
 from ramet.runs.checkpoints import Checkpoint, Checkpoints
@@ -23,6 +22,7 @@ from ramet.training.collector import Collector
 from ramet.training.outages import Outages
 from ramet.training.time_limit import TimeLimit
 from ramet.training.trainer import Trainer, planned_steps
+from ramet.training.validation import Validator
 from ramet.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)

@@ -24,7 +24,7 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Weighed:
+class LabelProbabilities:
     """How likely each of some labels is to start the reply to a prompt."""
 
     chances: tuple[float, ...]
@@ -52,7 +52,7 @@ class Engine(Protocol):
         """
 
 
-class Dialogue(Protocol):
+class ChatClient(Protocol):
     """The model calls of one episode, made one at a time."""
 
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
@@ -78,8 +78,10 @@ class ChatModel(Protocol):
         """What its tokenizer is known to read as control tokens."""
         return ()
 
-    async def weigh(self, prompts: Sequence[Prompt], labels: Sequence[str]) -> list[Weighed | Exception]:
-        """For each prompt, the result or what `Dialogue.reply` would raise for it alone."""
+    async def label_probabilities(
+        self, prompts: Sequence[Prompt], labels: Sequence[str]
+    ) -> list[LabelProbabilities | Exception]:
+        """For each prompt, the result or what `ChatClient.reply` would raise for it alone."""
 
-    def open(self, *, ordered: bool = True) -> Dialogue:
+    def open(self, *, ordered: bool = True) -> ChatClient:
         """A new dialogue. Deterministic batches wait for the `ordered` ones, and take them in the order of opening."""

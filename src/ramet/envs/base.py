@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 from ramet.chat.calls import INVALID_CALL
-from ramet.engines.base import Dialogue
+from ramet.engines.base import ChatClient
 from ramet.envs.calling import call
-from ramet.envs.tool_faults import Doubts
+from ramet.envs.tool_faults import SuspectCalls
 from ramet.envs.tools import Toolbox, ToolError
 from ramet.errors import EpisodeOver, complaint
 from ramet.records import EndReason, Message, Prompt, Reply, Row, Sampling, Score, Tool
@@ -62,7 +62,7 @@ class ManagedEpisode(Episode, Protocol):
     sampling: Sampling
     end_reason: EndReason
     tool_errors: int
-    doubts: Doubts
+    suspect_calls: SuspectCalls
     gave_up: bool
     """Whether its agent has raised after meeting a limit."""
     reward_failed: bool
@@ -98,7 +98,7 @@ class ManagedEpisode(Episode, Protocol):
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]: ...
 
-    def aside(self) -> Dialogue:
+    def aside(self) -> ChatClient:
         """A dialogue with the same model, which is no part of this episode."""
 
     def adopt(self, replies: Sequence[Reply]) -> None:
@@ -260,4 +260,4 @@ class Environment:
         await self.start(episode)
 
     async def _call_tool(self, episode: Episode, name: str, arguments: dict[str, Any]) -> str:
-        return await self._toolbox.run(name, arguments, episode, managed(episode).doubts)
+        return await self._toolbox.run(name, arguments, episode, managed(episode).suspect_calls)

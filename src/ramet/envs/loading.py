@@ -21,7 +21,7 @@ from ramet.gateway.remote import RemoteEnvironment
 from ramet.gateway.services import DEFAULT_CONCURRENCY
 from ramet.integrations.gym.resources import AttachedResources
 from ramet.runtime.http.client import within_file_limit
-from ramet.runtime.processes.pool import Died, TimedOut, Workers
+from ramet.runtime.processes.pool import Died, TimedOut, WorkerPool
 
 _PROGRAMS_AT_ONCE = 16
 
@@ -83,7 +83,7 @@ class EnvironmentLoader:
         function = self._code.reward(key, limit, settings.args, together=bool(settings.group_reward))
         if settings.grader_timeout_s is None:
             return function
-        workers = Workers(reference, settings.grader_timeout_s)
+        workers = WorkerPool(reference, settings.grader_timeout_s)
         self._stack.push_async_callback(workers.close)
         return partial(_score_in, workers, settings.args)
 
@@ -98,7 +98,7 @@ class EnvironmentLoader:
             return program_agent(name, [program, *agent[1:]])
 
 
-async def _score_in(workers: Workers, arguments: dict[str, Any], answer: Any, row: Any) -> Any:
+async def _score_in(workers: WorkerPool, arguments: dict[str, Any], answer: Any, row: Any) -> Any:
     """A worker runs one call at a time, so that call is to blame for its end."""
     try:
         return await workers(answer, row, **arguments)

@@ -14,7 +14,7 @@ _REMEMBERED = 4096
 
 
 @dataclass(slots=True)
-class Doubts:
+class SuspectCalls:
     """What one episode's calls have met, and the model has read, though it may not have been the model's fault."""
 
     began: float = field(default_factory=time.monotonic)
@@ -53,19 +53,21 @@ class ToolFaults:
     def succeeded(self, tool: str) -> None:
         self._last_success[tool] = time.monotonic()
 
-    def shows_status(self, status: int, tool: str, arguments: Any, doubts: Doubts) -> bool:
+    def shows_status(self, status: int, tool: str, arguments: Any, suspect_calls: SuspectCalls) -> bool:
         """Whether the model is shown this error. If not, the episode has met an outage."""
         if status != 500:
             return status not in UNAUTHORISED and not is_passing(status)
         key = hash((tool, repr(arguments)))
-        earlier_began, failed = self._first_failures.setdefault(key, (doubts.began, time.monotonic()))
+        earlier_began, failed = self._first_failures.setdefault(key, (suspect_calls.began, time.monotonic()))
         if len(self._first_failures) > _REMEMBERED:
             del self._first_failures[next(iter(self._first_failures))]
-        doubts.add_500(tool, lambda: failed < doubts.began and self._last_success.get(tool, 0) > earlier_began)
+        suspect_calls.add_500(
+            tool, lambda: failed < suspect_calls.began and self._last_success.get(tool, 0) > earlier_began
+        )
         return True
 
-    def shows_error(self, error: BaseException, tool: str, arguments: Any, doubts: Doubts) -> bool:
-        return self.shows_status(status_for(error), tool, arguments, doubts)
+    def shows_error(self, error: BaseException, tool: str, arguments: Any, suspect_calls: SuspectCalls) -> bool:
+        return self.shows_status(status_for(error), tool, arguments, suspect_calls)
 
 
 def status_for(error: BaseException) -> int:

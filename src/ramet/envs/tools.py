@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from ramet.envs.tool_faults import Doubts, ToolFaults
+from ramet.envs.tool_faults import SuspectCalls, ToolFaults
 from ramet.errors import BadInput, ConfigError, Outage, describe
 from ramet.records import Tool
 
@@ -49,7 +49,7 @@ class Toolbox:
     def has_async_tools(self) -> bool:
         return any(tool.is_async for tool in self._tools.values())
 
-    async def run(self, name: str, arguments: Any, episode: object, doubts: Doubts) -> str:
+    async def run(self, name: str, arguments: Any, episode: object, suspect_calls: SuspectCalls) -> str:
         """The result as text. Raises `ToolError` for a fault of the model, and `Outage` for any other."""
         if name not in self._tools:
             raise ToolError(f"there is no tool {name!r:.60}; the tools are {', '.join(self._tools)}")
@@ -61,7 +61,7 @@ class Toolbox:
         try:
             text = await tool.text_for(keywords)
         except Exception as error:
-            if not self._faults.shows_error(error, name, arguments, doubts):
+            if not self._faults.shows_error(error, name, arguments, suspect_calls):
                 raise Outage(f"the tool {name} failed: {describe(error)}") from error
             if (name, type(error)) not in self._reported:
                 self._reported.add((name, type(error)))

@@ -11,7 +11,7 @@ from ramet.envs.base import Environment, Episode
 from ramet.envs.building import instance_of, toolbox_of
 from ramet.envs.host import classes, functions
 from ramet.envs.host.calls import CodeHost
-from ramet.envs.host.proxies import Hosted, HostedEnvironment, HostedStrategy, HostedToolbox
+from ramet.envs.host.proxies import HostedEnvironment, HostedObject, HostedStrategy, HostedToolbox
 from ramet.envs.host.wire import Limit
 from ramet.envs.references import Finder
 from ramet.envs.tools import Toolbox
@@ -94,17 +94,17 @@ class HostedCode:
 
     def toolbox(self, key: str, limit: Limit, references: Sequence[str]) -> Toolbox:
         handle, schemas = self._host.load(key, limit.name, classes.build_toolbox, key, references)
-        return HostedToolbox(Hosted(self._host, handle, limit), schemas)
+        return HostedToolbox(HostedObject(self._host, handle, limit), schemas)
 
     def environment(self, key: str, limit: Limit, arguments: dict[str, Any]) -> Environment:
         handle, (schemas, overridden) = self._host.load(
             key, limit.name, classes.build_environment, limit.name, arguments
         )
-        return HostedEnvironment(Hosted(self._host, handle, limit), schemas, overridden)
+        return HostedEnvironment(HostedObject(self._host, handle, limit), schemas, overridden)
 
     def strategy(self, key: str, limit: Limit, arguments: dict[str, Any]) -> Any:
         handle, closes = self._host.load(key, limit.name, functions.build_strategy, limit.name, arguments)
-        return HostedStrategy(Hosted(self._host, handle, limit), closes)
+        return HostedStrategy(HostedObject(self._host, handle, limit), closes)
 
 
 def _reward_parameters(together: bool) -> str:

@@ -18,7 +18,7 @@ from ramet.integrations.gym.rollouts import gym_replies, verdict
 from ramet.records import Completion, Metrics, Prompt, Row, Sampling, Score, Task
 from ramet.redaction import MASK, masked
 from ramet.rollout.manager import RolloutManager
-from ramet.rollout.metrics import Summary
+from ramet.rollout.metrics import RolloutStatistics
 from ramet.rollout.replay import Replay
 from ramet.runs.finished_groups import line_at
 from ramet.runs.saved_rollouts import completion_of, read_lines, saved_row, score_fields
@@ -57,7 +57,7 @@ class Rescorer:
         self._manager = manager
         self._names = names
         self._tables = tables
-        self._summary = Summary()
+        self._summary = RolloutStatistics()
         self._rows: defaultdict[int, list[tuple[Table, int]]] | None = None
 
     async def run(self, source: Path, output: Path) -> Rescored:

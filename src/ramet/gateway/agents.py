@@ -14,7 +14,7 @@ from ramet.errors import NotScored, is_outage
 from ramet.gateway.services import Services
 from ramet.runtime.encoding import dumps
 from ramet.runtime.processes.child import Command, Output, run
-from ramet.runtime.servers.supervisor import Entry
+from ramet.runtime.servers.supervisor import ServerSpec
 
 Agent: TypeAlias = Callable[[str, Episode], Awaitable[Any]]
 
@@ -28,7 +28,7 @@ class AgentEnvironment(Environment):
         self._reward = reward
         self._scores_together = together
 
-    def entries(self, gateway_url: str) -> Sequence[Entry]:
+    def entries(self, gateway_url: str) -> Sequence[ServerSpec]:
         return ()
 
     async def connect(self, services: Services) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
-from ramet.engines.base import Dialogue
+from ramet.engines.base import ChatClient
 from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.user_code import LocalCode
@@ -23,7 +23,7 @@ from ramet.runtime.http.server import body_of, reply, serving
 from ramet.runtime.processes.jobs import run_job
 
 
-class _Relay(Dialogue):
+class _Relay(ChatClient):
     """The run decides the sampling, the seed and the limits, so none of them is sent."""
 
     def __init__(self, gateway: Client, rollout: str, *, ordered: bool) -> None:

@@ -14,8 +14,8 @@ from ramet.gateway.group_server import GroupServer
 from ramet.gateway.services import Services
 from ramet.runtime.processes.child import Command
 from ramet.runtime.processes.jobs import job_variable
-from ramet.runtime.servers.supervisor import Entry, Ports
-from ramet.runtime.venvs import Needs, needs_of
+from ramet.runtime.servers.supervisor import Ports, ServerSpec
+from ramet.runtime.venvs import Requirements, needs_of
 
 _MODEL_PACKAGES = ("torch", "transformers", "safetensors")
 
@@ -27,7 +27,7 @@ class RemoteEnvironment(Environment):
         self._needs = _needs(settings.requirements) if settings.requirements else None
         self._server = GroupServer(name, settings)
 
-    def entries(self, gateway_url: str) -> Sequence[Entry]:
+    def entries(self, gateway_url: str) -> Sequence[ServerSpec]:
         search_path = [self._server.folder_with_ramet] if self._needs else sys.path
         settings = self._settings.model_dump(mode="json")
 
@@ -36,7 +36,9 @@ class RemoteEnvironment(Environment):
             variables = job_variable(job) | {"PYTHONPATH": ":".join(search_path)}
             return Command([python, "-P", "-m", "ramet.gateway.environment_server"], variables)
 
-        return [Entry(self._name, command, self._needs or Path(sys.executable), patience_s=self._settings.timeout_s)]
+        return [
+            ServerSpec(self._name, command, self._needs or Path(sys.executable), patience_s=self._settings.timeout_s)
+        ]
 
     async def connect(self, services: Services) -> None:
         self._server.connect(services)
@@ -49,7 +51,7 @@ class RemoteEnvironment(Environment):
         await self._server.close()
 
 
-def _needs(requirements: Path) -> Needs:
+def _needs(requirements: Path) -> Requirements:
     needs = needs_of(requirements.parent) if requirements.name in ("requirements.txt", "pyproject.toml") else None
     if needs is None:
         raise ConfigError("has requirements that are not called requirements.txt or pyproject.toml")

@@ -13,13 +13,13 @@ from typing import Protocol, Self, TypeAlias
 
 from aiohttp import web
 
-from ramet.engines.base import Dialogue
+from ramet.engines.base import ChatClient
 from ramet.errors import EpisodeOver
 from ramet.gateway import replies, requests
 from ramet.gateway.replies import Body
 from ramet.records import Prompt, Reply, Sampling
 from ramet.runtime.encoding import dumps
-from ramet.runtime.http.server import LOOPBACK, Refusal, body_of, reply, serving
+from ramet.runtime.http.server import LOOPBACK, HttpError, body_of, reply, serving
 
 ROLLOUT_KEY = "ramet_rollout"
 
@@ -38,36 +38,36 @@ Aside: TypeAlias = Callable[[Body], Caller]
 
 
 @dataclass(frozen=True, slots=True)
-class Stranger:
+class UnrecordedCaller:
     """A caller for one request that names no rollout. `note` is told each reply."""
 
-    dialogue: Dialogue
+    chat_client: ChatClient
     sampling: Sampling
     seed: int
     note: Callable[[Reply, Sampling], None] = lambda *_: None
 
     @classmethod
-    def of(cls, body: Body, dialogue: Dialogue, default: Sampling) -> Self:
+    def of(cls, body: Body, chat_client: ChatClient, default: Sampling) -> Self:
         seed = abs(body["seed"]) if type(body.get("seed")) is int else secrets.randbits(62)
-        return cls(dialogue, requests.sampling_of(body, default), seed)
+        return cls(chat_client, requests.sampling_of(body, default), seed)
 
     async def call(self, prompt: Prompt) -> Reply:
-        self.note(result := await self.dialogue.reply(prompt, self.sampling, self.seed), self.sampling)
+        self.note(result := await self.chat_client.reply(prompt, self.sampling, self.seed), self.sampling)
         return result
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
-        return self.dialogue.tokenize(prompt)
+        return self.chat_client.tokenize(prompt)
 
     def close(self) -> None:
-        self.dialogue.close()
+        self.chat_client.close()
 
 
 class Gateway:
     """`stranger` gives the caller for a request that names no rollout. Without it, such a request is refused."""
 
-    def __init__(self, model: str = "policy", stranger: Callable[[Body], Awaitable[Caller]] | None = None) -> None:
+    def __init__(self, model: str = "policy", unrecorded: Callable[[Body], Awaitable[Caller]] | None = None) -> None:
         self.model = model
-        self._stranger = stranger
+        self._unrecorded = unrecorded
         self._callers: dict[str, tuple[Caller, Aside | None]] = {}
 
     def serving(
@@ -98,15 +98,15 @@ class Gateway:
     async def _caller(self, request: web.Request, body: Body) -> Caller:
         metadata = body.get("metadata")
         rollout = request.match_info.get("rollout") or (isinstance(metadata, dict) and metadata.get(ROLLOUT_KEY))
-        if not rollout and self._stranger is not None:
-            return await self._stranger(body)
+        if not rollout and self._unrecorded is not None:
+            return await self._unrecorded(body)
         if str(rollout) not in self._callers:
-            raise Refusal(404, "this rollout has ended" if rollout else "use the base URL that the rollout was given")
+            raise HttpError(404, "this rollout has ended" if rollout else "use the base URL that the rollout was given")
         caller, aside = self._callers[str(rollout)]
         if "aside" not in request.match_info:
             return caller
         if aside is None:
-            raise Refusal(404, "this rollout makes no calls aside")
+            raise HttpError(404, "this rollout makes no calls aside")
         return aside(body)
 
     async def _chat(self, request: web.Request) -> web.Response:

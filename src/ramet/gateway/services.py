@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from ramet.gateway.server import Gateway
 from ramet.runtime.servers.launcher import Fleet
-from ramet.runtime.servers.supervisor import Entry
+from ramet.runtime.servers.supervisor import ServerSpec
 
 DEFAULT_CONCURRENCY = 256
 
@@ -26,7 +26,7 @@ class Services:
 
 @runtime_checkable
 class Hosted(Protocol):
-    def entries(self, gateway_url: str) -> Sequence[Entry]:
+    def entries(self, gateway_url: str) -> Sequence[ServerSpec]:
         """The servers to launch."""
 
     async def connect(self, services: Services) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ramet.engines.base import ChatModel, Weighed
+from ramet.engines.base import ChatModel, LabelProbabilities
 from ramet.errors import BadInput, EpisodeOver, NotScored, is_outage
 from ramet.judges.prompts import LETTERS
 from ramet.judges.settings import ModelJudgeSettings
@@ -32,7 +32,7 @@ class _Malformed(NotScored):
     pass
 
 
-class Caller:
+class JudgeClient:
     def __init__(self, settings: ModelJudgeSettings, model: ChatModel, scale: Scale, seed: int) -> None:
         self._settings = settings
         self._model = model
@@ -59,8 +59,8 @@ class Caller:
         if self._settings.verdict == "text":
             return await all_of(self._read(question, attempt, counts) for question in questions)
         async with self._slots:
-            weighed = await self._model.weigh([question.prompt for question in questions], LETTERS)
-        return [self._by_chances(each, counts) if isinstance(each, Weighed) else each for each in weighed]
+            weighed = await self._model.label_probabilities([question.prompt for question in questions], LETTERS)
+        return [self._by_chances(each, counts) if isinstance(each, LabelProbabilities) else each for each in weighed]
 
     async def _read(self, question: Question, attempt: int, counts: Counter[str]) -> Outcome:
         settings = self._settings
@@ -79,7 +79,7 @@ class Caller:
         text = reply.message["content"]
         return self._scale.read(text) or _Malformed(f"it gave no verdict, and said {text[-200:]!r}")
 
-    def _by_chances(self, weighed: Weighed, counts: Counter[str]) -> Outcome:
+    def _by_chances(self, weighed: LabelProbabilities, counts: Counter[str]) -> Outcome:
         counts["num_prompt_tokens"] += weighed.num_prompt
         first, second = weighed.chances
         if not first + second > 0:

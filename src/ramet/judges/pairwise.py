@@ -8,10 +8,10 @@ from statistics import fmean, pstdev
 from ramet.engines.base import ChatModel
 from ramet.errors import is_outage
 from ramet.judges.base import Comparison, Response
-from ramet.judges.calls import Caller, Outcome, Question
+from ramet.judges.calls import JudgeClient, Outcome, Question
 from ramet.judges.genrm_terms import with_terms
 from ramet.judges.pairing import Pair, comparisons, representatives
-from ramet.judges.prompts import Case, Prompter
+from ramet.judges.prompts import JudgeInput, Prompter
 from ramet.judges.settings import GENRM, GroupJudgeSettings
 from ramet.judges.verdicts import Scale, ScoresAndRanking, SevenPoints, Verdict
 from ramet.records import Message
@@ -35,7 +35,7 @@ class PairwiseJudge:
         self._tie = settings.default_score if self._is_genrm else 0.0
         scale: Scale = ScoresAndRanking(settings) if self._is_genrm else SevenPoints()
         self._prompter = Prompter(settings, model.control_texts)
-        self._caller = Caller(settings, model, scale, seed)
+        self._caller = JudgeClient(settings, model, scale, seed)
 
     async def compare(
         self,
@@ -58,7 +58,7 @@ class PairwiseJudge:
             scores[0] = [self._tie]
 
         counts = Counter(dict.fromkeys(_COUNTS, 0))
-        judged, errors = await self._judge(Case(conversation, principle, reference), answers, planned, counts)
+        judged, errors = await self._judge(JudgeInput(conversation, principle, reference), answers, planned, counts)
         for each in judged:
             for index, reward in zip(each.pair, each.verdict.rewards, strict=True):
                 scores[index].append(reward)
@@ -75,7 +75,7 @@ class PairwiseJudge:
         return Comparison(in_order, metrics, verdicts, error, any(map(is_outage, errors)))
 
     async def _judge(
-        self, case: Case, answers: Sequence[str], planned: Sequence[tuple[Pair, ...]], counts: Counter[str]
+        self, case: JudgeInput, answers: Sequence[str], planned: Sequence[tuple[Pair, ...]], counts: Counter[str]
     ) -> tuple[list[_Judged], list[Exception]]:
         """A comparison is dropped whole, since one order without the other would pay for a position."""
         passes = [(n, orders) for n in range(self._settings.num_judges_per_comparison) for orders in planned]

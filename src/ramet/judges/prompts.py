@@ -61,7 +61,7 @@ _BREAK = "\u200b"
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class JudgeInput:
     """What all the comparisons of one group have in common."""
 
     conversation: Sequence[Message]
@@ -78,7 +78,7 @@ class Prompter:
         self._quotes = settings.verdict == "probabilities" and settings.prompt_template is None
         self._template = _LETTER_TEMPLATE if self._quotes else _own_template(settings) or _TEMPLATES[settings.type]
 
-    def prompt(self, case: Case, first: str, second: str) -> Prompt:
+    def prompt(self, case: JudgeInput, first: str, second: str) -> Prompt:
         settings = self._settings
         if settings.use_genrm_roles:
             parts = {"principle": case.principle, "response_1": self._shown(first), "response_2": self._shown(second)}

@@ -6,7 +6,7 @@ import torch
 
 from ramet.errors import ConfigError
 from ramet.learner.memory import Activations, State, state_of
-from ramet.learner.sharded.job import Job
+from ramet.learner.sharded.job import LearnerJob
 from ramet.model.devices import GIB
 from ramet.model.footprint import Footprint
 from ramet.model.loading import precision_of
@@ -19,7 +19,7 @@ def footprint_on_gpu(module: Any, settings: ModelSettings, *, fused: bool = True
     return Footprint.of(module, dtype, settings.lora, fused=fused)
 
 
-def fit(job: Job, module: Any, memory: int) -> tuple[State, Activations]:
+def fit(job: LearnerJob, module: Any, memory: int) -> tuple[State, Activations]:
     """Into `memory` bytes on each GPU. Raises `ConfigError` unless a rollout of `job.rollout_tokens` can be trained."""
     model = footprint_on_gpu(module, job.model, fused=job.learner.dtensor_v2_cfg.keeps_layers_whole)
     state = state_of(model, job.learner, has_reference=job.needs_reference)

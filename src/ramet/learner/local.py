@@ -16,7 +16,7 @@ from ramet.errors import RunError, describe
 from ramet.learner.base import Update
 from ramet.learner.loss import Totals
 from ramet.learner.memory import Activations, Recomputed
-from ramet.learner.metrics import Tally
+from ramet.learner.metrics import MetricAccumulator
 from ramet.learner.optimizer import Optimizer
 from ramet.learner.passes import Objective, Passes, Work
 from ramet.learner.prefix import Prefixes
@@ -76,18 +76,20 @@ class LocalLearner:
 
         works = [await self._update([samples[index] for index in indices], step) for indices in updates]
         shortages, self._shortages = self._shortages, 0
-        tally = Tally(self._loss)
+        accumulator = MetricAccumulator(self._loss)
         for work in works:
-            tally.merge(work.tally)
+            accumulator.merge(work.accumulator)
         if samples and not updates:
             # Nothing to learn from, but the sampler is still checked against the learner, on one rollout.
             probe = [min(samples, key=self._size)]
-            tally = (await self._accumulate(torch.no_grad()(self._passes.learn), probe, _totals(probe))).tally
+            accumulator = (
+                await self._accumulate(torch.no_grad()(self._passes.learn), probe, _totals(probe))
+            ).accumulator
 
         applied = {index for indices, work in zip(updates, works, strict=True) if _finite(work) for index in indices}
         discarded = frozenset(index for indices in updates for index in indices) - applied
-        metrics = tally.metrics() | _work_metrics(works) | {"lr": self._optimizer.learning_rate(step)}
-        metrics |= tally.mismatch(step - 1)
+        metrics = accumulator.metrics() | _work_metrics(works) | {"lr": self._optimizer.learning_rate(step)}
+        metrics |= accumulator.mismatch(step - 1)
         metrics |= {"global_valid_seqs": len(samples), "global_valid_toks": _totals(samples).tokens}
         metrics["num_out_of_memory"] = shortages
         if self._network.device.type == "cuda":
@@ -127,7 +129,7 @@ class LocalLearner:
 
     async def _accumulate(self, learn: Callable[..., None], samples: list[Sample], totals: Totals) -> Work:
         async def own_share() -> Work:
-            work = Work(Tally(self._loss))
+            work = Work(MetricAccumulator(self._loss))
             await self._each_batch(samples, lambda batch, prefixes: learn(batch, totals, work, prefixes))
             await self._policy.compute(work.to_host)
             return work

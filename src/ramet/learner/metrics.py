@@ -13,7 +13,7 @@ from ramet.records import Metrics
 _k3 = KL_ESTIMATORS["k3"]
 
 
-class Tally:
+class MetricAccumulator:
     """Means and extremes over the tokens that went through the model."""
 
     def __init__(self, settings: LossSettings) -> None:
@@ -54,7 +54,7 @@ class Tally:
         for parts in filter(None, [*self._values.values(), self._gaps]):
             parts[:] = [torch.cat(parts).cpu()]
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "MetricAccumulator") -> None:
         for name, parts in other._values.items():
             self._values[name] += parts
         self._gaps += other._gaps

@@ -16,7 +16,7 @@ from ramet.learner.fused import fused_forwards
 from ramet.learner.logprobs import Logprobs, tree_logprobs
 from ramet.learner.loss import Loss, Tokens, Totals, kl_estimate, policy_loss
 from ramet.learner.memory import Recomputed
-from ramet.learner.metrics import Tally
+from ramet.learner.metrics import MetricAccumulator
 from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.learner.tree import Tree, pack
@@ -47,7 +47,7 @@ class Objective:
 class Work:
     """The sums of one optimiser update."""
 
-    tally: Tally
+    accumulator: MetricAccumulator
     loss: float = 0.0
     kl: float = 0.0
     nodes: int = 0
@@ -57,19 +57,19 @@ class Work:
 
     def add(self, tokens: Tokens, loss: Loss, nodes: int) -> None:
         """Nothing is read from the device before `to_host`, so the host prepares a pass while the last one runs."""
-        self.tally.add(tokens, loss)
+        self.accumulator.add(tokens, loss)
         self._losses.append(torch.stack([loss.value.detach(), loss.kl]))
         self.nodes += nodes
         self.passes += 1
 
     def to_host(self) -> None:
-        self.tally.to_host()
+        self.accumulator.to_host()
         if self._losses:
             self.loss, self.kl = torch.stack(self._losses).double().sum(0).tolist()
             self._losses = []
 
     def merge(self, other: "Work") -> None:
-        self.tally.merge(other.tally)
+        self.accumulator.merge(other.accumulator)
         self.loss += other.loss
         self.kl += other.kl
         self.nodes += other.nodes

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ramet.model.attention import KeyValues, Run, Store
+from ramet.model.attention import KeyValues, Segment, Store
 from ramet.model.network import Network
 
 
@@ -30,7 +30,7 @@ class Prefix:
                 self._held[layer].append((self._cut(key), self._cut(value)))
             return key, value
 
-        attention = network.attention([Run(np.arange(self.length), self.length - start)], hold)
+        attention = network.attention([Segment(np.arange(self.length), self.length - start)], hold)
         try:
             network.on_tree(network.tensor(token_ids[start:]), attention)
         except BaseException:

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ramet.model.attention import Indices, Run, common_length
+from ramet.model.attention import Indices, Segment, common_length
 from ramet.records import Sample, Turn
 
 # What one more pass costs, in tokens: it reads every weight and adds to every gradient, however small it is.
@@ -21,14 +21,14 @@ class Tree:
     """Nodes in depth-first order, and for each sampled token in sample order, the node that predicts it."""
 
     token_ids: Indices  # [nodes]
-    runs: list[Run]
+    runs: list[Segment]
     predictors: Indices  # [sampled tokens]
     targets: Indices  # [sampled tokens]
 
     def after(self, length: int) -> "Tree":
         """Without its first nodes, which must be on every path and predict nothing. Paths still count them."""
         first, *others = self.runs
-        runs = [Run(first.path, first.length - length), *others]
+        runs = [Segment(first.path, first.length - length), *others]
         return replace(self, token_ids=self.token_ids[length:], runs=runs, predictors=self.predictors - length)
 
 
@@ -57,7 +57,7 @@ def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
         path = np.concatenate([path[:shared], np.arange(size, size + new)])
         if new:
             token_ids.append(tokens[shared:])
-            runs.append(Run(path, new))
+            runs.append(Segment(path, new))
         predictors[index] = path[len(turns[index].prompt_ids) - 1 :]
         size += new
     return Tree(

@@ -39,7 +39,7 @@ _KEPT_KEYS, _KEPT_KEYS_PER_TOKEN = 1 << 14, 4
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class Segment:
     """Consecutive tokens of one sequence: the last `length` nodes of `path`, which lists key indices from the root."""
 
     path: Indices
@@ -77,11 +77,11 @@ class _Block:
     """Neighbouring runs, which one attention call serves."""
 
     def __init__(self) -> None:
-        self.runs: list[tuple[Run, int]] = []
+        self.runs: list[tuple[Segment, int]] = []
         self.num_queries = 0
         self.num_keys = 0
 
-    def add(self, run: Run, shared: int) -> None:
+    def add(self, run: Segment, shared: int) -> None:
         """Add a run whose first `shared` keys are those of the run before it."""
         self.runs.append((run, shared))
         self.num_queries += run.length
@@ -114,14 +114,14 @@ def _cost(queries: int, keys: int) -> int:
     return keys * (queries + FETCH_COST)
 
 
-def _shorten(runs: Sequence[Run], limit: int) -> Iterator[Run]:
+def _shorten(runs: Sequence[Segment], limit: int) -> Iterator[Segment]:
     for run in runs:
         for start in range(len(run.path) - run.length, len(run.path), limit):
             path = run.path[: start + limit]
-            yield Run(path, len(path) - start)
+            yield Segment(path, len(path) - start)
 
 
-def _blocks(runs: Sequence[Run], device_type: str) -> list[_Block]:
+def _blocks(runs: Sequence[Segment], device_type: str) -> list[_Block]:
     """Let each run join the block before it, unless a call of its own is cheaper."""
     blocks: list[_Block] = []
     for run in _shorten(runs, _MAX_RUN[device_type]):
@@ -142,7 +142,7 @@ def _blocks(runs: Sequence[Run], device_type: str) -> list[_Block]:
 class TreeAttention:
     """The pass's tokens are those of `runs`, in order. Paths index these, unless there is a `store`."""
 
-    def __init__(self, runs: Sequence[Run], device: torch.device, store: Store | None = None) -> None:
+    def __init__(self, runs: Sequence[Segment], device: torch.device, store: Store | None = None) -> None:
         self.positions = upload(np.concatenate([run.depths for run in runs]), device)
         self._store = store
         self._blocks = _blocks(runs, "gpu" if is_gpu(device) else "cpu")

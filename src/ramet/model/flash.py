@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ramet.model.attention import Attention, Run, Store, TreeAttention
+from ramet.model.attention import Attention, Segment, Store, TreeAttention
 from ramet.model.devices import upload
 
 MAX_GATHERED_KEYS = 1 << 16
@@ -23,7 +23,7 @@ _SHORT_RUN = 1 / 64
 """As a share of its path. Gathering the path then takes longer than attending to it."""
 
 
-def flash_attention(runs: Sequence[Run], device: torch.device, store: Store | None = None) -> Attention:
+def flash_attention(runs: Sequence[Segment], device: torch.device, store: Store | None = None) -> Attention:
     """Many short runs on long paths are left to masked blocks, in which they share their keys."""
     runs = _merged(runs)
     is_short = np.array([run.length < _SHORT_RUN * len(run.path) for run in runs])
@@ -35,13 +35,13 @@ def flash_attention(runs: Sequence[Run], device: torch.device, store: Store | No
     return _MixedAttention(runs, is_short, device, store)
 
 
-def _merged(runs: Sequence[Run]) -> list[Run]:
+def _merged(runs: Sequence[Segment]) -> list[Segment]:
     """A run that continues the one before it joins it, as the turns of a rollout do. Their path is gathered once."""
     merged = [runs[0]]
     for run in runs[1:]:
         last, start = merged[-1], len(run.path) - run.length
         if start == len(last.path) and run.path[start - 1] == last.path[-1]:
-            merged[-1] = Run(run.path, last.length + run.length)
+            merged[-1] = Segment(run.path, last.length + run.length)
         else:
             merged.append(run)
     return merged
@@ -65,7 +65,7 @@ class _Call:
 class FlashAttention:
     """As `TreeAttention`."""
 
-    def __init__(self, runs: Sequence[Run], device: torch.device, store: Store | None = None) -> None:
+    def __init__(self, runs: Sequence[Segment], device: torch.device, store: Store | None = None) -> None:
         self.positions = upload(np.concatenate([run.depths for run in runs]), device)
         self._runs = runs
         self._store = store
@@ -83,9 +83,9 @@ class FlashAttention:
         return result
 
 
-def _calls(runs: Sequence[Run], window: int | None, device: torch.device) -> Iterator[_Call]:
+def _calls(runs: Sequence[Segment], window: int | None, device: torch.device) -> Iterator[_Call]:
     if window:
-        runs = [Run(run.path[-(run.length + window - 1) :], run.length) for run in runs]
+        runs = [Segment(run.path[-(run.length + window - 1) :], run.length) for run in runs]
     first_query = 0
     for part in _within_key_limit(runs):
         run_lengths = [run.length for run in part]
@@ -97,8 +97,8 @@ def _calls(runs: Sequence[Run], window: int | None, device: torch.device) -> Ite
         first_query = queries.stop
 
 
-def _within_key_limit(runs: Sequence[Run]) -> Iterator[list[Run]]:
-    part: list[Run] = []
+def _within_key_limit(runs: Sequence[Segment]) -> Iterator[list[Segment]]:
+    part: list[Segment] = []
     keys = 0
     for run in runs:
         if part and keys + len(run.path) > MAX_GATHERED_KEYS:
@@ -154,7 +154,9 @@ def _joined(parts: list[Tensor]) -> Tensor:
 class _MixedAttention:
     """Masked blocks for the short runs, and FlashAttention for the others."""
 
-    def __init__(self, runs: Sequence[Run], is_short: np.ndarray, device: torch.device, store: Store | None) -> None:
+    def __init__(
+        self, runs: Sequence[Segment], is_short: np.ndarray, device: torch.device, store: Store | None
+    ) -> None:
         self.positions = upload(np.concatenate([run.depths for run in runs]), device)
         self._store = store
         self._flash = FlashAttention(list(compress(runs, ~is_short)), device)

@@ -25,7 +25,7 @@ _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _LEFT_OVER = r"rotary_emb\.inv_freq$"
 
 
-class Entry(NamedTuple):
+class TensorMapping(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -38,16 +38,16 @@ def published(module: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tu
             yield part, tensor.contiguous()
 
 
-def manifest(module: Any, weights: Iterable[tuple[str, Tensor]]) -> list[Entry]:
+def manifest(module: Any, weights: Iterable[tuple[str, Tensor]]) -> list[TensorMapping]:
     """What `published` would give."""
     empty = ((name, torch.empty(each.shape, dtype=each.dtype, device="meta")) for name, each in weights)
     return [
-        Entry(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+        TensorMapping(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
         for name, tensor in published(module, empty)
     ]
 
 
-class Reader:
+class CheckpointReader:
     """Gives parts of a module's tensors from `stored` ones, which must be exactly those that the module has.
 
     As after `from_pretrained`, the module is then `published` under the names that it was read from.
@@ -83,9 +83,9 @@ class Reader:
         experts = [torch.cat([self._stored[part.name] for part in each]) for each in _by_expert(parts)[region[0]]]
         return torch.stack(experts)[(slice(None), *region[1:])]
 
-    def _parts_of(self, module: Any, name: str, weight: Tensor) -> list[Entry]:
+    def _parts_of(self, module: Any, name: str, weight: Tensor) -> list[TensorMapping]:
         if name in self._stored_names:
-            return [Entry(self._stored_names[name], "", tuple(weight.shape))]
+            return [TensorMapping(self._stored_names[name], "", tuple(weight.shape))]
         parts = manifest(module, [(name, weight)])
         if [part.shape for part in parts] != [weight.shape] and not _is_stacked(module, name, weight):
             raise ConfigError(f"cannot load the model {self._model_name!r} in shards: {name} is stored in another form")
@@ -114,20 +114,20 @@ def _adopt_layout(module: Any, stored: Iterable[str]) -> dict[str, str]:
     return stored_names
 
 
-def _by_expert(parts: Iterable[Entry]) -> list[list[Entry]]:
-    experts: dict[int, list[Entry]] = {}
+def _by_expert(parts: Iterable[TensorMapping]) -> list[list[TensorMapping]]:
+    experts: dict[int, list[TensorMapping]] = {}
     for part in parts:
         experts.setdefault(int(found[1]) if (found := _EXPERT.search(part.name)) else -1, []).append(part)
     return [experts[number] for number in sorted(experts)]
 
 
 def _is_stacked(module: Any, name: str, weight: Tensor) -> bool:
-    """Whether `Reader.read` undoes what `published` does to the weight, tried on a small one."""
+    """Whether `CheckpointReader.read` undoes what `published` does to the weight, tried on a small one."""
     if weight.ndim != 3:
         return False
     trial = torch.arange(24.0).view(2, 4, 3)
     parts = dict(published(module, [(name, trial)]))
-    experts = _by_expert(Entry(part, "", ()) for part in parts)
+    experts = _by_expert(TensorMapping(part, "", ()) for part in parts)
     return len(experts) == 2 and all(
         torch.equal(torch.cat([parts[part.name] for part in each]), expected)
         for each, expected in zip(experts, trial, strict=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ramet.errors import describe
-from ramet.model.attention import IMPLEMENTATION, Attention, Run, Store, TreeAttention
+from ramet.model.attention import IMPLEMENTATION, Attention, Segment, Store, TreeAttention
 from ramet.model.devices import is_gpu, upload
 from ramet.model.flash import flash_attention
 from ramet.model.layers import Forwards
@@ -87,11 +87,11 @@ class Network:
     def tensor(self, values: Any) -> Tensor:
         return upload(values, self.device)
 
-    def attention(self, runs: Sequence[Run], store: Store | None = None) -> Attention:
+    def attention(self, runs: Sequence[Segment], store: Store | None = None) -> Attention:
         """For a tree whose nodes are in depth-first order."""
         return self.path_attention(runs, store) if is_gpu(self.device) else TiledAttention(runs, store)
 
-    def path_attention(self, runs: Sequence[Run], store: Store | None = None) -> Attention:
+    def path_attention(self, runs: Sequence[Segment], store: Store | None = None) -> Attention:
         """For paths whose keys lie anywhere, as they do in a cache."""
         kind = flash_attention if self.fast.flash else TreeAttention
         return kind(runs, self.device, store)
@@ -105,7 +105,7 @@ class Network:
 
     def on_chain(self, token_ids: Sequence[int]) -> Tensor:  # -> [tokens, width]
         """The head's input at each token of one sequence."""
-        ids, runs = self.tensor(token_ids), [Run(np.arange(len(token_ids)), len(token_ids))]
+        ids, runs = self.tensor(token_ids), [Segment(np.arange(len(token_ids)), len(token_ids))]
         return self.on_tree(ids, self.attention(runs)) if self.shares else self.on_sequence(ids)[0]
 
     def on_tree(self, token_ids: Tensor, attention: Attention) -> Tensor:  # [tokens] -> [tokens, width]
@@ -133,7 +133,7 @@ class Network:
 
     def _through_module(self, hidden: Tensor) -> Tensor:
         """Some models cap or scale their logits. Reach that code by a one-token pass with the head's input swapped."""
-        arguments = _tree_arguments(TreeAttention([Run(np.arange(1), 1)], self.device)) if self.shares else {}
+        arguments = _tree_arguments(TreeAttention([Segment(np.arange(1), 1)], self.device)) if self.shares else {}
         logits: Tensor = self._call(self.tensor([0]), lambda _: hidden[None], **arguments).logits[0]
         return logits
 
@@ -151,7 +151,7 @@ class Network:
             return "its attention cannot be replaced"
 
         token_ids = self.tensor(self.trial_ids)
-        runs = [Run(np.arange(7), 7), Run(np.array([0, 1, 2, 7, 8, 9]), 3)]
+        runs = [Segment(np.arange(7), 7), Segment(np.array([0, 1, 2, 7, 8, 9]), 3)]
         branch = self.tensor(runs[1].path)
         expected = self.on_sequence(token_ids[branch])[0]
         original = self.module.config._attn_implementation

@@ -32,7 +32,7 @@ def gpus_at(device: torch.device, node: str | None) -> list[Gpu]:
     return [Gpu(node, visible.split(",")[index] if visible else str(index))]
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     """Weights come in the Hugging Face layout and in the type that the learner computes in.
 
     The learner may be other processes, so whatever is passed in or out must be picklable.
@@ -51,7 +51,7 @@ class Source(Protocol):
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """Of each token after the first."""
 
-    async def manifest(self) -> list[layout.Entry]:
+    async def manifest(self) -> list[layout.TensorMapping]:
         """What `hand` gives, in its order."""
 
     async def hand(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
@@ -65,7 +65,7 @@ class Source(Protocol):
 
 
 class PolicySource:
-    """A `Source` in this process."""
+    """A `WeightSource` in this process."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -78,7 +78,7 @@ class PolicySource:
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return await self._policy.compute(self._policy.logprobs, token_ids)
 
-    async def manifest(self) -> list[layout.Entry]:
+    async def manifest(self) -> list[layout.TensorMapping]:
         return layout.manifest(self._policy.network.module, self._policy.weights().items())
 
     async def hand(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ramet.model.attention import Run, Store
+from ramet.model.attention import Segment, Store
 
 _attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _attend_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -38,7 +38,7 @@ class _Tile(NamedTuple):
 class TiledAttention:
     """As `TreeAttention`. If the runs begin after a prefix, `store` must put its keys before their own."""
 
-    def __init__(self, runs: Sequence[Run], store: Store | None = None) -> None:
+    def __init__(self, runs: Sequence[Segment], store: Store | None = None) -> None:
         self.positions = torch.from_numpy(np.concatenate([run.depths for run in runs]))
         self._store = store
         size = int(runs[-1].path[-1]) + 1

@@ -17,7 +17,7 @@ from torch.nn.functional import rms_norm, silu
 
 from ramet.errors import describe
 from ramet.model import distribution, fusion
-from ramet.model.attention import Run, TreeAttention
+from ramet.model.attention import Segment, TreeAttention
 from ramet.model.devices import is_gpu, selected, upload
 from ramet.model.flash import FlashAttention
 from ramet.model.layers import Forwards, computing_with, rotated
@@ -112,7 +112,7 @@ class _Trials:
     def flash(self) -> Iterator[float]:
         prompt = np.arange(150)
         paths = np.arange(220), np.r_[prompt, 220], np.r_[prompt[:40], 221:254]
-        runs = [Run(path, length) for path, length in zip(paths, (220, 1, 33), strict=True)]
+        runs = [Segment(path, length) for path, length in zip(paths, (220, 1, 33), strict=True)]
         fast, plain = FlashAttention(runs, self._device), TreeAttention(runs, self._device)
         for shape in self._shapes:
             for window in (None, 50):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ramet.errors import describe
-from ramet.report.diagnosis import Case, Finding, findings
+from ramet.report.diagnosis import Finding, RunHistory, findings
 from ramet.report.diagnosis.judges import position_bias
 
 logger = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ _Subject: TypeAlias = tuple[str, str | None, str]
 
 class Commentary:
     def __init__(self, config: Mapping[str, Any], earlier: Iterable[Mapping[str, Any]] = ()) -> None:
-        self._case: Case | None = Case(config)
+        self._case: RunHistory | None = RunHistory(config)
         self._said: dict[_Subject, tuple[int, Finding]] = {}
         for line in earlier:
             self._case.add(line)

@@ -12,7 +12,7 @@ from ramet.training.settings import GrpoSettings
 
 
 @dataclass(frozen=True, slots=True)
-class Round:
+class DryRunStep:
     """A small step of `size` prompts: its seconds, and its rollouts' tokens, in all and `distinct`."""
 
     size: int
@@ -81,7 +81,7 @@ def unanswered_lines(groups: Mapping[str, Sequence[PromptGroupRecord]]) -> Itera
             )
 
 
-def sharing_lines(rounds: Sequence[Round]) -> Iterator[str]:
+def sharing_lines(rounds: Sequence[DryRunStep]) -> Iterator[str]:
     if gaps := [gap for each in rounds if (gap := each.metrics["token_mult_prob_error"]) is not None]:
         yield f"Sampler   token_mult_prob_error is at most {max(gaps):.5f}, where 1 is what the learner computes."
     if distinct := sum(each.distinct for each in rounds):
@@ -93,7 +93,7 @@ def sharing_lines(rounds: Sequence[Round]) -> Iterator[str]:
         )
 
 
-def time_line(rounds: Sequence[Round], settings: GrpoSettings, steps: int) -> str:
+def time_line(rounds: Sequence[DryRunStep], settings: GrpoSettings, steps: int) -> str:
     """Computing is taken to grow with the prompts, and waiting as much as it has. The first round also warms up."""
     warm = rounds[1:] or rounds
     scale = settings.num_prompts_per_step / sum(each.size for each in warm)
@@ -113,7 +113,7 @@ def time_line(rounds: Sequence[Round], settings: GrpoSettings, steps: int) -> st
     return f"{line} The lag overlaps the parts." if settings.max_trajectory_age_steps else line
 
 
-def memory_line(rounds: Sequence[Round], peak: float, machine: float, growth: float) -> str:
+def memory_line(rounds: Sequence[DryRunStep], peak: float, machine: float, growth: float) -> str:
     """All in GiB. `growth` is what the sampler's cache needs more for a whole step."""
     on_gpu = max(each.metrics.get("max_gpu_memory_gib") or 0 for each in rounds)
     host = f"{peak + (0 if on_gpu else growth):.1f} GiB in this process, of the machine's {machine:.0f}"

@@ -15,7 +15,7 @@ from ramet.records import Turn
 logger = logging.getLogger(__name__)
 
 
-class Gate:
+class BatchBarrier:
     """With `patience` None, calls go straight through.
 
     Otherwise it is how many seconds the engine may idle while calls wait. After that the gate opens for good, since

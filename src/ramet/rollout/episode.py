@@ -14,10 +14,10 @@ from ramet.chat.calls import INVALID_CALL
 from ramet.chat.groups import GROUP_ATTEMPT, GROUP_ID, GROUP_SIZE, ROLLOUT_INDEX
 from ramet.chat.last_reply import as_first_call
 from ramet.chat.messages import without_token_fields
-from ramet.engines.base import ChatModel, Dialogue
+from ramet.engines.base import ChatClient, ChatModel
 from ramet.envs.base import Environment
 from ramet.envs.calling import finding_runaways
-from ramet.envs.tool_faults import Doubts
+from ramet.envs.tool_faults import SuspectCalls
 from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, Runaway, RunError
 from ramet.judges.attached import Judge
 from ramet.records import TRUNCATING, Completion, EndReason, Message, Prompt, Reply, Sampling, Score, Task, final_text
@@ -54,7 +54,7 @@ class Route:
         return self.environment._gives_reward and not any(judge.settings.alone for judge in self.judges)
 
 
-class Group:
+class EpisodeGroup:
     """What the episodes of one task share. `clock` stands still while any of them waits for the model or in a queue."""
 
     def __init__(
@@ -106,7 +106,7 @@ class Group:
 class RecordedEpisode:
     """A `ManagedEpisode`. `obstacle` says why a model call could not be made, and `fault` why one failed."""
 
-    def __init__(self, group: Group, index: int, dialogue: Dialogue) -> None:
+    def __init__(self, group: EpisodeGroup, index: int, chat_client: ChatClient) -> None:
         self.index = index
         self.row, self.messages = pickle.loads(group.pickled)
         self.tools = list(group.task.prompt.tools)
@@ -115,7 +115,7 @@ class RecordedEpisode:
         self.replies: list[Reply] = []
         self.end_reason: EndReason = "completed"
         self.tool_errors = 0
-        self.doubts = Doubts()
+        self.suspect_calls = SuspectCalls()
         self.gave_up = False
         self.reward_failed = False
         self.is_bystander = False
@@ -125,7 +125,7 @@ class RecordedEpisode:
         self.obstacle: str | None = None
         self.fault: NotScored | None = None
         self._group = group
-        self._dialogue = dialogue
+        self._chat_client = chat_client
         self._clock = Clock()
         self._scoring = False
         self._calling = asyncio.Lock()
@@ -147,7 +147,7 @@ class RecordedEpisode:
 
     @property
     def replayed(self) -> bool:
-        return isinstance(self._dialogue, Replay)
+        return isinstance(self._chat_client, Replay)
 
     @property
     def can_be_scored_again(self) -> bool:
@@ -199,9 +199,9 @@ class RecordedEpisode:
         return reply
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
-        return self._dialogue.tokenize(prompt)
+        return self._chat_client.tokenize(prompt)
 
-    def aside(self) -> Dialogue:
+    def aside(self) -> ChatClient:
         return self._group.route.model.open(ordered=False)
 
     def adopt(self, replies: Sequence[Reply]) -> None:
@@ -221,10 +221,10 @@ class RecordedEpisode:
 
     @contextmanager
     def unawaited(self) -> Iterator[None]:
-        with nullcontext() if self.closed else self._dialogue.away():
+        with nullcontext() if self.closed else self._chat_client.away():
             yield
         if self.closed:
-            self._dialogue.close()
+            self._chat_client.close()
 
     @contextmanager
     def away(self) -> Iterator[None]:
@@ -233,10 +233,10 @@ class RecordedEpisode:
 
     def close(self) -> None:
         self.closed = True
-        self._dialogue.close()
+        self._chat_client.close()
         # An environment that asks for fewer replies than were saved still has to grade the last one.
-        while isinstance(self._dialogue, Replay) and self._dialogue.unplayed:
-            self.adopt([self._dialogue.unplayed.popleft()])
+        while isinstance(self._chat_client, Replay) and self._chat_client.unplayed:
+            self.adopt([self._chat_client.unplayed.popleft()])
             self.messages.append(dict(self.replies[-1].message))
 
     def completion(self, score: Score, error: str | None = None) -> Completion:
@@ -272,7 +272,7 @@ class RecordedEpisode:
             try:
                 with group.clock.paused(), self._clock.paused():
                     shown = _without_secrets(prompt, self.replies, group.task.env)
-                    reply = await self._dialogue.reply(shown, group.sampling, seed)
+                    reply = await self._chat_client.reply(shown, group.sampling, seed)
             except (OutOfContext, BadInput) as error:
                 self.obstacle = str(error)
                 if isinstance(error, OutOfContext):

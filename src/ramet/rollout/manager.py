@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ramet.engines.base import Dialogue
+from ramet.engines.base import ChatClient
 from ramet.envs.base import Environment
 from ramet.envs.scores import checked, one_each
 from ramet.errors import (
@@ -34,7 +34,7 @@ from ramet.errors import (
 from ramet.judges.panel import judged
 from ramet.records import Completion, PromptGroupRecord, Sampling, Score, Task
 from ramet.rewards.shaping.pipeline import Shaper
-from ramet.rollout.episode import Group, RecordedEpisode, Route, ScoringListener
+from ramet.rollout.episode import EpisodeGroup, RecordedEpisode, Route, ScoringListener
 from ramet.rollout.retries import Retries
 from ramet.rollout.settings import FailureSettings
 from ramet.runtime.coroutines import uninterrupted, within
@@ -112,12 +112,12 @@ class RolloutManager:
         return _record(task, episodes, _with_worst_rewards(best, episodes), retried)
 
     def begin(
-        self, task: Task, dialogues: Sequence[Dialogue], sampling: Sampling
-    ) -> tuple[Group, list[RecordedEpisode]]:
-        group = Group(task, self.routes[task.env], sampling, self._seed, len(dialogues), self.on_scoring)
-        return group, [RecordedEpisode(group, index, dialogue) for index, dialogue in enumerate(dialogues)]
+        self, task: Task, chat_clients: Sequence[ChatClient], sampling: Sampling
+    ) -> tuple[EpisodeGroup, list[RecordedEpisode]]:
+        group = EpisodeGroup(task, self.routes[task.env], sampling, self._seed, len(chat_clients), self.on_scoring)
+        return group, [RecordedEpisode(group, index, chat_client) for index, chat_client in enumerate(chat_clients)]
 
-    async def conclude(self, group: Group, episodes: list[RecordedEpisode]) -> PromptGroupRecord:
+    async def conclude(self, group: EpisodeGroup, episodes: list[RecordedEpisode]) -> PromptGroupRecord:
         """Have the environment play those of the episodes that are not closed, score them all, and release them."""
         try:
             return _record(group.task, episodes, await self._attempt(group, episodes), {})
@@ -134,7 +134,7 @@ class RolloutManager:
     def shape(self, record: PromptGroupRecord) -> PromptGroupRecord:
         return replace(record, completions=self._shaper.shape(record.task, record.completions))
 
-    async def release(self, group: Group, episodes: Sequence[RecordedEpisode]) -> None:
+    async def release(self, group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> None:
         environment = group.route.environment
         started = [episode for episode in episodes if episode.started]
         for episode in episodes:
@@ -146,7 +146,7 @@ class RolloutManager:
         for episode in episodes:
             episode.state.clear()
 
-    async def _free(self, group: Group, episodes: Sequence[RecordedEpisode]) -> None:
+    async def _free(self, group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> None:
         releases = (within(_RELEASE_TIMEOUT_S, group.route.environment.release(each)) for each in episodes)
         for result in await asyncio.gather(*releases, return_exceptions=True):
             if isinstance(result, Exception):
@@ -160,11 +160,11 @@ class RolloutManager:
         finally:
             del self._running[id(what)]
 
-    async def _attempt(self, group: Group, episodes: Sequence[RecordedEpisode]) -> list[Completion]:
+    async def _attempt(self, group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> list[Completion]:
         with group.hiding_secrets():
             return await self._run_rollouts(group, episodes)
 
-    async def _run_rollouts(self, group: Group, episodes: Sequence[RecordedEpisode]) -> list[Completion]:
+    async def _run_rollouts(self, group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> list[Completion]:
         results: list[Any]
         try:
             async with group.deadline():
@@ -177,14 +177,14 @@ class RolloutManager:
             group.report_scoring(episodes[0].answer, runaway)
         for episode, result in zip(episodes, results, strict=True):
             episode.close()
-            episode.fault = episode.fault or episode.doubts.outage()
+            episode.fault = episode.fault or episode.suspect_calls.outage()
             # Such a group is played anew as a whole, so its runaway would come again.
             episode.is_bystander = isinstance(result, Bystander) and runaway is None
         if group.failure is not None:
             raise group.failure
         return [self._completion(group, *pair) for pair in zip(episodes, results, strict=True)]
 
-    def _completion(self, group: Group, episode: RecordedEpisode, result: Any) -> Completion:
+    def _completion(self, group: EpisodeGroup, episode: RecordedEpisode, result: Any) -> Completion:
         if not isinstance(error := episode.fault or result, BaseException):
             if not episode.replies:
                 return episode.completion(Score(), episode.obstacle or "the episode made no model call")
@@ -233,7 +233,7 @@ def _after_reward_error(
     return episode.completion(Score(details=details), str(error))
 
 
-def _has_bystanders(group: Group, episodes: Sequence[RecordedEpisode]) -> bool:
+def _has_bystanders(group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> bool:
     """They spend no retry, or a few answers that crash a reward would pass for an outage."""
     return group.attempt < _MOST_FREE_ATTEMPTS and any(episode.is_bystander for episode in episodes)
 
@@ -254,7 +254,7 @@ def _with_worst_rewards(completions: Sequence[Completion], episodes: Sequence[Re
     return mended
 
 
-def _waiting_for(group: Group, episodes: Sequence[RecordedEpisode]) -> str:
+def _waiting_for(group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> str:
     states = Counter(episode.activity for episode in list(episodes) if episode.activity)
     counts = ", ".join(f"{number} of its {len(episodes)} rollouts {state}" for state, number in states.items())
     counts = counts or "it is being scored as a group, or waits for a retry"

@@ -23,7 +23,7 @@ _RATES = {
 _END_REASONS = get_args(EndReason)
 
 
-class Summary:
+class RolloutStatistics:
     """Takes rollouts one by one and keeps none of them, so an evaluation of any size fits in memory."""
 
     def __init__(self) -> None:
@@ -98,7 +98,7 @@ class Summary:
 
 
 def summarize(records: Iterable[PromptGroupRecord]) -> Metrics:
-    summary = Summary()
+    summary = RolloutStatistics()
     for record in records:
         summary.add(record)
     return summary.metrics()

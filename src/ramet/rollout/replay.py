@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from ramet.chat.calls import rechecked
 from ramet.chat.messages import TOKEN_FIELDS, without_token_fields
 from ramet.chat.parsing.delimited import DelimitedParser
-from ramet.engines.base import ChatModel, Dialogue, Weighed
+from ramet.engines.base import ChatClient, ChatModel, LabelProbabilities
 from ramet.errors import BadInput, EpisodeOver, NotScored
 from ramet.records import Message, Prompt, Reply, Sampling, Tool, Turn
 
 
-class Replay(Dialogue):
+class Replay(ChatClient):
     """`unplayed` holds the replies that the environment has not asked for.
 
     If it asks for more than there are, the rollout had met a limit, unless it is known to have `failed`.
@@ -28,13 +28,15 @@ class Replay(Dialogue):
         return Reply(_with_checked_calls(saved.message, prompt.tools), saved.turn)
 
 
-class NoModel(Dialogue, ChatModel):
+class NoModel(ChatClient, ChatModel):
     """The model of a route whose episodes all bring their own dialogues."""
 
-    def open(self, *, ordered: bool = True) -> Dialogue:
+    def open(self, *, ordered: bool = True) -> ChatClient:
         return self
 
-    async def weigh(self, prompts: Sequence[Prompt], labels: Sequence[str]) -> list[Weighed | Exception]:
+    async def label_probabilities(
+        self, prompts: Sequence[Prompt], labels: Sequence[str]
+    ) -> list[LabelProbabilities | Exception]:
         return [NotScored("no model is loaded")] * len(prompts)
 
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from ramet.chat.format import ChatFormat
-from ramet.engines.base import Dialogue, Request, Weighed
+from ramet.engines.base import ChatClient, LabelProbabilities, Request
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import BadInput, OutOfContext, RunError, describe
 from ramet.records import Prompt, Reply, Sampling, Turn
-from ramet.rollout.barrier import Gate
+from ramet.rollout.barrier import BatchBarrier
 from ramet.rollout.transcript import Issued, Transcript
 
 
@@ -17,7 +17,7 @@ from ramet.rollout.transcript import Issued, Transcript
 class TokenModel:
     """The model as one environment sees it."""
 
-    gate: Gate
+    barrier: BatchBarrier
     chat: ChatFormat
     generation: GenerationSettings
     context_length: int
@@ -28,10 +28,12 @@ class TokenModel:
     def control_texts(self) -> Sequence[str]:
         return self.chat.special_tokens
 
-    def open(self, *, ordered: bool = True) -> Dialogue:
-        return _TokenDialogue(self, self.gate.open() if ordered else None)
+    def open(self, *, ordered: bool = True) -> ChatClient:
+        return _TokenDialogue(self, self.barrier.open() if ordered else None)
 
-    async def weigh(self, prompts: Sequence[Prompt], labels: Sequence[str]) -> list[Weighed | Exception]:
+    async def label_probabilities(
+        self, prompts: Sequence[Prompt], labels: Sequence[str]
+    ) -> list[LabelProbabilities | Exception]:
         written: list[tuple[int, ...] | Exception] = []
         for prompt in prompts:
             try:
@@ -39,8 +41,10 @@ class TokenModel:
             except (BadInput, OutOfContext) as error:
                 written.append(error)
         first_tokens = [self.chat.encode(label)[0] for label in labels]
-        found = iter(await self.gate.engine.chances([ids for ids in written if isinstance(ids, tuple)], first_tokens))
-        return [Weighed(tuple(next(found)), len(ids)) if isinstance(ids, tuple) else ids for ids in written]
+        found = iter(
+            await self.barrier.engine.chances([ids for ids in written if isinstance(ids, tuple)], first_tokens)
+        )
+        return [LabelProbabilities(tuple(next(found)), len(ids)) if isinstance(ids, tuple) else ids for ids in written]
 
     def fitting(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         if len(ids) >= self.context_length:
@@ -48,7 +52,7 @@ class TokenModel:
         return ids
 
 
-class _TokenDialogue(Dialogue):
+class _TokenDialogue(ChatClient):
     def __init__(self, model: TokenModel, ticket: int | None) -> None:
         self._model = model
         self._ticket = ticket
@@ -71,7 +75,7 @@ class _TokenDialogue(Dialogue):
             stop_token_ids=prompt.stop_token_ids.union(generation.stop_token_ids or (), model.chat.end_ids),
             family=self._family,
         )
-        turn = await model.gate.generate(self._ticket, request)
+        turn = await model.barrier.generate(self._ticket, request)
         text = model.chat.decode(turn, request.stop_strings, continues=bool(prompt.prefill))
         # As in the OpenAI API, a caller does not get its own stop string back.
         text = next((text.removesuffix(stop) for stop in prompt.stop_strings if text.endswith(stop)), text)
@@ -92,11 +96,11 @@ class _TokenDialogue(Dialogue):
             yield
         finally:
             if self._ticket is not None:
-                self._model.gate.reopen(self._ticket)
+                self._model.barrier.reopen(self._ticket)
 
     def close(self) -> None:
         if self._ticket is not None:
-            self._model.gate.close(self._ticket)
+            self._model.barrier.close(self._ticket)
 
     def _shown_part(self, turn: Turn, text: str) -> Turn | None:
         """The turn without the tokens of a stop string that was taken off, unless that starts within a token."""

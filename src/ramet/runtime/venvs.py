@@ -27,7 +27,7 @@ _LOCAL = re.compile(r"\s*(-|\.|\S+\s*@\s*\.|[^:\s]*/)")
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class Requirements:
     """`python` is a version, a range of versions or an interpreter. Relative requirements start from `folder`."""
 
     python: str
@@ -44,7 +44,7 @@ class Needs:
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
-def needs_of(folder: Path, python: str | None = None, *, editable: bool = True) -> Needs | None:
+def needs_of(folder: Path, python: str | None = None, *, editable: bool = True) -> Requirements | None:
     """What a folder's `pyproject.toml` or `requirements.txt` asks for, if it has one.
 
     A project is itself installed only if it is `editable` and says how it is built. Otherwise its dependencies are.
@@ -55,7 +55,7 @@ def needs_of(folder: Path, python: str | None = None, *, editable: bool = True) 
     python = python or next(iter(_lines(pinned)), None)
     overrides = _lines(folder / "overrides.txt")
     if listed.exists():
-        return Needs(python or sys.executable, _lines(listed), folder, overrides, _included(listed, set()))
+        return Requirements(python or sys.executable, _lines(listed), folder, overrides, _included(listed, set()))
     if not project.exists():
         return None
     text = project.read_text(encoding="utf-8-sig")
@@ -66,14 +66,14 @@ def needs_of(folder: Path, python: str | None = None, *, editable: bool = True) 
     declared = document.get("project", {})
     wanted = ["-e ."] if editable and "build-system" in document else declared.get("dependencies", [])
     overrides += document.get("tool", {}).get("uv", {}).get("override-dependencies", [])
-    return Needs(python or declared.get("requires-python") or sys.executable, wanted, folder, overrides, text)
+    return Requirements(python or declared.get("requires-python") or sys.executable, wanted, folder, overrides, text)
 
 
 def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ramet" / "venvs"
 
 
-async def interpreter_for(needs: Needs, cache: Path, output: Output) -> Path:
+async def interpreter_for(needs: Requirements, cache: Path, output: Output) -> Path:
     venv = cache / needs.digest
     marker, python = venv / "ramet-built", venv / "bin" / "python"
     try:
@@ -88,7 +88,7 @@ async def interpreter_for(needs: Needs, cache: Path, output: Output) -> Path:
     return python
 
 
-async def _build(needs: Needs, venv: Path, output: Output) -> None:
+async def _build(needs: Requirements, venv: Path, output: Output) -> None:
     from uv import find_uv_bin
 
     async def uv(*arguments: str | Path) -> None:

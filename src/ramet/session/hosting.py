@@ -10,7 +10,7 @@ from typing import Any
 from ramet.errors import RunError
 from ramet.gateway.server import Gateway
 from ramet.gateway.services import Hosted, Services
-from ramet.integrations.gym.agent import Strangers
+from ramet.integrations.gym.agent import UnrecordedCallers
 from ramet.integrations.gym.launching import launcher_for, log_dir_of
 from ramet.integrations.gym.serving.head import instance
 from ramet.integrations.shards import launch as instances
@@ -35,8 +35,8 @@ async def host(inputs: Inputs, folder: Path, stack: AsyncExitStack, *, ordered: 
     hosted = [each for each in (*inputs.environments.values(), inputs.gym, *packages) if isinstance(each, Hosted)]
     if not hosted and not sharded:
         return
-    strangers = inputs.gym.strangers if inputs.gym else Strangers()
-    gateway = Gateway(stranger=strangers.caller if inputs.gyms else None)
+    unrecorded = inputs.gym.unrecorded if inputs.gym else UnrecordedCallers()
+    gateway = Gateway(unrecorded=unrecorded.caller if inputs.gyms else None)
     url = await _open_gateway(gateway, inputs, stack)
     entries = [entry for each in hosted for entry in each.entries(url)]
     if entries:
@@ -59,7 +59,7 @@ async def host(inputs: Inputs, folder: Path, stack: AsyncExitStack, *, ordered: 
     if inputs.shards and inputs.cluster:
         inputs.cluster.on_change = list_servers
         members = {name: each.members for name, each in inputs.vf.items()}
-        site = instances.Site(inputs.config, members, gateway, strangers, folder / "logs", ordered)
+        site = instances.Site(inputs.config, members, gateway, unrecorded, folder / "logs", ordered)
         await instances.start(inputs.shards, inputs.cluster, site, stack)
     list_servers()
 

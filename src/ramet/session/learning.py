@@ -14,19 +14,19 @@ from typing import Any
 import torch
 
 from ramet.config.schema import Config
-from ramet.engines.local.copy import Original
+from ramet.engines.local.copy import WeightSender
 from ramet.errors import ConfigError
 from ramet.learner.base import Learner
 from ramet.learner.local import LocalLearner
 from ramet.learner.memory import Activations
 from ramet.learner.optimizer import has_state
 from ramet.learner.passes import Objective
-from ramet.learner.sharded.job import TICKET_VARIABLE, Job, Ticket
+from ramet.learner.sharded.job import TICKET_VARIABLE, LearnerJob, Ticket
 from ramet.model.companions import Companions
 from ramet.model.loading import load_module, load_policy, load_skeleton, pick_device, precision_of, save_module
 from ramet.model.lora import base_of
 from ramet.model.policy import Policy
-from ramet.model.source import PolicySource, Source
+from ramet.model.source import PolicySource, WeightSource
 from ramet.runtime.http.server import LOOPBACK
 from ramet.runtime.placement import LocalPlacement, Placement, RayRequest, Slot, on_ray
 from ramet.runtime.processes.child import Output
@@ -43,8 +43,8 @@ _PASSED_ON = ("HF_", "NCCL_", "TORCH_", "PYTORCH_", "OMP_NUM_THREADS")
 @dataclass(frozen=True, slots=True)
 class Learning:
     learner: Learner
-    source: Source
-    original: Original
+    source: WeightSource
+    original: WeightSender
     module: Any
     """For its configs. It may have no weights."""
     precision: str
@@ -58,7 +58,9 @@ async def open_learner(
 ) -> Learning:
     config = run.inputs.config
     sampling = config.policy.generation.training
-    job = Job(config.policy, config.policy, config.loss, sampling, companions, steps, run.folder.path, checkpoint)
+    job = LearnerJob(
+        config.policy, config.policy, config.loss, sampling, companions, steps, run.folder.path, checkpoint
+    )
     if checkpoint and not has_state(checkpoint):
         logger.warning("%s holds no optimiser state, so the optimiser starts anew.", checkpoint)
     if config.policy.dtensor_v2_cfg.enabled:
@@ -93,7 +95,7 @@ def announce(weights: str, policy: Policy) -> None:
     logger.info("Loaded %s: %.1fM parameters, %s on %s.", weights, millions, precision, policy.network.device)
 
 
-def _here(job: Job, activations: Activations | None, stack: AsyncExitStack) -> Learning:
+def _here(job: LearnerJob, activations: Activations | None, stack: AsyncExitStack) -> Learning:
     policy, reference = load_policy(job.model, job.weights, trainable=True), None
     stack.callback(policy.close)
     announce(job.weights, policy)
@@ -109,7 +111,7 @@ def _here(job: Job, activations: Activations | None, stack: AsyncExitStack) -> L
     )
 
 
-async def _sharded(run: Run, job: Job) -> Learning:
+async def _sharded(run: Run, job: LearnerJob) -> Learning:
     # Only now, as FSDP2 takes a second to import.
     from ramet.learner.sharded.mesh import check_fit
     from ramet.learner.sharded.ranks import Ranks
@@ -143,7 +145,7 @@ async def _sharded(run: Run, job: Job) -> Learning:
 
 
 @asynccontextmanager
-async def _merged_start(job: Job) -> AsyncIterator[Path | None]:
+async def _merged_start(job: LearnerJob) -> AsyncIterator[Path | None]:
     """Ranks read slices of whole weights. So if they start on an adapter, it is merged for them while they load."""
     name, folder = job.model.model_name, job.run_dir / "merged-start"
     is_read = job.model.lora or job.needs_reference or not job.checkpoint

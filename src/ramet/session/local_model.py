@@ -9,7 +9,7 @@ from typing import Any
 
 from ramet.config.schema import PolicySettings
 from ramet.engines.base import ChatModel, Engine
-from ramet.engines.local.copy import OwnCopy, Receiver
+from ramet.engines.local.copy import SeparateEngine, WeightReceiver
 from ramet.engines.local.engine import LocalEngine
 from ramet.engines.local.process import EngineProcess
 from ramet.engines.settings import GenerationSettings
@@ -20,7 +20,7 @@ from ramet.model.devices import is_gpu
 from ramet.model.loading import declared_end_ids, load_context_length, load_policy, load_skeleton, load_tokenizer
 from ramet.model.policy import Policy
 from ramet.model.settings import ModelSettings
-from ramet.rollout.barrier import Gate
+from ramet.rollout.barrier import BatchBarrier
 from ramet.rollout.token_model import TokenModel
 from ramet.runs.checkpoints import Checkpoint
 from ramet.session.formats import Formats, judge_format, open_formats, open_tokenizer
@@ -52,20 +52,20 @@ async def load_trainable_model(run: Run, resumed: Checkpoint | None, steps: int,
     learning = await open_learner(run, companions, resumed.path if resumed else None, steps, plan)
     engine: Engine
     if generation.backend == "vllm_http":
-        publisher = vllm.open_publisher(config, learning.source, tokenizer, stack)
+        weight_sync = vllm.open_weight_sync(config, learning.source, tokenizer, stack)
         end_ids = declared_end_ids(learning.module, tokenizer)
-        engine = await vllm.open_engine(config, _served_model(settings, weights), length, end_ids, publisher, stack)
+        engine = await vllm.open_engine(config, _served_model(settings, weights), length, end_ids, weight_sync, stack)
     elif learning.policy and config.shares_weights:
         engine = _engine(learning.policy, generation, tokenizer, length, plan.engine)
     else:
         own = {"device": generation.device or settings.device, "precision": learning.precision}
         build = partial(_engine_with_copy, settings.model_copy(update=own), weights, tokenizer, length, plan.engine)
-        receiver: Receiver
+        receiver: WeightReceiver
         if generation.own_process:
             receiver = await stack.enter_async_context(EngineProcess.running(build))
         else:
             receiver = stack.enter_context(closing(build()))
-        engine = OwnCopy(receiver, learning.original)
+        engine = SeparateEngine(receiver, learning.original)
     return TrainableModel(learning, engine, _models(inputs, engine, learning.module, formats, ordered=ordered))
 
 
@@ -99,7 +99,7 @@ def load_judge(name: str, device: str, stack: AsyncExitStack) -> ChatModel:
     logger.info("Loaded the judge %s on %s.", name, policy.network.device)
     chat = judge_format(name, tokenizer)
     engine = _engine(policy, generation, tokenizer, length, JUDGE_MEMORY if is_gpu(policy.network.device) else None)
-    return TokenModel(Gate(engine, None), chat, generation, length, len(tokenizer))
+    return TokenModel(BatchBarrier(engine, None), chat, generation, length, len(tokenizer))
 
 
 def _served_model(settings: PolicySettings, weights: str) -> str:
@@ -140,8 +140,8 @@ def _models(inputs: Inputs, engine: Engine, module: Any, formats: Formats, *, or
     settings, vocabulary = inputs.config.policy, module.get_input_embeddings().weight.shape[0]
     if unknown := [token for token in settings.generation.stop_token_ids or () if token >= vocabulary]:
         raise ConfigError(f"policy.generation.stop_token_ids: {unknown} are not among the model's {vocabulary} tokens")
-    gate = Gate(engine, settings.batch_wait_s if ordered else None)
+    barrier = BatchBarrier(engine, settings.batch_wait_s if ordered else None)
     return {
-        name: TokenModel(gate, chat, settings.generation, length, vocabulary)
+        name: TokenModel(barrier, chat, settings.generation, length, vocabulary)
         for name, (chat, length) in formats.items()
     }

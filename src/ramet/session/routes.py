@@ -8,7 +8,6 @@ from ramet.engines.base import ChatModel
 from ramet.engines.endpoint.client import Endpoint
 from ramet.engines.endpoint.served_template import ServedTemplate
 from ramet.errors import ConfigError
-from ramet.evaluation.validation import Plan
 from ramet.model.folders import folder_of_model
 from ramet.rollout.episode import Route
 from ramet.rollout.manager import RolloutManager
@@ -17,6 +16,7 @@ from ramet.rollout.retries import Retries
 from ramet.runtime.http.client import Client
 from ramet.session.inputs import Inputs
 from ramet.session.scoring import open_judges, open_shaper
+from ramet.training.validation import ValidationPlan
 
 
 def is_ordered(config: Config) -> bool:
@@ -118,9 +118,9 @@ def manager_for(
     )
 
 
-def validation_plan(inputs: Inputs, *, ordered: bool) -> Plan:
+def validation_plan(inputs: Inputs, *, ordered: bool) -> ValidationPlan:
     grpo = inputs.config.grpo
-    return Plan(
+    return ValidationPlan(
         inputs.validation or {"train": inputs.train},
         count=grpo.val_num_generations_per_prompt,
         sampling=inputs.config.policy.generation.validation,

@@ -20,7 +20,7 @@ from ramet.training.settings import GrpoSettings
 
 
 @dataclass
-class Entry:
+class BatchGroup:
     """One drawn prompt. `samples` and `masked` are keyed by the rollout's index; the latter says why it is left out."""
 
     record: PromptGroupRecord
@@ -40,9 +40,9 @@ class Entry:
         return rollout_lines(self.record, extras)
 
 
-def admit(record: PromptGroupRecord, settings: GrpoSettings) -> Entry:
+def admit(record: PromptGroupRecord, settings: GrpoSettings) -> BatchGroup:
     """The group's entry, whose outcome is still `trained` if it may join a batch."""
-    entry = Entry(record)
+    entry = BatchGroup(record)
     if record.skipped:
         entry.end(Outcome.SKIPPED, record.skipped)
     elif (scored := len(record.rewards)) < settings.adv_estimator.min_group_size:
@@ -55,7 +55,7 @@ def admit(record: PromptGroupRecord, settings: GrpoSettings) -> Entry:
 class Batch:
     """All the prompts that a step drew. Those that `admit` let in become samples."""
 
-    def __init__(self, entries: Sequence[Entry], settings: GrpoSettings, loss: LossSettings) -> None:
+    def __init__(self, entries: Sequence[BatchGroup], settings: GrpoSettings, loss: LossSettings) -> None:
         self.entries = entries
         self._members = [entry for entry in entries if entry.outcome is Outcome.TRAINED]
         self._settings = settings
@@ -98,7 +98,7 @@ class Batch:
                 entry.masked[index] = "logprob_error"
                 del entry.samples[index]
 
-    def _places(self) -> list[tuple[Entry, int]]:
+    def _places(self) -> list[tuple[BatchGroup, int]]:
         return [(entry, index) for entry in self._members for index in entry.samples]
 
     def _samples(self) -> list[Sample]:
@@ -133,19 +133,19 @@ class Batch:
         return metrics | by_environment(self.entries)
 
 
-def summarize_entries(entries: Sequence[Entry]) -> Metrics:
+def summarize_entries(entries: Sequence[BatchGroup]) -> Metrics:
     outcomes = Counter(entry.outcome for entry in entries)
     counts = {f"prompts/{outcome}": outcomes[outcome] for outcome in Outcome if outcome is not Outcome.UNUSED}
     return summarize(entry.record for entry in entries) | counts
 
 
-def by_environment(entries: Sequence[Entry]) -> Metrics:
+def by_environment(entries: Sequence[BatchGroup]) -> Metrics:
     names = {entry.record.task.env for entry in entries}
     parts = {name: [entry for entry in entries if entry.record.task.env == name] for name in names}
     return labelled("env", {name: summarize_entries(part) for name, part in parts.items()})
 
 
-def _why_no_signal(entry: Entry) -> str:
+def _why_no_signal(entry: BatchGroup) -> str:
     if not varies(rewards := [shaped.reward for shaped in entry.record.shaped]):
         return f"all rewards are {rewards[0]:g}" + (" after shaping" if rewards != entry.record.rewards else "")
     if entry.masked:

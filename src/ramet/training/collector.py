@@ -16,10 +16,10 @@ from ramet.data.stream import TaskStream
 from ramet.errors import RunError
 from ramet.records import Metrics, Outcome, PromptGroupRecord, Sampling, Task
 from ramet.runtime.coroutines import cancel
-from ramet.training.batch import Entry, admit
+from ramet.training.batch import BatchGroup, admit
 from ramet.training.observer import Observer
 from ramet.training.outages import Outages
-from ramet.training.scheduler import Scheduler, Step
+from ramet.training.scheduler import Step, StepScheduler
 from ramet.training.settings import GrpoSettings
 
 logger = logging.getLogger(__name__)
@@ -39,12 +39,12 @@ class Collector:
         self.sampling = sampling
         self._observer = observer
         self._settings = settings
-        self._scheduler = Scheduler(settings)
+        self._scheduler = StepScheduler(settings)
         self._tasks: dict[str, Task] = {}
         """In the order in which they were drawn."""
         self._jobs: dict[str, asyncio.Task[PromptGroupRecord]] = {}
         self._abandoned: set[asyncio.Task[PromptGroupRecord]] = set()
-        self._finished: dict[str, Entry] = {}
+        self._finished: dict[str, BatchGroup] = {}
         self._changed = asyncio.Event()
         self._failure: BaseException | None = None
 
@@ -55,7 +55,7 @@ class Collector:
     def resume_at(self, step: int) -> None:
         self._scheduler.version = step
 
-    async def collect(self) -> tuple[list[Entry], Metrics]:
+    async def collect(self) -> tuple[list[BatchGroup], Metrics]:
         """An entry for every prompt that ends with the next step. Only dynamic sampling replaces one that fails."""
         wanted = self._settings.num_prompts_per_step
         while True:
@@ -79,7 +79,7 @@ class Collector:
         jobs, self._jobs = self._jobs, {}
         await cancel([*jobs.values(), *self._abandoned])
 
-    def check_filled(self, entries: Sequence[Entry], filled: int) -> None:
+    def check_filled(self, entries: Sequence[BatchGroup], filled: int) -> None:
         """Speak up if dynamic sampling reached its limit with only `filled` groups for the step."""
         settings, limit = self._settings, self._settings.dynamic_sampling_max_gen_batches
         if not settings.use_dynamic_sampling or filled == settings.num_prompts_per_step or self.stream.exhausted:
@@ -126,7 +126,7 @@ class Collector:
             self._scheduler.finish(key, time.monotonic(), usable=entry.outcome is Outcome.TRAINED)
             self._run_ahead()
 
-    def _hand_over(self, step: Step) -> tuple[list[Entry], Metrics]:
+    def _hand_over(self, step: Step) -> tuple[list[BatchGroup], Metrics]:
         for key in step.restarts:
             self._abandoned.add(self._jobs[key])
             self._jobs[key].cancel()

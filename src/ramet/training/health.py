@@ -7,7 +7,7 @@ from typing import Any
 
 from ramet.errors import RunError
 from ramet.records import Outcome
-from ramet.training.batch import Entry
+from ramet.training.batch import BatchGroup
 from ramet.training.reward_errors import RewardErrors
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Health:
         # The recent failures are left behind, or a run that they stopped would stop again once its cause is mended.
         self.outcomes = Counter(state["outcomes"])
 
-    def observe(self, entries: Sequence[Entry]) -> None:
+    def observe(self, entries: Sequence[BatchGroup]) -> None:
         for entry in entries:
             self.outcomes[entry.outcome] += 1
             self._recent_failures.append(entry.reason if entry.outcome is Outcome.FAILED else None)

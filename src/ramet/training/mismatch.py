@@ -12,7 +12,7 @@ from ramet.engines.base import Engine, Request
 from ramet.learner.base import Learner
 from ramet.records import Metrics, Sample, Sampling
 from ramet.runtime.coroutines import all_of
-from ramet.training.batch import Entry
+from ramet.training.batch import BatchGroup
 
 _PERIOD_STEPS = 10
 _PROMPTS, _TOKENS = 4, 32
@@ -32,7 +32,7 @@ class MismatchProbe:
         else:
             self._unmeasured_steps = 0
 
-    async def measure_if_due(self, entries: Sequence[Entry]) -> Metrics:
+    async def measure_if_due(self, entries: Sequence[BatchGroup]) -> Metrics:
         """On some of a step's prompts, before it is learned."""
         if self._unmeasured_steps + 1 < _PERIOD_STEPS:
             return {}

@@ -39,7 +39,7 @@ class Step:
     restarts: list[str]
 
 
-class Scheduler:
+class StepScheduler:
     def __init__(self, settings: GrpoSettings) -> None:
         self.version = 0
         self._settings = settings

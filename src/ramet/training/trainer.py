@@ -19,20 +19,20 @@ from typing import Any
 
 from ramet.engines.base import Engine
 from ramet.errors import ConfigError, RametError
-from ramet.evaluation.validation import Validator
 from ramet.learner.base import Learner
 from ramet.learner.settings import LossSettings
 from ramet.records import Metrics, Outcome
 from ramet.runs.checkpoints import Checkpoints
 from ramet.runs.folder import RunFolder
 from ramet.runtime.coroutines import uninterrupted
-from ramet.training.batch import Batch, Entry
+from ramet.training.batch import Batch, BatchGroup
 from ramet.training.collector import Collector
 from ramet.training.health import Health
 from ramet.training.mismatch import MismatchProbe
 from ramet.training.observer import Observer
 from ramet.training.settings import GrpoSettings
 from ramet.training.time_limit import TimeLimit
+from ramet.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class Trainer:
     def _finished(self) -> bool:
         return self.settings.stops_at(self.step, self._metrics.get("val", {})) or self.collector.exhausted
 
-    async def _learn(self, entries: Sequence[Entry], collected: Metrics, started: float, busy: float) -> None:
+    async def _learn(self, entries: Sequence[BatchGroup], collected: Metrics, started: float, busy: float) -> None:
         step, sampled = self.step + 1, time.perf_counter()
         filled = sum(entry.outcome is Outcome.TRAINED for entry in entries)
         self.observer.working("learning")
@@ -135,7 +135,7 @@ class Trainer:
         self.collector.check_filled(entries, filled)
         self._require_metrics("train")
 
-    def _record(self, step: int, entries: Sequence[Entry], metrics: Metrics, started: float) -> None:
+    def _record(self, step: int, entries: Sequence[BatchGroup], metrics: Metrics, started: float) -> None:
         self.folder.write_rollouts("train", step, (line for entry in entries for line in entry.lines()))
         self.folder.write_ledger(step, [(entry.record.task, entry.outcome, entry.reason) for entry in entries])
         self.collector.stream.settle(entry.record.task for entry in entries)

@@ -8,14 +8,14 @@ from typing import Any
 from ramet.chat.calls import rechecked
 from ramet.chat.messages import TOKEN_FIELDS, messages_of, without_token_fields
 from ramet.chat.parsing.base import call_prefix
-from ramet.engines.base import ChatModel, Dialogue, Weighed
+from ramet.engines.base import ChatClient, ChatModel, LabelProbabilities
 from ramet.engines.endpoint.api_dialect import ApiDialect
 from ramet.engines.endpoint.served_template import ServedTemplate
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import BadInput, Declined, EpisodeOver, NotScored, OutOfContext, RunError, describe
 from ramet.records import FinishReason, Message, Prompt, Reply, Sampling, Turn
 from ramet.runtime.coroutines import all_of
-from ramet.runtime.http.client import Answer, Client, Unreachable
+from ramet.runtime.http.client import Client, HttpResponse, Unreachable
 
 _LIKELIEST = 20
 _TRIAL_TOKENS = 2048
@@ -23,7 +23,7 @@ _CONTEXT_PHRASES = ("context_length_exceeded", "context length", "context window
 
 
 @dataclass(frozen=True, slots=True)
-class Endpoint(Dialogue, ChatModel):
+class Endpoint(ChatClient, ChatModel):
     """Holds no state of an episode, so it is its own dialogue. `variables` go to the server's chat template."""
 
     client: Client
@@ -34,7 +34,7 @@ class Endpoint(Dialogue, ChatModel):
     template: ServedTemplate = field(default_factory=ServedTemplate)
     _dialect: ApiDialect = field(default_factory=ApiDialect)
 
-    def open(self, *, ordered: bool = True) -> Dialogue:
+    def open(self, *, ordered: bool = True) -> ChatClient:
         return self
 
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
@@ -50,10 +50,12 @@ class Endpoint(Dialogue, ChatModel):
         except (LookupError, TypeError, AttributeError, BadInput) as error:
             raise Unreachable(f"{answer.complaint()}, which is no completion ({describe(error)})") from error
 
-    async def weigh(self, prompts: Sequence[Prompt], labels: Sequence[str]) -> list[Weighed | Exception]:
-        return await all_of(self._weigh(prompt, labels) for prompt in prompts)
+    async def label_probabilities(
+        self, prompts: Sequence[Prompt], labels: Sequence[str]
+    ) -> list[LabelProbabilities | Exception]:
+        return await all_of(self._label_probabilities(prompt, labels) for prompt in prompts)
 
-    async def _weigh(self, prompt: Prompt, labels: Sequence[str]) -> Weighed | Exception:
+    async def _label_probabilities(self, prompt: Prompt, labels: Sequence[str]) -> LabelProbabilities | Exception:
         """A label that is not among the likeliest tokens gets 0."""
         request = self._request(replace(prompt, max_new_tokens=1), Sampling(), 0)
         try:
@@ -67,11 +69,11 @@ class Endpoint(Dialogue, ChatModel):
             chances = [
                 sum(math.exp(t["logprob"]) for t in likeliest if t["token"].strip() == label) for label in labels
             ]
-            return Weighed(tuple(chances), int((body.get("usage") or {}).get("prompt_tokens") or 0))
+            return LabelProbabilities(tuple(chances), int((body.get("usage") or {}).get("prompt_tokens") or 0))
         except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
             return Unreachable(f"{answer.complaint()}, which has no top_logprobs")
 
-    async def _post(self, path: str, request: dict[str, Any]) -> Answer:
+    async def _post(self, path: str, request: dict[str, Any]) -> HttpResponse:
         while True:
             sent = self._dialect.adapted(request)
             answer = await self.client.post(path, sent, attempts=self.attempts)
@@ -143,7 +145,7 @@ class Endpoint(Dialogue, ChatModel):
         return "" if answer.status == 400 else str(answer.json()["choices"][0]["message"].get("content"))
 
 
-def _check_status(answer: Answer) -> None:
+def _check_status(answer: HttpResponse) -> None:
     if answer.status in (401, 403, 404):
         raise RunError(f"{answer.complaint()}. Check its base_url, api_key and model name")
     if answer.status == 400:

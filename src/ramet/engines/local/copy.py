@@ -13,7 +13,7 @@ from ramet.model.policy import checksum
 from ramet.records import Turn
 
 
-class Receiver(Protocol):
+class WeightReceiver(Protocol):
     """An `Engine` that is sent its weights."""
 
     busy_seconds: float
@@ -26,15 +26,15 @@ class Receiver(Protocol):
         """Sample as `version` from now on, with these weights if any are given. Returns the checksum of all it has."""
 
 
-class Original(Protocol):
+class WeightSender(Protocol):
     async def snapshot(self) -> Mapping[str, Tensor]:
         """The learner's weights that training changes, in the type that it computes in."""
 
 
-class OwnCopy:
+class SeparateEngine:
     """An `Engine`. Sampling stops only while the weights are copied, and a version counts only once they match."""
 
-    def __init__(self, receiver: Receiver, original: Original) -> None:
+    def __init__(self, receiver: WeightReceiver, original: WeightSender) -> None:
         self.receiver = receiver
         self._original = original
         self._version: int | None = None

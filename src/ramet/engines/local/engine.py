@@ -179,7 +179,7 @@ class LocalEngine:
     ) -> dict[Sequence, list[float]]:
         found: dict[Sequence, list[float]] = {}
         while waiting := [sequence for sequence in sequences if sequence not in found]:
-            found |= await self._policy.compute(self._in_pass, self._weigh, decoder, waiting, token_ids)
+            found |= await self._policy.compute(self._in_pass, self._label_probabilities, decoder, waiting, token_ids)
         return found
 
     # The rest runs on the policy's thread.
@@ -197,7 +197,9 @@ class LocalEngine:
         self._sampler.clear()
         self._packed.clear()
 
-    def _weigh(self, decoder: Decoder, batch: list[Sequence], token_ids: list[int]) -> dict[Sequence, list[float]]:
+    def _label_probabilities(
+        self, decoder: Decoder, batch: list[Sequence], token_ids: list[int]
+    ) -> dict[Sequence, list[float]]:
         hidden, ready = decoder.advance(batch)
         for sequence in ready:
             decoder.release(sequence)

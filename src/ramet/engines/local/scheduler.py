@@ -20,7 +20,7 @@ import numpy as np
 
 from ramet.engines.local.cache import Node, PrefixCache
 from ramet.engines.local.sequence import Sequence
-from ramet.model.attention import Indices, Run, common_length
+from ramet.model.attention import Indices, Segment, common_length
 
 _HEADROOM = 0.02
 """The share of the cache that a newcomer must leave free, so that it is not preempted at once."""
@@ -31,11 +31,11 @@ class Prefill:
     token_ids: list[int] = field(default_factory=list)
     rows: dict[int, int] = field(default_factory=dict)
     """The row of each cache slot that the pass computes, in row order."""
-    runs: list[Run] = field(default_factory=list)
+    runs: list[Segment] = field(default_factory=list)
     ready: dict[Sequence, int] = field(default_factory=dict)
     """Each sequence that can then draw a token, with the row that predicts it."""
 
-    def add(self, run: Run, token_ids: list[int]) -> None:
+    def add(self, run: Segment, token_ids: list[int]) -> None:
         self.runs.append(run)
         self.token_ids += token_ids
         first = len(self.rows)
@@ -179,7 +179,7 @@ class Scheduler:
         if missing:
             holder.node = self.cache.extend(holder.node, missing)
             holder.length += len(missing)
-            plan.add(Run(holder.node.path(), len(missing)), missing.tolist())
+            plan.add(Segment(holder.node.path(), len(missing)), missing.tolist())
         if holder.length < len(tokens):
             return False
         slot = holder.node.slots[-1]
@@ -187,7 +187,7 @@ class Scheduler:
             # The cache holds keys and values, but not the output that the next token is drawn from.
             if not room:
                 return False
-            plan.add(Run(holder.node.path(), 1), [tokens[-1]])
+            plan.add(Segment(holder.node.path(), 1), [tokens[-1]])
         plan.ready[holder.sequence] = plan.rows[slot]
         return True
 

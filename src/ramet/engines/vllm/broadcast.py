@@ -16,7 +16,7 @@ from torch import Tensor
 from ramet.engines.vllm.nccl import Nccl, use_library
 from ramet.engines.vllm.replica import Replica
 from ramet.errors import RametError, RunError, describe
-from ramet.model.source import Source
+from ramet.model.source import WeightSource
 from ramet.runtime.http.client import Unreachable
 
 _LONGEST_CALL_S = 120
@@ -28,7 +28,7 @@ _GROUPS: dict[bytes, Nccl] = {}
 class Broadcast:
     """The servers' NCCL library is the one that is named, or else that of their `venv`, if that is known."""
 
-    def __init__(self, source: Source, patience_s: float, library: str | None, venv: Path | None) -> None:
+    def __init__(self, source: WeightSource, patience_s: float, library: str | None, venv: Path | None) -> None:
         self._source = source
         self._use_library = partial(use_library, library, venv)
         self._patience_s = min(patience_s, _LONGEST_CALL_S)

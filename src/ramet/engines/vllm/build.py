@@ -18,11 +18,11 @@ from ramet.engines.vllm.launch import NCCL_INTERFACE, Launch
 from ramet.engines.vllm.nccl import LIBRARY_VARIABLE
 from ramet.engines.vllm.replica import TRAINED, Replica
 from ramet.engines.vllm.weight_check import PROBE, PROBE_TOKENS
-from ramet.engines.vllm.weight_sync import Publisher
+from ramet.engines.vllm.weight_sync import WeightSync
 from ramet.errors import ConfigError, NotScored, RunError
 from ramet.model.loading import load_skeleton
 from ramet.model.lora import base_of
-from ramet.model.source import Source
+from ramet.model.source import WeightSource
 from ramet.runtime.coroutines import all_of
 from ramet.runtime.http.client import Client
 
@@ -30,7 +30,12 @@ logger = logging.getLogger(__name__)
 
 
 async def open_engine(
-    config: Config, model: str, length: int, end_ids: frozenset[int], publisher: Publisher | None, stack: AsyncExitStack
+    config: Config,
+    model: str,
+    length: int,
+    end_ids: frozenset[int],
+    weight_sync: WeightSync | None,
+    stack: AsyncExitStack,
 ) -> VllmEngine:
     """`model` is what launched servers start on, and `length` the longest sequence."""
     generation, settings = config.policy.generation, config.policy.generation.vllm_cfg
@@ -39,15 +44,15 @@ async def open_engine(
             f"policy.model_name: vLLM cannot start on the adapter {model}. Merge it first, with `ramet export` for a "
             "run's checkpoint or with peft's merge_and_unload"
         )
-    source, gpus_free = publisher.source if publisher else None, None
+    source, gpus_free = weight_sync.source if weight_sync else None, None
     if source and generation.colocated.enabled:
         (gpus_free := asyncio.Event()).set()
         await source.free_memory()
-    if publisher:
-        publisher.fit_probe(length)
-    if publisher and publisher.source.is_adapter:
-        await publisher.inspect_adapter(load_skeleton(model))
-    adapter = publisher.adapter if publisher else None
+    if weight_sync:
+        weight_sync.fit_probe(length)
+    if weight_sync and weight_sync.source.is_adapter:
+        await weight_sync.inspect_adapter(load_skeleton(model))
+    adapter = weight_sync.adapter if weight_sync else None
     connect = partial(_connect, generation, stack)
     replicas = [
         connect(number, url.removesuffix("/v1"), generation.api_key, lambda: 0)
@@ -62,11 +67,11 @@ async def open_engine(
         raise ConfigError(
             f"policy.max_total_sequence_length: is {length}, but a vLLM server's max_model_len is {limit}"
         )
-    if publisher is None and settings.urls:
+    if weight_sync is None and settings.urls:
         await _check_served(replicas, model)
-    if publisher and adapter:
-        await publisher.try_adapter(replicas)
-    return VllmEngine(replicas, end_ids, publisher, settings.server_timeout, gpus_free)
+    if weight_sync and adapter:
+        await weight_sync.try_adapter(replicas)
+    return VllmEngine(replicas, end_ids, weight_sync, settings.server_timeout, gpus_free)
 
 
 def _connect(
@@ -98,7 +103,7 @@ async def _check_served(replicas: Sequence[Replica], model: str) -> None:
             )
 
 
-def open_publisher(config: Config, source: Source, tokenizer: Any, stack: AsyncExitStack) -> Publisher:
+def open_weight_sync(config: Config, source: WeightSource, tokenizer: Any, stack: AsyncExitStack) -> WeightSync:
     assert config.run_dir is not None
     settings, broadcast = config.policy.generation.vllm_cfg, None
     if settings.weight_transfer == "nccl":
@@ -111,7 +116,7 @@ def open_publisher(config: Config, source: Source, tokenizer: Any, stack: AsyncE
         venv = None if settings.urls else settings.venv or venv_of(settings.package)
         broadcast = Broadcast(source, settings.server_timeout, library, venv)
         stack.push_async_callback(broadcast.close)
-    publisher = Publisher(source, config.run_dir / "sampler", tokenizer.encode(PROBE)[:PROBE_TOKENS], broadcast)
-    publisher.clear()
-    stack.callback(publisher.clear)
-    return publisher
+    weight_sync = WeightSync(source, config.run_dir / "sampler", tokenizer.encode(PROBE)[:PROBE_TOKENS], broadcast)
+    weight_sync.clear()
+    stack.callback(weight_sync.clear)
+    return weight_sync

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ramet.runtime.http.server import LOOPBACK
 from ramet.runtime.processes.child import Command
-from ramet.runtime.servers.supervisor import Entry, Ports
-from ramet.runtime.venvs import Needs, default_cache
+from ramet.runtime.servers.supervisor import Ports, ServerSpec
+from ramet.runtime.venvs import Requirements, default_cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class VllmServer:
     package: str
     executor: str | None = None
 
-    def entry(self, name: str, gpus: int = 0) -> Entry:
+    def entry(self, name: str, gpus: int = 0) -> ServerSpec:
         def command(python: Path, ports: Ports) -> Command:
             own = ["--host", LOOPBACK, "--port", str(ports[name])]
             own += ["--distributed-executor-backend", self.executor] if self.executor else []
@@ -30,7 +30,7 @@ class VllmServer:
             return Command(arguments, {"VLLM_HOST_IP": LOOPBACK, **self.variables})
 
         python = Path(self.venv, "bin", "python") if self.venv else _needs(self.package)
-        return Entry(name, command, python, gpus=gpus)
+        return ServerSpec(name, command, python, gpus=gpus)
 
 
 def venv_of(package: str) -> Path:
@@ -38,5 +38,5 @@ def venv_of(package: str) -> Path:
     return default_cache() / _needs(package).digest
 
 
-def _needs(package: str) -> Needs:
-    return Needs(sys.executable, [package])
+def _needs(package: str) -> Requirements:
+    return Requirements(sys.executable, [package])

@@ -5,7 +5,7 @@ from typing import Any
 
 from ramet.errors import RunError, describe
 from ramet.records import FinishReason
-from ramet.runtime.http.client import Answer, Unreachable
+from ramet.runtime.http.client import HttpResponse, Unreachable
 
 _EVENT = b"data:"
 
@@ -15,7 +15,7 @@ def is_keep_alive(data: bytes) -> bool:
     return all(line.startswith(b":") for line in data.splitlines() if line)
 
 
-def choices_in(answer: Answer) -> list[Any]:
+def choices_in(answer: HttpResponse) -> list[Any]:
     """The one choice, or its pieces in their order."""
     _refuse_failure(answer)
     events = [line.removeprefix(_EVENT).strip() for line in answer.body.splitlines() if line.startswith(_EVENT)]
@@ -42,7 +42,7 @@ def sampled(choices: list[Any], server: str) -> tuple[tuple[int, ...], tuple[flo
         raise Unreachable(f"{server} gave no tokens or no finish ({describe(error)})") from error
 
 
-def _refuse_failure(answer: Answer) -> None:
+def _refuse_failure(answer: HttpResponse) -> None:
     # The 404 is for an adapter, which a restarted server lacks.
     if answer.status in (404, 408, 429) or answer.status >= 500:
         raise Unreachable(answer.complaint())

@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from ramet.engines.base import Request
 from ramet.engines.vllm.replica import Replica, Weights
-from ramet.engines.vllm.weight_sync import Publisher
+from ramet.engines.vllm.weight_sync import WeightSync
 from ramet.errors import NotScored, RunError
 from ramet.records import Turn
 from ramet.runtime.coroutines import all_of
@@ -40,14 +40,14 @@ class VllmEngine:
         self,
         replicas: Sequence[Replica],
         end_ids: frozenset[int],
-        publisher: Publisher | None,
+        weight_sync: WeightSync | None,
         patience_s: float,
         gpus_free: asyncio.Event | None,
     ) -> None:
         self.busy_seconds = 0.0
         self._replicas = replicas
         self._end_ids = end_ids
-        self._publisher = publisher
+        self._weight_sync = weight_sync
         self._patience_s = patience_s
         self._gpus_free = gpus_free
         self._latest: Weights | None = None
@@ -70,34 +70,34 @@ class VllmEngine:
             self._count(-1)
 
     async def chances(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]:
-        def weigh(prompt: tuple[int, ...]) -> Awaitable[list[float]]:
+        def label_probabilities(prompt: tuple[int, ...]) -> Awaitable[list[float]]:
             return self._on(next(self._turns), lambda replica: replica.chances(prompt, token_ids))
 
-        return await all_of(map(weigh, prompts))
+        return await all_of(map(label_probabilities, prompts))
 
     @asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
-        publisher = self._publisher
-        if publisher is None or (self._latest and self._latest.version == version):
+        weight_sync = self._weight_sync
+        if weight_sync is None or (self._latest and self._latest.version == version):
             yield
             return
-        async with self._making_way(publisher):
+        async with self._making_way(weight_sync):
             yield
-            self._latest = await publisher.publish(version)
+            self._latest = await weight_sync.publish(version)
             if self._gpus_free:
-                await publisher.source.free_memory()
+                await weight_sync.source.free_memory()
         await all_of(self._on(replica, _nothing) for replica in self._replicas)
-        publisher.remove_old(lambda weights: any(each.uses(weights) for each in self._replicas))
+        weight_sync.remove_old(lambda weights: any(each.uses(weights) for each in self._replicas))
 
     @asynccontextmanager
-    async def _making_way(self, publisher: Publisher) -> AsyncIterator[None]:
+    async def _making_way(self, weight_sync: WeightSync) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             if self._gpus_free and self._latest:
                 sleep = partial(Replica.sleep, keep_weights=self._latest.is_adapter)
                 await all_of(self._on(replica, sleep) for replica in self._replicas)
                 self._gpus_free.clear()
                 stack.callback(self._gpus_free.set)
-            for replica in self._replicas if self._gpus_free or publisher.broadcast else ():
+            for replica in self._replicas if self._gpus_free or weight_sync.broadcast else ():
                 await stack.enter_async_context(replica.lock)
             yield
 
@@ -122,10 +122,10 @@ class VllmEngine:
                     await replica.wait_until_up(self._patience_s)
                     replica.is_asleep = bool(self._gpus_free) and (await replica.ask("/is_sleeping"))["is_sleeping"]
                 weights, deaths = self._latest, replica.deaths()
-                if weights and self._publisher:
+                if weights and self._weight_sync:
                     if unknown:
-                        await self._publisher.meet(replica)
-                    await self._publisher.give(replica, weights)
+                        await self._weight_sync.meet(replica)
+                    await self._weight_sync.give(replica, weights)
                 replica.confirm(weights.version if weights else 0, deaths)
 
     def _is_ready(self, replica: Replica) -> bool:

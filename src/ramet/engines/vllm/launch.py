@@ -13,11 +13,11 @@ import torch
 from ramet.config.schema import Config
 from ramet.engines.vllm.adapter import AdapterFormat
 from ramet.engines.vllm.command import VllmServer
-from ramet.engines.vllm.ray_serve.deployment import ANY_NODE, THIS_NODE, Seat, deployed
+from ramet.engines.vllm.ray_serve.deployment import ANY_NODE, THIS_NODE, ReplicaSlot, deployed
 from ramet.engines.vllm.replica import Replica
 from ramet.errors import ConfigError
 from ramet.model.loading import pick_device, precision_of
-from ramet.model.source import Gpu, Source
+from ramet.model.source import Gpu, WeightSource
 from ramet.runtime.coroutines import all_of
 from ramet.runtime.gpus import VISIBLE, share_out
 from ramet.runtime.processes.child import Output
@@ -36,7 +36,7 @@ class Launch:
     server's number, URL, token and count of deaths."""
 
     config: Config
-    source: Source | None
+    source: WeightSource | None
     adapter: AdapterFormat | None
     gpus_free: asyncio.Event | None
     connect: Callable[[int, str, str | None, Callable[[], int]], Replica]
@@ -49,7 +49,7 @@ class Launch:
         if not settings.ray_serve:
             return await all_of(self._process(number, each, stack) for number, each in enumerate(servers))
         seats = [
-            Seat(each, self._output(_name(number)), (share[0].node or THIS_NODE) if share else ANY_NODE)
+            ReplicaSlot(each, self._output(_name(number)), (share[0].node or THIS_NODE) if share else ANY_NODE)
             for number, (each, share) in enumerate(zip(servers, shares, strict=True))
         ]
         deployment = deployed(

@@ -17,7 +17,7 @@ from ramet.engines.vllm.deadlines import Deadlines
 from ramet.errors import RunError
 from ramet.records import Turn
 from ramet.runtime.coroutines import all_of, uninterrupted
-from ramet.runtime.http.client import Answer, Client, Unreachable
+from ramet.runtime.http.client import Client, HttpResponse, Unreachable
 
 TRAINED = "ramet"
 """The weight version of a server that a run has given weights to. One that starts anew has another."""
@@ -248,13 +248,13 @@ class Replica:
     def uses(self, weights: Weights) -> bool:
         return weights.folder.name in self._adapters
 
-    async def order(self, path: str, **body: Any) -> Answer:
+    async def order(self, path: str, **body: Any) -> HttpResponse:
         return _accepted(path, await self._call(self._control.post(path, body)))
 
     async def ask(self, path: str) -> Any:
         return _accepted(path, await self._call(self._control.get(path))).json()
 
-    async def _call(self, call: Awaitable[Answer]) -> Answer:
+    async def _call(self, call: Awaitable[HttpResponse]) -> HttpResponse:
         try:
             async with asyncio.timeout(None) as limit:
                 self._calls.add(limit)
@@ -285,7 +285,7 @@ class Replica:
         return choices_in(answer)
 
 
-def _accepted(path: str, answer: Answer) -> Answer:
+def _accepted(path: str, answer: HttpResponse) -> HttpResponse:
     if answer.status >= 500:
         raise Unreachable(answer.complaint())
     if answer.status >= 300:

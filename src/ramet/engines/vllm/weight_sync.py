@@ -16,15 +16,15 @@ from ramet.engines.vllm.replica import Replica, Weights
 from ramet.engines.vllm.tied_head import spell_out_head
 from ramet.engines.vllm.weight_check import WeightCheck
 from ramet.errors import RunError, describe
-from ramet.model.source import Source
+from ramet.model.source import WeightSource
 
 _REPEATS = 3
 
 
-class Publisher:
+class WeightSync:
     """With a `broadcast`, nothing is written, and a server gets whatever the learner holds at that moment."""
 
-    def __init__(self, source: Source, folder: Path, probe: Sequence[int], broadcast: Broadcast | None) -> None:
+    def __init__(self, source: WeightSource, folder: Path, probe: Sequence[int], broadcast: Broadcast | None) -> None:
         self.source = source
         self.broadcast = broadcast
         self.adapter: AdapterFormat | None = None

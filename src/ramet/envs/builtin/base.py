@@ -8,7 +8,7 @@ from ramet.envs.base import Environment, Episode
 from ramet.envs.builtin.settings import GraderSettings
 from ramet.errors import ConfigError
 from ramet.records import Score
-from ramet.runtime.processes.pool import TimedOut, Workers
+from ramet.runtime.processes.pool import TimedOut, WorkerPool
 
 
 class KillableGrader(Environment):
@@ -23,7 +23,7 @@ class KillableGrader(Environment):
 
     def __init__(self, settings: GraderSettings) -> None:
         require_packages(*self.packages)
-        self._workers = Workers(f"{__package__}.{self.grader}", settings.grader_timeout_s)
+        self._workers = WorkerPool(f"{__package__}.{self.grader}", settings.grader_timeout_s)
 
     async def score(self, episode: Episode) -> Score:
         return await self.grade(episode.answer, episode.row)

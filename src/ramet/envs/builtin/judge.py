@@ -34,7 +34,7 @@ def _defused(label: re.Match[str]) -> str:
     return label[0].swapcase() if label[0].swapcase() != label[0] else f"{label[0][0]}\u200b{label[0][1:]}"
 
 
-class Judge:
+class AnswerJudge:
     def __init__(
         self, settings: JudgeSettings, template: str | None = None, labels: tuple[str, str] = ("[[A=B]]", "[[A!=B]]")
     ) -> None:

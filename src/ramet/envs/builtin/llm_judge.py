@@ -7,7 +7,7 @@ from ramet.chat.messages import mapping_of
 from ramet.envs.base import Episode
 from ramet.envs.builtin.base import KillableGrader
 from ramet.envs.builtin.golds import required_text
-from ramet.envs.builtin.judge import Judge, question_of
+from ramet.envs.builtin.judge import AnswerJudge, question_of
 from ramet.envs.builtin.settings import LlmJudgeSettings
 from ramet.errors import ConfigError
 from ramet.records import Row, Score
@@ -22,7 +22,7 @@ class LlmJudge(KillableGrader):
         if template is not None and not ("{expected_answer}" in template and "{generated_answer}" in template):
             raise ConfigError("has a prompt_template without {expected_answer} or {generated_answer}")
         self._settings = settings
-        self._judge = Judge(settings.judge, template, (settings.equal_label, settings.not_equal_label))
+        self._judge = AnswerJudge(settings.judge, template, (settings.equal_label, settings.not_equal_label))
 
     def check_row(self, row: Row) -> None:
         _expected(row)

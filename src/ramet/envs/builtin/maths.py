@@ -7,7 +7,7 @@ from ramet.envs.base import Episode
 from ramet.envs.builtin.base import KillableGrader
 from ramet.envs.builtin.forms import Form
 from ramet.envs.builtin.golds import marked_answer, required_text
-from ramet.envs.builtin.judge import Judge, question_of
+from ramet.envs.builtin.judge import AnswerJudge, question_of
 from ramet.envs.builtin.markup import last_box
 from ramet.envs.builtin.maths_golds import is_broken_formula
 from ramet.envs.builtin.settings import MathSettings
@@ -27,7 +27,7 @@ class Maths(KillableGrader):
 
     def __init__(self, settings: MathSettings) -> None:
         super().__init__(settings)
-        self._judge = Judge(settings.judge) if settings.judge else None
+        self._judge = AnswerJudge(settings.judge) if settings.judge else None
 
     def check_row(self, row: Row) -> None:
         gold = _gold(row)

@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 from ramet.envs.base import Episode
 from ramet.envs.host import worker
-from ramet.envs.host.process import Call, HostProcess, Loss
+from ramet.envs.host.process import HostCall, HostFailure, HostProcess
 from ramet.envs.host.sessions import SESSION, Session
 from ramet.envs.host.wire import Event, Limit, unpacked
 from ramet.errors import ConfigError, NotScored, Outage
@@ -52,7 +52,7 @@ class CodeHost:
                 logger.warning("The environments' code is loaded again, because %s.", self._process.loss)
             self._process = HostProcess()
             for arguments in self._loads:
-                self._process.start_call(Call(Limit("", _RELOADING_S), _ignore), worker.load, arguments)
+                self._process.start_call(HostCall(Limit("", _RELOADING_S), _ignore), worker.load, arguments)
         return self._process
 
     def load(self, key: str, reference: str, build: Callable[..., Any], *arguments: Any) -> tuple[int, Any]:
@@ -68,7 +68,7 @@ class CodeHost:
 
     def call_blocking(self, limit: Limit, operation: Operation, *arguments: Any) -> Any:
         events: SimpleQueue[Event] = SimpleQueue()
-        self.process.start_call(Call(limit, events.put), operation, arguments)
+        self.process.start_call(HostCall(limit, events.put), operation, arguments)
         while True:
             kind, payload = events.get()
             if kind == "done":
@@ -80,7 +80,7 @@ class CodeHost:
         """The caller's deadlines bound it, once it runs. `answer` replies to what the host asks meanwhile."""
         while True:
             call, outcome = await self._exchange(limit, operation, arguments, answer, scores=False)
-            if not isinstance(outcome, Loss):
+            if not isinstance(outcome, HostFailure):
                 return unpacked(outcome)
             if call.is_running or not outcome.suspects:
                 raise outcome.error_for(call, str(outcome))
@@ -100,7 +100,7 @@ class CodeHost:
                 async with AsyncExitStack() as stack:
                     await self._enter(stack, alone=is_suspect)
                     call, outcome = await self._exchange(limit, operation, arguments, answer, scores=True)
-                if not isinstance(outcome, Loss):
+                if not isinstance(outcome, HostFailure):
                     return unpacked(outcome)
                 if outcome.suspects in ([], [call]) or (is_suspect and call in outcome.suspects):
                     raise outcome.error_for(call, str(outcome))
@@ -154,7 +154,7 @@ class CodeHost:
 
     async def _exchange(
         self, limit: Limit, operation: Operation, arguments: tuple[Any, ...], answer: Answerer | None, *, scores: bool
-    ) -> tuple[Call, bytes | Loss]:
+    ) -> tuple[HostCall, bytes | HostFailure]:
         loop, process = asyncio.get_running_loop(), self.process
         events: asyncio.Queue[Event] = asyncio.Queue()
 
@@ -163,7 +163,7 @@ class CodeHost:
                 with suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(events.put_nowait, event)
 
-        call = Call(limit, deliver, scores)
+        call = HostCall(limit, deliver, scores)
         number = process.start_call(call, operation, arguments)
         try:
             return call, await _follow(process, events, answer)
@@ -172,7 +172,7 @@ class CodeHost:
             raise
 
 
-async def _follow(process: HostProcess, events: asyncio.Queue[Event], answer: Answerer | None) -> bytes | Loss:
+async def _follow(process: HostProcess, events: asyncio.Queue[Event], answer: Answerer | None) -> bytes | HostFailure:
     """The caller's deadlines are paused until the call runs, and whenever it waits for a thread."""
     replies: dict[int, asyncio.Task[None]] = {}
     pause, waits = ExitStack(), 1
@@ -194,7 +194,7 @@ async def _follow(process: HostProcess, events: asyncio.Queue[Event], answer: An
             elif kind == "withdraw":
                 replies[payload].cancel()
             else:
-                outcome: bytes | Loss = payload
+                outcome: bytes | HostFailure = payload
                 return outcome
     finally:
         pause.close()

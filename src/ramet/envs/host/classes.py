@@ -10,8 +10,8 @@ from ramet.envs.building import ASYNC_METHODS, instance_of, toolbox_of
 from ramet.envs.calling import finding_runaways
 from ramet.envs.host.episodes import Changes, Snapshot
 from ramet.envs.host.wire import Limit, Portable, plain, portable_reward, portable_rewards
-from ramet.envs.host.worker import Request, Worker, current_request
-from ramet.envs.tool_faults import Doubts
+from ramet.envs.host.worker import HostRequest, Worker, current_request
+from ramet.envs.tool_faults import SuspectCalls
 from ramet.records import Message, Tool
 from ramet.runtime.clock import Clock
 
@@ -26,7 +26,7 @@ class EpisodeCopy:
         self.messages: list[Message] = []
         self.tools: list[Tool] = []
         self.state: dict[str, Any] = {}
-        self.doubts = Doubts()
+        self.suspect_calls = SuspectCalls()
         self._key = snapshot.key
         self._limit = limit
         self._clock = Clock()
@@ -52,7 +52,7 @@ class EpisodeCopy:
     def changes(self, *, with_row: bool = False) -> Changes:
         row = current_request.get().worker.hold_row(self._key, self.row) if with_row else None
         messages, tools = plain((list(self.messages), list(self.tools)))
-        return Changes(row, messages, tools, self.tool_errors, self.started, self.played, self.doubts.outage())
+        return Changes(row, messages, tools, self.tool_errors, self.started, self.played, self.suspect_calls.outage())
 
     async def generate(self) -> str:
         with self._clock.paused():
@@ -104,17 +104,17 @@ def build_environment(worker: Worker, reference: str, arguments: dict[str, Any])
     return environment, (environment._toolbox.schemas, overridden)
 
 
-async def check_row(request: Request, handle: int, row: Any) -> None:
+async def check_row(request: HostRequest, handle: int, row: Any) -> None:
     request.announce()
     request.worker.loaded(handle).check_row(row)
 
 
-async def problems_of(request: Request, handle: int, rows: list[Any]) -> list[str | None]:
+async def problems_of(request: HostRequest, handle: int, rows: list[Any]) -> list[str | None]:
     request.announce()
     return Environment._problems_of(request.worker.loaded(handle), rows)
 
 
-async def release(request: Request, handle: int, limit: Limit, snapshot: Snapshot) -> None:
+async def release(request: HostRequest, handle: int, limit: Limit, snapshot: Snapshot) -> None:
     request.announce()
     episode = request.worker.episodes.get(snapshot.key)
     if episode is None or episode.started:
@@ -122,7 +122,7 @@ async def release(request: Request, handle: int, limit: Limit, snapshot: Snapsho
 
 
 async def call_with_episodes(
-    request: Request, handle: int, limit: Limit, method: str, snapshots: Sequence[Snapshot], *arguments: Any
+    request: HostRequest, handle: int, limit: Limit, method: str, snapshots: Sequence[Snapshot], *arguments: Any
 ) -> tuple[Any, Portable | None, list[Changes]]:
     """The result or the error, and in either case what has become of the episodes."""
     environment = request.worker.loaded(handle)
@@ -135,7 +135,7 @@ async def call_with_episodes(
 
 
 async def _call(
-    request: Request, method: Any, limit: Limit, name: str, episodes: list[EpisodeCopy], arguments: tuple[Any, ...]
+    request: HostRequest, method: Any, limit: Limit, name: str, episodes: list[EpisodeCopy], arguments: tuple[Any, ...]
 ) -> Any:
     if name == "score":
         return portable_reward(await request.worker.scorer.score(method, (episodes[0],), limit, request.announce))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from ramet.envs.base import ManagedEpisode
-from ramet.envs.tool_faults import Doubts
+from ramet.envs.tool_faults import SuspectCalls
 from ramet.errors import Outage
 from ramet.records import EndReason, Message, Row, Tool
 
@@ -65,10 +65,10 @@ class Changes:
         episode.tool_errors = self.tool_errors
         episode.started = self.started
         episode.played = self.played
-        episode.doubts = _Settled(self.doubt)
+        episode.suspect_calls = _Settled(self.doubt)
 
 
-class _Settled(Doubts):
+class _Settled(SuspectCalls):
     """The tools and their record of faults are in the host, which has weighed these doubts."""
 
     def __init__(self, outage: Outage | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ramet.envs.calling import call
 from ramet.envs.host.wire import Limit, Portable, plain, portable_reward, portable_rewards
-from ramet.envs.host.worker import Request, Worker
+from ramet.envs.host.worker import HostRequest, Worker
 from ramet.envs.scores import checked
 from ramet.errors import NotScored
 from ramet.records import Score
@@ -26,18 +26,18 @@ def build_strategy(worker: Worker, reference: str, arguments: dict[str, Any]) ->
     return strategy, inspect.iscoroutinefunction(getattr(strategy, "close", None))
 
 
-async def score_answer(request: Request, handle: int, limit: Limit, answer: str, row: Any) -> Any:
+async def score_answer(request: HostRequest, handle: int, limit: Limit, answer: str, row: Any) -> Any:
     worker = request.worker
     return portable_reward(await worker.scorer.score(worker.loaded(handle), (answer, row), limit, request.announce))
 
 
-async def score_answers(request: Request, handle: int, limit: Limit, answers: list[str], row: Any) -> Any:
+async def score_answers(request: HostRequest, handle: int, limit: Limit, answers: list[str], row: Any) -> Any:
     worker, count = request.worker, len(answers)
     results = await worker.scorer.score(worker.loaded(handle), (answers, row), limit, request.announce)
     return portable_rewards(results, count)
 
 
-async def run_agent(request: Request, handle: int, key: int, base_url: str, row: Any) -> tuple[Any, Any, bytes]:
+async def run_agent(request: HostRequest, handle: int, key: int, base_url: str, row: Any) -> tuple[Any, Any, bytes]:
     """Its result or its error, and the row, in which it may have left something for the reward function."""
     request.announce()
     try:
@@ -49,7 +49,7 @@ async def run_agent(request: Request, handle: int, key: int, base_url: str, row:
     return result, error, request.worker.hold_row(key, row)
 
 
-async def compare(request: Request, handle: int, conversation: Any, responses: Any, *more: Any) -> Any:
+async def compare(request: HostRequest, handle: int, conversation: Any, responses: Any, *more: Any) -> Any:
     request.announce()
     result = await request.worker.loaded(handle).compare(conversation, responses, *more)
     if isinstance(result, tuple) and len(result) == 2:
@@ -59,6 +59,6 @@ async def compare(request: Request, handle: int, conversation: Any, responses: A
     return plain(result)
 
 
-async def close(request: Request, handle: int) -> None:
+async def close(request: HostRequest, handle: int) -> None:
     request.announce()
     await request.worker.loaded(handle).close()

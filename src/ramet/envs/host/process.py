@@ -28,7 +28,7 @@ from ramet.envs.host.marks import MARK, MARKS_SIZE, NO_CALL, WAITED
 from ramet.envs.host.wire import OWN_PYTHONPATH, Event, Kind, Limit, Order
 from ramet.errors import Bystander, NotScored, Outage, Runaway
 from ramet.redaction import hidden, masked
-from ramet.runtime.processes.child import Command, under_keeper
+from ramet.runtime.processes.child import Command, under_reaper
 
 _POLL_S = 0.1
 _LEAST_GRACE_S, _MOST_GRACE_S = 0.5, 2
@@ -36,7 +36,7 @@ _EXIT_S = 5
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class HostCall:
     limit: Limit
     deliver: Callable[[Event], None]
     """Is called from another thread."""
@@ -46,16 +46,16 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
-class Loss:
+class HostFailure:
     """Why a host is gone, and which calls may have caused that."""
 
-    suspects: list[Call]
+    suspects: list[HostCall]
     exit: str | None
     """None if it was killed for its silence."""
     only_waited: bool
     """As async code does that calls a server with a blocking client."""
 
-    def error_for(self, call: Call | None, message: str) -> NotScored:
+    def error_for(self, call: HostCall | None, message: str) -> NotScored:
         """A call that scores is made again alone, so the culprit among several such suspects will be found."""
         if self.only_waited or not self.suspects:
             return Outage(message)
@@ -73,8 +73,8 @@ class Loss:
 
 class HostProcess:
     def __init__(self) -> None:
-        self.loss: Loss | None = None
-        self._calls: dict[int, Call] = {}
+        self.loss: HostFailure | None = None
+        self._calls: dict[int, HostCall] = {}
         self._numbers = count()
         self._lock = threading.RLock()
         self._outbox: SimpleQueue[tuple[Order, int, Any] | None] = SimpleQueue()
@@ -87,8 +87,8 @@ class HostProcess:
             MARK.pack_into(self._mark, 0, NO_CALL)
             socket.send_fds(self._socket, [b"."], [file.fileno()])
         with theirs:
-            self._keeper = subprocess.Popen(
-                under_keeper(Command([sys.executable, "-P", "-m", "ramet.envs.host"], grace_s=0)),
+            self._reaper = subprocess.Popen(
+                under_reaper(Command([sys.executable, "-P", "-m", "ramet.envs.host"], grace_s=0)),
                 stdin=subprocess.PIPE,
                 stdout=theirs.fileno(),
                 env=_variables(),
@@ -100,7 +100,7 @@ class HostProcess:
         self._writer.start()
         self._reader.start()
 
-    def start_call(self, call: Call, operation: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
+    def start_call(self, call: HostCall, operation: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
         payload = pickle.dumps((operation, arguments, hidden()))
         with self._lock:
             number = next(self._numbers)
@@ -121,11 +121,11 @@ class HostProcess:
         self._kill()
         self._reader.join()
 
-    def _running(self) -> list[Call]:
+    def _running(self) -> list[HostCall]:
         with self._lock:
             return [call for call in self._calls.values() if call.is_running]
 
-    def _suspects(self) -> list[Call]:
+    def _suspects(self) -> list[HostCall]:
         """The call that the event loop was in, unless a thread was scoring. Else those that scored, or else all."""
         running = self._running()
         scoring = [call for call in running if call.scores]
@@ -148,12 +148,12 @@ class HostProcess:
         except (EOFError, OSError, pickle.UnpicklingError):
             is_stuck = False
         self._kill()
-        code = self._keeper.wait()
+        code = self._reaper.wait()
         with self._lock:
             suspects = self._suspects()
             (waited_s,) = WAITED.unpack_from(self._mark, MARK.size)
             only_waited = is_stuck and all(waited_s > call.limit.seconds / 2 for call in suspects)
-            self.loss = Loss(suspects, None if is_stuck else _exit_in_words(code), only_waited)
+            self.loss = HostFailure(suspects, None if is_stuck else _exit_in_words(code), only_waited)
             calls, self._calls = self._calls, {}
         for call in calls.values():
             call.deliver(("lost", self.loss))
@@ -190,8 +190,8 @@ class HostProcess:
                 call.deliver((kind, payload))
 
     def _kill(self) -> None:
-        assert self._keeper.stdin is not None
-        self._keeper.stdin.close()
+        assert self._reaper.stdin is not None
+        self._reaper.stdin.close()
 
 
 def _variables() -> dict[str, str]:

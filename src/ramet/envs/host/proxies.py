@@ -10,13 +10,13 @@ from ramet.envs.host.calls import CodeHost, Operation
 from ramet.envs.host.episodes import Changes, Snapshot
 from ramet.envs.host.sessions import state_intact
 from ramet.envs.host.wire import Limit, Portable
-from ramet.envs.tool_faults import Doubts
+from ramet.envs.tool_faults import SuspectCalls
 from ramet.envs.tools import Toolbox
 from ramet.errors import NotScored
 from ramet.records import Row, Tool
 
 
-class Hosted:
+class HostedObject:
     """An `Environment` in the host."""
 
     def __init__(self, host: CodeHost, handle: int, limit: Limit) -> None:
@@ -60,12 +60,12 @@ async def _answer(episodes: dict[int, Episode], action: str, key: int, changes: 
 
 
 class HostedToolbox(Toolbox):
-    def __init__(self, hosted: Hosted, schemas: list[Tool]) -> None:
+    def __init__(self, hosted: HostedObject, schemas: list[Tool]) -> None:
         super().__init__(())
         self.schemas = schemas
         self._hosted = hosted
 
-    async def run(self, name: str, arguments: Any, episode: Any, doubts: Doubts) -> str:
+    async def run(self, name: str, arguments: Any, episode: Any, suspect_calls: SuspectCalls) -> str:
         text: str = await self._hosted.call("_call_tool", [episode], name, arguments)
         return text
 
@@ -73,7 +73,7 @@ class HostedToolbox(Toolbox):
 class HostedEnvironment(Environment):
     """Only the methods that the user's class overrides are forwarded. The others run here, with the real episodes."""
 
-    def __init__(self, hosted: Hosted, schemas: list[Tool], overridden: set[str]) -> None:
+    def __init__(self, hosted: HostedObject, schemas: list[Tool], overridden: set[str]) -> None:
         self._hosted = hosted
         self._overridden = overridden
         self._toolbox = HostedToolbox(hosted, schemas)
@@ -143,7 +143,7 @@ class HostedEnvironment(Environment):
 
 
 class HostedStrategy:
-    def __init__(self, hosted: Hosted, closes: bool) -> None:
+    def __init__(self, hosted: HostedObject, closes: bool) -> None:
         self._hosted = hosted
         self._closes = closes
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ramet.envs.base import Episode, managed
-from ramet.envs.host.process import HostProcess, Loss
+from ramet.envs.host.process import HostFailure, HostProcess
 from ramet.envs.host.worker import HeldRow
 from ramet.errors import Runaway
 from ramet.records import Row
@@ -23,7 +23,7 @@ class Session:
         """The copy of a row that the host holds."""
 
     @property
-    def loss(self) -> Loss | None:
+    def loss(self) -> HostFailure | None:
         return self.process.loss if self.process else None
 
 
@@ -53,5 +53,5 @@ def _refuse_lost(episodes: Sequence[Episode]) -> None:
     for episode in lost:
         managed(episode).played = False  # So it is played anew, and not only scored again.
     if lost:
-        loss: Loss = lost[0].state[SESSION].loss
+        loss: HostFailure = lost[0].state[SESSION].loss
         raise loss.error_for(None, f"the episode's state is lost, because {loss}")

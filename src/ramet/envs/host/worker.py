@@ -42,7 +42,7 @@ _BLOCKED_S = 3
 _IDLE_SHARE = 0.1
 _ATOMIC_BYTES = 8192
 
-current_request: ContextVar["Request"] = ContextVar("request")
+current_request: ContextVar["HostRequest"] = ContextVar("request")
 
 
 class Worker:
@@ -152,7 +152,7 @@ class Worker:
             self._questions[number].set_result(payload)
 
     async def _answer(self, number: int, payload: bytes) -> None:
-        request = Request(self, number)
+        request = HostRequest(self, number)
         current_request.set(request)
         try:
             operation, arguments, secrets = pickle.loads(payload)
@@ -165,7 +165,7 @@ class Worker:
         self.send("done", number, data)
 
 
-class Request(Clock):
+class HostRequest(Clock):
     """One call of the run's. As a clock, it pauses the run's deadlines while the call waits for a thread."""
 
     def __init__(self, worker: Worker, number: int) -> None:
@@ -207,13 +207,15 @@ def _held_row(key: int, copy: bytes) -> Row:
     return rows[key] if key in rows else pickle.loads(copy)
 
 
-async def load(request: Request, handle: int, key: str, reference: str, build: Callable[..., Any], *more: Any) -> Any:
+async def load(
+    request: HostRequest, handle: int, key: str, reference: str, build: Callable[..., Any], *more: Any
+) -> Any:
     """`build` gives an object, which stays here under `handle`, and what the run has to know of it."""
     with blaming(key, reference):
         return request.worker.load(handle, build, more)
 
 
-async def ping(request: Request) -> None:
+async def ping(request: HostRequest) -> None:
     return
 
 

@@ -16,7 +16,7 @@ from ramet.chat import responses
 from ramet.chat.messages import TOKEN_FIELDS, without_token_fields
 from ramet.envs.base import Environment, Episode, ManagedEpisode, Reward, managed
 from ramet.errors import BadInput, NotScored
-from ramet.gateway.server import ROLLOUT_KEY, Caller, Gateway, Stranger
+from ramet.gateway.server import ROLLOUT_KEY, Caller, Gateway, UnrecordedCaller
 from ramet.integrations.gym.resources import check_unbroken, score_of
 from ramet.records import Prompt, Reply, Sampling
 from ramet.runtime.http.client import Client
@@ -25,7 +25,7 @@ from ramet.runtime.servers.launcher import Fleet
 _CALLS_KEPT_PER_EPISODE = 64
 
 
-class Strangers:
+class UnrecordedCallers:
     """Serves the calls that name no rollout, such as a verifier's that uses the policy as its judge."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Strangers:
             raise BadInput("no rollout of a Gym environment is in progress")
         episode = next(reversed(self._episodes.values()))
         # A seed of the agent's own would make a prompt's rollouts all the same.
-        return replace(Stranger.of(body | {"seed": None}, episode.aside(), episode.sampling), note=self._note)
+        return replace(UnrecordedCaller.of(body | {"seed": None}, episode.aside(), episode.sampling), note=self._note)
 
     def _note(self, reply: Reply, sampling: Sampling) -> None:
         self._record.setdefault(hash((reply.turn.prompt_ids, reply.turn.token_ids)), []).append((reply, sampling))
@@ -76,8 +76,8 @@ class GymAgent(Environment):
 
     _scores_again = False
 
-    def __init__(self, strangers: Strangers, slots: asyncio.Semaphore, *, verifies_groups: bool) -> None:
-        self._strangers = strangers
+    def __init__(self, unrecorded: UnrecordedCallers, slots: asyncio.Semaphore, *, verifies_groups: bool) -> None:
+        self._unrecorded = unrecorded
         self._slots = slots
         self._scores_together = self._waits_for_siblings = verifies_groups
 
@@ -87,7 +87,7 @@ class GymAgent(Environment):
         request = responses.request_of(episode.row, opening.messages, opening.tools)
         request = request | {"temperature": played.sampling.temperature, "top_p": played.sampling.top_p}
         async with played.queued(self._slots):
-            with self._strangers.serving_for(played), self.gateway.admitting(played) as rollout:
+            with self._unrecorded.serving_for(played), self.gateway.admitting(played) as rollout:
                 deaths = self.fleet.deaths
                 request["metadata"] = (request.get("metadata") or {}) | {ROLLOUT_KEY: rollout}
                 result = (
@@ -105,7 +105,7 @@ class GymAgent(Environment):
         added = responses.output_messages(response)
         for item in response["output"]:
             if item.get(TOKEN_FIELDS[0]):
-                self._strangers.claim(item, episode)
+                self._unrecorded.claim(item, episode)
         episode.messages = [*opening.messages, *map(without_token_fields, added)]
         if episode.end_reason == "completed" and added and added[-1]["role"] == "tool":
             episode.end_reason = "max_turns"

@@ -9,7 +9,7 @@ from ramet.envs.base import Environment
 from ramet.envs.route_settings import RouteSettings
 from ramet.errors import ConfigError
 from ramet.gateway.services import DEFAULT_CONCURRENCY, Services
-from ramet.integrations.gym.agent import GymAgent, Strangers
+from ramet.integrations.gym.agent import GymAgent, UnrecordedCallers
 from ramet.integrations.gym.compose import MissingFile, Tree
 from ramet.integrations.gym.entries import AGENTS, POLICY, RELAYS, RESOURCES, GymEntry, kinds_of, resolved
 from ramet.integrations.gym.keys import unused_keys
@@ -20,7 +20,7 @@ from ramet.integrations.gym.settings import GymSettings
 from ramet.integrations.gym.sources import read_tree
 from ramet.runtime.http.client import Client, within_file_limit
 from ramet.runtime.http.server import LOOPBACK
-from ramet.runtime.servers.supervisor import Entry
+from ramet.runtime.servers.supervisor import ServerSpec
 
 
 class BrokenConfig(ConfigError):
@@ -32,9 +32,11 @@ class BrokenConfig(ConfigError):
 class GymFamily:
     """`environments` and `routes` are by agent. A resources server that no agent uses is an environment itself."""
 
-    def __init__(self, settings: GymSettings, installation: Installation, tree: Tree, strangers: Strangers) -> None:
+    def __init__(
+        self, settings: GymSettings, installation: Installation, tree: Tree, unrecorded: UnrecordedCallers
+    ) -> None:
         self.settings = settings
-        self.strangers = strangers
+        self.unrecorded = unrecorded
         self.config = resolved(tree, f"http://{LOOPBACK}")
         self.environments: dict[str, Environment] = {}
         self.routes: dict[str, RouteSettings] = {}
@@ -59,7 +61,9 @@ class GymFamily:
         while True:
             tree: Tree = {}
             try:
-                family = cls(settings, installation, tree := await read_tree(settings, installation), Strangers())
+                family = cls(
+                    settings, installation, tree := await read_tree(settings, installation), UnrecordedCallers()
+                )
                 family._check()
                 return family
             except ConfigError as error:
@@ -74,9 +78,9 @@ class GymFamily:
                 }
                 raise broken from error
 
-    def copy(self, settings: GymSettings, strangers: Strangers) -> Self:
+    def copy(self, settings: GymSettings, unrecorded: UnrecordedCallers) -> Self:
         """The same environments, for other servers."""
-        return type(self)(settings, self._installation, self._tree, strangers)
+        return type(self)(settings, self._installation, self._tree, unrecorded)
 
     @property
     def gpus(self) -> int:
@@ -118,10 +122,10 @@ class GymFamily:
     def _declared(self) -> list[tuple[GymEntry, dict[str, Any]]]:
         return [(entry, each) for entry in self.config.entries.values() for each in entry.fields.get("datasets") or ()]
 
-    def entries(self, gateway_url: str) -> Sequence[Entry]:
+    def entries(self, gateway_url: str) -> Sequence[ServerSpec]:
         config = resolved(self._tree, gateway_url)
         known = self._attached() | {POLICY: gateway_url}
-        entries: list[Entry] = []
+        entries: list[ServerSpec] = []
         for entry in (config.entries[each.name] for each in self.launched()):
             model = HostedModel.of(entry, self.settings)
             entries += model.entries() if model else ()
@@ -161,9 +165,11 @@ class GymFamily:
         environment: Environment
         if server and (entry.kind == RESOURCES or played_here):
             reward = float(fields.get("skip_verification_reward") or 0) if fields.get("skip_verification") else None
-            environment = GymResources(self._concurrency, reward, self.strangers.serving_for, verifies_groups=in_groups)
+            environment = GymResources(
+                self._concurrency, reward, self.unrecorded.serving_for, verifies_groups=in_groups
+            )
         else:
-            environment, server = GymAgent(self.strangers, self._agent_slots, verifies_groups=in_groups), entry.name
+            environment, server = GymAgent(self.unrecorded, self._agent_slots, verifies_groups=in_groups), entry.name
         limits = (simple and entry.fields.get("max_steps"), own["max_rollout_turns"])
         own["max_rollout_turns"] = min(filter(None, limits), default=None)
         self.environments[entry.name], self.routes[entry.name] = environment, RouteSettings(**own)

@@ -20,7 +20,7 @@ from ramet.runtime.http.server import LOOPBACK
 from ramet.runtime.processes.child import Command, Output
 from ramet.runtime.servers.launcher import Fleet, Launcher
 from ramet.runtime.servers.ports import PortRange
-from ramet.runtime.servers.supervisor import Entry, Ports
+from ramet.runtime.servers.supervisor import Ports, ServerSpec
 from ramet.settings import map_leaves
 
 _GYM_PYTHON = ">=3.13.14,<3.15"
@@ -45,7 +45,7 @@ class Installation:
 
     async def install(self) -> None:
         """Put the package in a venv of its own, for the configs, data and servers that come with it."""
-        needs = venvs.Needs(self._settings.python or _GYM_PYTHON, [self._settings.package])
+        needs = venvs.Requirements(self._settings.python or _GYM_PYTHON, [self._settings.package])
         cache = Path(str((self._settings.model_extra or {}).get("uv_venv_dir") or venvs.default_cache())).absolute()
         python = await venvs.interpreter_for(needs, cache, Output("nemo_gym"))
         self.roots += python.parents[1].glob("lib/python*/site-packages")
@@ -58,15 +58,15 @@ class Installation:
         folders = (root / entry.kind / entry.implementation for root in self.roots)
         return next((folder for folder in folders if (folder / entry.fields["entrypoint"]).is_file()), None)
 
-    def python_for(self, entry: GymEntry, folder: Path) -> Path | venvs.Needs:
+    def python_for(self, entry: GymEntry, folder: Path) -> Path | venvs.Requirements:
         settings = self._settings
         if settings.venv is not None:
             return settings.venv / "bin" / "python"
         needs = venvs.needs_of(folder, settings.python)
         if needs is None:
             if b"nemo_gym" in (folder / entry.fields["entrypoint"]).read_bytes():
-                return venvs.Needs(settings.python or _GYM_PYTHON, [settings.package])
-            return venvs.Needs(settings.python, []) if settings.python else Path(sys.executable)
+                return venvs.Requirements(settings.python or _GYM_PYTHON, [settings.package])
+            return venvs.Requirements(settings.python, []) if settings.python else Path(sys.executable)
         if "../.." not in "".join([*needs.requirements, needs.fingerprint]):
             return needs
         python = needs.python if needs.python != sys.executable else _GYM_PYTHON
@@ -77,7 +77,7 @@ class Installation:
         others = [line for line in listed if not re.search(r"\.\./\.\.|^nemo[-_]gym\b", line)]
         return replace(needs, python=python, requirements=[settings.package, *others])
 
-    def entry(self, entry: GymEntry, config: GymConfig, known: dict[str, str], model: HostedModel | None) -> Entry:
+    def entry(self, entry: GymEntry, config: GymConfig, known: dict[str, str], model: HostedModel | None) -> ServerSpec:
         """`known` has the URLs of the entries that are not launched, `policy_model` among them."""
         folder = self.folder_of(entry)
         assert folder is not None
@@ -96,7 +96,7 @@ class Installation:
             }
             return Command([python, entry.fields["entrypoint"]], variables, folder)
 
-        return Entry(entry.name, command, self.python_for(entry, folder), entry.fields.get("port"))
+        return ServerSpec(entry.name, command, self.python_for(entry, folder), entry.fields.get("port"))
 
 
 def launcher_for(variables: Mapping[str, Any], log_dir: Path, fleet: Fleet) -> Launcher:

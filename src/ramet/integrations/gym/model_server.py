@@ -11,7 +11,7 @@ from ramet.chat.messages import mapping_of, text_of
 from ramet.engines.base import ChatModel
 from ramet.engines.endpoint.client import Endpoint
 from ramet.engines.settings import GenerationSettings
-from ramet.gateway.server import Caller, Gateway, Stranger
+from ramet.gateway.server import Caller, Gateway, UnrecordedCaller
 from ramet.records import Message, Prompt, Reply, Sampling
 from ramet.runtime.coroutines import run_async
 from ramet.runtime.http.client import Client
@@ -22,19 +22,21 @@ from ramet.runtime.processes.jobs import run_job
 class _Asked:
     """A GenRM's template takes the candidates as messages, which Gym's requests carry in their metadata."""
 
-    stranger: Stranger
+    unrecorded: UnrecordedCaller
     added: Sequence[Message]
     variables: dict[str, Any]
 
     async def call(self, prompt: Prompt) -> Reply:
         variables = {**self.variables, **prompt.variables}
-        return await self.stranger.call(replace(prompt, messages=(*prompt.messages, *self.added), variables=variables))
+        return await self.unrecorded.call(
+            replace(prompt, messages=(*prompt.messages, *self.added), variables=variables)
+        )
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
-        return self.stranger.tokenize(prompt)
+        return self.unrecorded.tokenize(prompt)
 
     def close(self) -> None:
-        self.stranger.close()
+        self.unrecorded.close()
 
 
 def _models(job: dict[str, Any], stack: AsyncExitStack) -> list[ChatModel]:
@@ -58,7 +60,9 @@ async def _serve(job: dict[str, Any]) -> None:
                 role for role in job["roles"] if given.get(role) is not None and (given[role] or role != "principle")
             ]
             added = [{"role": role, "content": text_of(given[role], f"metadata.{role}")} for role in roles]
-            return _Asked(Stranger.of(body, next(models).open(ordered=False), Sampling()), added, job["variables"])
+            return _Asked(
+                UnrecordedCaller.of(body, next(models).open(ordered=False), Sampling()), added, job["variables"]
+            )
 
         await stack.enter_async_context(Gateway(job["model"], caller).serving(port=job["port"]))
         await asyncio.Event().wait()

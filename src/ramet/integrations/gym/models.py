@@ -18,7 +18,7 @@ from ramet.redaction import is_secret
 from ramet.runtime.http.server import LOOPBACK
 from ramet.runtime.processes.child import Command
 from ramet.runtime.processes.jobs import job_variable
-from ramet.runtime.servers.supervisor import Entry, Ports
+from ramet.runtime.servers.supervisor import Ports, ServerSpec
 
 GENRM = "genrm_model"
 
@@ -74,7 +74,7 @@ class HostedModel:
     def urls(self, ports: Ports) -> list[str]:
         return [f"http://{LOOPBACK}:{ports[name]}/v1" for name in self._engine_names()]
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[ServerSpec]:
         """All but Gym's own server."""
         flags = [flag for key, value in self.arguments.items() for flag in _flags(key, value)]
         variables = {key: str(value) for key, value in self.variables.items()}
@@ -84,7 +84,7 @@ class HostedModel:
             yield server.entry(name, self.gpus_each)
         if not self.is_served_by_gym:
             gpus = self.count * (self.settings.spinup_backend == "local")
-            yield Entry(self.entry.name, self._own_server, port=self.entry.fields.get("port"), gpus=gpus)
+            yield ServerSpec(self.entry.name, self._own_server, port=self.entry.fields.get("port"), gpus=gpus)
 
     def _engine_names(self) -> list[str]:
         return [f"{self.entry.name}/engine{n}" for n in range(self.count) if self.settings.spinup_backend == "vllm"]

@@ -16,7 +16,7 @@ from ramet.envs.tools import ServerToolError, ToolError
 from ramet.errors import REWARD_RAISED, Outage, RewardRaised, error_of
 from ramet.gateway.services import DEFAULT_CONCURRENCY
 from ramet.records import Row, Score
-from ramet.runtime.http.client import Answer, Client, Unreachable
+from ramet.runtime.http.client import Client, HttpResponse, Unreachable
 from ramet.runtime.servers.launcher import Fleet
 
 _PROTOCOL_ROUTES = {"verify", "seed_session", "close_session", "aggregate_metrics"}
@@ -101,11 +101,11 @@ class GymResources(Environment):
         if answer.status < 400:
             self._faults.succeeded(name)
             return answer.text
-        if self._faults.shows_status(answer.status, name, arguments, managed(episode).doubts):
+        if self._faults.shows_status(answer.status, name, arguments, managed(episode).suspect_calls):
             raise ServerToolError(answer.text)
         raise Unreachable(answer.complaint())
 
-    async def _post(self, episode: Episode, path: str, body: Any) -> Answer:
+    async def _post(self, episode: Episode, path: str, body: Any) -> HttpResponse:
         """Never repeated within an episode, as each of these calls may change the session."""
         answer = await self.client.post(path, body, cookies=episode.state["cookies"])
         check_unbroken(self.fleet, episode.state["deaths"])

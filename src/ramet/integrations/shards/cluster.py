@@ -15,11 +15,11 @@ from aiohttp import web
 from ramet.chat.groups import GROUP_ID, GROUP_SIZE
 from ramet.envs.base import Environment, Episode, Reward, managed
 from ramet.errors import Outage, RunError, ShardSetupError
-from ramet.integrations.shards.instance import Blueprint, Instance, Report
+from ramet.integrations.shards.instance import Instance, InstanceSpec, Report
 from ramet.integrations.shards.routing import Dispatcher
 from ramet.records import Metrics, Row
 from ramet.runtime.coroutines import cancel, uninterrupted
-from ramet.runtime.http.server import Refusal, body_of, reply
+from ramet.runtime.http.server import HttpError, body_of, reply
 from ramet.runtime.servers.launcher import Fleet
 
 _STARTS_BEFORE_GIVING_UP = 3
@@ -45,7 +45,7 @@ class Cluster:
         def instance_of(request: web.Request) -> Instance:
             life = request.match_info["life"]
             if (found := next((each for each in self.instances.values() if each.life_id == life), None)) is None:
-                raise Refusal(404, "this instance has been replaced")
+                raise HttpError(404, "this instance has been replaced")
             return found
 
         async def job(request: web.Request) -> web.Response:
@@ -59,7 +59,7 @@ class Cluster:
         return [web.get("/instances/{life}/job", job), web.post("/instances/{life}/report", report)]
 
     @asynccontextmanager
-    async def running(self, blueprints: Mapping[str, Blueprint]) -> AsyncIterator[None]:
+    async def running(self, blueprints: Mapping[str, InstanceSpec]) -> AsyncIterator[None]:
         self.instances = {label: Instance(label, each, self._changed) for label, each in blueprints.items()}
         supervisors = [asyncio.create_task(each.supervise()) for each in self.instances.values()]
         for supervisor in supervisors:

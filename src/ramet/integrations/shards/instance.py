@@ -17,7 +17,7 @@ from typing import Any
 from ramet.envs.base import Episode, Reward
 from ramet.errors import ConfigError, Outage
 from ramet.gateway.services import Services
-from ramet.integrations.shards.parts import Parts
+from ramet.integrations.shards.parts import ShardEnvironments
 from ramet.runtime.coroutines import cancel, uninterrupted, within
 from ramet.runtime.http.client import Unreachable
 from ramet.runtime.processes.child import Output
@@ -44,12 +44,12 @@ class Report:
 
 
 @dataclass(frozen=True, slots=True)
-class Blueprint:
+class InstanceSpec:
     """How an instance comes about. `run` runs its process under a life's id, and says how that has ended."""
 
     job: dict[str, Any]
     run: Callable[[str, Output], Awaitable[str]]
-    parts: Callable[[], Parts]
+    parts: Callable[[], ShardEnvironments]
     services: Callable[[dict[str, str], Fleet], Services]
     log_dir: Path
     startup_timeout_s: float
@@ -63,14 +63,14 @@ class _Life:
     fleet: Fleet = field(default_factory=Fleet)
     report: Report | None = None
     heard: asyncio.Event = field(default_factory=asyncio.Event)
-    parts: Parts | None = None
+    parts: ShardEnvironments | None = None
     suspect: bool = False
 
 
 class Instance:
     """`changed` is called whenever it goes up or down, or may have."""
 
-    def __init__(self, label: str, blueprint: Blueprint, changed: Callable[[], None]) -> None:
+    def __init__(self, label: str, blueprint: InstanceSpec, changed: Callable[[], None]) -> None:
         self.label = label
         self.blueprint = blueprint
         self.in_flight = 0
@@ -165,7 +165,9 @@ class Instance:
             await uninterrupted(parts.close())
             self._life = _Life(asyncio.get_running_loop().create_future())
 
-    async def _follow(self, life: _Life, running: "asyncio.Future[str]", parts: Parts, output: Output) -> str:
+    async def _follow(
+        self, life: _Life, running: "asyncio.Future[str]", parts: ShardEnvironments, output: Output
+    ) -> str:
         blueprint, now = self.blueprint, asyncio.get_running_loop().time
         # Periods are counted, not timed, so that a run that was itself held up does not blame its instances.
         silences, deadline = 0, now() + blueprint.startup_timeout_s

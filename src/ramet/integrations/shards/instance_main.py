@@ -23,12 +23,12 @@ from ramet.errors import NotScored, RametError, RunError
 from ramet.integrations.gym.family import GymFamily
 from ramet.integrations.gym.launching import launcher_for
 from ramet.integrations.shards.instance import REPORT_PERIOD_S, Report
-from ramet.integrations.shards.parts import Contents, Parts
+from ramet.integrations.shards.parts import ShardContents, ShardEnvironments
 from ramet.redaction import hiding
 from ramet.runtime.coroutines import all_of, run_async, within
 from ramet.runtime.http.client import Client, Unreachable, raise_file_limit
 from ramet.runtime.http.relay import Relay
-from ramet.runtime.http.server import NODE_VARIABLE, Refusal, serving
+from ramet.runtime.http.server import NODE_VARIABLE, HttpError, serving
 from ramet.runtime.placement import ADDRESS_VARIABLE
 from ramet.runtime.processes.child import Output
 from ramet.runtime.servers.launcher import Fleet, Server
@@ -85,11 +85,11 @@ class _Host:
 
     async def serve(self) -> None:
         job = self._job
-        contents = Contents.model_validate(job["contents"])
+        contents = ShardContents.model_validate(job["contents"])
         async with AsyncExitStack() as stack:
             stack.enter_context(hiding(job["secrets"]))
             inward, outward = Relay(), Relay(self._token)
-            parts = Parts(contents, await GymFamily.load(contents.gym) if contents.gym else None, {})
+            parts = ShardEnvironments(contents, await GymFamily.load(contents.gym) if contents.gym else None, {})
             for each in (inward, outward, parts):
                 stack.push_async_callback(each.close)
 
@@ -118,7 +118,7 @@ class _Host:
 
     def _check_deaths_are_known(self) -> None:
         if self._known_deaths != self._fleet.deaths:
-            raise Refusal(503, "a server of this instance has just died")
+            raise HttpError(503, "a server of this instance has just died")
 
     async def keep_reporting(self) -> None:
         misses = 0

@@ -17,14 +17,14 @@ from ramet.envs.route_settings import RouteSettings
 from ramet.errors import ConfigError, ShardSetupError
 from ramet.gateway.server import Gateway
 from ramet.gateway.services import DEFAULT_CONCURRENCY, Services
-from ramet.integrations.gym.agent import Strangers
+from ramet.integrations.gym.agent import UnrecordedCallers
 from ramet.integrations.gym.launching import log_dir_of
 from ramet.integrations.gym.settings import GymSettings
 from ramet.integrations.shards.cluster import Cluster
-from ramet.integrations.shards.instance import Blueprint
+from ramet.integrations.shards.instance import InstanceSpec
 from ramet.integrations.shards.instance_main import RUN_TOKEN_VARIABLE, RUN_VARIABLE
 from ramet.integrations.shards.loading import Shard, Shards
-from ramet.integrations.shards.parts import Contents, Parts
+from ramet.integrations.shards.parts import ShardContents, ShardEnvironments
 from ramet.integrations.shards.plan import LOCAL, STRICT_SPREAD
 from ramet.integrations.verifiers.package import Member
 from ramet.redaction import hidden
@@ -51,7 +51,7 @@ class Site:
     config: Config
     members: Mapping[str, Mapping[str, Member]]
     gateway: Gateway
-    strangers: Strangers
+    unrecorded: UnrecordedCallers
     log_dir: Path
     ordered: bool
 
@@ -72,9 +72,9 @@ async def start(opened: Shards, cluster: Cluster, site: Site, stack: AsyncExitSt
     def services(urls: dict[str, str], fleet: Fleet) -> Services:
         return Services(site.gateway, gateway_url, urls, site.ordered, fleet, token)
 
-    def parts(shard: Shard, contents: Contents) -> Parts:
-        gym = shard.gym.copy(contents.gym, site.strangers) if shard.gym and contents.gym else None
-        return Parts(contents, gym, site.members)
+    def parts(shard: Shard, contents: ShardContents) -> ShardEnvironments:
+        gym = shard.gym.copy(contents.gym, site.unrecorded) if shard.gym and contents.gym else None
+        return ShardEnvironments(contents, gym, site.members)
 
     blueprints, timeouts = {}, (opened.settings.startup_timeout_s, opened.settings.silence_timeout_s)
     for shard in opened.shards:
@@ -87,7 +87,7 @@ async def start(opened: Shards, cluster: Cluster, site: Site, stack: AsyncExitSt
         }
         for label in shard.plan.labels:
             log_dir = log_dir_of(shard.plan.config_of(label), site.log_dir / label)
-            blueprints[label] = Blueprint(
+            blueprints[label] = InstanceSpec(
                 job, partial(run, label), partial(parts, shard, contents), services, log_dir, *timeouts
             )
     await stack.enter_async_context(cluster.running(blueprints))
@@ -122,7 +122,7 @@ async def _placement(opened: Shards, slots: Mapping[str, Slot], log_dir: Path, s
         raise ShardSetupError(f"{error}{'' if address else f' {_ADVICE}'} [placement_failed]") from error
 
 
-def _contents(shard: Shard, config: Config, instances: int) -> Contents:
+def _contents(shard: Shard, config: Config, instances: int) -> ShardContents:
     def bounded(settings: S) -> S:
         # An episode may hold a connection to the gateway, and one to its server unless that takes whole groups.
         wanted, files = settings.max_concurrency or DEFAULT_CONCURRENCY, 2 if isinstance(settings, GymSettings) else 1.5
@@ -132,7 +132,7 @@ def _contents(shard: Shard, config: Config, instances: int) -> Contents:
 
     names = shard.plan.environments
     variables: dict[str, Any] = shard.gym.config.variables if shard.gym else unanchored(shard.plan.config)
-    return Contents(
+    return ShardContents(
         gym=bounded(shard.gym.settings) if shard.gym else None,
         python={name: bounded(settings) for name, settings in config.env.named.items() if name in names},
         vf={name: bounded(settings) for name, settings in config.env.vf.items() if name in names},

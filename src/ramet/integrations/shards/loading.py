@@ -12,7 +12,7 @@ from ramet.integrations.gym.entries import POLICY
 from ramet.integrations.gym.family import BrokenConfig, GymFamily
 from ramet.integrations.gym.keys import unused_keys
 from ramet.integrations.gym.settings import RUN_KEYS, GymSettings
-from ramet.integrations.shards.plan import LOCAL, STRICT_SPREAD, Plan, ShardPlan
+from ramet.integrations.shards.plan import LOCAL, STRICT_SPREAD, ClusterPlan, ShardPlan
 from ramet.integrations.shards.routing import ENVIRONMENT, check_entries, route_map
 from ramet.runtime.placement import Slot
 
@@ -35,13 +35,13 @@ class Shard:
 @dataclass(slots=True)
 class Shards:
     settings: GymSettings
-    plan: Plan
+    plan: ClusterPlan
     shards: list[Shard]
     routes: dict[str, str]
     """From every name that a row may use to its shard."""
 
 
-async def open_shards(config: Config, plan: Plan, problems: list[str]) -> Shards:
+async def open_shards(config: Config, plan: ClusterPlan, problems: list[str]) -> Shards:
     """Composes each shard's Gym config, and starts nothing."""
     settings = config.env.nemo_gym
     assert settings is not None

@@ -15,11 +15,11 @@ from ramet.integrations.gym.settings import GymSettings
 from ramet.integrations.verifiers.package import Member, VerifiersPackage
 from ramet.integrations.verifiers.settings import VerifiersSettings
 from ramet.runtime.coroutines import all_of
-from ramet.runtime.servers.supervisor import Entry
+from ramet.runtime.servers.supervisor import ServerSpec
 from ramet.settings import Settings
 
 
-class Contents(Settings):
+class ShardContents(Settings):
     """`variables` are Gym's top-level keys, of which the launcher reads some."""
 
     gym: GymSettings | None
@@ -29,10 +29,12 @@ class Contents(Settings):
     variables: dict[str, Any]
 
 
-class Parts:
+class ShardEnvironments:
     """`members` are those of each `verifiers` package, and are needed only to call them."""
 
-    def __init__(self, contents: Contents, gym: GymFamily | None, members: Mapping[str, Mapping[str, Member]]) -> None:
+    def __init__(
+        self, contents: ShardContents, gym: GymFamily | None, members: Mapping[str, Mapping[str, Member]]
+    ) -> None:
         remote = {name: RemoteEnvironment(name, settings) for name, settings in contents.python.items()}
         packages = [VerifiersPackage(name, settings, contents.tokenizer) for name, settings in contents.vf.items()]
         self.environments: dict[str, Environment] = {**(gym.environments if gym else {}), **remote}
@@ -41,7 +43,7 @@ class Parts:
         self._hosted: list[GymFamily | RemoteEnvironment | VerifiersPackage] = [*remote.values(), *packages]
         self._hosted += [gym] if gym else []
 
-    def entries(self, gateway_url: str) -> Sequence[Entry]:
+    def entries(self, gateway_url: str) -> Sequence[ServerSpec]:
         return [entry for each in self._hosted for entry in each.entries(gateway_url)]
 
     async def connect(self, services: Services) -> None:

@@ -57,7 +57,7 @@ class ShardPlan:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class ClusterPlan:
     shards: Sequence[ShardPlan]
     strategy: str
     allowed_duplicates: Sequence[str]
@@ -71,7 +71,7 @@ def refusal(problems: Sequence[Problem]) -> ShardConfigError:
     return ShardConfigError(*(f"env.nemo_gym.{key}: {reason} [{code}]" for key, reason, code in problems))
 
 
-def plan(config: Mapping[str, Any]) -> Plan | None:
+def plan(config: Mapping[str, Any]) -> ClusterPlan | None:
     """None if the config is not sharded. Raises with all problems of form, or else with all those between shards."""
     if "shards" not in config:
         stray = [key for key in SHARDING_KEYS if config.get(key) is not None]
@@ -82,7 +82,7 @@ def plan(config: Mapping[str, Any]) -> Plan | None:
         return None  # How a config that inherits shards turns them off.
     if problems := list(_form(config)) or [*_names(config), *_claims(config), *_placement(config), *_overrides(config)]:
         raise refusal(problems)
-    return Plan(
+    return ClusterPlan(
         [_composed(config, shard) for shard in config["shards"]],
         config.get("placement_strategy") or STRICT_SPREAD,
         config.get("allowed_duplicate_entries") or (),

@@ -24,8 +24,8 @@ from ramet.runtime import venvs
 from ramet.runtime.coroutines import within
 from ramet.runtime.processes.child import Command, Output, Process
 from ramet.runtime.processes.jobs import job_variable
-from ramet.runtime.servers.prewarmed import Standby
-from ramet.runtime.servers.supervisor import Entry, Ports
+from ramet.runtime.servers.prewarmed import PrewarmedProcess
+from ramet.runtime.servers.supervisor import Ports, ServerSpec
 
 _LOADING_TIMEOUT_S = 3600
 # A library that draws its rows from unseeded sets must still give the same ones when a run resumes.
@@ -70,16 +70,16 @@ class VerifiersPackage:
         self.settings = settings
         self._server = GroupServer(name, settings)
         self._job = {"name": name, "tokenizer": tokenizer, "settings": settings.model_dump(mode="json")}
-        self._standby = Standby(self._wake)
+        self._prewarmed = PrewarmedProcess(self._wake)
 
     async def describe(self, folder: Path, venv_dir: Path) -> dict[str, Member]:
         """The members by name. Their rows are written to `files.rows_file`."""
         self._folder = folder
         output = Output(self.name)
-        if isinstance(python := self._python(), venvs.Needs):
+        if isinstance(python := self._python(), venvs.Requirements):
             python = await venvs.interpreter_for(python, venv_dir, output)
         output.quiet = True
-        worker = await self._standby.start(self._command(python, {}, folder=str(folder)), output.write)
+        worker = await self._prewarmed.start(self._command(python, {}, folder=str(folder)), output.write)
         try:
             members = await within(_LOADING_TIMEOUT_S, self._members(worker, output))
         except TimeoutError as error:
@@ -107,29 +107,31 @@ class VerifiersPackage:
         whole = member.reads_reasoning and self.settings.parse_reasoning is None
         return self.settings.model_copy(update={"parse_reasoning": False}) if whole else self.settings
 
-    def entries(self, gateway_url: str) -> Sequence[Entry]:
+    def entries(self, gateway_url: str) -> Sequence[ServerSpec]:
         def command(python: Path, ports: Ports) -> Command:
             return self._command(python, {files.PLACE_VARIABLE: json.dumps([ports[self.name], gateway_url])})
 
         return [
-            Entry(self.name, command, self._python(), patience_s=self.settings.timeout_s, run=self._standby.running)
+            ServerSpec(
+                self.name, command, self._python(), patience_s=self.settings.timeout_s, run=self._prewarmed.running
+            )
         ]
 
     async def connect(self, services: Services) -> None:
         self._server.connect(services)
 
     async def close(self) -> None:
-        await self._standby.close()
+        await self._prewarmed.close()
         await self._server.close()
 
-    def _python(self) -> Path | venvs.Needs:
+    def _python(self) -> Path | venvs.Requirements:
         settings = self.settings
         if not settings.packages:
             return settings.venv / "bin" / "python" if settings.venv else Path(sys.executable)
         projects = [Path(each) for each in settings.packages if Path(each).is_absolute() and Path(each).is_dir()]
         lines = [f"-e {Path(each).as_uri()}" if Path(each) in projects else each for each in settings.packages]
         declared = (path.read_text("utf-8", "replace") for each in projects for path in each.glob("pyproject.toml"))
-        return venvs.Needs(settings.python or sys.executable, lines, fingerprint="\n".join(declared))
+        return venvs.Requirements(settings.python or sys.executable, lines, fingerprint="\n".join(declared))
 
     def _command(self, python: Path, place: dict[str, str], **job: str) -> Command:
         source = self.settings.environment_name.partition(":")[0]

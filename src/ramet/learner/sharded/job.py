@@ -34,7 +34,7 @@ class Ticket:
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class LearnerJob:
     model: ModelSettings
     learner: LearnerSettings
     loss: LossSettings

@@ -28,7 +28,7 @@ def load_shard(
     if merged and base == settings.model_name:
         base = str(merged)
     module = load_skeleton(base)
-    reader = layout.Reader(module, Stored(fetch_weights(base), "model"), base)
+    reader = layout.CheckpointReader(module, Stored(fetch_weights(base), "model"), base)
     adapter, given = None, {}
     if settings.lora:
         # An adapter is made where its layer is. The layers' memory is never touched, and so costs nothing.

@@ -19,7 +19,7 @@ from ramet.errors import ConfigError, LearnerLost, RametError, RunError, describ
 from ramet.learner.fitting import fit
 from ramet.learner.memory import Activations
 from ramet.learner.passes import Objective
-from ramet.learner.sharded.job import GREETING, TICKET_VARIABLE, Job, Ticket
+from ramet.learner.sharded.job import GREETING, TICKET_VARIABLE, LearnerJob, Ticket
 from ramet.learner.sharded.learner import RankLearner
 from ramet.learner.sharded.loading import load_shard
 from ramet.learner.sharded.mesh import KEY, make_mesh
@@ -81,7 +81,7 @@ class _Rank:
         await self._policy.compute(self._policy.network.module.reshard)
         return value
 
-    def _start(self, job: Job, store_port: int) -> list[Gpu]:
+    def _start(self, job: LearnerJob, store_port: int) -> list[Gpu]:
         ticket, settings = self._ticket, job.learner.dtensor_v2_cfg
         if not job.run_dir.is_dir():
             raise ConfigError(f"run_dir: {socket.gethostname()} has no {job.run_dir}, which every rank must share")
@@ -108,7 +108,7 @@ class _Rank:
         return gpus_at(device, None if node == LOCAL_NODE else node)
 
 
-def _fitted(job: Job, device: torch.device) -> Activations:
+def _fitted(job: LearnerJob, device: torch.device) -> Activations:
     """To the GPU with the least memory, since all ranks must cut a batch alike."""
     free = torch.tensor(free_bytes(device))
     dist.all_reduce(free, dist.ReduceOp.MIN)

@@ -23,9 +23,9 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ramet.errors import LearnerLost, RametError, RunError
 from ramet.learner.base import Update
-from ramet.learner.sharded.job import GREETING, Job, Ticket
+from ramet.learner.sharded.job import GREETING, LearnerJob, Ticket
 from ramet.learner.sharded.source import COPY_STEM, Outcome
-from ramet.model.layout import Entry
+from ramet.model.layout import TensorMapping
 from ramet.model.source import Gpu
 from ramet.model.stored import Stored
 from ramet.records import Sample
@@ -49,7 +49,7 @@ class _Call:
 class Ranks:
     """A `Learner`, and a `Source` of its weights. `calls` rises while the ranks compute."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LearnerJob) -> None:
         self.is_adapter = job.model.lora is not None
         self.gpus: list[Gpu] = []
         self.calls = 0
@@ -66,7 +66,7 @@ class Ranks:
 
     @classmethod
     @asynccontextmanager
-    async def running(cls, job: Job, host: str, start: Start) -> AsyncIterator[Self]:
+    async def running(cls, job: LearnerJob, host: str, start: Start) -> AsyncIterator[Self]:
         """`host` is the address at which the ranks reach this machine."""
         ranks, timeout_s = cls(job), job.learner.dtensor_v2_cfg.timeout_s
         async with AsyncExitStack() as stack:
@@ -107,7 +107,7 @@ class Ranks:
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return list(await self._ask("logprobs", token_ids))
 
-    async def manifest(self) -> list[Entry]:
+    async def manifest(self) -> list[TensorMapping]:
         return list(await self._ask("manifest"))
 
     async def hand(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:

@@ -5,9 +5,9 @@ agree, and any run folder can be diagnosed later.
 """
 
 from ramet.report.diagnosis import faults, judges, signal, timing, trends
-from ramet.report.diagnosis.rule import Case, Finding, Rule
+from ramet.report.diagnosis.rule import Finding, Rule, RunHistory
 
-__all__ = ["Case", "Finding", "findings"]
+__all__ = ["Finding", "RunHistory", "findings"]
 
 # Causes come before their effects.
 _RULES: tuple[Rule, ...] = (
@@ -27,7 +27,7 @@ _RULES: tuple[Rule, ...] = (
 )
 
 
-def findings(case: Case) -> list[Finding]:
+def findings(case: RunHistory) -> list[Finding]:
     """What holds at the latest step, warnings first."""
     found = [finding for rule in _RULES for finding in rule(case)]
     return sorted(found, key=lambda finding: finding.severity != "warning")

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ramet.records import Outcome
 from ramet.report.diagnosis.history import Span, Values, surely_above
-from ramet.report.diagnosis.rule import Case, Finding
+from ramet.report.diagnosis.rule import Finding, RunHistory
 
 _GAP, _MISMATCH = "token_mult_prob_error", "on_policy_mult_prob_error"
 _WIDE, _WIDE_WITH_LAG = 1.05, 2.0
@@ -20,7 +20,7 @@ _REMEDIES = {
 }
 
 
-def sampler_mismatch(case: Case) -> Iterator[Finding]:
+def sampler_mismatch(case: RunHistory) -> Iterator[Finding]:
     run = case.train.span()[-_RECENT_STEPS:]
     wide = np.flatnonzero(_disagrees(run))
     if not len(wide):
@@ -39,7 +39,7 @@ def sampler_mismatch(case: Case) -> Iterator[Finding]:
     yield Finding.at(span, "sampler_mismatch", metric, "Sampler and learner disagree", evidence, advice)
 
 
-def stale_rollouts(case: Case) -> Iterator[Finding]:
+def stale_rollouts(case: RunHistory) -> Iterator[Finding]:
     """One rare token can dominate a step's gap, so it must last. A mismatch would widen it too, and is told first."""
     run = case.train.span()[-_RECENT_STEPS:]
     gaps = run.values(_GAP)
@@ -73,7 +73,7 @@ def _disagrees(run: Span) -> NDArray[np.bool_]:
     return _mismatches(run) > bounds
 
 
-def lost_prompts(case: Case) -> Iterator[Finding]:
+def lost_prompts(case: RunHistory) -> Iterator[Finding]:
     for whole in case.trained():
         span = case.lately(whole, whole.prompts(), 16)
         lost, drawn = {outcome: span.prompts(outcome).sum() for outcome in _REMEDIES}, span.prompts().sum()
@@ -84,7 +84,7 @@ def lost_prompts(case: Case) -> Iterator[Finding]:
             yield Finding.at(span, "starved", f"prompts/{worst}", "Starved of prompts", evidence, _REMEDIES[worst])
 
 
-def truncation(case: Case) -> Iterator[Finding]:
+def truncation(case: RunHistory) -> Iterator[Finding]:
     for whole in case.played():
         span = case.lately(whole, whole.values("num_rollouts"), 32)
         share, count = span.mean("truncation_rate"), span.total("num_rollouts")
@@ -100,7 +100,7 @@ def truncation(case: Case) -> Iterator[Finding]:
         yield Finding.at(span, "truncated", "truncation_rate", "Most rollouts are truncated", evidence, advice)
 
 
-def tool_errors(case: Case) -> Iterator[Finding]:
+def tool_errors(case: RunHistory) -> Iterator[Finding]:
     for whole in case.played():
         span = case.lately(whole, whole.values("tool_calls_per_sample") * whole.values("num_rollouts"), 32)
         calls, errors = (

@@ -16,7 +16,7 @@ Values: TypeAlias = NDArray[np.float64]
 _IN_EVERY_ENVIRONMENT = "/total_reward/mean"
 
 
-class History:
+class MetricColumns:
     """The lines of one split, at 8 bytes for each value. One that is missing is NaN."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class History:
 class Span:
     """Some steps, of one environment or of the whole run. Metrics are named without `env/<name>/`."""
 
-    history: History
+    history: MetricColumns
     rows: NDArray[np.intp]
     env: str | None
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ramet.report.diagnosis.history import Span, surely_above
-from ramet.report.diagnosis.rule import Case, Finding, judges_of
+from ramet.report.diagnosis.rule import Finding, RunHistory, judges_of
 
 _FEW = 12
 
 
-def bad_judges(case: Case) -> Iterator[Finding]:
+def bad_judges(case: RunHistory) -> Iterator[Finding]:
     for span in case.played():
         for judge in judges_of(span):
             settings = (case.setting("judges") or {}).get(judge, {})
@@ -19,7 +19,7 @@ def bad_judges(case: Case) -> Iterator[Finding]:
             yield from _length_bias(case, span, judge)
 
 
-def _failures(case: Case, whole: Span, judge: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
+def _failures(case: RunHistory, whole: Span, judge: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
     span, failed, count = _lately(case, whole, judge, "num_failed", "num_comparisons", 16)
     if not count or not surely_above(failed / count, count, 0.1):
         return
@@ -33,7 +33,7 @@ def _failures(case: Case, whole: Span, judge: str, settings: Mapping[str, Any]) 
     yield Finding.at(span, "judge_failures", f"judge/{judge}/failure_rate", title, evidence, advice)
 
 
-def _position_bias(case: Case, whole: Span, judge: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
+def _position_bias(case: RunHistory, whole: Span, judge: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
     span, lead, count = _lately(case, whole, judge, "num_net_first", "num_verdicts", 100)
     if words := position_bias(judge, settings, lead, count, f"in {span.when}"):
         yield Finding.at(span, "judge_bias", f"judge/{judge}/position_bias", *words)
@@ -58,7 +58,7 @@ def position_bias(
     return f"The judge {judge!r} has a position bias", evidence, advice
 
 
-def _length_bias(case: Case, whole: Span, judge: str) -> Iterator[Finding]:
+def _length_bias(case: RunHistory, whole: Span, judge: str) -> Iterator[Finding]:
     span, lead, count = _lately(case, whole, judge, "num_net_longer", "num_rankings", 50)
     if not _leans(lead, count, 0.7):
         return
@@ -72,7 +72,7 @@ def _length_bias(case: Case, whole: Span, judge: str) -> Iterator[Finding]:
     yield Finding.at(span, "judge_bias", f"judge/{judge}/length_bias", title, evidence, advice)
 
 
-def _lately(case: Case, whole: Span, judge: str, part: str, among: str, needed: int) -> tuple[Span, float, float]:
+def _lately(case: RunHistory, whole: Span, judge: str, part: str, among: str, needed: int) -> tuple[Span, float, float]:
     span = case.lately(whole, whole.values(f"judge/{judge}/{among}"), needed)
     return span, span.total(f"judge/{judge}/{part}"), span.total(f"judge/{judge}/{among}")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from ramet.report.diagnosis.history import History, Span, Values
+from ramet.report.diagnosis.history import MetricColumns, Span, Values
 
 Severity: TypeAlias = Literal["warning", "note"]
 
@@ -30,14 +30,14 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class RunHistory:
     """A run so far."""
 
     config: Mapping[str, Any]
     patience: int = 5
     """For how many steps a state must last."""
-    train: History = field(default_factory=History)
-    validation: History = field(default_factory=History)
+    train: MetricColumns = field(default_factory=MetricColumns)
+    validation: MetricColumns = field(default_factory=MetricColumns)
 
     def add(self, line: Mapping[str, Any]) -> None:
         (self.train if line.get("split") == "train" else self.validation).add(line)
@@ -61,7 +61,7 @@ class Case:
         return span.latest(self.patience, counts, needed)
 
 
-Rule: TypeAlias = Callable[[Case], Iterable[Finding]]
+Rule: TypeAlias = Callable[[RunHistory], Iterable[Finding]]
 
 
 def judges_of(span: Span) -> list[str]:

@@ -6,13 +6,13 @@ from functools import partial
 
 from ramet.records import Outcome
 from ramet.report.diagnosis.history import Span, figure, surely_above
-from ramet.report.diagnosis.rule import Case, Finding, is_mastered
+from ramet.report.diagnosis.rule import Finding, RunHistory, is_mastered
 
 _FEW_GROUPS = 15
 _COLLAPSED_NATS = 0.05
 
 
-def no_spread(case: Case) -> Iterator[Finding]:
+def no_spread(case: RunHistory) -> Iterator[Finding]:
     for whole in case.trained():
         scored = (Outcome.TRAINED, Outcome.NO_SIGNAL, Outcome.STALE)
         span = case.lately(whole, whole.prompts(*scored), _FEW_GROUPS)
@@ -35,7 +35,7 @@ def no_spread(case: Case) -> Iterator[Finding]:
             yield found("no_spread", title="No reward spread", advice=_to_spread(case, span))
 
 
-def _to_spread(case: Case, span: Span) -> str:
+def _to_spread(case: RunHistory, span: Span) -> str:
     if case.setting("grpo.overlong_filtering") and span.mean("truncation_rate") > 0.5:
         return (
             "grpo.overlong_filtering keeps the truncated rollouts out of the loss. Switch it off, or let them finish."
@@ -49,7 +49,7 @@ def _to_spread(case: Case, span: Span) -> str:
     )
 
 
-def entropy_collapse(case: Case) -> Iterator[Finding]:
+def entropy_collapse(case: RunHistory) -> Iterator[Finding]:
     """A model that has become certain of the best answers has not collapsed."""
     run = case.train.span()
     entropies, span = run.known("approx_entropy"), run[-5:]
@@ -66,7 +66,7 @@ def entropy_collapse(case: Case) -> Iterator[Finding]:
         yield Finding.at(span, "entropy_collapse", "approx_entropy", "Entropy has collapsed", evidence, advice)
 
 
-def rare_environment(case: Case) -> Iterator[Finding]:
+def rare_environment(case: RunHistory) -> Iterator[Finding]:
     run, named = case.train.span(), [name for name in case.setting("env") or () if name not in ("nemo_gym", "vf")]
     spans = [case.train.span(name) for name in dict.fromkeys([*named, *case.train.environments])]
     if (even := (total := run.prompts().sum()) / max(1, len(spans))) < 30:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ramet.report.diagnosis.rule import Case, Finding
+from ramet.report.diagnosis.rule import Finding, RunHistory
 from ramet.report.text import duration
 
 _WAITING = "waiting for environments and judges"
 _WORTH_SAVING_S = 2.0
 
 
-def time_spent(case: Case) -> Iterator[Finding]:
+def time_spent(case: RunHistory) -> Iterator[Finding]:
     """With a lag the engine also works while the learner does. Only what a step waits for is counted."""
     run = case.train.span()
     collecting = run.total("timing/rollouts")
@@ -35,7 +35,7 @@ def time_spent(case: Case) -> Iterator[Finding]:
         yield Finding.at(run, "time", "seconds", "Where the time goes", evidence, _advice(case, largest), "note")
 
 
-def _advice(case: Case, part: str) -> str:
+def _advice(case: RunHistory, part: str) -> str:
     lag = case.setting("grpo.max_trajectory_age_steps")
     if part == _WAITING:
         overlap = f"Raise grpo.max_trajectory_age_steps from {lag or 0} to keep the model busy meanwhile"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ramet.records import Outcome
 from ramet.report.diagnosis.history import Span, Trend
-from ramet.report.diagnosis.rule import Case, Finding, Severity, is_mastered, judges_of, reward_range
+from ramet.report.diagnosis.rule import Finding, RunHistory, Severity, is_mastered, judges_of, reward_range
 
 _FEW_STEPS = 12
 _STEPS_TO_MOVE = 60
@@ -17,14 +17,14 @@ def _spans(whole: Span) -> list[Span]:
     return [span for span in (whole, whole[len(whole) // 2 :]) if len(span) >= _FEW_STEPS]
 
 
-def _has_gained(case: Case, span: Span, reward: Trend) -> bool:
+def _has_gained(case: RunHistory, span: Span, reward: Trend) -> bool:
     """A judge's rewards are relative to their group, so only its win rate can show a gain."""
     validations = case.validation.span(span.env)[-1:]
     wins = (validations.mean(f"judge/{judge}/win_rate") for judge in judges_of(span))
     return reward.score >= _POSSIBLE or any(rate > 0.6 for rate in wins)
 
 
-def shaping_gamed(case: Case) -> Iterator[Finding]:
+def shaping_gamed(case: RunHistory) -> Iterator[Finding]:
     for whole in case.trained():
         for span in _spans(whole) if whole.names("shaping/") else ():
             raw, shaped = Trend.of(span, "reward"), Trend.of(span, "shaped_reward")
@@ -45,7 +45,7 @@ def shaping_gamed(case: Case) -> Iterator[Finding]:
                 break
 
 
-def idle_growth(case: Case) -> Iterator[Finding]:
+def idle_growth(case: RunHistory) -> Iterator[Finding]:
     metric = "gen_tokens_per_sample/mean"
     for whole in case.trained():
         for span in _spans(whole):
@@ -60,7 +60,7 @@ def idle_growth(case: Case) -> Iterator[Finding]:
                 break
 
 
-def no_progress(case: Case) -> Iterator[Finding]:
+def no_progress(case: RunHistory) -> Iterator[Finding]:
     for whole in case.trained():
         if judges_of(whole) or is_mastered(whole[-case.patience :]):
             continue

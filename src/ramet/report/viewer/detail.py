@@ -8,7 +8,7 @@ import numpy as np
 from ramet.records import Score
 from ramet.redaction import masked, secrets_in_row
 from ramet.report.viewer.tail import parsed
-from ramet.report.viewer.tokens import Vocabulary
+from ramet.report.viewer.tokens import TokenTexts
 from ramet.rewards.advantages import baselines, deviations, rollout_advantages
 from ramet.rewards.settings import EstimatorSettings
 
@@ -16,7 +16,7 @@ _DIGITS = 4
 _TERM_DIGITS = 12
 
 
-def group_detail(data: bytes, group_id: str, config: Mapping[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
+def group_detail(data: bytes, group_id: str, config: Mapping[str, Any], vocabulary: TokenTexts) -> dict[str, Any]:
     lines = (parsed(text) for text in data.split(b"\n") if text)
     rollouts = [line for line in lines if isinstance(line, dict) and line.get("group_id") == group_id]
     estimator = _add_terms(rollouts, config.get("grpo") or {})
@@ -68,7 +68,7 @@ def _agrees(rollout: Mapping[str, Any], advantage: float) -> bool:
     return overridden or rollout["advantage"] is None or np.allclose(rollout["advantage"], advantage)
 
 
-def _turns(turns: list[dict[str, Any]], vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
+def _turns(turns: list[dict[str, Any]], vocabulary: TokenTexts) -> Iterator[dict[str, Any]]:
     """`dropped` counts the ids of the turn before that this one does not go on from."""
     known: list[int] = []
     for turn in turns:

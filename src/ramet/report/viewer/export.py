@@ -12,7 +12,7 @@ import msgspec
 
 from ramet.redaction import credentials_in, hiding, masked_json, secrets_in
 from ramet.report.viewer.page import page
-from ramet.report.viewer.runs import Run, Runs
+from ramet.report.viewer.runs import Runs, ViewedRun
 from ramet.report.viewer.summary import Summary
 from ramet.runtime.encoding import dumps, loads
 
@@ -47,7 +47,7 @@ def export(runs: Runs, budget: int = ROLLOUT_BYTES) -> Export:
         return Export(page(masked_json(content, loads, dumps)), held, total)
 
 
-def _answers(run: Run) -> dict[str, Any]:
+def _answers(run: ViewedRun) -> dict[str, Any]:
     return {
         "listing": run.listing(),
         "overview": run.overview(),
@@ -58,9 +58,9 @@ def _answers(run: Run) -> dict[str, Any]:
     }
 
 
-def _fair_order(runs: Runs) -> Iterator[tuple[Run, Summary]]:
+def _fair_order(runs: Runs) -> Iterator[tuple[ViewedRun, Summary]]:
     """A random group of every step, then another, so that whatever fits is a sample of the whole run."""
-    files: defaultdict[tuple[str, str], list[tuple[Run, Summary]]] = defaultdict(list)
+    files: defaultdict[tuple[str, str], list[tuple[ViewedRun, Summary]]] = defaultdict(list)
     for run in runs.named.values():
         for _, group in run.index.announced_after(0):
             files[run.name, group.file].append((run, group))

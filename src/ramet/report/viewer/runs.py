@@ -10,13 +10,13 @@ import yaml
 
 from ramet.errors import ConfigError
 from ramet.redaction import masked_config, secrets_in_config
-from ramet.report.diagnosis import Case, Finding, findings
+from ramet.report.diagnosis import Finding, RunHistory, findings
 from ramet.report.viewer.activity import Activity
 from ramet.report.viewer.detail import group_detail
 from ramet.report.viewer.index import Index
 from ramet.report.viewer.summary import Summary
 from ramet.report.viewer.tail import Records, parsed, stamp_of
-from ramet.report.viewer.tokens import Vocabulary
+from ramet.report.viewer.tokens import TokenTexts
 from ramet.runs.folder import check_format, step_of
 from ramet.runs.setups import SETUPS, Setup, read_setups, setup_at
 
@@ -26,7 +26,7 @@ _EVALUATED = "rollouts/validation_000000.jsonl"
 """The one file that grows while an evaluation goes on."""
 
 
-class Run:
+class ViewedRun:
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self.path = path
@@ -34,9 +34,9 @@ class Run:
         self.ledger = Records(path / "ledger.jsonl")
         self.index = Index(path / "rollouts")
         self._activity = Activity(path)
-        self._vocabulary = Vocabulary(path / "tokenizer.json")
+        self._vocabulary = TokenTexts(path / "tokenizer.json")
         self._setups: tuple[object, list[Setup]] = (None, [])
-        self._case, self._diagnosed, self._num_diagnosed = Case({}), self.metrics.lines, 0
+        self._case, self._diagnosed, self._num_diagnosed = RunHistory({}), self.metrics.lines, 0
 
     @property
     def config(self) -> dict[str, Any]:
@@ -85,7 +85,7 @@ class Run:
         """The case takes only the new lines, unless the metrics were cut back or the config has changed."""
         config, lines = self.config, self.metrics.lines
         if self._case.config is not config or self._diagnosed is not lines:
-            self._case, self._diagnosed, self._num_diagnosed = Case(config), lines, 0
+            self._case, self._diagnosed, self._num_diagnosed = RunHistory(config), lines, 0
         for line in lines[self._num_diagnosed :]:
             self._case.add(line)
         self._num_diagnosed = len(lines)
@@ -101,7 +101,7 @@ class Runs:
     """A run that appears later in a folder of runs joins them, and a deleted one leaves. A name never changes."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
-        self.named: dict[str, Run] = {}
+        self.named: dict[str, ViewedRun] = {}
         self._roots = [path.resolve() for path in paths]
         for given, root in zip(paths, self._roots, strict=True):
             if not root.is_dir():
@@ -113,12 +113,12 @@ class Runs:
             if run.path in self._roots:
                 run.check()
 
-    def discover(self) -> list[Run]:
+    def discover(self) -> list[ViewedRun]:
         known = [run.path for run in self.named.values()]
         paths = dict.fromkeys([*known, *(path for root in self._roots for path in self._folders(root, _DEPTH))])
         for path in list(paths)[len(known) :]:
             name = _shortest_name(path, [other for other in paths if other != path])
-            self.named[name] = Run(name, path)
+            self.named[name] = ViewedRun(name, path)
         return [run for run in self.named.values() if run.path.is_dir()]
 
     def _folders(self, path: Path, depth: int) -> Iterator[Path]:

@@ -13,9 +13,9 @@ from aiohttp import web
 
 from ramet.errors import ConfigError, describe
 from ramet.report.viewer.page import page
-from ramet.report.viewer.runs import Run, Runs
+from ramet.report.viewer.runs import Runs, ViewedRun
 from ramet.report.viewer.search import search
-from ramet.runtime.http.server import LOOPBACK, Handler, Refusal, reply
+from ramet.runtime.http.server import LOOPBACK, Handler, HttpError, reply
 
 logger = logging.getLogger(__name__)
 
@@ -64,15 +64,15 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         _admit(request)
         response = await handler(request)
-    except Refusal as refusal:
+    except HttpError as refusal:
         response = refusal.response()
     except web.HTTPException as error:
-        response = Refusal(error.status, error.reason).response()
+        response = HttpError(error.status, error.reason).response()
     except ConfigError as error:
-        response = Refusal(422, str(error)).response()
+        response = HttpError(422, str(error)).response()
     except Exception as error:
         logger.warning("%s raised %s.", request.path, describe(error), exc_info=error)
-        response = Refusal(500, describe(error)).response()
+        response = HttpError(500, describe(error)).response()
     response.headers.update(_HEADERS)
     return response
 
@@ -80,18 +80,18 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 def _admit(request: web.Request) -> None:
     # A foreign page can point its own name at loopback, but the browser then sends that name.
     if not _OWN_HOST.fullmatch(request.headers.get("Host", "")):
-        raise Refusal(403, "the viewer answers only to 127.0.0.1 and localhost")
+        raise HttpError(403, "the viewer answers only to 127.0.0.1 and localhost")
     # Never from a cookie, which a browser would also send to other users' ports on this machine.
     given = request.query.get("token") or request.headers.get("Authorization", "").removeprefix("Bearer ")
     if not hmac.compare_digest(given.encode(errors="replace"), request.app[_TOKEN].encode()):
-        raise Refusal(401, "open the URL that `ramet view` printed, which has a new token at every start")
+        raise HttpError(401, "open the URL that `ramet view` printed, which has a new token at every start")
 
 
 def _answer(runs: Runs, topic: str, query: Mapping[str, str]) -> Any:
     if topic == "runs":
         return [run.listing() for run in runs.discover()]
     if (run := runs.named.get(query.get("run", ""))) is None:
-        raise Refusal(404, f"there is no run {query.get('run')!r}")
+        raise HttpError(404, f"there is no run {query.get('run')!r}")
     match topic:
         case "overview":
             return run.overview()
@@ -104,12 +104,12 @@ def _answer(runs: Runs, topic: str, query: Mapping[str, str]) -> Any:
             return search(run.index, query.get("phrase", ""), _number(query, "after"))
         case "group":
             return _group(run, query.get("file", ""), query.get("id", ""))
-    raise Refusal(404, f"there is no topic {topic!r}")
+    raise HttpError(404, f"there is no topic {topic!r}")
 
 
-def _group(run: Run, file: str, group_id: str) -> dict[str, Any]:
+def _group(run: ViewedRun, file: str, group_id: str) -> dict[str, Any]:
     if (group := run.index.find(file, group_id)) is None or not (detail := run.detail(group))["rollouts"]:
-        raise Refusal(
+        raise HttpError(
             404,
             f"The run has no rollouts of {group_id} in {file}. The oldest are deleted beyond max_saved_rollouts_gib, "
             "a resumed run deletes those after its checkpoint, and a prompt that was never run has none.",
@@ -119,5 +119,5 @@ def _group(run: Run, file: str, group_id: str) -> dict[str, Any]:
 
 def _number(query: Mapping[str, str], name: str) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", text := query.get(name, "0")):
-        raise Refusal(400, f"{name} should be a whole number, not {text!r}")
+        raise HttpError(400, f"{name} should be a whole number, not {text!r}")
     return int(text)

@@ -9,7 +9,7 @@ from tokenizers.decoders import DecodeStream
 from ramet.report.viewer.tail import Stamp, stamp_of
 
 
-class Vocabulary:
+class TokenTexts:
     """`problem` says why there is no text, if there is none."""
 
     def __init__(self, path: Path) -> None:

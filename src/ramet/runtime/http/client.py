@@ -29,7 +29,7 @@ class Unreachable(Outage):
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class HttpResponse:
     where: str
     status: int
     body: bytes
@@ -97,12 +97,12 @@ class Client:
         self._slots = asyncio.Semaphore(within_file_limit(connections) if connections else sys.maxsize)
         self._session: aiohttp.ClientSession | None = None
 
-    async def get(self, path: str) -> Answer:
+    async def get(self, path: str) -> HttpResponse:
         return await self._send("GET", path, None, {})
 
     async def post(
         self, path: str, body: Any, *, cookies: Mapping[str, str] | None = None, attempts: int = 1
-    ) -> Answer:
+    ) -> HttpResponse:
         """Only a call without effects should be given more than one attempt."""
         data = dumps(body)
         for attempt in range(1, attempts):
@@ -115,7 +115,7 @@ class Client:
             await asyncio.sleep(_BACKOFF_S * 4 ** (attempt - 1))
         return await self._send("POST", path, data, cookies or {})
 
-    async def watched_post(self, path: str, body: Any, on_data: Callable[[bytes], None]) -> Answer:
+    async def watched_post(self, path: str, body: Any, on_data: Callable[[bytes], None]) -> HttpResponse:
         """The reply is shown to `on_data` as it comes. The caller bounds the call, so `timeout_s` does not."""
         return await self._send("POST", path, dumps(body), {}, on_data)
 
@@ -138,7 +138,7 @@ class Client:
         data: bytes | None,
         cookies: Mapping[str, str],
         on_data: Callable[[bytes], None] | None = None,
-    ) -> Answer:
+    ) -> HttpResponse:
         where = f"{self.name} ({method} {path})"
         headers = {"Cookie": "; ".join(f"{key}={value}" for key, value in cookies.items())} if cookies else None
         try:
@@ -160,7 +160,7 @@ class Client:
         if self._token and response.status >= 300:
             body = body.replace(self._token.encode(), MASK.encode())
         pairs = (line.partition(";")[0].partition("=") for line in response.headers.getall("Set-Cookie", ()))
-        return Answer(where, response.status, body, {key.strip(): value for key, _, value in pairs})
+        return HttpResponse(where, response.status, body, {key.strip(): value for key, _, value in pairs})
 
     async def _wait_out_pause(self) -> None:
         if throttle.is_paused(self._server):

@@ -9,7 +9,7 @@ from yarl import URL
 
 from ramet.errors import describe
 from ramet.runtime.http.client import open_session
-from ramet.runtime.http.server import Refusal
+from ramet.runtime.http.server import HttpError
 
 
 class Relay:
@@ -48,7 +48,7 @@ class Relay:
             ) as answer:
                 yield answer
         except (aiohttp.ClientError, OSError) as error:
-            raise Refusal(502, f"the server behind the relay did not answer: {describe(error)}") from error
+            raise HttpError(502, f"the server behind the relay did not answer: {describe(error)}") from error
 
 
 def _kept(answer: aiohttp.ClientResponse) -> list[tuple[str, str]]:

@@ -29,7 +29,7 @@ _BODY_TIMEOUT_S = 60
 Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """Ends a request with an error in OpenAI's form."""
 
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
@@ -52,9 +52,9 @@ async def body_of(request: web.Request) -> dict[str, Any]:
         async with asyncio.timeout(_BODY_TIMEOUT_S):
             data = await request.read()
     except web.HTTPRequestEntityTooLarge as error:
-        raise Refusal(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB") from error
+        raise HttpError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB") from error
     except TimeoutError as error:
-        raise Refusal(408, f"the body did not arrive within {_BODY_TIMEOUT_S} s") from error
+        raise HttpError(408, f"the body did not arrive within {_BODY_TIMEOUT_S} s") from error
     if not isinstance(body := loads(data or b"{}"), dict):
         raise BadInput("the body should be a JSON object")
     return body
@@ -125,28 +125,28 @@ def _admit(request: web.Request, token: str | None) -> None:
     if token is None:
         # A web page can post to loopback too, but a browser then says where the page is from.
         if "Origin" in request.headers:
-            raise Refusal(403, "requests from web pages are refused")
+            raise HttpError(403, "requests from web pages are refused")
     elif request.path not in HEALTH_PATHS:
         given = request.headers.get("Authorization", "").removeprefix("Bearer ")
         if not hmac.compare_digest(given.encode(errors="replace"), token.encode(errors="replace")):
-            raise Refusal(
+            raise HttpError(
                 401, f"this server needs the header `Authorization: Bearer` with its token ({TOKEN_VARIABLE})"
             )
 
 
-def _refusal(error: Exception, request: web.Request) -> Refusal:
+def _refusal(error: Exception, request: web.Request) -> HttpError:
     match error:
-        case Refusal():
+        case HttpError():
             return error
         case web.HTTPException():
-            return Refusal(error.status, f"{error.reason}: {request.method} {request.path}")
+            return HttpError(error.status, f"{error.reason}: {request.method} {request.path}")
         case OutOfContext():
-            return Refusal(400, f"beyond the maximum context length: {error}", "context_length_exceeded")
+            return HttpError(400, f"beyond the maximum context length: {error}", "context_length_exceeded")
         case EpisodeOver():
-            return Refusal(400, str(error), "max_turns_exceeded")
+            return HttpError(400, str(error), "max_turns_exceeded")
         case BadInput():
-            return Refusal(400, str(error))
+            return HttpError(400, str(error))
         case NotScored() | RametError():
-            return Refusal(502, str(error))
+            return HttpError(502, str(error))
     logger.warning("%s %s raised %s.", request.method, request.path, describe(error), exc_info=error)
-    return Refusal(500, describe(error))
+    return HttpError(500, describe(error))

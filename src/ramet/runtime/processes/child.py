@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 Write: TypeAlias = Callable[[list[str]], None]
 
-_KEEPER = Path(__file__).with_name("reaper.py")
+_REAPER = Path(__file__).with_name("reaper.py")
 _LONGEST_LINE = 1 << 16
 _QUIET_VARIABLES = {
     "PYTHONUNBUFFERED": "1",
@@ -83,16 +83,16 @@ class Process:
     """Gives the exit code, once every descendant has ended and all output has been read."""
 
 
-def under_keeper(command: Command) -> list[str | Path]:
+def under_reaper(command: Command) -> list[str | Path]:
     """The arguments that run the command for as long as their standard input stays open."""
-    return [sys.executable, "-I", "-S", _KEEPER, str(command.grace_s), *command.arguments]
+    return [sys.executable, "-I", "-S", _REAPER, str(command.grace_s), *command.arguments]
 
 
 @asynccontextmanager
 async def running(command: Command, write: Write) -> AsyncIterator[Process]:
     """The command runs in a process group of its own. It and all that it started end with the block."""
-    keeper = await asyncio.create_subprocess_exec(
-        *under_keeper(command),
+    reaper = await asyncio.create_subprocess_exec(
+        *under_reaper(command),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
@@ -100,12 +100,12 @@ async def running(command: Command, write: Write) -> AsyncIterator[Process]:
         cwd=command.folder,
         start_new_session=True,
     )
-    assert keeper.stdin is not None
-    exited = asyncio.create_task(_follow(keeper, write))
+    assert reaper.stdin is not None
+    exited = asyncio.create_task(_follow(reaper, write))
     try:
-        yield Process(keeper.pid, exited)
+        yield Process(reaper.pid, exited)
     finally:
-        keeper.stdin.close()
+        reaper.stdin.close()
         await asyncio.wait([exited], timeout=command.grace_s + 10)
         exited.cancel()
 
@@ -115,10 +115,10 @@ async def run(command: Command, write: Write) -> int:
         return await asyncio.shield(process.exited)
 
 
-async def _follow(keeper: asyncio.subprocess.Process, write: Write) -> int:
-    assert keeper.stdout is not None
+async def _follow(reaper: asyncio.subprocess.Process, write: Write) -> int:
+    assert reaper.stdout is not None
     unfinished = b""
-    while chunk := await keeper.stdout.read(_LONGEST_LINE):
+    while chunk := await reaper.stdout.read(_LONGEST_LINE):
         *lines, unfinished = (unfinished + chunk).split(b"\n")
         if len(unfinished) > _LONGEST_LINE:
             lines, unfinished = [*lines, unfinished], b""
@@ -127,4 +127,4 @@ async def _follow(keeper: asyncio.subprocess.Process, write: Write) -> int:
             write([line.decode(errors="replace").rstrip() for line in lines])
     if unfinished:
         write([unfinished.decode(errors="replace")])
-    return await keeper.wait()
+    return await reaper.wait()

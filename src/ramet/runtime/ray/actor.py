@@ -11,7 +11,7 @@ from ramet.runtime.placement import command_for
 from ramet.runtime.processes.child import Output, run
 
 
-class Runner:
+class CommandActor:
     def __init__(self) -> None:
         self._running: list[asyncio.Task[int]] = []
 

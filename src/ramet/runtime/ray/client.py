@@ -16,7 +16,7 @@ from ramet.runtime.coroutines import within
 from ramet.runtime.http.server import body_of, reply
 from ramet.runtime.placement import GRACE_S, RayRequest, Slot
 from ramet.runtime.processes.jobs import given_job
-from ramet.runtime.ray.actor import Runner
+from ramet.runtime.ray.actor import CommandActor
 from ramet.runtime.ray.job import init_options, serve_job
 
 _NODE_ID_LABEL = "ray.io/node-id"
@@ -60,7 +60,7 @@ class _Job:
         where = PlacementGroupSchedulingStrategy(self._group, self._bundles[list(self._slots).index(name)])
         options = {"num_cpus": slot.cpus, "num_gpus": slot.gpus, "scheduling_strategy": where}
         await self._stop(name)
-        actor = self._actors[name] = ray.remote(Runner).options(**options).remote()
+        actor = self._actors[name] = ray.remote(CommandActor).options(**options).remote()
         try:
             # After a node has died, Ray moves its bundle to another that has room, and the actor waits for that.
             await within(max(self._request.timeout_s, 60), actor.ping.remote())

@@ -21,7 +21,7 @@ from ramet.runtime.gpus import share_out
 from ramet.runtime.http.server import LOOPBACK
 from ramet.runtime.processes.child import Command, Output
 from ramet.runtime.servers.ports import PortRange
-from ramet.runtime.servers.supervisor import Entry, Lives, Ports, PortTaken
+from ramet.runtime.servers.supervisor import Ports, PortTaken, ServerSpec, ServerSupervisor
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class Launcher:
     """A server that has died stays down until this returns."""
 
     @asynccontextmanager
-    async def running(self, entries: Sequence[Entry]) -> AsyncIterator[dict[str, Server]]:
+    async def running(self, entries: Sequence[ServerSpec]) -> AsyncIterator[dict[str, Server]]:
         """Raises the first failure, which names its entry, once all that was started has ended."""
         for attempt in range(1, _ATTEMPTS + 1):
             async with AsyncExitStack() as stack:
@@ -109,7 +109,7 @@ class Launcher:
                 yield servers
                 return
 
-    async def _start(self, entries: Sequence[Entry], stack: AsyncExitStack) -> dict[str, Server]:
+    async def _start(self, entries: Sequence[ServerSpec], stack: AsyncExitStack) -> dict[str, Server]:
         ports = stack.enter_context(self.ports.reserving({entry.name: entry.port for entry in entries}))
         loop = asyncio.get_running_loop()
         ready: list[asyncio.Future[Server]] = [loop.create_future() for _ in entries]
@@ -121,28 +121,30 @@ class Launcher:
         stack.push_async_callback(cancel, [*tasks, *ready])
         return {server.name: server for server in await asyncio.gather(*ready)}
 
-    async def _live(self, entry: Entry, ready: "asyncio.Future[Server]", ports: Ports, gpus: dict[str, str]) -> None:
+    async def _live(
+        self, entry: ServerSpec, ready: "asyncio.Future[Server]", ports: Ports, gpus: dict[str, str]
+    ) -> None:
         """One server's whole life. It ends by being cancelled."""
         path = log_file(self.log_dir, entry.name)
         output = self.output(entry.name) if self.output else Output(entry.name, path)
         url = f"http://{LOOPBACK}:{ports[entry.name]}"
         try:
             python = entry.python
-            if isinstance(python, venvs.Needs):
+            if isinstance(python, venvs.Requirements):
                 python = await venvs.interpreter_for(python, self.venv_dir, output)
             command = entry.command(python, ports)
             command = replace(command, variables={**gpus, **command.variables, **_path(python, command)})
-            async with aclosing(Lives(entry, command, url, output, self.startup_timeout_s)) as lives:
-                process = await lives.start()
+            async with aclosing(ServerSupervisor(entry, command, url, output, self.startup_timeout_s)) as supervisor:
+                process = await supervisor.start()
                 ready.set_result(Server(entry.name, url, process.pid))
                 while True:
-                    death = await lives.death_of(process)
+                    death = await supervisor.death_of(process)
                     logger.warning("The server %s is being restarted: it %s", entry.name, death)
                     with self.fleet.restarting(entry.name):
                         if self.before_restart:
-                            await lives.aclose()
+                            await supervisor.aclose()
                             await self.before_restart()
-                        process = await lives.restart(death)
+                        process = await supervisor.restart(death)
                     self.fleet.on_restart(Server(entry.name, url, process.pid))
         except Exception as error:
             if not ready.done():

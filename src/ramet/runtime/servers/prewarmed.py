@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from ramet.runtime.processes.child import Command, Process, Write, running
 
 
-class Standby:
+class PrewarmedProcess:
     """`wake` tells the waiting process what it lacks of the command that the launcher would have run."""
 
     def __init__(self, wake: Callable[[Command], None]) -> None:

@@ -24,7 +24,7 @@ _PROBES = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class ServerSpec:
     """`command` is given its interpreter and every entry's port.
 
     With `patience_s`, a server that answers nothing for so long counts as dead.
@@ -32,7 +32,7 @@ class Entry:
 
     name: str
     command: Callable[[Path, Ports], Command]
-    python: Path | venvs.Needs = Path(sys.executable)
+    python: Path | venvs.Requirements = Path(sys.executable)
     port: int | None = None
     patience_s: float | None = None
     gpus: int = 0
@@ -43,10 +43,10 @@ class PortTaken(RunError):
     """Another program has taken a port that was chosen for a server."""
 
 
-class Lives:
+class ServerSupervisor:
     """An entry's processes, one after another. All have one URL, so that nobody has to learn a new address."""
 
-    def __init__(self, entry: Entry, command: Command, url: str, output: Output, startup_timeout_s: float) -> None:
+    def __init__(self, entry: ServerSpec, command: Command, url: str, output: Output, startup_timeout_s: float) -> None:
         self._entry = entry
         self._command = command
         self._url = url

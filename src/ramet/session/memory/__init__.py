@@ -6,7 +6,7 @@ import torch
 
 from ramet.errors import ConfigError
 from ramet.learner.fitting import footprint_on_gpu
-from ramet.learner.sharded.job import Job
+from ramet.learner.sharded.job import LearnerJob
 from ramet.model.devices import GIB
 from ramet.model.footprint import Footprint
 from ramet.model.loading import load_context_length, load_skeleton
@@ -26,7 +26,7 @@ _USUAL_ROLLOUT = 4096
 def plan_training(inputs: Inputs, weights: str, stated_gib: float | None = None) -> MemoryPlan:
     """On this machine's GPUs, or on ones of a stated size. Raises `ConfigError` for a model that cannot fit."""
     config, policy = inputs.config, inputs.config.policy
-    job = Job(policy, policy, config.loss, policy.generation.training, None, 1, Path())
+    job = LearnerJob(policy, policy, config.loss, policy.generation.training, None, 1, Path())
     ranks_on_ray = policy.dtensor_v2_cfg.enabled and bool(config.cluster.ray_address)
     demand = Demand(job, policy.generation, _lengths(inputs, weights), config.shares_weights, ranks_on_ray)
     gpus = _beside_judges(inputs, Gpus.here() if stated_gib is None else Gpus.of_size(stated_gib))

@@ -14,7 +14,7 @@ from ramet.engines.settings import GenerationSettings
 from ramet.errors import ConfigError
 from ramet.learner.fitting import fit, footprint_on_gpu
 from ramet.learner.memory import Activations, state_of
-from ramet.learner.sharded.job import Job
+from ramet.learner.sharded.job import LearnerJob
 from ramet.model.devices import GIB, free_bytes, less_margin
 from ramet.model.footprint import Footprint
 
@@ -78,7 +78,7 @@ class Lengths:
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    job: Job
+    job: LearnerJob
     generation: GenerationSettings
     lengths: Lengths
     shares_weights: bool
@@ -145,7 +145,7 @@ def divide(demand: Demand, module: Any, gpus: Gpus) -> MemoryPlan:
     return plan
 
 
-def _plan_learner(plan: MemoryPlan, job: Job, module: Any, memory: int) -> None:
+def _plan_learner(plan: MemoryPlan, job: LearnerJob, module: Any, memory: int) -> None:
     state, activations = fit(job, module, memory)
     tokens, layers = activations.micro_batch_tokens, activations.model.layers
     plan.activations = activations

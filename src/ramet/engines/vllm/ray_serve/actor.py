@@ -7,7 +7,7 @@ import ray
 from ray import serve
 from ray.serve._private import replica
 
-from ramet.engines.vllm.ray_serve.replica_agent import Orphaned, Tenant
+from ramet.engines.vllm.ray_serve.replica_agent import Orphaned, ReplicaAgent
 from ramet.runtime.coroutines import cancel
 
 
@@ -16,11 +16,11 @@ class VllmReplica:
         address = ray.util.get_node_ip_address()
         _confine_grpc(address)
         self._application = serve.get_replica_context().app_name
-        self._life = asyncio.create_task(self._live(Tenant(run_url, token, node, address)))
+        self._life = asyncio.create_task(self._live(ReplicaAgent(run_url, token, node, address)))
 
-    async def _live(self, tenant: Tenant) -> None:
+    async def _live(self, agent: ReplicaAgent) -> None:
         try:
-            await tenant.live()
+            await agent.live()
         except Orphaned:
             await asyncio.to_thread(serve.delete, self._application, False)
 

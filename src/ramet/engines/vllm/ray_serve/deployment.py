@@ -22,7 +22,7 @@ from ramet.engines.vllm.command import VllmServer
 from ramet.errors import ConfigError, NotScored, RunError
 from ramet.runtime.coroutines import within
 from ramet.runtime.http.client import Client
-from ramet.runtime.http.server import Refusal, body_of, reply, serving
+from ramet.runtime.http.server import HttpError, body_of, reply, serving
 from ramet.runtime.processes.child import Output
 from ramet.runtime.ray.job import NotPlaced, ray_job
 from ramet.runtime.ray.settings import ClusterSettings
@@ -36,7 +36,7 @@ _SILENCE_S, _CALL_S, _BUILD_S = 3, 180, 3600
 
 
 @dataclass(slots=True)
-class Seat:
+class ReplicaSlot:
     """One of the run's servers, whichever replica holds it. `node` may also be Ray's id of one."""
 
     server: VllmServer
@@ -51,7 +51,7 @@ class Seat:
 
 @dataclass(slots=True)
 class _Seating:
-    seats: Sequence[Seat]
+    slots: Sequence[ReplicaSlot]
     cluster: ClusterSettings
     startup_timeout_s: float
     gpus_free: asyncio.Event | None
@@ -60,44 +60,44 @@ class _Seating:
     async def claim(self, request: web.Request) -> web.Response:
         """Serve starts a further replica only if it has given one up, which is then the one that has gone silent."""
         body = await body_of(request)
-        mine = [seat for seat in self.seats if seat.node == body["node"]]
-        seat = min(mine, key=lambda seat: (seat.holder != body["id"], seat.holder is not None, seat.heard))
-        is_held = seat.holder not in (None, body["id"]) and time.monotonic() - seat.heard < _SILENCE_S
+        mine = [slot for slot in self.slots if slot.node == body["node"]]
+        slot = min(mine, key=lambda slot: (slot.holder != body["id"], slot.holder is not None, slot.heard))
+        is_held = slot.holder not in (None, body["id"]) and time.monotonic() - slot.heard < _SILENCE_S
         if is_held or not self._may_start():
             return reply(None)
-        seat.holder, seat.heard = body["id"], time.monotonic()
-        seat.output.write([f"Ray Serve has placed it on {body['address']}."])
+        slot.holder, slot.heard = body["id"], time.monotonic()
+        slot.output.write([f"Ray Serve has placed it on {body['address']}."])
         # The run's own cluster has a temporary home folder, which holds neither venvs nor models.
         own = {"HOME": str(Path.home())}
-        job = {"name": seat.output.name, "server": asdict(seat.server), "startup_timeout_s": self.startup_timeout_s}
+        job = {"name": slot.output.name, "server": asdict(slot.server), "startup_timeout_s": self.startup_timeout_s}
         return reply(job | {"variables": {} if self.cluster.ray_address else own})
 
     async def report(self, request: web.Request) -> web.Response:
         body = await body_of(request)
-        if (seat := next((seat for seat in self.seats if seat.holder == body["id"]), None)) is None:
-            raise Refusal(410, "another replica has taken this one's seat")
-        seat.heard = time.monotonic()
-        seat.output.write(body["lines"])
+        if (slot := next((slot for slot in self.slots if slot.holder == body["id"]), None)) is None:
+            raise HttpError(410, "another replica has taken this one's seat")
+        slot.heard = time.monotonic()
+        slot.output.write(body["lines"])
         if body["failure"]:
-            seat.holder, message = None, seat.output.masked(body["failure"])
+            slot.holder, message = None, slot.output.masked(body["failure"])
             self.failure = (ConfigError if body["is_config_error"] else RunError)(message)
-            if seat.url:
-                logger.warning("Ray Serve is to replace %s: %s", seat.output.name, message)
-        elif body["url"] not in (None, seat.url):
-            if seat.url:
-                logger.warning("The server %s had died, and has been replaced.", seat.output.name)
-                seat.moves += 1
-            seat.url = body["url"]
-            seat.on_move(seat.url)
+            if slot.url:
+                logger.warning("Ray Serve is to replace %s: %s", slot.output.name, message)
+        elif body["url"] not in (None, slot.url):
+            if slot.url:
+                logger.warning("The server %s had died, and has been replaced.", slot.output.name)
+                slot.moves += 1
+            slot.url = body["url"]
+            slot.on_move(slot.url)
         return reply({"may_start": self._may_start()})
 
     async def wait_until_up(self, ray: Client) -> None:
         started, placed = time.monotonic(), None
-        limit = self.startup_timeout_s + (30 if all(seat.server.venv for seat in self.seats) else _BUILD_S)
-        while missing := [seat for seat in self.seats if not seat.url]:
+        limit = self.startup_timeout_s + (30 if all(slot.server.venv for slot in self.slots) else _BUILD_S)
+        while missing := [slot for slot in self.slots if not slot.url]:
             if self.failure:
                 raise self.failure
-            if placed is None and all(seat.holder for seat in self.seats):
+            if placed is None and all(slot.holder for slot in self.slots):
                 placed = time.monotonic()
             if placed is None:
                 await self._check_placement(ray, time.monotonic() - started)
@@ -118,7 +118,7 @@ class _Seating:
 
 @asynccontextmanager
 async def deployed(
-    seats: Sequence[Seat],
+    slots: Sequence[ReplicaSlot],
     cluster: ClusterSettings,
     output: Output,
     *,
@@ -129,9 +129,9 @@ async def deployed(
     """Every seat has a URL during the block. Gives the token for them. No server starts unless `gpus_free` is set."""
     if find_spec("ray") is None or find_spec("grpc") is None:
         raise ConfigError("policy.generation.vllm_cfg.ray_serve: needs Ramet's 'ray' extra, which brings Ray Serve")
-    token, seating = secrets.token_hex(16), _Seating(seats, cluster, startup_timeout_s, gpus_free)
-    address, gpus = cluster.ray_address, gpus_each * len(seats)
-    job = {"address": address, "gpus": gpus_each, "nodes": Counter(seat.node for seat in seats)}
+    token, seating = secrets.token_hex(16), _Seating(slots, cluster, startup_timeout_s, gpus_free)
+    address, gpus = cluster.ray_address, gpus_each * len(slots)
+    job = {"address": address, "gpus": gpus_each, "nodes": Counter(slot.node for slot in slots)}
     async with ray_job(
         "ramet.engines.vllm.ray_serve.client", job, address, cluster.placement_timeout_s, output, gpus
     ) as ray:

@@ -17,7 +17,7 @@ from ramet.errors import ConfigError, NotScored, RametError
 from ramet.runtime.coroutines import cancel
 from ramet.runtime.http.client import Client, Unreachable
 from ramet.runtime.http.relay import Relay
-from ramet.runtime.http.server import Refusal, serving
+from ramet.runtime.http.server import HttpError, serving
 from ramet.runtime.processes.child import Output
 from ramet.runtime.servers.launcher import Fleet, Launcher
 
@@ -28,7 +28,7 @@ class Orphaned(Exception):
     """The run has gone."""
 
 
-class Tenant:
+class ReplicaAgent:
     """`node` is which seats it may take, and `address` where its relay listens, behind the token."""
 
     def __init__(self, run_url: str, token: str, node: str, address: str) -> None:
@@ -84,7 +84,7 @@ class Tenant:
             async def pass_on(request: web.Request) -> web.StreamResponse:
                 _, life, path = request.raw_path.split("/", 2)
                 if life != str(self._fleet.deaths):
-                    raise Refusal(503, "this server has died")
+                    raise HttpError(503, "this server has died")
                 return await relay.stream(request, f"{servers[entry.name].url}/{path}")
 
             routes = [web.route("*", r"/{life:\d+}/{path:.*}", pass_on)]

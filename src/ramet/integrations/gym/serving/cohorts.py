@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 from ramet.chat.groups import GROUP_ID, GROUP_SIZE, ROLLOUT_INDEX, group_key
 from ramet.errors import Outage
 from ramet.runtime.coroutines import cancel, within
-from ramet.runtime.http.server import Refusal
+from ramet.runtime.http.server import HttpError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -56,11 +56,11 @@ class Cohorts(Generic[T, R]):
         try:
             size, index = request.get(GROUP_SIZE, self._size), request.get(ROLLOUT_INDEX)
             if type(size) is not int or size < 1 or not (index is None or (type(index) is int and 0 <= index < size)):
-                raise Refusal(422, f"{ROLLOUT_INDEX} should be a whole number below the size of a group, {size}")
+                raise HttpError(422, f"{ROLLOUT_INDEX} should be a whole number below the size of a group, {size}")
             name = content if index is None else index
             cohort = self._find(request, name, content, size)
             if cohort.contents.setdefault(name, content) != content:
-                raise Refusal(409, f"this group already has another rollout with the index {index}")
+                raise HttpError(409, f"this group already has another rollout with the index {index}")
             if taken := name not in cohort.members and not cohort.full.is_set():
                 cohort.members[name] = member
                 if len(cohort.members) == cohort.size:

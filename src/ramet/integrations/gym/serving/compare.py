@@ -9,7 +9,7 @@ from ramet.errors import BadInput
 from ramet.integrations.gym.rollouts import gym_replies
 from ramet.judges.attached import Judge
 from ramet.judges.base import Response
-from ramet.runtime.http.server import Refusal, body_of, reply
+from ramet.runtime.http.server import HttpError, body_of, reply
 
 _MOST_RESPONSES = 1024
 
@@ -28,7 +28,7 @@ async def compare(judge: Judge, request: web.Request) -> web.Response:
             conversation, responses, body.get("principle"), str(reference) if reference else None
         )
         if all(reward is None for reward in found.rewards):
-            raise Refusal(503, f"the judge {judge.name} scored no response: {found.error or 'it has no verdict'}")
+            raise HttpError(503, f"the judge {judge.name} scored no response: {found.error or 'it has no verdict'}")
         result["rewards"] = found.rewards
         if len(responses) > 1:
             result |= {"comparison_results": found.verdicts, "metrics": found.metrics, "error": found.error}

@@ -25,11 +25,11 @@ from ramet.integrations.gym.rollouts import aggregate, gym_replies, verdict
 from ramet.integrations.gym.serving.cohorts import Cohorts
 from ramet.integrations.gym.serving.compare import compare
 from ramet.records import Completion, Sampling, Score, Task
-from ramet.rollout.episode import Group, RecordedEpisode
+from ramet.rollout.episode import EpisodeGroup, RecordedEpisode
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.replay import Replay
 from ramet.runtime.encoding import dumps
-from ramet.runtime.http.server import Refusal, body_of, reply, serving
+from ramet.runtime.http.server import HttpError, body_of, reply, serving
 from ramet.runtime.seeds import seed_of
 
 MAX_SESSIONS = 65_536
@@ -37,7 +37,7 @@ MAX_SESSIONS = 65_536
 
 @dataclass(slots=True)
 class _Session:
-    group: Group
+    group: EpisodeGroup
     episode: RecordedEpisode
     expiry: asyncio.TimerHandle | None = None
 
@@ -47,7 +47,7 @@ def task_of(manager: RolloutManager, name: str, row: dict[str, Any], group_id: s
     try:
         manager.routes[name].environment.check_row(row)
     except Exception as error:
-        raise Refusal(422, complaint(error)) from error
+        raise HttpError(422, complaint(error)) from error
     return Task(group_id, name, prompt, row)
 
 
@@ -105,7 +105,7 @@ class ResourcesServer:
         if not self._environment._runs_tools:
             return reply({"ramet_groups": self._route.scores_groups})
         if len(self._sessions) >= MAX_SESSIONS:
-            raise Refusal(503, f"{MAX_SESSIONS} sessions are open already")
+            raise HttpError(503, f"{MAX_SESSIONS} sessions are open already")
         # Always a new id: a client with one cookie jar for many episodes must not make them share their state.
         key = request["session"] = secrets.token_hex(16)
         group, (episode,) = self._manager.begin(task, [Replay(())], Sampling())
@@ -122,8 +122,8 @@ class ResourcesServer:
         name, key = request.match_info["tool"], self._id(request)
         if (session := self._sessions.get(key)) is None:
             if not self._environment._runs_tools:
-                raise Refusal(404, f"there is no tool {name!r:.60}")
-            raise Refusal(408, "this session was never seeded, or has ended")
+                raise HttpError(404, f"there is no tool {name!r:.60}")
+            raise HttpError(408, "this session was never seeded, or has ended")
         self._keep(key, session)
         declared = [tool["function"]["name"] for tool in session.episode.tools]
         try:

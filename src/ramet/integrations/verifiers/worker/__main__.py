@@ -21,7 +21,7 @@ from aiohttp import web
 
 from ramet.errors import ConfigError, describe
 from ramet.integrations.verifiers.worker import files
-from ramet.integrations.verifiers.worker.base import Adapter, Group, Job, Rollout, failed
+from ramet.integrations.verifiers.worker.base import Adapter, Rollout, WorkerGroup, WorkerJob, failed
 from ramet.integrations.verifiers.worker.loading import load
 from ramet.runtime.processes.jobs import run_job
 
@@ -33,7 +33,9 @@ def main(given: dict[str, Any]) -> None:
     # The library is told this address as it loads, which may be before the launcher has chosen a port.
     with socket.socket() as own:
         own.bind((_LOOPBACK, 0))
-        job = Job(given["name"], given["tokenizer"], given["settings"], f"http://{_LOOPBACK}:{own.getsockname()[1]}")
+        job = WorkerJob(
+            given["name"], given["tokenizer"], given["settings"], f"http://{_LOOPBACK}:{own.getsockname()[1]}"
+        )
         _seed(0)
         if "folder" in given:
             adapter = _described(job, folder := Path(given["folder"]))
@@ -44,7 +46,7 @@ def main(given: dict[str, Any]) -> None:
         asyncio.run(_serve(adapter, own, *json.loads(place)))
 
 
-def _described(job: Job, folder: Path) -> Adapter:
+def _described(job: WorkerJob, folder: Path) -> Adapter:
     try:
         members = _describe(adapter := load(job), folder)
     except (Exception, SystemExit) as error:
@@ -113,7 +115,7 @@ async def _serve(adapter: Adapter, own: socket.socket, port: int, gateway_url: s
             body = await request.json()
             rollouts = [Rollout(gateway_url, http, each, ordered=body["ordered"]) for each in body["rollouts"]]
             try:
-                results = await adapter.run(Group(body["member"], body["row"], body["messages"], rollouts))
+                results = await adapter.run(WorkerGroup(body["member"], body["row"], body["messages"], rollouts))
             except Exception as error:
                 results = [failed(error)] * len(rollouts)
             await asyncio.gather(*(each.closing for each in rollouts if each.closing), return_exceptions=True)

@@ -28,7 +28,7 @@ _reported: set[type] = set()
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class WorkerJob:
     """`settings` are the entry's in `env.vf`. `own_url` is where the library reaches this worker once it serves."""
 
     name: str
@@ -58,7 +58,7 @@ class Rollout:
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class WorkerGroup:
     """`messages` are the row's prompt as the run reads it, with its source's system prompt."""
 
     member: str
@@ -79,10 +79,10 @@ class Adapter(Protocol):
     ) -> AbstractAsyncContextManager[Sequence[web.RouteDef]]:
         """Groups are run within the block, while the worker also serves these routes."""
 
-    async def run(self, group: Group) -> list[Result]: ...
+    async def run(self, group: WorkerGroup) -> list[Result]: ...
 
 
-def deadline(job: Job, clock: Clock) -> AbstractAsyncContextManager[None]:
+def deadline(job: WorkerJob, clock: Clock) -> AbstractAsyncContextManager[None]:
     return clock.limit(job.settings["timeout_s"], f"the environment {job.name!r} gave no result within its timeout_s")
 
 

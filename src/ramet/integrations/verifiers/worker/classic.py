@@ -20,16 +20,16 @@ from aiohttp import web
 from verifiers.clients import OpenAIChatCompletionsClient
 
 from ramet import errors
-from ramet.envs.tool_faults import Doubts, ToolFaults
+from ramet.envs.tool_faults import SuspectCalls, ToolFaults
 from ramet.errors import ConfigError, NotScored, Outage, RewardRaised, describe, is_outage
 from ramet.integrations.verifiers.worker import rubrics
 from ramet.integrations.verifiers.worker.base import (
     LIMIT_CODES,
     MODEL,
-    Group,
-    Job,
     Result,
     Rollout,
+    WorkerGroup,
+    WorkerJob,
     deadline,
     failed,
     scored,
@@ -41,7 +41,7 @@ from ramet.runtime.clock import Clock
 _ROUTE = "env_id"
 
 _in_turn = ContextVar("in_turn", default=False)
-_doubts: ContextVar[Doubts] = ContextVar("doubts")
+_suspect_calls: ContextVar[SuspectCalls] = ContextVar("suspect_calls")
 
 
 class _Client(OpenAIChatCompletionsClient):  # type: ignore[misc]
@@ -72,7 +72,7 @@ class _Client(OpenAIChatCompletionsClient):  # type: ignore[misc]
 
 
 class Classic:
-    def __init__(self, job: Job, module: str, factory: str) -> None:
+    def __init__(self, job: WorkerJob, module: str, factory: str) -> None:
         arguments = job.settings["environment_config"]
         self._job = job
         self._root = (
@@ -116,7 +116,7 @@ class Classic:
         async with self._shared:
             yield []
 
-    async def run(self, group: Group) -> list[Result]:
+    async def run(self, group: WorkerGroup) -> list[Result]:
         leaf = self._leaves[group.member]
         given = _input(group, leaf, in_group=leaf is not self._root)
         parts = [group.rollouts] if self.members[group.member]["together"] else [[each] for each in group.rollouts]
@@ -143,15 +143,15 @@ class Classic:
 
     async def _play(self, leaf: Any, given: Row, rollout: Rollout, clock: Clock) -> Any:
         client = _Client(self._shared, rollout, clock)
-        doubts = Doubts()
-        _doubts.set(doubts)
+        suspect_calls = SuspectCalls()
+        _suspect_calls.set(suspect_calls)
         try:
             async with deadline(self._job, clock):
                 state = await leaf.rollout(deepcopy(given), client, MODEL, deepcopy(leaf.sampling_args))
         finally:
             client.recorded = None
             rollout.close()
-        if outage := doubts.outage():
+        if outage := suspect_calls.outage():
             state["error"] = vf.InfraError(str(outage))
         elif state.get("timed_out") and client.was_cut_off:
             state["error"] = vf.InfraError("the environment's timeout_seconds ran out while it waited for the model")
@@ -181,9 +181,9 @@ def _watch(leaf: Any) -> None:
         try:
             result = await call_tool(tool_name, tool_args, *more, **keywords)
         except Exception as error:
-            doubts = _doubts.get(Doubts())
-            if isinstance(error, vf.InfraError) or not faults.shows_error(error, tool_name, written, doubts):
-                doubts.add_outage(f"the tool {tool_name} failed: {describe(error)}")
+            suspect_calls = _suspect_calls.get(SuspectCalls())
+            if isinstance(error, vf.InfraError) or not faults.shows_error(error, tool_name, written, suspect_calls):
+                suspect_calls.add_outage(f"the tool {tool_name} failed: {describe(error)}")
             raise
         faults.succeeded(tool_name)
         return result
@@ -209,7 +209,7 @@ def _route_of(row: Row) -> list[str]:
     return [route] if isinstance(route := _info(row).get(_ROUTE) or [], str) else list(map(str, route))
 
 
-def _input(group: Group, leaf: Any, *, in_group: bool) -> Row:
+def _input(group: WorkerGroup, leaf: Any, *, in_group: bool) -> Row:
     """The row as the library would hand it over, also if it comes from a file of the user's."""
     row = {"example_id": 0} | {key: value for key, value in group.row.items() if key != "task_source"}
     if in_group and (info := _info(row)):

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ramet.errors import ConfigError
-from ramet.integrations.verifiers.worker.base import Adapter, Job
+from ramet.integrations.verifiers.worker.base import Adapter, WorkerJob
 
 NO_HOSTED_MODEL = "/no-hosted-model"
 
@@ -16,7 +16,7 @@ _V1_ONLY = {"eval_taskset": None, "rollouts_per_episode": 1, "client": "eval"}
 _CLASSIC_ADVICE = "A classic environment needs verifiers==0.3.1 among its packages"
 
 
-def load(job: Job) -> Adapter:
+def load(job: WorkerJob) -> Adapter:
     if importlib.util.find_spec("verifiers") is None:
         raise ConfigError(f"{sys.executable} has no verifiers. Name its `packages`, or a `venv` that has them")
     # Where clients and judges go that name no endpoint. The library's default is a hosted service.

@@ -20,15 +20,15 @@ from verifiers.v1.clients.client import SESSION_ID_HEADER
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.utils.compile import validate_pairing
 
-from ramet.envs.tool_faults import Doubts
+from ramet.envs.tool_faults import SuspectCalls
 from ramet.errors import ConfigError, NotScored, Outage, RewardRaised, is_outage, is_passing, own_traceback
 from ramet.integrations.verifiers.worker.base import (
     LIMIT_CODES,
     MODEL,
-    Group,
-    Job,
     Result,
     Rollout,
+    WorkerGroup,
+    WorkerJob,
     deadline,
     failed,
     scored,
@@ -56,11 +56,11 @@ class _Episode:
     rollouts: Sequence[Rollout]
     trained: list[Any] = field(default_factory=list)
     clock: Clock = field(default_factory=Clock)
-    doubts: Doubts = field(default_factory=Doubts)
+    suspect_calls: SuspectCalls = field(default_factory=SuspectCalls)
 
 
 class V1:
-    def __init__(self, job: Job, module: str) -> None:
+    def __init__(self, job: WorkerJob, module: str) -> None:
         settings = job.settings
         self._job, self._module = job, module
         self._per_episode: int = settings["rollouts_per_episode"]
@@ -128,7 +128,7 @@ class V1:
                 self._tools.route,
             ]
 
-    async def run(self, group: Group) -> list[Result]:
+    async def run(self, group: WorkerGroup) -> list[Result]:
         task = self._task(_with_prompt(group))
         starts = range(0, len(group.rollouts), self._per_episode)
         episodes = [_Episode(group.rollouts[start : start + self._per_episode]) for start in starts]
@@ -139,13 +139,13 @@ class V1:
 
         def admit(trace: Any) -> None:
             known.append(trace.id)
-            self._tools.doubts[trace.id] = episode.doubts
+            self._tools.suspect_calls[trace.id] = episode.suspect_calls
             self._destinations[trace.id] = self._url_for(trace, episode), trace, episode.clock
 
         try:
             async with deadline(self._job, episode.clock):
                 played = await self._env.run_episode(task, vf.ModelContext(MODEL, self._client), on_trace=admit)
-            if outage := episode.doubts.outage():
+            if outage := episode.suspect_calls.outage():
                 raise outage
             if len(episode.trained) > self._per_episode:
                 raise NotScored(
@@ -161,7 +161,7 @@ class V1:
             for rollout in episode.rollouts:
                 rollout.close()
             for trace_id in known:
-                del self._destinations[trace_id], self._tools.doubts[trace_id]
+                del self._destinations[trace_id], self._tools.suspect_calls[trace_id]
                 self._exceptions.pop(trace_id, None)
         unused = {"error": f"the episode has only {len(results)} traces of trained agents that use the policy"}
         return results + [unused] * (len(episode.rollouts) - len(results))
@@ -228,7 +228,7 @@ async def _refuse(_: web.Request) -> web.Response:
     return web.json_response({"error": {"message": message}}, status=400)
 
 
-def _with_prompt(group: Group) -> Row:
+def _with_prompt(group: WorkerGroup) -> Row:
     """A row of the user's may have its prompt in another field, a numeric id or its source's system prompt."""
     row = {"prompt": group.messages} | group.row
     if isinstance(row.get("id"), int):

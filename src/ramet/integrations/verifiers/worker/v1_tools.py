@@ -9,7 +9,7 @@ from verifiers.v1 import rollout
 from verifiers.v1.runtimes.subprocess import SubprocessRuntime
 from yarl import URL
 
-from ramet.envs.tool_faults import Doubts, ToolFaults
+from ramet.envs.tool_faults import SuspectCalls, ToolFaults
 from ramet.integrations.verifiers.worker import tool_server
 
 _PATH = "/tool_calls"
@@ -19,7 +19,7 @@ class ToolWatch:
     """`doubts` has those of each running trace's episode, by the trace's id."""
 
     def __init__(self, own_url: str) -> None:
-        self.doubts: dict[str, Doubts] = {}
+        self.suspect_calls: dict[str, SuspectCalls] = {}
         self.route = web.post(_PATH, self._note)
         self._faults = ToolFaults()
         _launch_servers_watched(own_url + _PATH)
@@ -27,11 +27,11 @@ class ToolWatch:
 
     async def _note(self, request: web.Request) -> web.Response:
         call = await request.json()
-        tool, doubts = call["tool"], self.doubts.get(call["trace"], Doubts())
+        tool, suspect_calls = call["tool"], self.suspect_calls.get(call["trace"], SuspectCalls())
         if call["error"] is None:
             self._faults.succeeded(tool)
-        elif not self._faults.shows_status(call["status"], tool, call["arguments"], doubts):
-            doubts.add_outage(f"the tool {tool} failed: {call['error']}")
+        elif not self._faults.shows_status(call["status"], tool, call["arguments"], suspect_calls):
+            suspect_calls.add_outage(f"the tool {tool} failed: {call['error']}")
         return web.Response()
 
 

@@ -16,15 +16,15 @@ from typing import Any
 from ramet.data.sample import sample_of
 from ramet.data.table import Table
 from ramet.errors import RunError
-from ramet.evaluation.references import References
 from ramet.records import Completion, Metrics, PromptGroupRecord, Sampling, Task
-from ramet.rollout.metrics import Summary, labelled
+from ramet.rollout.metrics import RolloutStatistics, labelled
 from ramet.rollout.pass_at_k import majority_at, pass_at
 from ramet.runs.folder import RunFolder
 from ramet.runs.saved_rollouts import rollout_lines
 from ramet.runtime.coroutines import as_finished
 from ramet.training.observer import Observer
 from ramet.training.outages import Outages
+from ramet.training.references import References
 from ramet.training.reward_errors import RewardErrors
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _WINDOW = 50
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class ValidationPlan:
     """`count` rollouts of a fixed sample of `limit` rows of each set, `width` prompts at a time.
 
     If they are `ordered`, a batch of prompts starts only when the one before has finished, as timing would otherwise
@@ -69,7 +69,7 @@ class Plan:
         )
 
 
-class _Tally(Summary):
+class _Tally(RolloutStatistics):
     def __init__(self, count: int) -> None:
         super().__init__()
         self._ks = sorted({count, *(2**power for power in range(count.bit_length()))})
@@ -108,7 +108,7 @@ class Validator:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: ValidationPlan,
         outages: Outages,
         folder: RunFolder,
         observer: Observer,
