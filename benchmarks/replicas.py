@@ -16,6 +16,7 @@ from pathlib import Path
 from rollout_rate import rate_of
 
 import ramet
+from ramet.integrations.shards import launch
 
 HERE = Path(__file__).parent
 GROUP = 8

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, suppress
 
 import pytest
 
-from ramet.gateway.agents import AgentEnvironment, function_agent
+from ramet.gateway.agents import AgentRunner, function_agent
 from ramet.gateway.server import Gateway
 from ramet.gateway.services import Services
 from ramet.records import Sampling
@@ -35,7 +35,7 @@ def within_a_rollout(agent, *replies, **options):
                 failures.append(failure)
 
     async def main():
-        environment = AgentEnvironment(function_agent(play, 1), 1, lambda answer, row: 1.0, together=False)
+        environment = AgentRunner(function_agent(play, 1), 1, lambda answer, row: 1.0, together=False)
         async with AsyncExitStack() as stack:
             gateway = Gateway()
             await environment.connect(

@@ -38,7 +38,7 @@ def export(run_dir: Path, output: Path, which: str, precision: str, *, adapter: 
         raise ConfigError("an adapter is exported in float32")
 
     # Only now, as torch takes seconds to import.
-    from ramet.model.export import write_adapter, write_model
+    from ramet.runs.export import write_adapter, write_model
 
     try:
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -140,15 +140,15 @@ class Environment:
     """If so, waiting for a free grader does not count against the group's deadline."""
     _gives_reward = True
     """If not, its judges do."""
-    _scores_again = True
+    scores_again = True
     """Whether an episode whose scoring has failed can be scored once more, without being played anew."""
-    _waits_for_siblings = False
+    waits_for_siblings = False
     """Whether playing an episode may include waiting for the others."""
 
     def check_row(self, row: Row) -> None:
         """Raise if the row cannot be played or scored. Every row comes here before the model loads."""
 
-    def _problems_of(self, rows: Sequence[Row]) -> list[str | None]:
+    def problems_of(self, rows: Sequence[Row]) -> list[str | None]:
         """What is wrong with each. Rows come in batches, as the code that checks them may be in another process."""
         problems: list[str | None] = []
         for row in rows:
@@ -234,7 +234,7 @@ class Environment:
             episode.messages.append({"role": "tool", "tool_call_id": each["id"], "content": result})
 
     @cached_property
-    def _toolbox(self) -> Toolbox:
+    def toolbox(self) -> Toolbox:
         names = dict.fromkeys(name for owner in reversed(type(self).__mro__) for name in vars(owner))
         marked = [name for name in names if getattr(getattr(type(self), name, None), "_is_tool", None) is True]
         return Toolbox([*self.tools, *(getattr(self, name) for name in marked)])
@@ -242,10 +242,10 @@ class Environment:
     @cached_property
     def _runs_tools(self) -> bool:
         """If not, a reply with tool calls is a final answer."""
-        return bool(self._toolbox.schemas)
+        return bool(self.toolbox.schemas)
 
     @cached_property
-    def _scores_together(self) -> bool:
+    def scores_together(self) -> bool:
         """Whether one episode's reward may depend on the others, so that it is always given the whole group."""
         return type(self).run_rollouts is not Environment.run_rollouts
 
@@ -256,8 +256,8 @@ class Environment:
 
     async def _begin(self, episode: Episode) -> None:
         managed(episode).started = True
-        episode.tools = episode.tools or list(self._toolbox.schemas)
+        episode.tools = episode.tools or list(self.toolbox.schemas)
         await self.start(episode)
 
     async def _call_tool(self, episode: Episode, name: str, arguments: dict[str, Any]) -> str:
-        return await self._toolbox.run(name, arguments, episode, managed(episode).suspect_calls)
+        return await self.toolbox.run(name, arguments, episode, managed(episode).suspect_calls)

@@ -1,8 +1,6 @@
 """Builds the environment that a config section names."""
 
 import inspect
-import shutil
-import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
@@ -13,17 +11,11 @@ from ramet.envs.builtin.settings import BUILT_IN
 from ramet.envs.functions import GroupRewardFunction, RewardFunction, Unscored
 from ramet.envs.host.wire import Limit
 from ramet.envs.references import Finder, blaming
+from ramet.envs.runner import Runner
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.user_code import UserCode
-from ramet.errors import ConfigError, Runaway
-from ramet.gateway.agents import Agent, AgentEnvironment, program_agent
-from ramet.gateway.remote import RemoteEnvironment
-from ramet.gateway.services import DEFAULT_CONCURRENCY
-from ramet.integrations.gym.resources import AttachedResources
-from ramet.runtime.http.client import within_file_limit
+from ramet.errors import Runaway
 from ramet.runtime.processes.pool import Died, TimedOut, WorkerPool
-
-_PROGRAMS_AT_ONCE = 16
 
 
 class EnvironmentLoader:
@@ -33,13 +25,13 @@ class EnvironmentLoader:
         self._stack = stack
         self._code = code
 
-    def load(self, name: str, settings: EnvironmentSettings) -> Environment:
+    def load(self, name: str, settings: EnvironmentSettings) -> Runner:
         (kind,) = settings.changed("reward", "group_reward", "type", "url") or ["agent"]
         key = f"env.{name}.{kind}"
         with blaming(key, str(getattr(settings, kind))):
             environment = self._build(name, key, settings)
             self._stack.push_async_callback(environment.close)
-            _ = environment._toolbox  # Built now, so that a wrong tool is reported with the config's other problems.
+            _ = environment.toolbox  # Built now, so that a wrong tool is reported with the config's other problems.
         return environment
 
     def load_strategy(self, key: str, reference: str, arguments: dict[str, Any], timeout_s: float) -> Any:
@@ -51,29 +43,20 @@ class EnvironmentLoader:
         return strategy
 
     def _build(self, name: str, key: str, settings: EnvironmentSettings) -> Environment:
-        if settings.server:
-            return RemoteEnvironment(name, settings)
-        if settings.url:
-            return AttachedResources(name, settings)
         if settings.type in BUILT_IN:
             reference, options = BUILT_IN[settings.type]
             built_in: Callable[..., Environment] = Finder().find(f"ramet.envs.builtin.{reference}")
             return built_in(options.model_validate(settings.args)) if options.model_fields else built_in()
         if settings.type:
             return self._code.environment(key, Limit(settings.type, settings.timeout_s), settings.args)
-        reward = self._reward(key, settings)
-        if settings.agent:
-            default = DEFAULT_CONCURRENCY if isinstance(settings.agent, str) else _PROGRAMS_AT_ONCE
-            concurrency = within_file_limit(settings.max_concurrency or default, files_each=4)
-            agent = self._agent(name, settings.agent, concurrency, settings.timeout_s)
-            return AgentEnvironment(agent, concurrency, reward, together=bool(settings.group_reward))
+        reward = self.load_reward(key, settings)
         environment = _scored_by(reward, settings)
         if settings.tools:
             limit = Limit(" or ".join(settings.tools), settings.timeout_s)
-            environment._toolbox = self._code.toolbox(f"env.{name}.tools", limit, settings.tools)
+            environment.toolbox = self._code.toolbox(f"env.{name}.tools", limit, settings.tools)
         return environment
 
-    def _reward(self, key: str, settings: EnvironmentSettings) -> Callable[..., Any] | None:
+    def load_reward(self, key: str, settings: EnvironmentSettings) -> Callable[..., Any] | None:
         reference = settings.reward or settings.group_reward
         if not reference:
             return None
@@ -86,16 +69,6 @@ class EnvironmentLoader:
         workers = WorkerPool(reference, settings.grader_timeout_s)
         self._stack.push_async_callback(workers.close)
         return partial(_score_in, workers, settings.args)
-
-    def _agent(self, name: str, agent: str | list[str], concurrency: int, timeout_s: float) -> Agent:
-        key = f"env.{name}.agent"
-        with blaming(key, agent if isinstance(agent, str) else agent[0]):
-            if isinstance(agent, str):
-                return self._code.agent(key, Limit(agent, timeout_s), concurrency)
-            program = sys.executable if agent[0] == "python" else shutil.which(agent[0])
-            if program is None:
-                raise ConfigError("is not a program that can be run")
-            return program_agent(name, [program, *agent[1:]])
 
 
 async def _score_in(workers: WorkerPool, arguments: dict[str, Any], answer: Any, row: Any) -> Any:

@@ -19,14 +19,14 @@ from ramet.runtime.servers.supervisor import ServerSpec
 Agent: TypeAlias = Callable[[str, Episode], Awaitable[Any]]
 
 
-class AgentEnvironment(Environment):
+class AgentRunner(Environment):
     """An agent's result is the answer if it is text, and the reward if there is no reward function."""
 
     def __init__(self, agent: Agent, concurrency: int, reward: Callable[..., Any] | None, *, together: bool) -> None:
         self._agent = agent
         self._slots = asyncio.Semaphore(concurrency)
         self._reward = reward
-        self._scores_together = together
+        self.scores_together = together
 
     def entries(self, gateway_url: str) -> Sequence[ServerSpec]:
         return ()
@@ -54,7 +54,7 @@ class AgentEnvironment(Environment):
         return reward if self._reward is None else await score_alone(self._reward, episode, _answer(episode))
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
-        if self._reward is None or not self._scores_together:
+        if self._reward is None or not self.scores_together:
             return await super().run_rollouts(episodes)
         faults = await asyncio.gather(*map(self.play, episodes), return_exceptions=True)
         return await score_together(self._reward, episodes, list(map(_answer, episodes)), faults)

@@ -62,7 +62,7 @@ async def _serve(job: dict[str, Any]) -> None:
             relays = [_Relay(gateway, rollout, ordered=body["ordered"]) for rollout in body["rollouts"]]
             task = Task("", name, Prompt(tuple(body["messages"]), tuple(body["tools"])), body["row"])
             results = await _play(manager, task, relays, body["indices"])
-            return reply({"results": results, "together": environment._scores_together})
+            return reply({"results": results, "together": environment.scores_together})
 
         await stack.enter_async_context(serving([web.post("/run_group", run_group)], port=job["port"]))
         await asyncio.Event().wait()

@@ -20,7 +20,7 @@ from ramet.runtime.venvs import Requirements, needs_of
 _MODEL_PACKAGES = ("torch", "transformers", "safetensors")
 
 
-class RemoteEnvironment(Environment):
+class RemoteRunner(Environment):
     def __init__(self, name: str, settings: EnvironmentSettings) -> None:
         self._name = name
         self._settings = settings
@@ -44,7 +44,7 @@ class RemoteEnvironment(Environment):
         self._server.connect(services)
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
-        results, self._scores_together = await self._server.run(list(map(managed, episodes)))
+        results, self.scores_together = await self._server.run(list(map(managed, episodes)))
         return results
 
     async def close(self) -> None:

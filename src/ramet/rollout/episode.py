@@ -46,7 +46,7 @@ class Route:
 
     @property
     def scores_groups(self) -> bool:
-        return bool(self.judges) or self.environment._scores_together
+        return bool(self.judges) or self.environment.scores_together
 
     @property
     def needs_reward(self) -> bool:
@@ -151,7 +151,7 @@ class RecordedEpisode:
 
     @property
     def can_be_scored_again(self) -> bool:
-        return self.played and self.fault is None and self._group.route.environment._scores_again
+        return self.played and self.fault is None and self._group.route.environment.scores_again
 
     @property
     def place(self) -> dict[str, Any]:
@@ -177,7 +177,7 @@ class RecordedEpisode:
         group = self._group
         complaint = f"the environment {group.task.env!r} gave no result within its timeout_s"
         # A verifier may wait for siblings that are still being sampled.
-        joint = self.closed or group.route.environment._waits_for_siblings
+        joint = self.closed or group.route.environment.waits_for_siblings
         with self._being_scored() if self.closed else nullcontext():
             async with (group.clock if joint else self._clock).limit(group.route.timeout_s, complaint):
                 yield

@@ -94,7 +94,7 @@ class RolloutManager:
             ):
                 latest = best = await self._attempt(group, episodes)
                 while not _obstacle(episodes) and (_has_bystanders(group, episodes) or budget.allows_another(latest)):
-                    together = route.environment._scores_together
+                    together = route.environment.scores_together
                     again = [index for index, each in enumerate(latest) if together or each.fault]
                     spoilt = [episodes[index] for index in again if not episodes[index].can_be_scored_again]
                     await self.release(group, spoilt)
@@ -172,7 +172,7 @@ class RolloutManager:
         except Exception as error:
             results = [error] * len(episodes)
         runaway = None
-        if group.route.environment._scores_together:
+        if group.route.environment.scores_together:
             runaway = next((result for result in results if isinstance(result, Runaway)), None)
             group.report_scoring(episodes[0].answer, runaway)
         for episode, result in zip(episodes, results, strict=True):

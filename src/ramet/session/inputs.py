@@ -11,8 +11,8 @@ from ramet.data.overlap import overlapping_rows
 from ramet.data.settings import SourceSettings
 from ramet.data.stream import TaskStream
 from ramet.data.table import Table
-from ramet.envs.base import Environment
 from ramet.envs.route_settings import RouteSettings
+from ramet.envs.runner import Runner
 from ramet.errors import complaint
 from ramet.integrations.gym.family import GymFamily
 from ramet.integrations.shards.cluster import Cluster
@@ -29,8 +29,8 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Inputs:
     config: Config
-    environments: dict[str, Environment] = field(default_factory=dict)
-    local_graders: dict[str, Environment] = field(default_factory=dict)
+    environments: dict[str, Runner] = field(default_factory=dict)
+    local_graders: dict[str, Runner] = field(default_factory=dict)
     """For each built-in grader that runs in another process, one in this process, which only checks rows."""
     settings: dict[str, RouteSettings] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)
@@ -88,7 +88,7 @@ class Inputs:
 
     def offers_tools(self, name: str) -> bool:
         """As far as is known before it runs. An agent or a server may bring more."""
-        has_own = name in self.environments and bool(self.environments[name]._toolbox.schemas)
+        has_own = name in self.environments and bool(self.environments[name].toolbox.schemas)
         return has_own or any(name in table.routes_with_tools for table in self.tables)
 
     def key_of(self, name: str) -> str:
@@ -96,7 +96,7 @@ class Inputs:
             return f"env.vf.{package}"
         return f"env.{name}" if name in self.config.env.named else "env.nemo_gym"
 
-    def row_checker(self, name: str) -> Environment:
+    def row_checker(self, name: str) -> Runner:
         return self.local_graders.get(name) or self.environments[name]
 
     def problems_of(self, source: SourceSettings, name: str, rows: Sequence[Row]) -> list[str | None]:
@@ -107,7 +107,7 @@ class Inputs:
         if source.prompt_file and (is_agent or name.partition("/")[0] in self.vf):
             problem = f"the source's prompt_file has no effect on {name}, which makes its prompts from the row"
             return [problem] * len(rows)
-        found = self.row_checker(name)._problems_of(rows) if name in self.environments else [None] * len(rows)
+        found = self.row_checker(name).problems_of(rows) if name in self.environments else [None] * len(rows)
         problems = [problem or self._profile_problem(name, row) for problem, row in zip(found, rows, strict=True)]
         return [problem and f"for {name}, {problem}" for problem in problems]
 

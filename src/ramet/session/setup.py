@@ -10,16 +10,17 @@ from ramet.config.schema import Config, Mode
 from ramet.data.settings import DEFAULT_SET, SourceSettings
 from ramet.data.table import Table
 from ramet.envs.builtin.settings import BUILT_IN
-from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.user_code import open_user_code
 from ramet.errors import ConfigError, ShardConfigError, masking_errors
 from ramet.integrations.gym.family import GymFamily
-from ramet.integrations.shards.cluster import Cluster, ShardedEnvironment
+from ramet.integrations.shards.cluster import Cluster
 from ramet.integrations.shards.loading import Shards, open_shards
 from ramet.integrations.shards.plan import SHARDING_KEYS, plan
 from ramet.integrations.shards.routing import Dispatcher
+from ramet.integrations.shards.runner import ShardedRunner
 from ramet.integrations.verifiers import sources as verifiers
 from ramet.judges.settings import KINDS
+from ramet.providers.python import PythonLoader as EnvironmentLoader
 from ramet.redaction import secrets_in
 from ramet.session.inputs import Inputs
 
@@ -148,7 +149,7 @@ def _route_through_shards(inputs: Inputs, opened: Shards) -> None:
     inputs.cluster = Cluster(dispatcher, inputs.fleet, by_load=inputs.config.env.nemo_gym.routing == "least_in_flight")
     for name, like in inputs.environments.items():
         if (route := name if name in opened.routes else name.partition("/")[0]) in opened.routes:
-            inputs.environments[name] = ShardedEnvironment(name, route, like, inputs.cluster)
+            inputs.environments[name] = ShardedRunner(name, route, like, inputs.cluster)
 
 
 async def _open_verifiers(inputs: Inputs, problems: _Problems, stack: AsyncExitStack) -> None:

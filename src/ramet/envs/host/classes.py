@@ -87,9 +87,9 @@ class _ToolHolder(Environment):
 
 def build_toolbox(worker: Worker, key: str, references: Sequence[str]) -> tuple[Environment, list[Tool]]:
     holder = _ToolHolder()
-    holder._toolbox = toolbox_of(worker.finder, key, references)
-    worker.scorer.has_async_code |= holder._toolbox.has_async_tools
-    return holder, holder._toolbox.schemas
+    holder.toolbox = toolbox_of(worker.finder, key, references)
+    worker.scorer.has_async_code |= holder.toolbox.has_async_tools
+    return holder, holder.toolbox.schemas
 
 
 def build_environment(worker: Worker, reference: str, arguments: dict[str, Any]) -> tuple[Environment, Any]:
@@ -100,8 +100,8 @@ def build_environment(worker: Worker, reference: str, arguments: dict[str, Any])
         name for name, method in methods.items() if getattr(method, "__func__", None) is not getattr(Environment, name)
     }
     is_async = overridden - {"check_row"} or inspect.iscoroutinefunction(environment.score)
-    worker.scorer.has_async_code |= bool(is_async) or environment._toolbox.has_async_tools
-    return environment, (environment._toolbox.schemas, overridden)
+    worker.scorer.has_async_code |= bool(is_async) or environment.toolbox.has_async_tools
+    return environment, (environment.toolbox.schemas, overridden)
 
 
 async def check_row(request: HostRequest, handle: int, row: Any) -> None:
@@ -111,7 +111,7 @@ async def check_row(request: HostRequest, handle: int, row: Any) -> None:
 
 async def problems_of(request: HostRequest, handle: int, rows: list[Any]) -> list[str | None]:
     request.announce()
-    return Environment._problems_of(request.worker.loaded(handle), rows)
+    return Environment.problems_of(request.worker.loaded(handle), rows)
 
 
 async def release(request: HostRequest, handle: int, limit: Limit, snapshot: Snapshot) -> None:

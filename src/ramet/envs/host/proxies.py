@@ -76,22 +76,22 @@ class HostedEnvironment(Environment):
     def __init__(self, hosted: HostedObject, schemas: list[Tool], overridden: set[str]) -> None:
         self._hosted = hosted
         self._overridden = overridden
-        self._toolbox = HostedToolbox(hosted, schemas)
-        self._scores_together = "run_rollouts" in overridden
+        self.toolbox = HostedToolbox(hosted, schemas)
+        self.scores_together = "run_rollouts" in overridden
 
     def check_row(self, row: Row) -> None:
         hosted = self._hosted
         if "check_row" in self._overridden:
             hosted.host.call_blocking(hosted.limit, classes.check_row, hosted.handle, row)
 
-    def _problems_of(self, rows: Sequence[Row]) -> list[str | None]:
+    def problems_of(self, rows: Sequence[Row]) -> list[str | None]:
         hosted = self._hosted
         if "check_row" not in self._overridden:
             return [None] * len(rows)
         try:
             return list(hosted.host.call_blocking(hosted.limit, classes.problems_of, hosted.handle, rows))
         except NotScored:  # One of them hangs or crashes the code, and is found by going through them one by one.
-            return super()._problems_of(rows)
+            return super().problems_of(rows)
 
     async def start(self, episode: Episode) -> None:
         if "start" in self._overridden:
@@ -117,7 +117,7 @@ class HostedEnvironment(Environment):
         return reward
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
-        if not self._scores_together:
+        if not self.scores_together:
             return await super().run_rollouts(episodes)
         try:
             results: list[Reward | BaseException] = await self._hosted.call("run_rollouts", episodes)

@@ -74,12 +74,12 @@ class GymAgent(Environment):
     gateway: Gateway
     fleet: Fleet
 
-    _scores_again = False
+    scores_again = False
 
     def __init__(self, unrecorded: UnrecordedCallers, slots: asyncio.Semaphore, *, verifies_groups: bool) -> None:
         self._unrecorded = unrecorded
         self._slots = slots
-        self._scores_together = self._waits_for_siblings = verifies_groups
+        self.scores_together = self.waits_for_siblings = verifies_groups
 
     async def rollout(self, episode: Episode) -> None:
         played = managed(episode)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from ramet.envs.base import Environment
 from ramet.envs.route_settings import RouteSettings
+from ramet.envs.runner import Runner
 from ramet.errors import ConfigError
 from ramet.gateway.services import DEFAULT_CONCURRENCY, Services
 from ramet.integrations.gym.agent import GymAgent, UnrecordedCallers
@@ -38,7 +38,7 @@ class GymFamily:
         self.settings = settings
         self.unrecorded = unrecorded
         self.config = resolved(tree, f"http://{LOOPBACK}")
-        self.environments: dict[str, Environment] = {}
+        self.environments: dict[str, Runner] = {}
         self.routes: dict[str, RouteSettings] = {}
         self._installation, self._tree = installation, tree
         self._concurrency = within_file_limit(settings.max_concurrency or DEFAULT_CONCURRENCY, files_each=2)
@@ -162,7 +162,7 @@ class GymFamily:
         played_here = simple and not self.settings.launch_simple_agent and entry.name not in self.settings.attach
         verifier = self.config.entries[server].fields if server in self.config.entries else {}
         in_groups = verifier.get("num_rollouts_per_prompt") not in (None, 0, 1)
-        environment: Environment
+        environment: Runner
         if server and (entry.kind == RESOURCES or played_here):
             reward = float(fields.get("skip_verification_reward") or 0) if fields.get("skip_verification") else None
             environment = GymResources(

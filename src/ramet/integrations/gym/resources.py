@@ -35,7 +35,7 @@ class GymResources(Environment):
     _runs_tools = True
     _is_ramet = False
     """Ramet's own servers know of invalid calls. Any other gets what vLLM would have given it."""
-    _scores_again = False
+    scores_again = False
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class GymResources(Environment):
         self._faults = ToolFaults()
         self._fixed_reward = fixed_reward
         self._in_progress = in_progress
-        self._scores_together = verifies_groups
+        self.scores_together = verifies_groups
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
         async def run(episode: ManagedEpisode) -> Any:
@@ -70,7 +70,7 @@ class GymResources(Environment):
         if isinstance(seeded, dict):
             # Only Ramet's own servers say these things.
             episode.tools = episode.tools or list(tools_of(seeded.get("ramet_tools")))
-            self._scores_together |= bool(seeded.get("ramet_groups"))
+            self.scores_together |= bool(seeded.get("ramet_groups"))
             self._is_ramet = any(key.startswith("ramet_") for key in seeded)
 
     async def rollout(self, episode: Episode) -> None:

@@ -13,11 +13,11 @@ from typing import Any
 from aiohttp import web
 
 from ramet.chat.groups import GROUP_ID, GROUP_SIZE
-from ramet.envs.base import Environment, Episode, Reward, managed
+from ramet.envs.base import Episode, managed
 from ramet.errors import Outage, RunError, ShardSetupError
 from ramet.integrations.shards.instance import Instance, InstanceSpec, Report
 from ramet.integrations.shards.routing import Dispatcher
-from ramet.records import Metrics, Row
+from ramet.records import Metrics
 from ramet.runtime.coroutines import cancel, uninterrupted
 from ramet.runtime.http.server import HttpError, body_of, reply
 from ramet.runtime.servers.launcher import Fleet
@@ -142,25 +142,3 @@ class Cluster:
     def _fail(self, failure: RunError) -> None:
         self._failure = self._failure or failure
         self._fleet.fail(self._failure)
-
-
-class ShardedEnvironment(Environment):
-    """Stands for an environment on every instance of its shard. `like` is one that is never connected."""
-
-    _scores_again = False
-
-    def __init__(self, name: str, route: str, like: Environment, cluster: Cluster) -> None:
-        self._name = name
-        self._route = route
-        self._like = like
-        self._cluster = cluster
-        self._scores_together = like._scores_together
-        self._waits_for_siblings = like._waits_for_siblings
-
-    def check_row(self, row: Row) -> None:
-        self._like.check_row(row)
-
-    async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
-        instance = await self._cluster.instance_for(self._route, episodes)
-        results, self._scores_together = await instance.play(self._name, episodes)
-        return results

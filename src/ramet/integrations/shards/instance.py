@@ -123,7 +123,7 @@ class Instance:
         life.suspect |= any(isinstance(result, Unreachable) for result in results)
         self.counts.update(groups=1, outages=int(any(isinstance(result, Outage) for result in results)))
         self.seconds += asyncio.get_running_loop().time() - started
-        return results, environment._scores_together
+        return results, environment.scores_together
 
     def hear(self, report: Report) -> None:
         life, before = self._life, self._life.report

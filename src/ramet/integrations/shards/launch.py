@@ -26,7 +26,7 @@ from ramet.integrations.shards.instance_main import RUN_TOKEN_VARIABLE, RUN_VARI
 from ramet.integrations.shards.loading import Shard, Shards
 from ramet.integrations.shards.parts import ShardContents, ShardEnvironments
 from ramet.integrations.shards.plan import LOCAL, STRICT_SPREAD
-from ramet.integrations.verifiers.package import Member
+from ramet.integrations.verifiers.runner import Member
 from ramet.redaction import hidden
 from ramet.runtime.http.client import raise_file_limit, within_file_limit
 from ramet.runtime.http.server import serving

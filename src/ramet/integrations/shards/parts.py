@@ -6,13 +6,14 @@ Both ends build the same parts from the same contents: the instance to launch th
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ramet.envs.base import Environment
+from ramet.envs.runner import Runner
 from ramet.envs.settings import EnvironmentSettings
-from ramet.gateway.remote import RemoteEnvironment
+from ramet.gateway.remote import RemoteRunner
 from ramet.gateway.services import Services
 from ramet.integrations.gym.family import GymFamily
 from ramet.integrations.gym.settings import GymSettings
-from ramet.integrations.verifiers.package import Member, VerifiersPackage
+from ramet.integrations.verifiers.package import VerifiersPackage
+from ramet.integrations.verifiers.runner import Member
 from ramet.integrations.verifiers.settings import VerifiersSettings
 from ramet.runtime.coroutines import all_of
 from ramet.runtime.servers.supervisor import ServerSpec
@@ -35,12 +36,12 @@ class ShardEnvironments:
     def __init__(
         self, contents: ShardContents, gym: GymFamily | None, members: Mapping[str, Mapping[str, Member]]
     ) -> None:
-        remote = {name: RemoteEnvironment(name, settings) for name, settings in contents.python.items()}
+        remote = {name: RemoteRunner(name, settings) for name, settings in contents.python.items()}
         packages = [VerifiersPackage(name, settings, contents.tokenizer) for name, settings in contents.vf.items()]
-        self.environments: dict[str, Environment] = {**(gym.environments if gym else {}), **remote}
+        self.environments: dict[str, Runner] = {**(gym.environments if gym else {}), **remote}
         for package in packages:
             self.environments |= package.environments(members.get(package.name, {}))
-        self._hosted: list[GymFamily | RemoteEnvironment | VerifiersPackage] = [*remote.values(), *packages]
+        self._hosted: list[GymFamily | RemoteRunner | VerifiersPackage] = [*remote.values(), *packages]
         self._hosted += [gym] if gym else []
 
     def entries(self, gateway_url: str) -> Sequence[ServerSpec]:

@@ -9,17 +9,16 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ramet.envs.base import Environment, Episode, Reward, managed
-from ramet.errors import BadInput, ConfigError
+from ramet.envs.runner import Runner
+from ramet.errors import ConfigError
 from ramet.gateway.group_server import GroupServer
 from ramet.gateway.services import Services
+from ramet.integrations.verifiers.runner import Member, VerifiersRunner
 from ramet.integrations.verifiers.settings import VerifiersSettings
 from ramet.integrations.verifiers.worker import files
-from ramet.records import Row
 from ramet.runtime import venvs
 from ramet.runtime.coroutines import within
 from ramet.runtime.processes.child import Command, Output, Process
@@ -30,36 +29,6 @@ from ramet.runtime.servers.supervisor import Ports, ServerSpec
 _LOADING_TIMEOUT_S = 3600
 # A library that draws its rows from unseeded sets must still give the same ones when a run resumes.
 _VARIABLES = {"PYTHONHASHSEED": "0", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-
-
-@dataclass(frozen=True, slots=True)
-class Member:
-    """An environment as the worker describes it. `rows` counts those of each split."""
-
-    together: bool
-    required_fields: Sequence[str]
-    rows: Mapping[str, int]
-    reads_reasoning: bool = False
-    """Whether its rubric looks for `<think>` tags in a reply's text."""
-
-
-class VerifiersEnvironment(Environment):
-    _scores_again = False
-
-    def __init__(self, name: str, member: Member, server: GroupServer, *, in_turns: bool) -> None:
-        self._name = name
-        self._member = member
-        self._server = server
-        self._in_turns = in_turns
-        self._scores_together = member.together
-
-    def check_row(self, row: Row) -> None:
-        if missing := [name for name in self._member.required_fields if name not in row]:
-            raise BadInput(f"a task needs the fields {missing}")
-
-    async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
-        results, _ = await self._server.run(list(map(managed, episodes)), in_turns=self._in_turns, member=self._name)
-        return results
 
 
 class VerifiersPackage:
@@ -97,11 +66,9 @@ class VerifiersPackage:
     def _wake(self, command: Command) -> None:
         files.publish(self._folder / files.PLACE, command.variables[files.PLACE_VARIABLE])
 
-    def environments(self, members: Mapping[str, Member]) -> dict[str, Environment]:
+    def environments(self, members: Mapping[str, Member]) -> dict[str, Runner]:
         in_turns = self.settings.rollouts_per_episode > 1
-        return {
-            name: VerifiersEnvironment(name, each, self._server, in_turns=in_turns) for name, each in members.items()
-        }
+        return {name: VerifiersRunner(name, each, self._server, in_turns=in_turns) for name, each in members.items()}
 
     def settings_of(self, member: Member) -> VerifiersSettings:
         whole = member.reads_reasoning and self.settings.parse_reasoning is None

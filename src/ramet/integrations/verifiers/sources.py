@@ -10,7 +10,8 @@ from pathlib import Path
 from ramet.config.schema import Config
 from ramet.data.settings import DEFAULT_SET, DataSettings, SourceSettings
 from ramet.errors import ConfigError
-from ramet.integrations.verifiers.package import Member, VerifiersPackage
+from ramet.integrations.verifiers.package import VerifiersPackage
+from ramet.integrations.verifiers.runner import Member
 from ramet.integrations.verifiers.worker.files import rows_file
 from ramet.runtime.coroutines import all_of
 from ramet.runtime.venvs import default_cache

@@ -1,0 +1,39 @@
+"""Hands each group of a `verifiers` environment to its worker."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ramet.envs.base import Environment, Episode, Reward, managed
+from ramet.errors import BadInput
+from ramet.gateway.group_server import GroupServer
+from ramet.records import Row
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """An environment as the worker describes it. `rows` counts those of each split."""
+
+    together: bool
+    required_fields: Sequence[str]
+    rows: Mapping[str, int]
+    reads_reasoning: bool = False
+    """Whether its rubric looks for `<think>` tags in a reply's text."""
+
+
+class VerifiersRunner(Environment):
+    scores_again = False
+
+    def __init__(self, name: str, member: Member, server: GroupServer, *, in_turns: bool) -> None:
+        self._name = name
+        self._member = member
+        self._server = server
+        self._in_turns = in_turns
+        self.scores_together = member.together
+
+    def check_row(self, row: Row) -> None:
+        if missing := [name for name in self._member.required_fields if name not in row]:
+            raise BadInput(f"a task needs the fields {missing}")
+
+    async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
+        results, _ = await self._server.run(list(map(managed, episodes)), in_turns=self._in_turns, member=self._name)
+        return results
