@@ -15,10 +15,10 @@ from itertools import islice
 from pathlib import Path
 
 import ramet
+from ramet.engines.local.chat_model import load_chat_model
 from ramet.judges.pairwise import PairwiseJudge
 from ramet.judges.settings import GroupJudgeSettings
 from ramet.recipes.judge.measures import leaning
-from ramet.session.local_model import load_judge
 
 # For each principle, how well an answer meets it.
 PRINCIPLES = {
@@ -58,7 +58,7 @@ def contrasts(groups, merit):
 async def measure(name: str, answers: list[list[dict]], limit: int) -> None:
     settings = GroupJudgeSettings(type="pairwise", model=name, verdict="probabilities")
     async with AsyncExitStack() as stack:
-        judge = PairwiseJudge(settings, load_judge(name, "auto", stack), seed=0)
+        judge = PairwiseJudge(settings, load_chat_model(name, "auto", stack), seed=0)
         for principle, merit in PRINCIPLES.items():
             pairs = list(islice(contrasts(answers, merit), limit))
             right, bias = 0, 0.0

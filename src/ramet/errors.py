@@ -1,11 +1,11 @@
 """The errors that Ramet reports in words, without a traceback."""
 
 import errno
-import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Self
 
 from ramet.redaction import hiding, masked_error
 
@@ -22,7 +22,6 @@ ASKING_TO_WAIT = 429, 503
 RETRY_AFTER = "ramet_retry_after"
 """The attribute that keeps that header with an error from another process."""
 
-_CODE = re.compile(r"\[([a-z_]+)\]$")
 # How `socket`, `http.client`, aiohttp and httpx say that a call was lost. By name, so that none has to be imported.
 _LOST = {
     "gaierror",
@@ -39,20 +38,67 @@ class RametError(Exception):
     """Base of the errors that Ramet raises on purpose."""
 
 
+class Problem(str):
+    """One thing that is wrong. Users get its text, and Ramet's own code reads only its fields."""
+
+    key: str
+    """The setting that it concerns, if that is known."""
+    reason: str
+    code: str | None
+    """The name of the rule that is broken, for the rules on shards."""
+
+    def __new__(cls, key: str, reason: str, code: str | None = None) -> Self:
+        text = f"{key}: {reason}" if key else reason
+        problem = super().__new__(cls, f"{text} [{code}]" if code else text)
+        problem.key, problem.reason, problem.code = key, reason, code
+        return problem
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.key, self.reason, self.code
+
+    @classmethod
+    def of(cls, value: object) -> "Problem":
+        return value if isinstance(value, Problem) else cls("", str(value))
+
+    def masked(self) -> "Problem":
+        return Problem(masked_error(self.key), masked_error(self.reason), self.code)
+
+
 class ConfigError(RametError):
     """The config, or a file that it names, is wrong. `problems` lists everything that was found."""
 
     def __init__(self, *problems: str) -> None:
-        super().__init__(*problems)
+        super().__init__(*map(Problem.of, problems))
+
+    @classmethod
+    def at(cls, key: str, reason: str) -> Self:
+        return cls(Problem(key, reason))
 
     @property
-    def problems(self) -> tuple[str, ...]:
+    def problems(self) -> tuple[Problem, ...]:
         return self.args
 
     def __str__(self) -> str:
         if len(self.problems) == 1:
-            return self.problems[0]
+            return str(self.problems[0])
         return "\n  - ".join([f"{len(self.problems)} problems:", *self.problems])
+
+
+class Problems(list[Problem]):
+    """Gathers problems, so that they are reported together."""
+
+    def concern(self, key: str) -> bool:
+        """Whether the section is wrong. Building it would then only cause further errors."""
+        return any(f"{problem.key}.".startswith(f"{key}.") for problem in self)
+
+    @contextmanager
+    def collected(self, key: str = "") -> Iterator[None]:
+        """Takes the problems of a `ConfigError` in the block. Those that have no key get this one."""
+        try:
+            yield
+        except ConfigError as error:
+            found = [Problem(each.key or key, each.reason, each.code) for each in error.problems]
+            self.extend([problem for problem in found if problem not in self])
 
 
 class RunError(RametError):
@@ -69,7 +115,7 @@ class ShardConfigError(ConfigError, ValueError):
     @property
     def codes(self) -> list[str]:
         """Of the rules that are broken, as the problems name them."""
-        return [found[1] for problem in self.problems if (found := _CODE.search(problem))]
+        return [problem.code for problem in self.problems if problem.code]
 
 
 class ShardSetupError(RunError, RuntimeError):
@@ -77,7 +123,7 @@ class ShardSetupError(RunError, RuntimeError):
 
     @property
     def code(self) -> str | None:
-        return found[1] if (found := _CODE.search(str(self))) else None
+        return Problem.of(self.args[0]).code
 
 
 class BadInput(Exception):
@@ -127,7 +173,7 @@ def masking_errors(secrets: Iterable[str]) -> Iterator[None]:
         try:
             yield
         except RametError as error:
-            error.args = tuple(masked_error(str(each)) for each in error.args)
+            error.args = tuple(Problem.of(each).masked() for each in error.args)
             raise
 
 
@@ -186,7 +232,8 @@ def is_outage(error: BaseException) -> bool:
             return True
         if isinstance(cause, OSError) and cause.errno in _EXHAUSTED:
             return True
-        if (status := status_of(cause)) is not None:
+        status = status_of(cause)
+        if status is not None:
             return is_passing(status) or status in UNAUTHORISED
     return False
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+from pydantic_core import ErrorDetails
 
 Conflicts: TypeAlias = Iterator[tuple[str, str]]
 
@@ -39,6 +40,10 @@ class Settings(BaseModel):
     def without_effect(self, condition: str, *names: str) -> Conflicts:
         """Refuse any change to the fields, because they do nothing under the condition."""
         return ((name, f"has no effect {condition}") for name in self.changed(*names))
+
+
+def within(section: str, conflicts: Conflicts) -> Conflicts:
+    return ((f"{section}.{key}", reason) for key, reason in conflicts)
 
 
 class Anchored(str):
@@ -99,8 +104,8 @@ def code_reference(value: object) -> str:
 
 def near_config(value: object) -> object:
     """A word that names a file beside its config becomes that file's path. Any other stays as it is."""
-    if isinstance(value, str) and re.search(r"[./]", value) and os.access(path := folder_of(value) / value, os.F_OK):
-        return str(path.absolute())  # Not resolved: a venv's interpreter is a link.
+    if isinstance(value, str) and re.search(r"[./]", value) and os.access(folder_of(value) / value, os.F_OK):
+        return str((folder_of(value) / value).absolute())  # Not resolved: a venv's interpreter is a link.
     return str(value) if isinstance(value, str | int | float) else value
 
 
@@ -117,6 +122,24 @@ def _pattern(value: str) -> str:
         raise ValueError(f"is not a regular expression: {error}") from error
 
 
+def reason_of(error: ErrorDetails) -> str:
+    """Pydantic's complaint, as the rest of a sentence that starts with the key."""
+    match error["type"]:
+        case "invalid_key" if isinstance(error["input"], bool):
+            return "YAML reads a key such as no, yes, on or off as true or false, so put it in quotes"
+        case "invalid_key":
+            return "a number is no key; between { and }, a decimal comma makes one, so write 0.001 with a point"
+        case "missing":
+            return "is required"
+        case "too_short" if not error["input"]:
+            return "needs at least one entry"
+        case "value_error":
+            return str(error["ctx"]["error"])
+        case "model_type" | "dict_type":
+            return f"should be a mapping of keys to values, not {error['input']!r:.60}"
+    return f"{error['msg'].removeprefix('Input ').removeprefix('String ')}, not {error['input']!r:.60}"
+
+
 def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     """A copy of nested mappings and lists, with the function applied to everything else."""
     if isinstance(value, Mapping):
@@ -128,7 +151,8 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
 
 def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping | list) and value:
-        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for name, item in items:
             yield from flattened(item, f"{key}.{name}" if key else str(name))
     else:
         yield key, value

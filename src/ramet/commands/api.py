@@ -22,16 +22,15 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool = 
     Raises `ConfigError` if the config or a file that it names is wrong, and `RunError` if the run fails.
     Ctrl-C, SIGTERM and SIGHUP save a checkpoint, and then raise `KeyboardInterrupt` and `SystemExit`.
     """
-    changes = [overrides] if isinstance(overrides, str) else list(overrides)
     with torchrun.joined() as launcher:
-        return run_async(until_terminated(restarts.train(config, changes, launcher, quiet=quiet)))
+        return run_async(until_terminated(restarts.train(config, _listed(overrides), launcher, quiet=quiet)))
 
 
 def evaluate(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool = False) -> RunResult:
     """Score a model on the validation data, or on the training data if there is none. Arguments are as in `train`."""
 
     async def main() -> RunResult:
-        async with running(config, overrides, "eval", quiet=quiet) as run:
+        async with running(config, _listed(overrides), "eval", quiet=quiet) as run:
             return await evaluating.evaluate(run)
 
     return run_async(until_terminated(main()))
@@ -52,9 +51,9 @@ def rescore(
     """
 
     async def main() -> int:
-        async with opened(config, overrides, "rescore", quiet=quiet) as (inputs, _, stack):
+        async with opened(config, _listed(overrides), "rescore", quiet=quiet) as (session, _, stack):
             source, target = Path(rollouts).expanduser(), Path(output).expanduser()
-            return await rescoring.rescore(inputs, source, target, stack, force=force)
+            return await rescoring.rescore(session, source, target, stack, force=force)
 
     return run_async(until_terminated(main()))
 
@@ -73,3 +72,7 @@ def export(
     """
     source, target = Path(run_dir).expanduser(), Path(output).expanduser()
     return exporting.export(source, target, str(checkpoint), precision, adapter=adapter).step
+
+
+def _listed(overrides: Iterable[str]) -> list[str]:
+    return [overrides] if isinstance(overrides, str) else list(overrides)

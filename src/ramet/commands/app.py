@@ -39,10 +39,10 @@ Overrides = Annotated[list[str] | None, typer.Argument(help="Settings to change,
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(help="Where to write it.")] = Path()) -> None:
     """Write a small environment, with data, a config and a test."""
-    from ramet.commands import init as starter
+    from ramet.commands.init import init
 
     with _exit_codes():
-        starter.init(folder)
+        init(folder)
 
 
 @app.command()
@@ -52,10 +52,10 @@ def convert(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The file to write, if not stdout.")] = None,
 ) -> None:
     """Turn a NeMo RL recipe into a config. What it leaves behind is listed."""
-    from ramet.commands import convert as converting
+    from ramet.commands.convert import convert
 
     with _exit_codes():
-        converting.convert(recipe, overrides or (), output)
+        convert(recipe, overrides or (), output)
 
 
 @app.command()
@@ -69,11 +69,11 @@ def check(
     ] = None,
 ) -> None:
     """Try a config on a few prompts, and say whether it will learn."""
-    from ramet.commands import check as checking
+    from ramet.commands.check import check
 
     keep_freed_memory()
     with _exit_codes():
-        checking.check(config, overrides or (), static=static, gpu_gib=gpu_memory)
+        check(config, overrides or (), static=static, gpu_gib=gpu_memory)
 
 
 @app.command()
@@ -92,10 +92,10 @@ def view(
     force: Force = False,
 ) -> None:
     """Show runs' curves, diagnosis and rollouts in a browser."""
-    from ramet.commands import view as viewing
+    from ramet.commands.view import view
 
     with _exit_codes(), suppress(KeyboardInterrupt):
-        viewing.view(runs, port, export, force=force)
+        view(runs, port, export, force=force)
 
 
 @app.command("eval")
@@ -128,10 +128,10 @@ def export(
     adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA adapter alone, not merged.")] = False,
 ) -> None:
     """Write a checkpoint as a model folder that is ready to serve."""
-    from ramet.commands import export as exporting
+    from ramet.commands.export import export
 
     with _exit_codes():
-        chosen = exporting.export(run_dir.expanduser(), output.expanduser(), checkpoint, precision, adapter=adapter)
+        chosen = export(run_dir.expanduser(), output.expanduser(), checkpoint, precision, adapter=adapter)
     print(f"Wrote step {chosen.step} to {output} in {precision}.\n{chosen.reason}".strip())
 
 
@@ -150,8 +150,8 @@ def serve(
     from ramet.session import run
 
     async def main() -> None:
-        async with run.opened(config, overrides or (), "serve", quiet=False) as (inputs, _, stack):
-            await serve.serve(inputs, host, port, stack)
+        async with run.opened(config, overrides or (), "serve", quiet=False) as (session, _, stack):
+            await serve.serve(session, host, port, stack)
 
     with _exit_codes(), suppress(KeyboardInterrupt):
         run_async(main())

@@ -18,8 +18,8 @@ from ramet.runs.saved_rollouts import read_lines
 from ramet.runs.setups import Setup, setup_at
 from ramet.runtime.encoding import dumps
 from ramet.session.fingerprints import file_fingerprint, judge_key, named_files, setup_of
-from ramet.session.inputs import Inputs
-from ramet.session.routes import manager_for
+from ramet.session.manager import build_manager
+from ramet.session.session import Session
 
 _WHERE = "|".join([*RUN_KEYS, "ray_head_node_address", "placement_strategy", r"shards\.\d+\.(replicas|actor_.pus)"])
 PLACEMENT = re.compile(rf"env\.nemo_gym\.({_WHERE})(\.\d+)?")
@@ -32,19 +32,19 @@ _NO_RULE = re.compile(
 )
 
 
-async def earlier_rollouts(inputs: Inputs, folder: RunFolder) -> Path:
+async def earlier_rollouts(session: Session, folder: RunFolder) -> Path:
     """The folder's last validation."""
     rollouts = max(folder.path.glob("rollouts/validation_*.jsonl"), key=step_of, default=None)
     step = step_of(rollouts) if rollouts else None
     finished = {line["step"] for line in folder.read_metrics() if line["split"] == "validation"}
     if rollouts is None or step is None or step not in finished:
         raise ConfigError(f"eval.baseline: the run in {folder.path} holds no finished validation")
-    if inputs.config.eval.allow_other_rules:
+    if session.config.eval.allow_other_rules:
         return rollouts
     setup = _with_fingerprints(setup_at(folder.setups(), step), folder)
-    changed = list(_other_rules(inputs, setup))
+    changed = list(_other_rules(session, setup))
     if not changed and setup.config["format_version"] < FORMAT_VERSION:
-        changed = await _changed_graders(inputs, rollouts)
+        changed = await _changed_graders(session, rollouts)
     if changed:
         raise ConfigError(
             f"eval.baseline: {folder.path} was graded by other rules, as {', '.join(changed[:5])} changed since. "
@@ -53,17 +53,17 @@ async def earlier_rollouts(inputs: Inputs, folder: RunFolder) -> Path:
     return rollouts
 
 
-async def _changed_graders(inputs: Inputs, rollouts: Path) -> list[str]:
+async def _changed_graders(session: Session, rollouts: Path) -> list[str]:
     """The built-in ones that pay otherwise than an earlier release did. A judge need not agree even with itself."""
-    named = inputs.config.env.named
+    named = session.config.env.named
     tried = {name for name, each in named.items() if each.type in BUILT_IN and not each.args.get("judge")}
     lines = [line for _, _, line in read_lines(rollouts) if line["env"] in tried and line["raw_reward"] is not None]
-    if inputs.config.judges or not lines:
+    if session.config.judges or not lines:
         return []
     async with AsyncExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (scratch / "before").write_bytes(b"\n".join(map(dumps, lines)))
-        rescorer = Rescorer(manager_for(inputs, stack, None), inputs.names, inputs.tables)
+        rescorer = Rescorer(build_manager(session, None, stack), session.names, session.tables)
         await rescorer.run(scratch / "before", scratch / "now")
         pairs = zip(lines, (line for _, _, line in read_lines(scratch / "now")), strict=True)
         names = {old["env"] for old, new in pairs if new["raw_reward"] not in (None, old["raw_reward"])}
@@ -77,9 +77,9 @@ def _with_fingerprints(setup: Setup, folder: RunFolder) -> Setup:
     return Setup(setup.config, {str(path): file_fingerprint(path) for path in unchanged} | setup.fingerprints)
 
 
-def _other_rules(inputs: Inputs, before: Setup) -> Iterator[str]:
-    now = setup_of(inputs, inputs.config.policy.model_name)
-    stated = inputs.config.model_dump(mode="json", exclude_defaults=True)
+def _other_rules(session: Session, before: Setup) -> Iterator[str]:
+    now = setup_of(session, session.config.policy.model_name)
+    stated = session.config.model_dump(mode="json", exclude_defaults=True)
 
     def differences(key: str, old: Any, new: Any, own: Any) -> Iterator[str]:
         """`own` has what is not a default. A setting that the earlier release lacked counts only if it is there."""
@@ -98,7 +98,7 @@ def _other_rules(inputs: Inputs, before: Setup) -> Iterator[str]:
 
     for section in ("env", "judges", "shaping"):
         yield from differences(section, before.config[section], now.config[section], stated.get(section))
-    for key in map(judge_key, inputs.config.judges):
+    for key in map(judge_key, session.config.judges):
         if before.fingerprints.get(key, now.fingerprints.get(key)) != now.fingerprints.get(key):
             yield key
 

@@ -1,4 +1,4 @@
-"""Builds the parts of an evaluation, and runs them."""
+"""`ramet eval`: scores a model, and compares it with a baseline."""
 
 import gc
 import json
@@ -12,6 +12,7 @@ from ramet.config.saved import as_runnable
 from ramet.errors import ConfigError, RunError
 from ramet.evaluation.comparison import compare
 from ramet.integrations.gym.output import gym_paths, write_gym_files
+from ramet.model.fingerprints import whole_fingerprint
 from ramet.records import Metrics, RunResult
 from ramet.report.text import comparison_summary
 from ramet.runs.checkpoints import Checkpoints
@@ -20,12 +21,11 @@ from ramet.runs.folder import RunFolder
 from ramet.runs.setups import Setup
 from ramet.runtime.encoding import dumps
 from ramet.runtime.files import check_output, replace_file
-from ramet.session.fingerprints import setup_of, whole_fingerprint
-from ramet.session.hosting import host
-from ramet.session.inputs import Inputs
-from ramet.session.reporting import follow_metrics
-from ramet.session.routes import is_ordered, manager_for, start_models, validation_plan
+from ramet.session.fingerprints import setup_of
+from ramet.session.hosting import start_servers
+from ramet.session.manager import build_manager, is_ordered, open_sampler, validation_plan
 from ramet.session.run import Run
+from ramet.session.session import Session
 from ramet.settings import flattened
 from ramet.training.outages import Outages
 from ramet.training.validation import ValidationPlan, Validator
@@ -35,19 +35,20 @@ logger = logging.getLogger(__name__)
 
 
 async def evaluate(run: Run) -> RunResult:
-    config, settings = run.inputs.config, run.inputs.config.eval
-    if checkpoint := Checkpoints(run.folder.path, config.checkpointing).latest():
+    config, settings = run.session.config, run.session.config.eval
+    checkpoint = Checkpoints(run.folder.path, config.checkpointing).latest()
+    if checkpoint:
         raise ConfigError(
             f"run_dir: {run.folder.path} holds a training run. Give the evaluation a run_dir of its own; to evaluate "
             f"the trained model, add policy.model_name={checkpoint.model_dir}"
         )
-    plan = _plan(run.inputs)
+    plan = _plan(run.session)
     if settings.gym_output:
         sources = [*(table.source for tables in plan.sets.values() for table in tables), *(config.data.train or ())]
         for path in gym_paths(settings.gym_output):
             files = (file for source in sources for file in source.files)
             check_output(path, "eval.gym_output", files, unless=None if settings.overwrite else "eval.overwrite=true")
-    await host(run.inputs, run.folder.path, run.stack, ordered=plan.ordered)
+    await start_servers(run.session, run.folder.path, run.stack, ordered=plan.ordered)
     baseline = await _baseline(run, plan, settings.baseline) if settings.baseline else None
     metrics = await _evaluate(run, plan, config.policy.model_name, run.folder)
 
@@ -63,9 +64,9 @@ async def evaluate(run: Run) -> RunResult:
     return RunResult(run.folder.path, 0, metrics, None)
 
 
-def _plan(inputs: Inputs) -> ValidationPlan:
-    settings, grpo = inputs.config.eval, inputs.config.grpo
-    plan = validation_plan(inputs, ordered=is_ordered(inputs.config))
+def _plan(session: Session) -> ValidationPlan:
+    settings, grpo = session.config.eval, session.config.grpo
+    plan = validation_plan(session, ordered=is_ordered(session.config))
     count = settings.num_repeats or plan.count
     limit = settings.limit or (plan.limit if grpo.changed("max_val_samples") else None)
     width = max(1, settings.concurrency // count)
@@ -78,10 +79,10 @@ async def _baseline(run: Run, plan: ValidationPlan, baseline: str) -> Path:
     if earlier.path == run.folder.path:
         raise ConfigError("eval.baseline: is this evaluation's own run_dir")
     if (earlier.path / "rollouts").is_dir() and earlier.saved_config():
-        return await earlier_rollouts(run.inputs, earlier)
+        return await earlier_rollouts(run.session, earlier)
     if "/" in baseline and earlier.path.parent.is_dir() and not earlier.path.exists():
         raise ConfigError(f"eval.baseline: there is no folder {baseline}")
-    if run.inputs.config.policy.generation.vllm_cfg.urls:
+    if run.session.config.policy.generation.vllm_cfg.urls:
         raise ConfigError("eval.baseline: running vLLM servers hold one model, so name an earlier evaluation's folder")
     with RunFolder(run.folder.path / "baseline") as folder:
         # A baseline that has finished is kept for as long as the evaluation after it has not.
@@ -94,9 +95,9 @@ async def _evaluate(run: Run, plan: ValidationPlan, model: str, folder: RunFolde
     async with AsyncExitStack() as stack:
         stack.callback(gc.collect)
         run.display.working(f"loading {model}")
-        models = await start_models(run.inputs, model, stack, ordered=plan.ordered)
-        manager = manager_for(run.inputs, stack, models, ordered=plan.ordered)
-        setup, config = setup_of(run.inputs, model), as_runnable(run.inputs.config)
+        sampler = await open_sampler(run.session, model, stack, ordered=plan.ordered)
+        manager = build_manager(run.session, sampler.models, stack, ordered=plan.ordered)
+        setup, config = setup_of(run.session, model), as_runnable(run.session.config)
         setup.fingerprints["the model's files"] = whole_fingerprint(model)
         if folder is not run.folder:
             config["policy"]["model_name"] = model
@@ -106,20 +107,21 @@ async def _evaluate(run: Run, plan: ValidationPlan, model: str, folder: RunFolde
             folder.describe(config, [setup])
         else:
             folder.start(config, setup)
-        folder.write_tokenizer(run.inputs.tokenizer)
+        folder.write_tokenizer(sampler.tokenizer)
         (folder.path / "rollouts").mkdir(exist_ok=True)
         earlier = stack.enter_context(closing(FinishedGroups(folder.rollouts_path("validation", 0), plan.count)))
         if len(earlier):
             logger.info("Resuming: %d of %d prompts are done.", len(earlier), plan.size)
-        commentary = follow_metrics(run) if folder is run.folder else None
+        commentary = run.follow_metrics() if folder is run.folder else None
         sources = _reference_folders(run, model)
-        watchdog = Watchdog(run.display, run.inputs.config.stall_watchdog, manager.awaited)
+        watchdog = Watchdog(run.display, run.session.config.stall_watchdog, manager.awaited)
         await stack.enter_async_context(watchdog.watching())
         outages = Outages(manager, watchdog)
         validator = Validator(
             plan, outages, folder, watchdog, strict=True, finished=earlier.record, reference_folders=sources
         )
-        if (asked := await validator.prepare()) and folder is run.folder:
+        asked = await validator.prepare()
+        if asked and folder is run.folder:
             logger.warning(
                 "%d prompts have no reference answer, so the model is judged against itself and wins about half the "
                 "time. Give the rows a reference_answer, or name the model to beat as eval.baseline.",
@@ -136,13 +138,15 @@ async def _evaluate(run: Run, plan: ValidationPlan, model: str, folder: RunFolde
 
 def _reference_folders(run: Run, model: str) -> list[Path]:
     """Where a starting model's answers may lie: with the baseline, or in the run that a checkpoint comes from."""
-    if baseline := run.inputs.config.eval.baseline:
+    baseline = run.session.config.eval.baseline
+    if baseline:
         return [Path(baseline), run.folder.path / "baseline"]
     return [folder.parent for folder in Path(model).parents[1:2] if folder.name == "checkpoints"]
 
 
 def _finished(folder: RunFolder) -> bool:
-    return (path := folder.path / "metrics.jsonl").exists() and path.stat().st_size > 0
+    path = folder.path / "metrics.jsonl"
+    return path.exists() and path.stat().st_size > 0
 
 
 def _decisive(setup: Setup) -> bytes:

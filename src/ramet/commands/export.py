@@ -54,12 +54,15 @@ def export(run_dir: Path, output: Path, which: str, precision: str, *, adapter: 
 
 
 def _choose(checkpoints: Checkpoints, run_dir: Path, which: str) -> Checkpoint:
-    if not (saved := checkpoints.all()):
+    saved = checkpoints.all()
+    if not saved:
         raise ConfigError(f"{run_dir} holds no checkpoint")
     choices = {"best": checkpoints.ranked()[0], "latest": saved[-1]} | {str(each.step): each for each in saved}
-    if (checkpoint := choices.get(which.removeprefix("step_"))) is None:
+    checkpoint = choices.get(which.removeprefix("step_"))
+    if checkpoint is None:
         raise ConfigError(f"{run_dir} has no checkpoint {which!r}; choose from {', '.join(choices)}")
-    if problem := checkpoint.damage(optimizer=False):
+    problem = checkpoint.damage(optimizer=False)
+    if problem:
         raise ConfigError(f"{checkpoint.path} is damaged: {problem}. Name another with --checkpoint")
     return checkpoint
 

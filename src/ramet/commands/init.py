@@ -25,7 +25,8 @@ _NEXT = {
 
 def init(folder: Path) -> None:
     folder = folder.expanduser()
-    if taken := [folder / name for name in _FILES if os.path.lexists(folder / name)]:
+    taken = [folder / name for name in _FILES if os.path.lexists(folder / name)]
+    if taken:
         raise ConfigError(*(f"{path} exists already; name another folder" for path in taken))
     try:
         _write(folder)

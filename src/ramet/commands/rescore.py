@@ -1,4 +1,4 @@
-"""Builds the parts of a rescoring, and runs them."""
+"""`ramet rescore`: grades saved rollouts again."""
 
 import logging
 import tempfile
@@ -8,40 +8,39 @@ from pathlib import Path
 from ramet.config.saved import as_saved
 from ramet.errors import ConfigError
 from ramet.evaluation.rescoring import Rescorer
-from ramet.model.folders import folder_of_model
+from ramet.model.fingerprints import MODEL, model_fingerprint
 from ramet.report.commentary import Commentary
 from ramet.report.text import shaping_summary
 from ramet.runs.folder import RunFolder, has_records
 from ramet.runs.saved_rollouts import read_lines
 from ramet.runtime.files import check_output
-from ramet.session.fingerprints import MODEL, model_fingerprint
-from ramet.session.hosting import host
-from ramet.session.inputs import Inputs
-from ramet.session.routes import manager_for
+from ramet.session.hosting import start_servers
+from ramet.session.manager import open_grader
+from ramet.session.session import Session
 
 logger = logging.getLogger(__name__)
 
 
-async def rescore(inputs: Inputs, source: Path, output: Path, stack: AsyncExitStack, *, force: bool) -> int:
-    files = [source, *(file for table in inputs.tables for file in table.source.files)]
+async def rescore(session: Session, source: Path, output: Path, stack: AsyncExitStack, *, force: bool) -> int:
+    files = [source, *(file for table in session.tables for file in table.source.files)]
     check_output(output, "the output", files, unless=None if force else "--force")
-    _judge_with_the_sampling_weights(inputs, source)
-    await host(inputs, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack, ordered=False)
-    result = await Rescorer(manager_for(inputs, stack, None), inputs.names, inputs.tables).run(source, output)
+    session = _with_the_sampling_weights(session, source)
+    await start_servers(session, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack, ordered=False)
+    result = await Rescorer(await open_grader(session, stack), session.names, session.tables).run(source, output)
     logger.info("Wrote %d rollouts to %s; the reward of %d has changed.", result.lines, output, result.changed)
     logger.info("%s", shaping_summary(result.metrics))
-    Commentary(as_saved(inputs.config), [{"split": "validation", "step": 0, **result.metrics}]).conclude()
+    Commentary(as_saved(session.config), [{"split": "validation", "step": 0, **result.metrics}]).conclude()
     if result.unscored:
         logger.warning("%d rollouts are not scored. The first: %s.", result.unscored, result.first_error)
     return result.lines
 
 
-def _judge_with_the_sampling_weights(inputs: Inputs, source: Path) -> None:
+def _with_the_sampling_weights(session: Session, source: Path) -> Session:
     """A judge of `model: policy` is the model that made the rollouts, unless the config names a checkpoint."""
-    config = inputs.config
+    config = session.config
     judge = next((name for name, settings in config.judges.items() if settings.is_policy), None)
     if judge is None or config.policy.generation.backend == "openai":
-        return
+        return session
     try:
         model = _sampling_weights(source, config.policy.model_name)
     except ConfigError as error:
@@ -49,7 +48,7 @@ def _judge_with_the_sampling_weights(inputs: Inputs, source: Path) -> None:
             f"judges.{judge}.model: is policy, but {error}. Point policy.model_name at a checkpoint"
         ) from error
     logger.info("The judge %s is %s.", judge, model)
-    inputs.config = config.model_copy(update={"policy": config.policy.model_copy(update={"model_name": model})})
+    return session.with_settings(policy=config.policy.model_copy(update={"model_name": model}))
 
 
 def _sampling_weights(source: Path, configured: str) -> str:
@@ -65,7 +64,8 @@ def _sampling_weights(source: Path, configured: str) -> str:
     (step,) = steps
     if step == 0:
         return _start_of(RunFolder(folder), configured) if is_in_run else configured
-    if is_in_run and (weights := folder / "checkpoints" / f"step_{step}" / "model").is_dir():
+    weights = folder / "checkpoints" / f"step_{step}" / "model"
+    if is_in_run and weights.is_dir():
         return str(weights)
     raise ConfigError(
         f"the weights of step {step} sampled these rollouts, and there is no checkpoint of it beside them"
@@ -75,7 +75,7 @@ def _sampling_weights(source: Path, configured: str) -> str:
 def _start_of(folder: RunFolder, configured: str) -> str:
     setup = folder.setups()[0]
     for model in (configured, setup.config["policy"]["model_name"]):
-        found = model_fingerprint(folder_of_model(model))
+        found = model_fingerprint(model)
         if found == setup.fingerprints.get(MODEL) or (MODEL not in setup.fingerprints and model != configured):
             return str(model)
     raise ConfigError(f"the weights of {model} that sampled these rollouts are no longer there")

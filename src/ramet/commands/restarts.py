@@ -31,16 +31,18 @@ async def train(
                 if loss is not None:
                     logger.warning("The run goes back to its last checkpoint, because %s", loss)
                 # Imported only now, so that a wrong config is reported without waiting for torch.
-                from ramet.commands import train as training
+                from ramet.commands.train import train as train_run
 
-                return await training.train(run)
+                return await train_run(run)
         except RunError as error:
             # Only torchrun can start its processes again, which it does with --max-restarts.
-            if run is None or launcher or _is_told_to_stop() or (loss := _loss_behind(error)) is None:
+            loss = _loss_behind(error)
+            if run is None or launcher or _is_told_to_stop() or loss is None:
                 raise
-            config = run.inputs.config
+            config = run.session.config
             latest = Checkpoints(run.folder.path, config.checkpointing).latest()
-            restarts[step := latest.step if latest else 0] += 1
+            step = latest.step if latest else 0
+            restarts[step] += 1
             if not config.checkpointing.enabled or restarts[step] > config.policy.dtensor_v2_cfg.max_restarts:
                 raise
 

@@ -27,9 +27,9 @@ from ramet.runtime.encoding import loads
 from ramet.runtime.http.client import Client
 from ramet.runtime.http.server import TOKEN_VARIABLE, token_for
 from ramet.runtime.servers.supervisor import answers
-from ramet.session.hosting import SERVERS_FILE, host
-from ramet.session.inputs import Inputs
-from ramet.session.routes import manager_for, open_models
+from ramet.session.hosting import SERVERS_FILE, start_servers
+from ramet.session.manager import open_grader, open_sampler
+from ramet.session.session import Session
 
 logger = logging.getLogger(__name__)
 
@@ -37,20 +37,21 @@ logger = logging.getLogger(__name__)
 class _LazyPolicy:
     """Loads the model when it is first needed, so that a resources server alone never imports torch."""
 
-    def __init__(self, inputs: Inputs, stack: AsyncExitStack, grader: RolloutManager) -> None:
-        self._inputs = inputs
+    def __init__(self, session: Session, stack: AsyncExitStack, grader: RolloutManager) -> None:
+        self._session = session
         self._stack = stack
         self._grader = grader
-        self._loaded = any(judge.is_policy for judge in inputs.config.judges.values())
+        self._loaded = any(judge.is_policy for judge in session.config.judges.values())
         self._loading = asyncio.Lock()
 
     async def manager(self) -> RolloutManager:
         async with self._loading:
             if not self._loaded:
-                name = self._inputs.config.policy.model_name
-                models = await asyncio.to_thread(open_models, self._inputs, name, self._stack, ordered=False)
+                name = self._session.config.policy.model_name
+                # In a thread, since loading blocks and the other servers must go on answering.
+                sampler = await asyncio.to_thread(asyncio.run, open_sampler(self._session, name, self._stack))
                 self._grader.routes = {
-                    key: replace(route, model=models[key]) for key, route in self._grader.routes.items()
+                    key: replace(route, model=sampler.models[key]) for key, route in self._grader.routes.items()
                 }
                 self._loaded = True
         return self._grader
@@ -58,32 +59,31 @@ class _LazyPolicy:
     async def caller(self, body: dict[str, Any]) -> Caller:
         route = next(iter((await self.manager()).routes.values()))
         return UnrecordedCaller.of(
-            body, route.model.open(ordered=False), self._inputs.config.policy.generation.training
+            body, route.model.open(ordered=False), self._session.config.policy.generation.training
         )
 
 
-async def serve(inputs: Inputs, address: str, port: int, stack: AsyncExitStack) -> None:
+async def serve(session: Session, address: str, port: int, stack: AsyncExitStack) -> None:
     """Serves until it is interrupted or terminated. Gym's clients take no path, so each server has its own port."""
     token_for(address)
-    folder = inputs.config.run_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ramet-")))
+    folder = session.config.run_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ramet-")))
     folder.mkdir(parents=True, exist_ok=True)
-    await host(inputs, folder, stack, ordered=False)
+    await start_servers(session, folder, stack, ordered=False)
     ports = count(port + 1) if port else repeat(0)
-    config = inputs.config
+    config = session.config
     if config.changed("shaping"):
         logger.info("Served rewards are raw: shaping is applied by the run that trains on them.")
-    inputs.config = config.model_copy(update={"shaping": ShapingSettings()})
-    grader = manager_for(inputs, stack, None)
+    grader = await open_grader(session.with_settings(shaping=ShapingSettings()), stack)
     for name, judge in {each.name: each for route in grader.routes.values() for each in route.judges}.items():
         judge.listener = BiasWatch(name, dict(judge.settings)).hear
-    model, policy = config.policy.model_name, _LazyPolicy(inputs, stack, grader)
+    model, policy = config.policy.model_name, _LazyPolicy(session, stack, grader)
     instances = []
 
     async def start(name: str, kind: str, server: Any, **fields: Mapping[str, str]) -> None:
         url = await stack.enter_async_context(server.serving(address, next(ports)))
         instances.append(instance(name, kind, url, os.getpid(), **fields))
 
-    for name in inputs.environments:
+    for name in session.environments:
         timeout_s = config.env.named.get(name, EnvironmentSettings()).cohort_collection_timeout_s
         size = config.grpo.num_generations_per_prompt
         await start(name, RESOURCES, ResourcesServer(name, grader, group_size=size, cohort_timeout_s=timeout_s))

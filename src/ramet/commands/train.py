@@ -1,62 +1,64 @@
-"""Builds the parts of a training run from its config, and runs them."""
+"""`ramet train`: starts a run, or resumes it from its last checkpoint."""
 
 import logging
 import shlex
-from contextlib import AsyncExitStack
 
 from ramet.config.saved import as_runnable
 from ramet.data.stream import TaskStream
+from ramet.model.fingerprints import MODEL
 from ramet.records import Outcome, RunResult
-from ramet.rollout.manager import RolloutManager
 from ramet.runs.checkpoints import Checkpoint, Checkpoints
 from ramet.runs.setups import Setup, continued
-from ramet.session.fingerprints import MODEL, setup_of
-from ramet.session.hosting import host
-from ramet.session.learning import check_launch
-from ramet.session.local_model import TrainableModel, load_trainable_model
-from ramet.session.reporting import follow_metrics
-from ramet.session.resuming import part_from_the_original, restored_stream
-from ramet.session.routes import is_ordered, manager_for, validation_plan
+from ramet.session.fingerprints import setup_of
+from ramet.session.manager import validation_plan
+from ramet.session.resuming import fork_wandb_run, restored_stream
 from ramet.session.run import Run
+from ramet.session.training import TrainingParts, check_launch, open_training
 from ramet.training.collector import Collector
 from ramet.training.outages import Outages
 from ramet.training.time_limit import TimeLimit
 from ramet.training.trainer import Trainer, planned_steps
 from ramet.training.validation import Validator
-from ramet.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
 
 async def train(run: Run) -> RunResult:
-    config = run.inputs.config
+    config = run.session.config
     check_launch(run)
     checkpoints = Checkpoints(run.folder.path, config.checkpointing)
     resumed = checkpoints.latest_whole(set_aside=True)
-    stream = restored_stream(run.inputs, run.folder, resumed) if resumed else run.inputs.stream()
+    stream = restored_stream(run.session, run.folder, resumed) if resumed else run.session.stream()
     has_steps_left = True
     if resumed:
         checkpoints.point_adapters_at(config.policy.model_name)
         validation = resumed.state["metrics"].get("val")
         has_steps_left = not (stream.exhausted or config.grpo.stops_at(resumed.step, validation or {}))
-        owes_validation = run.inputs.validation and not validation and config.grpo.validates(resumed.step, is_last=True)
+        owes_validation = (
+            run.session.validation and not validation and config.grpo.validates(resumed.step, is_last=True)
+        )
         if not has_steps_left and not owes_validation:
             return _finished_before(run, resumed)
         logger.info("Resuming from %s.", resumed.path)
 
-    trainer, watchdog, setup = await _assemble(run, stream, checkpoints, resumed)
+    steps = planned_steps(config.grpo, stream.limit)
+    if steps < config.grpo.max_num_steps and config.grpo.changed("max_num_steps"):
+        logger.info("The data ends after %d steps. Raise grpo.max_num_epochs, or set it to null, to go on.", steps)
+    parts = await open_training(run, resumed, steps)
+    setup = _setup(run, resumed)
+    trainer = _trainer(run, parts, stream, checkpoints, setup)
     if resumed is None:
         run.folder.start(as_runnable(config), setup)
     else:
         trainer.restore(resumed.state)
-        part_from_the_original(run.folder)
+        fork_wandb_run(run.folder)
         run.folder.rewind(resumed.step, resumed.state["record_sizes"])
         if has_steps_left:
             run.folder.describe(as_runnable(config), continued(run.folder.setups() or [setup], resumed.step, setup))
-    run.folder.write_tokenizer(run.inputs.tokenizer)
-    commentary = follow_metrics(run, resumed.step + 1 if resumed else 0)
+    run.folder.write_tokenizer(parts.policy.sampler.tokenizer)
+    commentary = run.follow_metrics(resumed.step + 1 if resumed else 0)
     try:
-        async with watchdog.watching():
+        async with parts.watchdog.watching():
             await trainer.run()
         run.display.compare_answers()
     finally:
@@ -65,59 +67,28 @@ async def train(run: Run) -> RunResult:
     return result
 
 
-async def open_parts(
-    run: Run, resumed: Checkpoint | None, steps: int
-) -> tuple[TrainableModel, RolloutManager, Watchdog]:
-    """Start the environments, and load the model."""
-    config, ordered = run.inputs.config, _is_ordered(run)
-    weights = str(resumed.model_dir) if resumed else config.policy.model_name
-    servers = await run.stack.enter_async_context(AsyncExitStack())
-    await host(run.inputs, run.folder.path, servers, ordered=ordered)
-    run.display.working(f"loading {weights}")
-    model = await load_trainable_model(run, resumed, steps, ordered=ordered)
-    manager = manager_for(run.inputs, run.stack, model.by_environment, ordered=ordered)
-    # Environments stop before the engine, or their last requests would meet a dead one.
-    run.stack.push_async_callback(servers.aclose)
-    watchdog = Watchdog(
-        run.display, config.stall_watchdog, manager.awaited, lambda: (model.learning.pulse(), model.engine.busy_seconds)
-    )
-    return model, manager, watchdog
-
-
-def _is_ordered(run: Run) -> bool:
-    return is_ordered(run.inputs.config) and not run.inputs.config.grpo.max_trajectory_age_steps
-
-
-async def _assemble(
-    run: Run, stream: TaskStream, checkpoints: Checkpoints, resumed: Checkpoint | None
-) -> tuple[Trainer, Watchdog, Setup]:
-    config, grpo = run.inputs.config, run.inputs.config.grpo
-    steps = planned_steps(grpo, stream.limit)
-    if steps < grpo.max_num_steps and grpo.changed("max_num_steps"):
-        logger.info("The data ends after %d steps. Raise grpo.max_num_epochs, or set it to null, to go on.", steps)
-    model, manager, watchdog = await open_parts(run, resumed, steps)
-    plan, budget = validation_plan(run.inputs, ordered=_is_ordered(run)), config.checkpointing.budget_s
-    outages = Outages(manager, watchdog)
-    setup = _setup(run, resumed)
-    trainer = Trainer(
-        settings=grpo,
+def _trainer(run: Run, parts: TrainingParts, stream: TaskStream, checkpoints: Checkpoints, setup: Setup) -> Trainer:
+    config, watchdog = run.session.config, parts.watchdog
+    plan, budget = validation_plan(run.session, ordered=parts.ordered), config.checkpointing.budget_s
+    outages = Outages(parts.manager, watchdog)
+    return Trainer(
+        settings=config.grpo,
         loss=config.loss,
-        collector=Collector(stream, outages, config.policy.generation.training, grpo, watchdog),
-        engine=model.engine,
-        learner=model.learning.learner,
-        validator=Validator(plan, outages, run.folder, watchdog) if run.inputs.validation else None,
+        collector=Collector(stream, outages, config.policy.generation.training, config.grpo, watchdog),
+        engine=parts.policy.engine,
+        learner=parts.policy.learning.learner,
+        validator=Validator(plan, outages, run.folder, watchdog) if run.session.validation else None,
         folder=run.folder,
         checkpoints=checkpoints,
         observer=watchdog,
         time_limit=TimeLimit(None if budget is None else run.started + budget),
         fingerprints=setup.fingerprints,
     )
-    return trainer, watchdog, setup
 
 
 def _setup(run: Run, resumed: Checkpoint | None) -> Setup:
     """The starting model's fingerprint stays what it was when the run began."""
-    setup = setup_of(run.inputs, run.inputs.config.policy.model_name)
+    setup = setup_of(run.session, run.session.config.policy.model_name)
     if resumed and MODEL in resumed.state["fingerprints"]:
         setup.fingerprints[MODEL] = resumed.state["fingerprints"][MODEL]
     return setup

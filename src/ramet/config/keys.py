@@ -24,9 +24,8 @@ def section_of(annotation: Any) -> tuple[type[Settings], bool] | None:
     """The settings class inside an annotation, and whether it lies in a mapping under names of the user's choice."""
     if isinstance(annotation, type) and issubclass(annotation, Settings):
         return annotation, False
-    for argument in get_args(annotation):
-        if found := section_of(argument):
-            return found[0], found[1] or get_origin(annotation) is dict
+    for section, is_named in filter(None, map(section_of, get_args(annotation))):
+        return section, is_named or get_origin(annotation) is dict
     return None
 
 
@@ -34,7 +33,8 @@ def fields(model: type[Settings], prefix: str = "") -> Iterator[tuple[str, Field
     """Every key, sections included, depth first."""
     for name, field in model.model_fields.items():
         yield prefix + name, field
-        if found := section_of(field.annotation):
+        found = section_of(field.annotation)
+        if found:
             yield from fields(found[0], f"{prefix}{name}.{ANY_NAME}." if found[1] else f"{prefix}{name}.")
     if model.named_section is not None:
         yield from fields(model.named_section, f"{prefix}{ANY_NAME}.")
@@ -48,8 +48,8 @@ def nearest(root: type[Settings], location: tuple[str | int, ...], shown_parent:
             named = False
         elif part not in section.model_fields:
             section = section.named_section or section
-        elif found := section_of(section.model_fields[part].annotation):
-            section, named = found
+        else:
+            section, named = section_of(section.model_fields[part].annotation) or (section, named)
     wrong, prefix = str(location[-1]), f"{shown_parent}." if shown_parent else ""
 
     # A candidate is (name, full key, bonus): a near miss in the same section beats one of equal spelling elsewhere.

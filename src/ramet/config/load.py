@@ -11,8 +11,8 @@ from ramet.config.layers import layered, resolve
 from ramet.config.references import Reference, references_in
 from ramet.config.schema import Config, Mode
 from ramet.config.validate import validate
-from ramet.errors import ConfigError
-from ramet.redaction import MASK, hiding, masked_error, secrets_in, secrets_in_config
+from ramet.errors import ConfigError, Problem
+from ramet.redaction import MASK, hiding, secrets_in, secrets_in_config
 from ramet.runs.folder import RunFolder
 from ramet.runtime.yaml_files import merge
 from ramet.settings import Gone, as_path, flattened
@@ -22,22 +22,22 @@ ConfigSource: TypeAlias = str | PathLike[str] | Mapping[str, Any]
 RECIPES = Path(__file__).parent.parent / "recipes"
 
 
-def read_config(source: ConfigSource, overrides: Iterable[str], mode: Mode) -> tuple[Config | None, list[str]]:
+def read_config(source: ConfigSource, overrides: Iterable[str], mode: Mode) -> tuple[Config | None, list[Problem]]:
     """All the problems, and as much of the config as is sound, so that the caller can look for more."""
     written, problems = layered(source if isinstance(source, Mapping) else _config_file(source), overrides, merge)
     values = resolve(written, problems)
     references = tuple(references_in(written, values))
     for key, value in flattened(values):
         if isinstance(value, str) and MASK in value:
-            problems.append(f"{key}: this secret was masked when the config was saved; give it again")
+            problems.append(Problem(key, "this secret was masked when the config was saved; give it again"))
     if mode == "train":
         _allow_a_start_that_is_gone(values)
     config, found = validate(values, mode)
     # A key that could not be resolved has been left out, and is not missing on top of that.
-    reported = {problem.partition(": ")[0] for problem in problems}
-    problems += [problem for problem in found if problem.partition(": ")[0] not in reported]
+    reported = {problem.key for problem in problems}
+    problems += [problem for problem in found if problem.key not in reported]
     with hiding(_secrets(values, references)):
-        problems = list(map(masked_error, problems))
+        problems = [problem.masked() for problem in problems]
     return config and config.with_references(references), problems
 
 

@@ -9,7 +9,9 @@ from pydantic.fields import FieldInfo
 
 from ramet.config.keys import ANY_NAME, fields, section_of
 from ramet.config.schema import Config
+from ramet.data.settings import SourceSettings
 from ramet.envs.builtin.settings import BUILT_IN
+from ramet.integrations.gym.shard_settings import ShardsSettings
 
 _INTRODUCTION = """# Config reference
 
@@ -23,7 +25,7 @@ _NAMES = {int: "integer", float: "number", str: "text", bool: "boolean", Path: "
 def reference() -> str:
     tables: dict[str, list[str]] = {}
     options = (pair for name, (_, model) in BUILT_IN.items() for pair in fields(model, f"type: {name}."))
-    for key, field in (*fields(Config), *options):
+    for key, field in (*fields(Config), *fields(ShardsSettings, "env.nemo_gym."), *options):
         section, _, name = key.rpartition(".")
         if field.description and not section.startswith(f"data.validation.{ANY_NAME}"):
             cells = (f"`{name}`", _type(field.annotation), _default(field), " ".join(field.description.split()))
@@ -46,7 +48,7 @@ def _type(annotation: Any) -> str:
     if origin is Literal:
         return ", ".join(f"`{value}`" for value in arguments)
     if origin is list:
-        return "sources" if section_of(annotation) else "list"
+        return "sources" if section_of(annotation) == (SourceSettings, False) else "list"
     return "mapping" if origin is dict or section_of(annotation) else _NAMES[annotation]
 
 

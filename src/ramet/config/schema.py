@@ -1,14 +1,15 @@
 """The whole config, put together from each component's settings."""
 
-from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveFloat, PrivateAttr
+from pydantic import ConfigDict, Field, PositiveFloat, PrivateAttr
 
 from ramet.config.references import Reference
 from ramet.data.settings import DataSettings
-from ramet.envs.settings import ONE_SOURCE, Environments
+from ramet.envs.settings import EnvironmentSettings
 from ramet.evaluation.settings import EvalSettings
+from ramet.integrations.gym.settings import GymSettings
+from ramet.integrations.verifiers.settings import NamedVerifiers
 from ramet.judges.settings import GroupJudgeSettings
 from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.model.settings import ModelSettings
@@ -17,7 +18,7 @@ from ramet.report.settings import LoggerSettings
 from ramet.rewards.shaping.settings import ShapingSettings
 from ramet.rollout.settings import FailureSettings, RolloutSettings
 from ramet.runtime.ray.settings import ClusterSettings
-from ramet.settings import AnyPath, Conflicts, Settings
+from ramet.settings import AnyPath, Conflicts, Settings, within
 from ramet.training.settings import CheckpointSettings, GrpoSettings, WatchdogSettings
 
 Mode = Literal["train", "eval", "rescore", "serve"]
@@ -34,15 +35,54 @@ class GatewaySettings(Settings):
     """Its port there. Null is a free one, and the log says which."""
 
 
+class Environments(Settings):
+    """Every other key is the name of an environment."""
+
+    model_config = ConfigDict(extra="allow")
+    named_section: ClassVar[type[Settings] | None] = EnvironmentSettings
+    __pydantic_extra__: dict[str, EnvironmentSettings]
+
+    nemo_gym: GymSettings | None = None
+    vf: NamedVerifiers = Field(default_factory=dict)
+    """`verifiers` environments by name. A single one may stand here without a name, and takes its module's."""
+
+    @property
+    def named(self) -> dict[str, EnvironmentSettings]:
+        return self.__pydantic_extra__
+
+    def conflicts(self) -> Conflicts:
+        if not self.named and not self.vf and self.nemo_gym is None:
+            yield "", "needs at least one environment"
+        for name, settings in self.named.items():
+            if not self._is_on_a_shard(name):
+                yield from within(name, settings.conflicts_outside_shards())
+        for name in self.vf:
+            if name in self.named or "/" in name:
+                yield f"vf.{name}", "needs a name that no other environment has, without a slash"
+
+    def _is_on_a_shard(self, name: str) -> bool:
+        """The shards are checked later, so they may have any form."""
+        shards = getattr(self.nemo_gym, "shards", None)
+        if not isinstance(shards, list):
+            return False
+        listed = [shard.get("environments") for shard in shards if isinstance(shard, dict)]
+        return any(isinstance(names, list) and name in names for names in listed)
+
+
 class PolicySettings(LearnerSettings, RolloutSettings, ModelSettings):
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name or self.model_name
+
     def sharding_conflicts(self) -> Conflicts:
         sharding = self.dtensor_v2_cfg
         if sharding.enabled and not self.share_prefixes:
             yield "share_prefixes", "cannot be false with a sharded learner, whose ranks each make one pass at a time"
         if sharding.enabled and ":" in self.device:
             yield "device", f"cannot be {self.device} with a sharded learner, where each rank has a GPU of its own"
-        for key in sharding.changed("tensor_parallel_size", "expert_parallel_size") if self.lora else ():
-            yield f"dtensor_v2_cfg.{key}", "must be 1 with LoRA, as the model's plans do not know its adapters"
+        if self.lora:
+            for key in sharding.changed("tensor_parallel_size", "expert_parallel_size"):
+                yield f"dtensor_v2_cfg.{key}", "must be 1 with LoRA, as the model's plans do not know its adapters"
 
 
 class Config(Settings):
@@ -53,7 +93,8 @@ class Config(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
     """Decides the order of the data and every rollout's random stream."""
     deterministic: bool | None = None
-    """Form the engine's batches in an order that does not depend on timing. Null is true on a CPU, without a lag."""
+    """Form the engine's batches in an order that does not depend on timing. Null is true for synchronous
+    training on a CPU."""
     max_saved_rollouts_gib: PositiveFloat | None = 20.0
     """Once a training run's `rollouts/` is larger, its oldest files are deleted. Null keeps all."""
     policy: PolicySettings = PolicySettings(model_name=NO_MODEL)
@@ -84,7 +125,7 @@ class Config(Settings):
 
     @property
     def loss(self) -> LossSettings:
-        """`loss_fn`, with the correction that a lag needs."""
+        """`loss_fn`, with the correction that off-policy training needs."""
         if self.loss_fn.use_importance_sampling_correction is not None:
             return self.loss_fn
         return self.loss_fn.model_copy(
@@ -102,121 +143,3 @@ class Config(Settings):
     def takes_vf_data(self) -> bool:
         """Whether the data is still to be filled in from the `verifiers` environments."""
         return bool(self.env.vf) and self.data.train is None
-
-    def conflicts(self) -> Conflicts:
-        for key, sets in (("train", [self.data.train or []]), ("validation", self.data.validation.values())):
-            for source in (source for sources in sets for source in sources):
-                if source.gym and self.env.nemo_gym is None:
-                    yield f"data.{key}", "names a Gym dataset, but there is no env.nemo_gym"
-                if source.vf and source.vf.partition("/")[0] not in self.env.vf:
-                    yield f"data.{key}", f"names the rows of {source.vf!r}, but env.vf has {list(self.env.vf)}"
-        yield from self._scoring_conflicts()
-        if self.loss_fn.truncated_importance_sampling_type and not self.loss.use_importance_sampling_correction:
-            yield "loss_fn.truncated_importance_sampling_type", "needs use_importance_sampling_correction: true"
-        if self.loss_fn.use_kl_in_reward and self.grpo.adv_estimator.name != "reinforce_plus_plus":
-            yield "loss_fn.use_kl_in_reward", "needs grpo.adv_estimator.name: reinforce_plus_plus"
-        if self.deterministic is False and self.policy.changed("batch_wait_s"):
-            yield "policy.batch_wait_s", "has no effect with deterministic: false"
-        generation = self.policy.generation
-        repeats = {
-            "grpo.val_num_generations_per_prompt": self.grpo.val_num_generations_per_prompt,
-            "eval.num_repeats": self.eval.num_repeats or 1,
-        }
-        for key, count in repeats.items():
-            if generation.validation.temperature == 0 and count > 1:
-                yield key, "is above 1, but greedy validation repeats one answer"
-        if generation.backend == "vllm_http" and self.deterministic:
-            yield "deterministic", "cannot be true with vLLM, which forms its own batches"
-        if generation.backend == "vllm_http" and self.policy.changed("batch_wait_s"):
-            yield "policy.batch_wait_s", "has no effect with vLLM"
-        if generation.backend == "openai":
-            local = ("device", "precision", "share_prefixes", "max_total_sequence_length", "batch_wait_s", "lora")
-            yield from ((f"policy.{key}", why) for key, why in self.policy.without_effect("on an endpoint", *local))
-            unused = ["use_chat_template", "tools_as_text"]
-            for key, why in self.policy.tokenizer.without_effect("on an endpoint", *unused):
-                yield f"policy.tokenizer.{key}", why
-
-    def _scoring_conflicts(self) -> Conflicts:
-        for name, settings in self.env.named.items():
-            names = {name: name, f"{name}_simple_agent": name}
-            if not settings.gives_reward and not any(judge.judges(name, names) for judge in self.judges.values()):
-                yield f"env.{name}", ONE_SOURCE
-        gym_keys = self.env.nemo_gym.model_extra or {} if self.env.nemo_gym else {}
-        for key in gym_keys.keys() & ShapingSettings.model_fields.keys():
-            yield f"env.nemo_gym.{key}", f"belongs under shaping.{key}, where it holds for every environment"
-        if self.policy.model_name == NO_MODEL:
-            for name in (name for name, judge in self.judges.items() if judge.is_policy):
-                yield f"judges.{name}.model", "is policy, but there is no policy.model_name"
-            if self.shaping.needs_tokenizer and self.policy.tokenizer.name is None:
-                yield "shaping", "needs a tokenizer for its rules on tags or lengths, so set policy.model_name"
-
-    def conflicts_for(self, mode: Mode) -> Conflicts:
-        """What rules out this command, but not every one."""
-        needs_train = mode == "train" or (mode == "eval" and not self.data.validation)
-        if needs_train and self.data.train is None and not self.takes_vf_data:
-            yield "data.train", "is required"
-        if mode == "serve" and self.env.nemo_gym and (self.env.nemo_gym.model_extra or {}).get("shards"):
-            yield "env.nemo_gym.shards", "cannot be served, as they start for one run"
-        if mode == "serve" and self.policy.generation.backend == "vllm_http":
-            yield (
-                "policy.generation.backend",
-                "is vllm_http, which serves itself; here, give its URL with backend: openai",
-            )
-        if mode == "serve" and self.env.vf:
-            yield "env.vf", "cannot be served as Gym servers, since such an environment plays its episodes itself"
-        for name in (name for name, settings in self.env.named.items() if settings.server and mode == "serve"):
-            yield f"env.{name}.server", "must be false here: `ramet serve` is that environment's server"
-        for name, judge in self.judges.items():
-            for key, count in self._group_sizes(mode, judge):
-                if judge.comparison_strategy == "neighbours" and count % 2:
-                    yield key, f"is odd, but the judge {name} pairs neighbours"
-                elif count < 2:
-                    yield key, f"is 1, but the judge {name} compares a prompt's rollouts with each other"
-        if not (self.policy.generation.vllm_cfg.ray_serve or (mode == "train" and self.policy.dtensor_v2_cfg.enabled)):
-            for key, why in self.cluster.without_effect("without Ray Serve or a sharded learner", "ray_address"):
-                yield f"cluster.{key}", why
-        if mode in ("train", "eval"):
-            yield from ((f"logger.{key}", why) for key, why in self.logger.missing_extras())
-        if mode == "train":
-            yield from self._training_conflicts()
-
-    def _group_sizes(self, mode: Mode, judge: GroupJudgeSettings) -> Iterator[tuple[str, int]]:
-        """The sizes of the groups that the judge will be given, with their keys."""
-        if mode in ("train", "serve"):
-            yield "grpo.num_generations_per_prompt", self.grpo.num_generations_per_prompt
-        if judge.validation == "group" and mode == "eval" and self.eval.num_repeats:
-            yield "eval.num_repeats", self.eval.num_repeats
-        elif judge.validation == "group" and (mode == "eval" or (mode == "train" and self.data.validates)):
-            yield "grpo.val_num_generations_per_prompt", self.grpo.val_num_generations_per_prompt
-
-    def _training_conflicts(self) -> Conflicts:
-        policy, grpo = self.policy, self.grpo
-        if policy.generation.backend == "openai":
-            yield "policy.generation.backend", "is openai, but an endpoint's weights cannot be trained"
-            if policy.changed("dtensor_v2_cfg"):
-                yield "policy.dtensor_v2_cfg", "has no effect on an endpoint"
-        yield from ((f"policy.{key}", why) for key, why in policy.sharding_conflicts())
-        if policy.generation.colocated.enabled and grpo.max_trajectory_age_steps:
-            yield "policy.generation.colocated.enabled", "cannot be true with a lag, which samples while it learns"
-        if policy.lora and policy.generation.vllm_cfg.weight_transfer == "nccl":
-            yield "policy.generation.vllm_cfg.weight_transfer", "cannot be nccl with LoRA, whose adapters are files"
-        if policy.generation.temperature == 0:
-            yield "policy.generation.temperature", "is 0, so all rollouts of a prompt would be the same"
-        if grpo.max_trajectory_age_steps and self.deterministic:
-            yield "deterministic", "cannot be true with a lag, where timing decides which weights sample a token"
-        if grpo.max_trajectory_age_steps and not self.loss.use_importance_sampling_correction:
-            yield "loss_fn.use_importance_sampling_correction", "cannot be false with a lag"
-        if grpo.max_trajectory_age_steps and policy.changed("batch_wait_s"):
-            yield "policy.batch_wait_s", "has no effect with a lag"
-        rollouts = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
-        per_update = policy.train_global_batch_size or rollouts
-        if per_update > rollouts:
-            yield "policy.train_global_batch_size", f"is more than the {rollouts} rollouts of a step"
-        if self.loss_fn.force_on_policy_ratio and (per_update < rollouts or policy.passes_per_batch > 1):
-            yield "loss_fn.force_on_policy_ratio", "is wrong with more than one update for each step"
-        if not self.data.validates and not self.takes_vf_data:
-            for name in grpo.changed("val_at_start", "val_at_end", "val_period", "stop_at_validation_metric"):
-                if getattr(grpo, name):
-                    yield f"grpo.{name}", "has no effect without data.validation"
-            if self.checkpointing.changed("metric_name") and str(self.checkpointing.metric_name).startswith("val:"):
-                yield "checkpointing.metric_name", "has no effect without data.validation"

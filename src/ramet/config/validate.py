@@ -1,31 +1,36 @@
 """Checks merged values against the schema, and finds every problem in one go."""
 
 from collections.abc import Iterator
-from functools import reduce
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from ramet.config.conflicts import conflicts_of
 from ramet.config.keys import fields, nearest, section_of
 from ramet.config.schema import Config, Mode
 from ramet.data.settings import SourceSettings
 from ramet.envs.builtin.settings import BUILT_IN
+from ramet.errors import Problem
 from ramet.integrations.nemo_rl import advice
 from ramet.redaction import is_secret
-from ramet.settings import Settings, map_leaves
+from ramet.settings import Settings, map_leaves, reason_of
+
+_OPEN_SECTIONS = (
+    ["env"],
+    ["env", "nemo_gym"],
+    ["env", "nemo_gym", "policy_model", "responses_api_models", "vllm_model"],
+)
 
 
-def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[str]]:
+def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[Problem]]:
     """The problems, and the config without the keys that have one, if it can do without them."""
     values = map_leaves(values, lambda leaf: leaf)
     for name, field in Config.model_fields.items():
         # A section with nothing under it reads as null.
-        if (
-            values.get(name) is None
-            and section_of(field.annotation)
-            and (name != "policy" or mode in ("train", "eval"))
-        ):
+        is_needed = name != "policy" or mode in ("train", "eval")
+        if values.get(name) is None and section_of(field.annotation) and is_needed:
             values[name] = {}
     if not values["env"] and isinstance(values["judges"], dict) and len(values["judges"]) == 1:
         # A judge alone needs no more than an environment of its name, which plays one turn.
@@ -34,7 +39,7 @@ def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[st
     config = _without_wrong_keys(values, problems)
 
     if config is not None:
-        conflicts = [*_conflicts(config, ""), *config.conflicts_for(mode)]
+        conflicts = [*_conflicts(config, ""), *conflicts_of(config, mode)]
     else:
         conflicts = list(_section_conflicts(values))
         if not values["data"] and mode in ("train", "eval") and not _has(values["env"], "vf"):
@@ -45,16 +50,21 @@ def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[st
         key = _as_written(values, key.split("."))
         if not any(f"{other}.".startswith(f"{key}.") for other in wrong):
             problems[key] = f"{problems[key]}; it also {reason}" if key in problems else reason
-    return config, [f"{key}: {reason}" for key, reason in problems.items()]
+    return config, [Problem(key, reason) for key, reason in problems.items()]
 
 
 def _take_nemo_keys(env: Any) -> dict[str, str]:
     """Remove NeMo RL's keys where the schema would take them for an environment's name or a variable of Gym's."""
     problems = {}
-    for inner in ([], ["nemo_gym"], ["nemo_gym", "policy_model", "responses_api_models", "vllm_model"]):
-        path, section = ["env", *inner], reduce(lambda node, key: node[key] if _has(node, key) else {}, inner, env)
-        for name in list(section) if isinstance(section, dict) else ():
-            if problem := advice.known_key([*path, name]):
+    for path in _OPEN_SECTIONS:
+        section: Any = {"env": env}
+        for key in path:
+            section = section[key] if _has(section, key) else None
+        if not isinstance(section, dict):
+            continue
+        for name in list(section):
+            problem = advice.known_key([*path, name])
+            if problem:
                 problems[".".join([*path, name])] = problem
                 del section[name]
     return problems
@@ -120,25 +130,13 @@ def _as_written(values: Any, parts: list[str]) -> str:
 def _reason(error: ErrorDetails, path: list[Any], values: Any) -> str:
     if path and is_secret(path[-1]) and error["type"] != "extra_forbidden":
         return "should be text"
-    if nemo := _nemo_reason(error, path):
+    nemo = _nemo_reason(error, path)
+    if nemo:
         return nemo
-    match error["type"]:
-        case "extra_forbidden":
-            parent = ".".join(map(str, path[:-1]))
-            return f"unknown key; did you mean {nearest(Config, error['loc'], parent, _options(values, path[:-1]))}?"
-        case "invalid_key" if isinstance(error["input"], bool):
-            return "YAML reads a key such as no, yes, on or off as true or false, so put it in quotes"
-        case "invalid_key":
-            return "a number is no key; between { and }, a decimal comma makes one, so write 0.001 with a point"
-        case "missing":
-            return "is required"
-        case "too_short" if not error["input"]:
-            return "needs at least one entry"
-        case "value_error":
-            return str(error["ctx"]["error"])
-        case "model_type" | "dict_type":
-            return f"should be a mapping of keys to values, not {error['input']!r:.60}"
-    return f"{error['msg'].removeprefix('Input ').removeprefix('String ')}, not {error['input']!r:.60}"
+    if error["type"] == "extra_forbidden":
+        parent = ".".join(map(str, path[:-1]))
+        return f"unknown key; did you mean {nearest(Config, error['loc'], parent, _options(values, path[:-1]))}?"
+    return reason_of(error)
 
 
 def _nemo_reason(error: ErrorDetails, path: list[Any]) -> str | None:
@@ -164,16 +162,16 @@ def _options(values: Any, path: list[Any]) -> list[str]:
 def _section_conflicts(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """The conflicts within each section that is sound by itself."""
     for name, field in Config.model_fields.items():
-        if (found := section_of(field.annotation)) and not found[1] and values.get(name) is not None:
-            try:
-                yield from _conflicts(found[0].model_validate(values.get(name, {})), f"{name}.")
-            except ValidationError:
-                continue
+        section, is_named = section_of(field.annotation) or (None, False)
+        if section and not is_named and values.get(name) is not None:
+            with suppress(ValidationError):
+                yield from _conflicts(section.model_validate(values[name]), f"{name}.")
 
 
 def _conflicts(value: Any, prefix: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, Settings):
         yield from ((prefix + key, reason) for key, reason in value.conflicts())
     if isinstance(value, Settings | dict | list):
-        for key, item in enumerate(value) if isinstance(value, list) else dict(value).items():
+        items = enumerate(value) if isinstance(value, list) else dict(value).items()
+        for key, item in items:
             yield from _conflicts(item, f"{prefix}{key}.")

@@ -1,4 +1,5 @@
-from typing import Annotated, Literal, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -10,6 +11,28 @@ Share: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 
 VLLM_PACKAGE = "vllm==0.35.0"
 CPU_BATCH_SEQUENCES, CPU_BATCH_TOKENS = 256, 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    package: str
+    """Its `build.py` opens the engine."""
+    keys: tuple[str, ...]
+    """The keys of `policy.generation` that it reads, of those that not every engine does."""
+    takes_tokens: bool = True
+
+
+_HTTP = ("api_key", "max_connections", "request_timeout_s")
+_LOCAL = ("device", "own_process", "kv_cache_gib", "max_batch_sequences", "max_batch_tokens")
+BACKENDS = {
+    "local": Backend("ramet.engines.local", _LOCAL),
+    "vllm_http": Backend("ramet.engines.vllm", ("vllm_cfg", *_HTTP)),
+    "openai": Backend("ramet.engines.endpoint", ("base_url", "extra_body", *_HTTP), takes_tokens=False),
+}
+if TYPE_CHECKING:
+    BackendName = str
+else:
+    BackendName = Literal[*BACKENDS]
 
 
 class VllmSettings(Settings):
@@ -28,7 +51,7 @@ class VllmSettings(Settings):
     gpu_memory_utilization: Share | None = None
     """The share of a GPU's memory that a server takes. Null is vLLM's default, or 0.5 with `colocated`."""
     weight_transfer: Literal["folder", "nccl"] = "folder"
-    """How weights reach the servers: through the run folder, or from GPU to GPU."""
+    """How weight sync reaches the servers: through the run folder, or from GPU to GPU."""
     extra_cli_args: list[Annotated[str, BeforeValidator(str)]] = Field(default_factory=list)
     """Further arguments of `vllm serve`."""
     variables: dict[str, Annotated[str, BeforeValidator(str)]] = Field(default_factory=dict)
@@ -57,7 +80,7 @@ class ColocatedSettings(Settings):
 
 
 class GenerationSettings(Settings):
-    backend: Literal["local", "vllm_http", "openai"] = "local"
+    backend: BackendName = "local"
     """The engine. `local` is Ramet's own, and `vllm_http` is [vLLM](vllm.md). `openai` asks an endpoint for the model
     called `policy.model_name`, and cannot be trained."""
     vllm_cfg: VllmSettings = VllmSettings()
@@ -116,16 +139,13 @@ class GenerationSettings(Settings):
     def conflicts(self) -> Conflicts:
         if self.validation.temperature == 0:
             yield from self.without_effect("when validation is greedy", "val_top_p")
+        unused = {key for backend in BACKENDS.values() for key in backend.keys} - set(BACKENDS[self.backend].keys)
+        if self.backend == "vllm_http" and not self.vllm_cfg.urls:
+            unused.add("api_key")
         # The configs in run folders of format 1 spell these two values out, whatever the backend.
         spelled_out = {"max_batch_sequences": CPU_BATCH_SEQUENCES, "max_batch_tokens": CPU_BATCH_TOKENS}
-        batch_keys = [key for key, value in spelled_out.items() if getattr(self, key) != value]
-        local = ("device", "own_process", "kv_cache_gib", *batch_keys)
-        unused = {
-            "local": ("base_url", "api_key", "max_connections", "request_timeout_s", "extra_body", "vllm_cfg"),
-            "vllm_http": (*local, "base_url", "extra_body", *([] if self.vllm_cfg.urls else ["api_key"])),
-            "openai": (*local, "vllm_cfg"),
-        }
-        yield from self.without_effect(f"with backend: {self.backend}", *unused[self.backend])
+        unused -= {key for key, value in spelled_out.items() if getattr(self, key) == value}
+        yield from self.without_effect(f"with backend: {self.backend}", *sorted(unused))
         if self.colocated.enabled and (self.backend != "vllm_http" or self.vllm_cfg.urls):
             yield "colocated.enabled", "has no effect unless the run launches vLLM servers"
         if self.colocated.enabled and self.vllm_cfg.weight_transfer == "nccl":

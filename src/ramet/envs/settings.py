@@ -1,17 +1,14 @@
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from ramet.envs.builtin.settings import BUILT_IN
 from ramet.envs.route_settings import RouteSettings
-from ramet.integrations.gym.settings import GymSettings
-from ramet.integrations.verifiers.settings import NamedVerifiers
 from ramet.runtime.yaml_files import merge
 from ramet.settings import (
     CodeReference,
     Conflicts,
     FilePath,
-    Settings,
     Url,
     code_reference,
     near_config,
@@ -73,9 +70,10 @@ class EnvironmentSettings(RouteSettings):
     @model_validator(mode="before")
     @classmethod
     def _gather_options(cls, values: Any) -> Any:
-        if not isinstance(values, dict) or not isinstance(given := values.get("args", {}), dict):
+        if not isinstance(values, dict) or not isinstance(values.get("args", {}), dict):
             return values
-        if not isinstance(kind := values.get("type"), str) or kind not in BUILT_IN:
+        given, kind = values.get("args", {}), values.get("type")
+        if not isinstance(kind, str) or kind not in BUILT_IN:
             return values | {"args": unanchored(given)}
         model = BUILT_IN[kind][1]
         own = {key: value for key, value in values.items() if key in cls.model_fields and key not in model.model_fields}
@@ -106,33 +104,3 @@ class EnvironmentSettings(RouteSettings):
             yield from self.without_effect("without server: true", "requirements")
         if not (self.agent or self.url or self.server):
             yield from self.without_effect("without an agent or a server", "max_concurrency")
-
-
-class Environments(Settings):
-    """Every other key is the name of an environment."""
-
-    model_config = ConfigDict(extra="allow")
-    named_section: ClassVar[type[Settings] | None] = EnvironmentSettings
-    __pydantic_extra__: dict[str, EnvironmentSettings]
-
-    nemo_gym: GymSettings | None = None
-    vf: NamedVerifiers = Field(default_factory=dict)
-    """`verifiers` environments by name. A single one may stand here without a name, and takes its module's."""
-
-    @property
-    def named(self) -> dict[str, EnvironmentSettings]:
-        return self.__pydantic_extra__
-
-    def conflicts(self) -> Conflicts:
-        if not self.named and not self.vf and self.nemo_gym is None:
-            yield "", "needs at least one environment"
-        shards = (self.nemo_gym.model_extra or {}).get("shards") if self.nemo_gym else None
-        listed = (
-            [each.get("environments") for each in shards if isinstance(each, dict)] if isinstance(shards, list) else []
-        )
-        for name, settings in self.named.items():
-            if not any(isinstance(names, list) and name in names for names in listed):
-                yield from ((f"{name}.{key}", reason) for key, reason in settings.conflicts_outside_shards())
-        for name in self.vf:
-            if name in self.named or "/" in name:
-                yield f"vf.{name}", "needs a name that no other environment has, without a slash"

@@ -1,8 +1,11 @@
-"""The environments that a config names directly under `env`."""
+"""An environment that is written for Ramet: a reward function, a class, a built-in grader or an agent."""
 
+import logging
 import shutil
 import sys
+from collections.abc import Sequence
 
+from ramet.envs.builtin.settings import BUILT_IN
 from ramet.envs.host.wire import Limit
 from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.references import blaming
@@ -11,33 +14,78 @@ from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import ConfigError
 from ramet.gateway.agents import Agent, AgentRunner, program_agent
 from ramet.gateway.remote import RemoteRunner
-from ramet.gateway.services import DEFAULT_CONCURRENCY
-from ramet.integrations.gym.resources import AttachedResources
+from ramet.gateway.services import DEFAULT_CONCURRENCY, Services
+from ramet.providers.base import ProvidedEnvironment, Provider
 from ramet.runtime.http.client import within_file_limit
+from ramet.runtime.servers.supervisor import ServerSpec
+
+logger = logging.getLogger(__name__)
 
 _PROGRAMS_AT_ONCE = 16
+_IGNORED_BY_AGENTS = {
+    "system_prompt": "whose agent gets only the row",
+    "prompt_file": "which makes its prompts from the row",
+}
 
 
-class PythonLoader(EnvironmentLoader):
-    def _build(self, name: str, key: str, settings: EnvironmentSettings) -> Runner:
-        if settings.server:
-            return RemoteRunner(name, settings)
-        if settings.url:
-            return AttachedResources(name, settings)
-        if settings.agent:
-            reward = self.load_reward(key, settings)
-            default = DEFAULT_CONCURRENCY if isinstance(settings.agent, str) else _PROGRAMS_AT_ONCE
-            concurrency = within_file_limit(settings.max_concurrency or default, files_each=4)
-            agent = self._agent(name, settings.agent, concurrency, settings.timeout_s)
-            return AgentRunner(agent, concurrency, reward, together=bool(settings.group_reward))
-        return super()._build(name, key, settings)
+class PythonProvider(Provider):
+    """One section of `env`. Without a loader it can only have a server of its own, and its rows go unchecked."""
 
-    def _agent(self, name: str, agent: str | list[str], concurrency: int, timeout_s: float) -> Agent:
-        key = f"env.{name}.agent"
-        with blaming(key, agent if isinstance(agent, str) else agent[0]):
-            if isinstance(agent, str):
-                return self._code.agent(key, Limit(agent, timeout_s), concurrency)
-            program = sys.executable if agent[0] == "python" else shutil.which(agent[0])
-            if program is None:
-                raise ConfigError("is not a program that can be run")
-            return program_agent(name, [program, *agent[1:]])
+    def __init__(self, name: str, settings: EnvironmentSettings, loader: EnvironmentLoader | None) -> None:
+        key = f"env.{name}"
+        if settings.server or loader is None:
+            with blaming(f"{key}.requirements", str(settings.requirements)):
+                self._runner: Runner = RemoteRunner(name, settings)
+        elif settings.agent:
+            self._runner = _agent_runner(name, settings, loader)
+        else:
+            self._runner = loader.load(name, settings)
+        row_checker = self._runner
+        if loader and settings.server and settings.type in BUILT_IN:
+            row_checker = _local_grader(name, settings, loader) or row_checker
+        ignored = _IGNORED_BY_AGENTS if settings.agent else {}
+        self.environments = {name: ProvidedEnvironment(key, settings, self._runner, row_checker, ignored)}
+        self.needs_gateway = isinstance(self._runner, RemoteRunner | AgentRunner)
+
+    def servers(self, gateway_url: str) -> Sequence[ServerSpec]:
+        return self._runner.entries(gateway_url) if isinstance(self._runner, RemoteRunner) else ()
+
+    async def connect(self, services: Services) -> None:
+        if isinstance(self._runner, RemoteRunner | AgentRunner):
+            await self._runner.connect(services)
+
+    async def close(self) -> None:
+        if self.needs_gateway:  # The loader closes what it has built.
+            await self._runner.close()
+
+
+def _local_grader(name: str, settings: EnvironmentSettings, loader: EnvironmentLoader) -> Runner | None:
+    """Its server may have packages, or a sandbox, that this machine lacks."""
+    try:
+        return loader.load(name, settings.model_copy(update={"server": False}))
+    except ConfigError as error:
+        logger.warning("The rows of %s are checked only as they are drawn. In this process, %s", name, error)
+        return None
+
+
+def _agent_runner(name: str, settings: EnvironmentSettings, loader: EnvironmentLoader) -> Runner:
+    kind = "group_reward" if settings.group_reward else "reward"
+    with blaming(f"env.{name}.{kind}", str(getattr(settings, kind))):
+        reward = loader.load_reward(f"env.{name}.{kind}", settings)
+    key, agent = f"env.{name}.agent", settings.agent
+    assert agent
+    default = DEFAULT_CONCURRENCY if isinstance(agent, str) else _PROGRAMS_AT_ONCE
+    concurrency = within_file_limit(settings.max_concurrency or default, files_each=4)
+    if isinstance(agent, str):
+        with blaming(key, agent):
+            play = loader._code.agent(key, Limit(agent, settings.timeout_s), concurrency)
+    else:
+        play = _program(key, name, agent)
+    return AgentRunner(play, concurrency, reward, together=bool(settings.group_reward))
+
+
+def _program(key: str, name: str, command: Sequence[str]) -> Agent:
+    program = sys.executable if command[0] == "python" else shutil.which(command[0])
+    if program is None:
+        raise ConfigError.at(key, f"{command[0]} is not a program that can be run")
+    return program_agent(name, [program, *command[1:]])

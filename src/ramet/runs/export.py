@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from ramet.chat.format import ChatFormat
 from ramet.errors import ConfigError
 from ramet.model import lora
 from ramet.model.companions import Companions, read_processor_files
+from ramet.model.fingerprints import MODEL, model_fingerprint
 from ramet.model.folders import folder_of_model
 from ramet.model.loading import (
     DECLARED_ENDS,
@@ -26,8 +28,6 @@ from ramet.model.loading import (
 from ramet.model.multimodal import is_multimodal
 from ramet.model.stacking import stacked
 from ramet.runs.checkpoints import Checkpoint
-from ramet.session.fingerprints import MODEL, model_fingerprint
-from ramet.session.formats import judge_format
 
 logger = logging.getLogger(__name__)
 
@@ -73,9 +73,10 @@ def _companions(checkpoint: Checkpoint, policy: Mapping[str, Any]) -> Companions
     has_own_config = (checkpoint.model_dir / "generation_config.json").exists()
     if not has_own_config or not hasattr(companions.generation, DECLARED_ENDS):
         # The checkpoint does not say where its run stopped, but the run's config does.
-        end_ids = load_end_ids(name, companions.tokenizer).union(policy["generation"].get("stop_token_ids") or ())
+        tokenizer, declared = companions.tokenizer, load_end_ids(name, companions.tokenizer)
+        end_ids = declared.union(policy["generation"].get("stop_token_ids") or ())
         if policy["tokenizer"].get("use_chat_template") is not False:
-            end_ids |= judge_format(name, companions.tokenizer).end_ids
+            end_ids |= ChatFormat(tokenizer, templated=bool(tokenizer.chat_template), declared_ends=declared).end_ids
         companions = companions.stopping_at(end_ids, policy["generation"].get("stop_strings"))
     # An export is a model in its own right, so all its end tokens are its own.
     delattr(companions.generation, DECLARED_ENDS)
@@ -94,7 +95,7 @@ def _check_base(checkpoint: Checkpoint) -> None:
 
 
 def _has_changed(start: str, checkpoint: Checkpoint) -> bool:
-    now = model_fingerprint(folder_of_model(start))
+    now = model_fingerprint(start)
     return bool(now and now != checkpoint.state["fingerprints"].get(MODEL, now))
 
 

@@ -2,21 +2,17 @@
 
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ramet.config.saved import as_saved
-from ramet.model.folders import folder_of_model
+from ramet.model.fingerprints import MODEL, model_fingerprint, whole_fingerprint
 from ramet.runs.setups import Setup
-from ramet.session.inputs import Inputs
+from ramet.session.session import Session
 from ramet.settings import flattened
 
-MODEL = "the starting model"
-
-_PROBES, _PROBE_BYTES = 256, 4096
 _TEMPLATE_KEYS = (".prompt_file", ".prompt_template")
-_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
 
 
 def named_files(config: Mapping[str, Any]) -> list[Path]:
@@ -33,47 +29,22 @@ def file_fingerprint(path: Path) -> str:
     return f"{zlib.crc32(path.read_bytes()):08x}"
 
 
-def setup_of(inputs: Inputs, model: str) -> Setup:
+def setup_of(session: Session, model: str) -> Setup:
     """The model must be on this machine by now, if it ever will be."""
-    config = as_saved(inputs.config)
+    config = as_saved(session.config)
     config["policy"]["model_name"] = model
     found = {str(path): file_fingerprint(path) for path in named_files(config)}
-    for name, tables in inputs.validation.items():
-        limit, rows = inputs.config.grpo.max_val_samples, sum(map(len, tables))
+    for name, tables in session.validation.items():
+        limit, rows = session.config.grpo.max_val_samples, sum(map(len, tables))
         sample = [limit] if limit is not None and limit < rows else []
         checksums = repr([*(table.checksum for table in tables), *sample])
         found[f"the validation set {name!r}"] = f"{zlib.crc32(checksums.encode()):08x}"
-    for name, judge in inputs.config.judges.items():
+    for name, judge in session.config.judges.items():
         if judge.calls_a_model and judge.base_url is None and not judge.is_policy:
             found[judge_key(name)] = whole_fingerprint(str(judge.model))
-    weights = model_fingerprint(folder_of_model(model))
+    weights = model_fingerprint(model)
     return Setup(config, found | ({MODEL: weights} if weights else {}))
 
 
 def judge_key(name: str) -> str:
     return f"the model of the judge {name!r}"
-
-
-def model_fingerprint(folder: Path | None) -> str | None:
-    """Of the weights alone."""
-    files = sorted(folder.glob("*.safetensors")) if folder else []
-    return _probed(files) if files else None
-
-
-def whole_fingerprint(model: str) -> str:
-    """With its tokenizer, template and configs."""
-    folder = folder_of_model(model)
-    return _probed(sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES) if folder else [])
-
-
-def _probed(files: Iterable[Path]) -> str:
-    return f"{zlib.crc32(b''.join(probe for path in files for probe in _probes(path))):08x}"
-
-
-def _probes(path: Path) -> Iterator[bytes]:
-    """Evenly spaced pieces, since training changes nearly every weight and a large model takes minutes to read."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        for offset in range(0, size, max(_PROBE_BYTES, size // _PROBES)):
-            file.seek(offset)
-            yield file.read(_PROBE_BYTES)

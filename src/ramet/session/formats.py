@@ -1,6 +1,7 @@
 """The tokenizer, and how each environment's prompts are written and its replies read. No weight is loaded."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ from ramet.engines.endpoint.served_template import ServedTemplate
 from ramet.errors import ConfigError
 from ramet.model.loading import load_context_length, load_end_ids, load_tokenizer
 from ramet.rollout.settings import TokenizerSettings
-from ramet.session.inputs import Inputs
+from ramet.session.session import Session
 
 logger = logging.getLogger(__name__)
 
@@ -34,13 +35,13 @@ def open_tokenizer(settings: TokenizerSettings, model_name: str) -> Any:
     return tokenizer
 
 
-def open_formats(inputs: Inputs, tokenizer: Any, weights: str) -> Formats:
-    policy, model_length = inputs.config.policy, load_context_length(weights)
+def open_formats(session: Session, tokenizer: Any, weights: str) -> Formats:
+    policy, model_length = session.config.policy, load_context_length(weights)
     declared_ends = load_end_ids(weights, tokenizer)
     formats, problems = {}, []
     tried: dict[object, ChatFormat] = {}
-    for name, settings in inputs.settings.items():
-        key = inputs.key_of(name)
+    for name, environment in session.environments.items():
+        key, settings = environment.key, environment.settings
         length = settings.max_total_sequence_length or policy.max_total_sequence_length or model_length or 0
         length_key = f"{key if settings.max_total_sequence_length else 'policy'}.max_total_sequence_length"
         if not length:
@@ -67,35 +68,38 @@ def open_formats(inputs: Inputs, tokenizer: Any, weights: str) -> Formats:
                 declared_ends=declared_ends,
                 tools_as_text=policy.tokenizer.tools_as_text,
             )
-        chat = tried[kind]
-        for variable in chat.unread_variables():
-            owner = key if variable in settings.chat_template_kwargs else "policy.tokenizer"
-            problems.append(f"{owner}.chat_template_kwargs.{variable}: has no effect, as no chat template reads it")
-        if problem := chat.problem(with_tools=inputs.offers_tools(name)):
-            problems.append(f"{policy.model_name}: {problem}")
-        for table in inputs.tables if templated else ():
-            problems += table.opening_tags.problems(name, chat.divides_turns)
-        formats[name] = chat, length
+        problems += _format_problems(session, name, tried[kind], templated=templated)
+        formats[name] = tried[kind], length
     if problems:
         raise ConfigError(*dict.fromkeys(problems))
     return formats
 
 
-def served_templates(inputs: Inputs, tokenizer_name: str) -> dict[str, ServedTemplate]:
+def _format_problems(session: Session, name: str, chat: ChatFormat, *, templated: bool) -> Iterator[str]:
+    environment = session.environments[name]
+    for variable in chat.unread_variables():
+        owner = environment.key if variable in environment.settings.chat_template_kwargs else "policy.tokenizer"
+        yield f"{owner}.chat_template_kwargs.{variable}: has no effect, as no chat template reads it"
+    problem = chat.problem(with_tools=session.offers_tools(name))
+    if problem:
+        yield f"{session.config.policy.model_name}: {problem}"
+    if templated:
+        for table in session.tables:
+            yield from table.opening_tags.problems(name, chat.divides_turns)
+
+
+def served_templates(session: Session, tokenizer_name: str) -> dict[str, ServedTemplate]:
     """For each environment of an endpoint. A template that fails its trial is left to the server."""
-    settings, templates = inputs.config.policy.tokenizer, {}
+    settings, templates = session.config.policy.tokenizer, {}
     tokenizer = open_tokenizer(settings, tokenizer_name)
-    for name, route in inputs.settings.items() if tokenizer.chat_template else ():
-        chat = ChatFormat(
-            tokenizer, templated=True, variables=settings.chat_template_kwargs | route.chat_template_kwargs
-        )
-        if chat.problem(with_tools=inputs.offers_tools(name)):
+    if not tokenizer.chat_template:
+        return {}
+    for name, environment in session.environments.items():
+        variables = settings.chat_template_kwargs | environment.settings.chat_template_kwargs
+        chat = ChatFormat(tokenizer, templated=True, variables=variables)
+        if chat.problem(with_tools=session.offers_tools(name)):
             logger.warning("%s: the template's replies cannot be read here, so the server must parse them.", name)
             continue
         options = {"skip_special_tokens": False, "stop_token_ids": sorted(chat.end_ids)}
         templates[name] = ServedTemplate(replace(chat.reader, takes_several_calls=True), chat.text, options)
     return templates
-
-
-def judge_format(name: str, tokenizer: Any) -> ChatFormat:
-    return ChatFormat(tokenizer, templated=bool(tokenizer.chat_template), declared_ends=load_end_ids(name, tokenizer))

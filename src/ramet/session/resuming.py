@@ -7,11 +7,12 @@ from typing import Any
 
 from ramet.data.stream import TaskStream
 from ramet.errors import ConfigError
+from ramet.model.fingerprints import MODEL
 from ramet.runs.checkpoints import Checkpoint
 from ramet.runs.folder import RunFolder
 from ramet.runs.setups import Setup, setup_at
-from ramet.session.fingerprints import MODEL, setup_of
-from ramet.session.inputs import Inputs
+from ramet.session.fingerprints import setup_of
+from ramet.session.session import Session
 from ramet.settings import flattened
 
 logger = logging.getLogger(__name__)
@@ -19,12 +20,12 @@ logger = logging.getLogger(__name__)
 _START = "policy.model_name"
 
 
-def restored_stream(inputs: Inputs, folder: RunFolder, checkpoint: Checkpoint) -> TaskStream:
-    """At the checkpoint's position. Raises `ConfigError` if the run cannot go on with these inputs."""
-    now, setups = setup_of(inputs, inputs.config.policy.model_name), folder.setups()
+def restored_stream(session: Session, folder: RunFolder, checkpoint: Checkpoint) -> TaskStream:
+    """At the checkpoint's position. Raises `ConfigError` if the run cannot go on with this session."""
+    now, setups = setup_of(session, session.config.policy.model_name), folder.setups()
     config = setup_at(setups, checkpoint.step).config if setups else now.config
     before = Setup(config, checkpoint.state["fingerprints"])
-    _check_start(inputs, before, now)
+    _check_start(session, before, now)
     for key, old, new in _changes(before.config, now.config):
         if key.startswith("policy.lora"):
             raise ConfigError(f"{key}: was {old} when the checkpoint was made. Undo that, or use another run_dir")
@@ -33,10 +34,10 @@ def restored_stream(inputs: Inputs, folder: RunFolder, checkpoint: Checkpoint) -
         if now.fingerprints.get(name, fingerprint) != fingerprint:
             effect = "the run goes on from its own weights" if name == MODEL else "results may not be comparable"
             logger.warning("Since the checkpoint, %s has changed; %s.", name, effect)
-    return inputs.stream(checkpoint.state["data"])
+    return session.stream(checkpoint.state["data"])
 
 
-def part_from_the_original(folder: RunFolder) -> None:
+def fork_wandb_run(folder: RunFolder) -> None:
     """A copy of a run gets a W&B run of its own, or its steps would go into the original's."""
     ours = folder.path / "wandb" / "id"
     saved = folder.saved_config()
@@ -46,8 +47,8 @@ def part_from_the_original(folder: RunFolder) -> None:
             ours.unlink()
 
 
-def _check_start(inputs: Inputs, before: Setup, now: Setup) -> None:
-    config, old_name = inputs.config, before.config["policy"]["model_name"]
+def _check_start(session: Session, before: Setup, now: Setup) -> None:
+    config, old_name = session.config, before.config["policy"]["model_name"]
     old, new = before.fingerprints.get(MODEL), now.fingerprints.get(MODEL)
     has_moved = old is not None and old == new
     if old_name != config.policy.model_name and not has_moved:

@@ -1,11 +1,11 @@
-"""What every command sets up first: checked inputs, a display, and for a run its locked folder and log."""
+"""What every command sets up first: a session, a display, and for a run its locked folder and log."""
 
 import asyncio
 import logging
 import os
 import shlex
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
@@ -14,15 +14,18 @@ from pathlib import Path
 from rich.console import Console
 
 from ramet.config.load import ConfigSource, name_of
+from ramet.config.saved import as_saved
 from ramet.config.schema import Mode
 from ramet.errors import RametError, RunError, describe
 from ramet.learner.sharded.torchrun import Torchrun
+from ramet.report.commentary import Commentary
 from ramet.report.display import Display
+from ramet.report.sinks import Sinks
 from ramet.runs.folder import RunFolder
 from ramet.runtime.files import naming_a_full_disk
 from ramet.runtime.terminal import without_secrets
-from ramet.session.inputs import Inputs
-from ramet.session.setup import open_inputs
+from ramet.session.session import Session
+from ramet.session.setup import open_session
 
 logger = logging.getLogger("ramet")
 
@@ -31,7 +34,7 @@ logger = logging.getLogger("ramet")
 class Run:
     """`stack` closes whatever is opened for it."""
 
-    inputs: Inputs
+    session: Session
     folder: RunFolder
     display: Display
     stack: AsyncExitStack
@@ -39,7 +42,15 @@ class Run:
     """By `time.monotonic`."""
     torchrun: Torchrun | None = None
     command: str = ""
-    """The one that goes on in this folder."""
+    """The command that resumes this run."""
+
+    def follow_metrics(self, first_step: int = 0) -> Commentary:
+        """Connects the metrics to the diagnosis and the sinks, once the folder has been started or resumed."""
+        config = as_saved(self.session.config)
+        commentary = Commentary(config, self.folder.read_metrics())
+        sinks = self.stack.enter_context(Sinks(self.session.config.logger, self.folder.path, config, first_step))
+        self.folder.listeners += [sinks.write, commentary.hear]
+        return commentary
 
 
 def switch_off_telemetry() -> None:
@@ -49,8 +60,8 @@ def switch_off_telemetry() -> None:
 
 @asynccontextmanager
 async def opened(
-    source: ConfigSource, overrides: Iterable[str], mode: Mode, *, quiet: bool
-) -> AsyncIterator[tuple[Inputs, Display, AsyncExitStack]]:
+    source: ConfigSource, overrides: Sequence[str], mode: Mode, *, quiet: bool
+) -> AsyncIterator[tuple[Session, Display, AsyncExitStack]]:
     switch_off_telemetry()
     display = Display(Console(quiet=quiet, highlight=False))
     async with AsyncExitStack() as stack:
@@ -58,17 +69,13 @@ async def opened(
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.INFO)
         stack.enter_context(display.showing(panel=mode in ("train", "eval")))
-        yield (
-            await open_inputs(source, [overrides] if isinstance(overrides, str) else overrides, mode, stack),
-            display,
-            stack,
-        )
+        yield await open_session(source, overrides, mode, stack), display, stack
 
 
 @asynccontextmanager
 async def running(
     source: ConfigSource,
-    overrides: Iterable[str],
+    overrides: Sequence[str],
     mode: Mode,
     *,
     quiet: bool,
@@ -77,12 +84,11 @@ async def running(
 ) -> AsyncIterator[Run]:
     """A run that comes `after` another has its folder, and what is left of its time."""
     started = after.started if after else time.monotonic()
-    overrides = [overrides] if isinstance(overrides, str) else list(overrides)
-    async with opened(source, overrides, mode, quiet=quiet) as (inputs, display, stack):
-        path = after.folder.path if after else inputs.config.run_dir or _new_run_dir(name_of(source))
-        folder = open_folder(path, inputs, stack)
+    async with opened(source, overrides, mode, quiet=quiet) as (session, display, stack):
+        path = after.folder.path if after else session.config.run_dir or _new_run_dir(name_of(source))
+        session, folder = open_folder(path, session, stack)
         logger.info("Run folder: %s", folder.path)
-        run = Run(inputs, folder, display, stack, started, torchrun, _command(mode, source, overrides, folder))
+        run = Run(session, folder, display, stack, started, torchrun, _command(mode, source, overrides, folder))
         try:
             yield run
         except asyncio.CancelledError:
@@ -90,26 +96,28 @@ async def running(
             raise
 
 
-def _command(mode: Mode, source: ConfigSource, overrides: Iterable[str], folder: RunFolder) -> str:
+def _command(mode: Mode, source: ConfigSource, overrides: Sequence[str], folder: RunFolder) -> str:
     if isinstance(source, Mapping):
         return shlex.join(["ramet", mode, str(folder.path / "config.yaml")])
     kept = [override for override in overrides if not override.startswith("run_dir=")]
     return shlex.join(["ramet", mode, str(source), *kept, f"run_dir={folder.path}"])
 
 
-def open_folder(path: Path, inputs: Inputs, stack: AsyncExitStack) -> RunFolder:
-    """Lock the folder, and make it the config's `run_dir` and the place of the log."""
-    limit = inputs.config.max_saved_rollouts_gib
+def open_folder(path: Path, session: Session, stack: AsyncExitStack) -> tuple[Session, RunFolder]:
+    """Locks the folder and logs to it. The session that is returned has it as its `run_dir`."""
+    limit = session.config.max_saved_rollouts_gib
     folder = stack.enter_context(RunFolder(path, int(limit * 2**30) if limit else None))
     stack.enter_context(_logging_to(folder.path / "logs" / "ramet.log"))
-    folder.gauges = inputs.cluster.take_metrics if inputs.cluster else dict
-    inputs.config = inputs.config.model_copy(update={"run_dir": folder.path})
-    return folder
+    folder.gauges = session.provider.take_metrics
+    return session.with_settings(run_dir=folder.path), folder
 
 
 def _new_run_dir(name: str) -> Path:
-    stem = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}").resolve()
-    return next(path for n in count(1) if not (path := Path(f"{stem}-{n}") if n > 1 else stem).exists())
+    path = stem = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}").resolve()
+    numbers = count(2)
+    while path.exists():
+        path = Path(f"{stem}-{next(numbers)}")
+    return path
 
 
 class _LogFile(logging.FileHandler):

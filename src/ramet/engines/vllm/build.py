@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ramet.config.schema import Config
+from ramet.engines.build import EngineSpec
 from ramet.engines.settings import GenerationSettings
 from ramet.engines.vllm.broadcast import Broadcast
 from ramet.engines.vllm.command import venv_of
@@ -20,7 +20,7 @@ from ramet.engines.vllm.replica import TRAINED, Replica
 from ramet.engines.vllm.weight_check import PROBE, PROBE_TOKENS
 from ramet.engines.vllm.weight_sync import WeightSync
 from ramet.errors import ConfigError, NotScored, RunError
-from ramet.model.loading import load_skeleton
+from ramet.model.loading import declared_end_ids, load_skeleton
 from ramet.model.lora import base_of
 from ramet.model.source import WeightSource
 from ramet.runtime.coroutines import all_of
@@ -29,16 +29,10 @@ from ramet.runtime.http.client import Client
 logger = logging.getLogger(__name__)
 
 
-async def open_engine(
-    config: Config,
-    model: str,
-    length: int,
-    end_ids: frozenset[int],
-    weight_sync: WeightSync | None,
-    stack: AsyncExitStack,
-) -> VllmEngine:
-    """`model` is what launched servers start on, and `length` the longest sequence."""
-    generation, settings = config.policy.generation, config.policy.generation.vllm_cfg
+async def open_engine(spec: EngineSpec, stack: AsyncExitStack) -> tuple[VllmEngine, Any]:
+    generation, settings, length = spec.generation, spec.generation.vllm_cfg, spec.context_length
+    model, module = _served_model(spec), spec.trained.module if spec.trained else load_skeleton(spec.weights)
+    weight_sync = _open_weight_sync(spec, spec.trained.source, stack) if spec.trained else None
     if base_of(model):
         raise ConfigError(
             f"policy.model_name: vLLM cannot start on the adapter {model}. Merge it first, with `ramet export` for a "
@@ -46,7 +40,8 @@ async def open_engine(
         )
     source, gpus_free = weight_sync.source if weight_sync else None, None
     if source and generation.colocated.enabled:
-        (gpus_free := asyncio.Event()).set()
+        gpus_free = asyncio.Event()
+        gpus_free.set()
         await source.free_memory()
     if weight_sync:
         weight_sync.fit_probe(length)
@@ -58,12 +53,13 @@ async def open_engine(
         connect(number, url.removesuffix("/v1"), generation.api_key, lambda: 0)
         for number, url in enumerate(settings.urls)
     ]
-    replicas = replicas or await Launch(config, source, adapter, gpus_free, connect).replicas(model, length, stack)
+    replicas = replicas or await Launch(spec, source, adapter, gpus_free, connect).replicas(model, stack)
     try:
         limits = await all_of(replica.wait_until_up(settings.server_timeout) for replica in replicas)
     except (NotScored, RunError, LookupError) as error:
         raise ConfigError(f"policy.generation.vllm_cfg.urls: {error}") from error
-    if (limit := min(limit or length for limit in limits)) < length:
+    limit = min(limit or length for limit in limits)
+    if limit < length:
         raise ConfigError(
             f"policy.max_total_sequence_length: is {length}, but a vLLM server's max_model_len is {limit}"
         )
@@ -71,7 +67,15 @@ async def open_engine(
         await _check_served(replicas, model)
     if weight_sync and adapter:
         await weight_sync.try_adapter(replicas)
-    return VllmEngine(replicas, end_ids, weight_sync, settings.server_timeout, gpus_free)
+    end_ids = declared_end_ids(module, spec.tokenizer)
+    return VllmEngine(replicas, end_ids, weight_sync, settings.server_timeout, gpus_free), module
+
+
+def _served_model(spec: EngineSpec) -> str:
+    """What a server starts on. Weight sync follows, so a resumed run can do without its starting model."""
+    start = Path(spec.model.model_name)
+    is_gone = start.is_absolute() and not any(start.glob("*.safetensors"))
+    return spec.weights if spec.trained is None or (is_gone and not spec.model.lora) else spec.model.model_name
 
 
 def _connect(
@@ -103,20 +107,20 @@ async def _check_served(replicas: Sequence[Replica], model: str) -> None:
             )
 
 
-def open_weight_sync(config: Config, source: WeightSource, tokenizer: Any, stack: AsyncExitStack) -> WeightSync:
-    assert config.run_dir is not None
-    settings, broadcast = config.policy.generation.vllm_cfg, None
+def _open_weight_sync(spec: EngineSpec, source: WeightSource, stack: AsyncExitStack) -> WeightSync:
+    assert spec.run_dir is not None
+    settings, broadcast = spec.generation.vllm_cfg, None
     if settings.weight_transfer == "nccl":
         if not source.gpus:
             raise ConfigError("policy.generation.vllm_cfg.weight_transfer: is nccl, but the learner is not on a GPU")
-        if not (settings.urls or config.cluster.ray_address or NCCL_INTERFACE in os.environ):
+        if not (settings.urls or spec.cluster.ray_address or NCCL_INTERFACE in os.environ):
             os.environ[NCCL_INTERFACE] = "lo"
             stack.callback(os.environ.pop, NCCL_INTERFACE)
         library = settings.variables.get(LIBRARY_VARIABLE) or os.environ.get(LIBRARY_VARIABLE)
         venv = None if settings.urls else settings.venv or venv_of(settings.package)
         broadcast = Broadcast(source, settings.server_timeout, library, venv)
         stack.push_async_callback(broadcast.close)
-    weight_sync = WeightSync(source, config.run_dir / "sampler", tokenizer.encode(PROBE)[:PROBE_TOKENS], broadcast)
+    weight_sync = WeightSync(source, spec.run_dir / "sampler", spec.tokenizer.encode(PROBE)[:PROBE_TOKENS], broadcast)
     weight_sync.clear()
     stack.callback(weight_sync.clear)
     return weight_sync

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
-from ramet.config.schema import Config
+from ramet.engines.build import EngineSpec
 from ramet.engines.vllm.adapter import AdapterFormat
 from ramet.engines.vllm.command import VllmServer
 from ramet.engines.vllm.ray_serve.deployment import ANY_NODE, THIS_NODE, ReplicaSlot, deployed
@@ -35,56 +36,58 @@ class Launch:
     """`source` is null outside training, and `gpus_free` unless the servers share its GPUs. `connect` is given a
     server's number, URL, token and count of deaths."""
 
-    config: Config
+    spec: EngineSpec
     source: WeightSource | None
     adapter: AdapterFormat | None
     gpus_free: asyncio.Event | None
     connect: Callable[[int, str, str | None, Callable[[], int]], Replica]
 
-    async def replicas(self, model: str, length: int, stack: AsyncExitStack) -> list[Replica]:
-        settings = self.config.policy.generation.vllm_cfg
-        server, shares = self._server(model, length), self._shares()
+    async def replicas(self, model: str, stack: AsyncExitStack) -> list[Replica]:
+        settings = self.spec.generation.vllm_cfg
+        server, shares = self._server(model), self._shares()
         servers = [_on(server, share) for share in shares]
         logger.info("Starting %s; the logs have their output.", ", ".join(map(_name, range(len(servers)))))
         if not settings.ray_serve:
             return await all_of(self._process(number, each, stack) for number, each in enumerate(servers))
-        seats = [
+        slots = [
             ReplicaSlot(each, self._output(_name(number)), (share[0].node or THIS_NODE) if share else ANY_NODE)
             for number, (each, share) in enumerate(zip(servers, shares, strict=True))
         ]
         deployment = deployed(
-            seats,
-            self.config.cluster,
+            slots,
+            self.spec.cluster,
             self._output("ray-serve"),
             gpus_each=0 if self.gpus_free else settings.tensor_parallel_size,
             startup_timeout_s=settings.server_timeout,
             gpus_free=self.gpus_free,
         )
         token, replicas = await stack.enter_async_context(deployment), []
-        for number, seat in enumerate(seats):
-            replicas.append(self.connect(number, seat.url, token, partial(getattr, seat, "moves")))
-            seat.on_move = replicas[-1].move
+        for number, slot in enumerate(slots):
+            replicas.append(self.connect(number, slot.url, token, partial(getattr, slot, "moves")))
+            slot.on_move = replicas[-1].move
         return replicas
 
     async def _process(self, number: int, server: VllmServer, stack: AsyncExitStack) -> Replica:
-        assert self.config.run_dir is not None
         launcher = Launcher(
-            self.config.run_dir / "logs",
-            startup_timeout_s=self.config.policy.generation.vllm_cfg.server_timeout,
+            self._log_dir,
+            startup_timeout_s=self.spec.generation.vllm_cfg.server_timeout,
             output=self._output,
             before_restart=self.gpus_free.wait if self.gpus_free else None,
         )
         running = await stack.enter_async_context(launcher.running([server.entry(_name(number))]))
         return self.connect(number, running[_name(number)].url, None, lambda: launcher.fleet.deaths)
 
+    @property
+    def _log_dir(self) -> Path:
+        assert self.spec.run_dir is not None
+        return self.spec.run_dir / "logs"
+
     def _output(self, name: str) -> Output:
-        assert self.config.run_dir is not None
-        path = log_file(self.config.run_dir / "logs", name)
-        return Output(name, path, quiet=True)
+        return Output(name, log_file(self._log_dir, name), quiet=True)
 
     def _shares(self) -> list[Sequence[Gpu]]:
         """Each server's GPUs. It has none here if there are none, or if Ray picks them."""
-        settings, learner = self.config.policy.generation.vllm_cfg, self.source.gpus if self.source else []
+        settings, learner = self.spec.generation.vllm_cfg, self.source.gpus if self.source else []
         count, size = settings.replicas, settings.tensor_parallel_size
         if self.gpus_free and learner:
             if not settings.ray_serve and any(gpu.node for gpu in learner):
@@ -93,7 +96,7 @@ class Launch:
                     "vllm_cfg.ray_serve: true to get there"
                 )
             return _divided(learner, count, size)
-        if self.config.cluster.ray_address and settings.ray_serve:
+        if self.spec.cluster.ray_address and settings.ray_serve:
             return [[]] * count
         given = share_out({_name(number): size for number in range(count)}).values()
         shares = [[Gpu(None, name) for name in each[VISIBLE].split(",")] if each else [] for each in given]
@@ -102,37 +105,38 @@ class Launch:
                 f"policy.generation.vllm_cfg.weight_transfer: NCCL cannot send from a GPU to itself, and both the "
                 f"learner and a server would be on GPU {learner[0].name}"
             )
-        if not settings.gpu_memory_utilization and (taken := [g.name for each in shares for g in each if g in learner]):
+        taken = [gpu.name for share in shares for gpu in share if gpu in learner]
+        if taken and not settings.gpu_memory_utilization:
             raise ConfigError(
                 f"policy.generation.vllm_cfg: a server would fill GPU {taken[0]}, which the learner needs. Set "
                 "policy.generation.colocated.enabled, or leave it room with gpu_memory_utilization"
             )
         return [[]] * count if settings.ray_serve else [*shares]
 
-    def _server(self, model: str, length: int) -> VllmServer:
-        policy, settings = self.config.policy, self.config.policy.generation.vllm_cfg
+    def _server(self, model: str) -> VllmServer:
+        policy, settings = self.spec.model, self.spec.generation.vllm_cfg
         # The learner's GPUs may be on other machines than the run.
         device = torch.device("cuda") if self.source and self.source.gpus else pick_device(policy)
         flags: dict[str, object] = {
             "dtype": precision_of(policy, device),
-            "max-model-len": length,
+            "max-model-len": self.spec.context_length,
             "tensor-parallel-size": settings.tensor_parallel_size,
             "logprobs-mode": "processed_logprobs",
             "generation-config": "vllm",
-            "tokenizer": policy.tokenizer.name,
+            "tokenizer": self.spec.tokenizer_name,
             "gpu-memory-utilization": settings.gpu_memory_utilization,
         }
         switches = ["--disable-uvicorn-access-log"]
         variables = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_API_KEY": "", "VLLM_MAX_STOP_STRINGS": "64"}
-        if settings.weight_transfer != "nccl" or not self.config.cluster.ray_address:
+        if settings.weight_transfer != "nccl" or not self.spec.cluster.ray_address:
             variables[NCCL_INTERFACE] = os.environ.get(NCCL_INTERFACE, "lo")
         if device.type == "cpu":
             switches.append("--no-enable-chunked-prefill")  # The CPU build crashes if it splits a seeded prompt.
         elif self.gpus_free:  # The CPU build refuses the flag, and only pauses when told to sleep.
             switches.append("--enable-sleep-mode")
             flags["gpu-memory-utilization"] = settings.gpu_memory_utilization or _SHARED_MEMORY
-        if self.adapter:
-            flags["max-loras"] = self.config.grpo.max_trajectory_age_steps + 2
+        if self.adapter and self.spec.trained:
+            flags["max-loras"] = self.spec.trained.max_staleness + 2
             switches += self.adapter.flags()
             variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if self.source and (self.gpus_free or not policy.lora):

@@ -29,7 +29,8 @@ _POLICY = {
 
 def compose(paths: Sequence[str], overrides: Mapping[str, Any], find: Callable[[str], Path | None]) -> Tree:
     """`find` looks a relative path up in the search roots. Interpolations are left as they are."""
-    secrets = read_mapping(path) if (path := find("env.yaml")) else {}
+    secrets_file = find("env.yaml")
+    secrets = read_mapping(secrets_file) if secrets_file else {}
     loaded: list[Path] = []
     tree: Tree = {}
     for values in _files(paths or secrets.get("config_paths") or [], find, loaded, "config_paths"):
@@ -43,8 +44,9 @@ def _files(paths: Any, find: Callable[[str], Path | None], loaded: list[Path], w
     if not isinstance(paths, list | tuple):
         raise ConfigError(f"{where} should be a list of paths, not {paths!r}")
     for name in paths:
-        if (path := find(str(name))) is None:
-            raise MissingFile(f"{where} names {name}, which is under no search root")
+        path = find(str(name))
+        if path is None:
+            raise MissingFile(f"{where} names", str(name))
         if path not in loaded:
             loaded.append(path)
             values = read_mapping(path)
@@ -53,7 +55,9 @@ def _files(paths: Any, find: Callable[[str], Path | None], loaded: list[Path], w
 
 
 class MissingFile(ConfigError):
-    pass
+    def __init__(self, needed_by: str, file: str) -> None:
+        super().__init__(f"{needed_by} {file}, which is under no search root")
+        self.file = file
 
 
 def _with_directives(tree: Tree) -> Tree:
@@ -73,7 +77,8 @@ def _with_directives(tree: Tree) -> Tree:
         return apply(deepcopy(node), (*within, path))
 
     def apply(node: Any, within: tuple[str, ...]) -> Any:
-        if isinstance(node, str) and (match := _DIRECTIVE_VALUE.fullmatch(node)):
+        match = isinstance(node, str) and _DIRECTIVE_VALUE.fullmatch(node)
+        if match:
             return source(match[1], match[2].strip(), within)
         if not isinstance(node, dict):
             return [apply(item, within) for item in node] if isinstance(node, list) else node

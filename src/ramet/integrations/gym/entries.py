@@ -1,6 +1,6 @@
 """The entries of a composed Gym config, resolved and checked."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
@@ -8,9 +8,11 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ramet.errors import ConfigError
+from ramet.errors import ConfigError, Problem
 from ramet.integrations.gym.compose import Tree
+from ramet.integrations.gym.settings import KEY
 from ramet.runtime.yaml_files import explain
+from ramet.settings import Conflicts
 
 RESOURCES, AGENTS, MODELS, RELAYS = KINDS = (
     "resources_servers",
@@ -58,27 +60,25 @@ def resolved(tree: Tree, policy_url: str) -> GymConfig:
     root = OmegaConf.create(tree | policy)
     entries = {POLICY: GymEntry(POLICY, MODELS, "vllm_model", {"entrypoint": "app.py"})}
     variables: Tree = {}
-    problems: list[str] = []
+    problems: list[tuple[str, str]] = []
     tree = _with_agent_template(tree) | policy
     root.update({name: node for name, node in tree.items() if kinds_of(node)})
     for name, node in tree.items():
-        found: list[str] = []
-        value = _resolve(node, root, name, name, found)
-        if name == POLICY or kinds_of(node) == [RELAYS]:
+        unresolved: list[tuple[str, str]] = []
+        value, kinds = _resolve(node, root, name, name, unresolved), kinds_of(node)
+        if name == POLICY or kinds == [RELAYS]:
             continue
-        if not kinds_of(node):
-            variables |= {} if found else {name: value}
-        elif len(kinds_of(node)) > 1 or not isinstance(inner := value.get(kinds_of(node)[0]), dict) or len(inner) != 1:
-            problems.append(f"{name}: an entry holds exactly one implementation, of one kind")
+        if not kinds:
+            variables |= {} if unresolved else {name: value}
+        elif len(kinds) > 1 or not isinstance(value[kinds[0]], dict) or len(value[kinds[0]]) != 1:
+            problems.append((name, "an entry holds exactly one implementation, of one kind"))
         else:
-            ((implementation, fields),) = inner.items()
-            entries[name] = GymEntry(
-                name, kinds_of(node)[0], implementation, fields if isinstance(fields, dict) else {}
-            )
-            problems += found
+            ((implementation, fields),) = value[kinds[0]].items()
+            entries[name] = GymEntry(name, kinds[0], implementation, fields if isinstance(fields, dict) else {})
+            problems += unresolved
     problems += [problem for entry in entries.values() for problem in _problems(entry, entries)]
     if problems:
-        raise ConfigError(*(f"env.nemo_gym.{problem}" for problem in problems))
+        raise ConfigError(*(Problem(f"{KEY}.{key}", reason) for key, reason in problems))
     return GymConfig(entries, variables)
 
 
@@ -86,7 +86,7 @@ def kinds_of(node: Any) -> list[str]:
     return [key for key in node if key in KINDS] if isinstance(node, dict) else []
 
 
-def _resolve(raw: Any, parent: Any, key: Any, path: str, problems: list[str]) -> Any:
+def _resolve(raw: Any, parent: Any, key: Any, path: str, problems: list[tuple[str, str]]) -> Any:
     try:
         if isinstance(raw, dict):
             return {name: _resolve(item, parent[key], name, f"{path}.{name}", problems) for name, item in raw.items()}
@@ -95,7 +95,7 @@ def _resolve(raw: Any, parent: Any, key: Any, path: str, problems: list[str]) ->
         value = parent[key]
         return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
     except OmegaConfBaseException as error:
-        problems.append(f"{path}: {'needs a value' if raw == '???' else explain(error).partition(': ')[2]}")
+        problems.append((path, "needs a value" if raw == "???" else explain(error).partition(": ")[2]))
         return None
 
 
@@ -118,22 +118,22 @@ def _with_agent_template(tree: Tree) -> Tree:
     return {name: node for name, node in tree.items() if name != templates[0]} | replaced
 
 
-def _problems(entry: GymEntry, entries: Mapping[str, GymEntry]) -> Iterator[str]:
+def _problems(entry: GymEntry, entries: Mapping[str, GymEntry]) -> Conflicts:
     path = f"{entry.name}.{entry.kind}.{entry.implementation}"
     if not isinstance(entry.fields.get("entrypoint"), str):
-        yield f"{path}.entrypoint: is required"
+        yield f"{path}.entrypoint", "is required"
     if entry.kind == RESOURCES and entry.fields.get("domain") not in DOMAINS:
-        yield f"{path}.domain: should be one of {', '.join(DOMAINS)}, not {entry.fields.get('domain')!r}"
+        yield f"{path}.domain", f"should be one of {', '.join(DOMAINS)}, not {entry.fields.get('domain')!r}"
     if not isinstance(entry.fields.get("port"), int | None):
-        yield f"{path}.port: should be a whole number"
+        yield f"{path}.port", "should be a whole number"
     for field, value in entry.fields.items():
         if isinstance(value, dict) and value.get("type") in KINDS and value.get("name") is not None:
             names = [other.name for other in entries.values() if other.kind == value["type"]]
             if value["name"] not in names:
                 nearest = "".join(f"; the nearest is {n!r}" for n in get_close_matches(str(value["name"]), names, 1, 0))
-                yield f"{path}.{field}: no entry of {value['type']} is called {value['name']!r}{nearest}"
+                yield f"{path}.{field}", f"no entry of {value['type']} is called {value['name']!r}{nearest}"
     for index, dataset in enumerate(entry.fields.get("datasets") or ()):
         sound = isinstance(dataset, dict) and dataset.get("type") in _DATASET_TYPES and "jsonl_fpath" in dataset
         repeats = dataset.get("num_repeats", 1) if sound else None
         if not isinstance(repeats, int) or repeats < 1:
-            yield f"{path}.datasets.{index}: needs a jsonl_fpath, a type of {_DATASET_TYPES} and num_repeats above 0"
+            yield f"{path}.datasets.{index}", f"needs a jsonl_fpath, a type of {_DATASET_TYPES} and num_repeats above 0"

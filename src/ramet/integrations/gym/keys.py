@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from ramet.integrations.gym.settings import GymSettings
-from ramet.integrations.shards.plan import SHARDING_KEYS
+from ramet.errors import Problem
+from ramet.integrations.gym.settings import KEY, GymSettings
+from ramet.integrations.gym.shard_settings import SHARDING_KEYS
 
 # Gym's own top-level keys that Ramet honours, or that its servers read.
 _GYM_KEYS = (
@@ -14,13 +15,13 @@ _GYM_KEYS = (
 )
 
 
-def unused_keys(keys: Iterable[str], mentioned: str, entries: Iterable[str]) -> dict[str, str]:
+def unused_keys(keys: Iterable[str], mentioned: str, entries: Iterable[str]) -> dict[str, Problem]:
     """The problem with each top-level key that is neither Gym's own nor interpolated in the text `mentioned`."""
     known = [*GymSettings.model_fields, *SHARDING_KEYS, *_GYM_KEYS]
-    near = [*known, *entries]
-    return {
-        key: f"env.nemo_gym.{key}: nothing uses this key; did you mean {get_close_matches(key, near, 1, 0)[0]}?"
-        for key in sorted(keys)
-        if key not in known
-        and (key.startswith("policy_") or not any(f"{before}{key}" in mentioned for before in ("${", "select:")))
-    }
+    problems = {}
+    for key in sorted(set(keys).difference(known)):
+        is_interpolated = f"${{{key}" in mentioned or f"select:{key}" in mentioned
+        if key.startswith("policy_") or not is_interpolated:
+            (nearest,) = get_close_matches(key, [*known, *entries], 1, 0)
+            problems[key] = Problem(f"{KEY}.{key}", f"nothing uses this key; did you mean {nearest}?")
+    return problems

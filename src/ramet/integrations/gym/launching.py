@@ -14,7 +14,7 @@ from yarl import URL
 from ramet.errors import ConfigError
 from ramet.integrations.gym.entries import KINDS, POLICY, GymConfig, GymEntry
 from ramet.integrations.gym.models import HostedModel
-from ramet.integrations.gym.settings import GymSettings
+from ramet.integrations.gym.settings import KEY, GymSettings
 from ramet.runtime import venvs
 from ramet.runtime.http.server import LOOPBACK
 from ramet.runtime.processes.child import Command, Output
@@ -40,7 +40,7 @@ class Installation:
         self.has_gym = settings.venv is not None
         if settings.venv is not None:
             if not (settings.venv / "bin" / "python").exists():
-                raise ConfigError(f"env.nemo_gym.venv: {settings.venv} has no bin/python")
+                raise ConfigError.at(f"{KEY}.venv", f"{settings.venv} has no bin/python")
             self.roots += settings.venv.glob("lib/python*/site-packages")
 
     async def install(self) -> None:
@@ -52,7 +52,7 @@ class Installation:
         self.has_gym = True
 
     def find(self, name: str) -> Path | None:
-        return next((path.resolve() for root in self.roots if (path := root / name).is_file()), None)
+        return next(((root / name).resolve() for root in self.roots if (root / name).is_file()), None)
 
     def folder_of(self, entry: GymEntry) -> Path | None:
         folders = (root / entry.kind / entry.implementation for root in self.roots)
@@ -107,7 +107,7 @@ def launcher_for(variables: Mapping[str, Any], log_dir: Path, fleet: Fleet) -> L
         ports = PortRange(max(low, 1), min(high, 65535), set(map(int, variables.get("disallowed_ports") or ())))
         timeout_s = float(variables.get("server_spinup_timeout_seconds") or 600)
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"env.nemo_gym: its ports and its start-up timeout should be numbers ({error})") from error
+        raise ConfigError.at(KEY, f"its ports and its start-up timeout should be numbers ({error})") from error
     venv_dir = Path(variables.get("uv_venv_dir") or venvs.default_cache()).absolute()
     return Launcher(log_dir, ports, venv_dir, timeout_s, fleet)
 
@@ -136,5 +136,5 @@ def _config_for(entry: GymEntry, config: GymConfig, addresses: dict[str, tuple[s
     # Escaped, because the server interpolates the text again.
     text = yaml.safe_dump(map_leaves(tree, lambda leaf: leaf.replace("${", r"\${") if isinstance(leaf, str) else leaf))
     if len(text.encode()) > _MAX_VARIABLE_BYTES:
-        raise ConfigError(f"env.nemo_gym.{entry.name}: its config is larger than the 128 kB that a variable can hold")
+        raise ConfigError.at(f"{KEY}.{entry.name}", "its config is larger than the 128 kB that a variable can hold")
     return text

@@ -41,9 +41,9 @@ class _Asked:
 
 def _models(job: dict[str, Any], stack: AsyncExitStack) -> list[ChatModel]:
     if not job["urls"]:
-        from ramet.session.local_model import load_judge
+        from ramet.engines.local.chat_model import load_chat_model
 
-        return [load_judge(job["model"], "auto", stack)]
+        return [load_chat_model(job["model"], "auto", stack)]
     clients = [Client(url, "the engine", token=job["api_key"], timeout_s=None) for url in job["urls"]]
     for client in clients:
         stack.push_async_callback(client.close)

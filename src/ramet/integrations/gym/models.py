@@ -13,7 +13,7 @@ from typing import Any, Self
 from ramet.engines.vllm.command import VllmServer
 from ramet.errors import ConfigError
 from ramet.integrations.gym.entries import MODELS, GymEntry
-from ramet.integrations.gym.settings import GymSettings
+from ramet.integrations.gym.settings import KEY, GymSettings
 from ramet.redaction import is_secret
 from ramet.runtime.http.server import LOOPBACK
 from ramet.runtime.processes.child import Command
@@ -39,27 +39,27 @@ class HostedModel:
     @classmethod
     def of(cls, entry: GymEntry, settings: GymSettings) -> Self | None:
         fields, is_genrm = entry.fields, entry.implementation == GENRM
-        if entry.kind != MODELS or not (
-            is_genrm or (entry.implementation == "vllm_model" and fields.get("spinup_server"))
-        ):
+        spins_up = entry.implementation == "vllm_model" and fields.get("spinup_server")
+        if entry.kind != MODELS or not (is_genrm or spins_up):
             return None
         keys = ("vllm_serve_kwargs", "vllm_serve_env_vars") if is_genrm else ("server_args", "server_env")
         arguments, variables = (fields.get(key) or {} for key in keys)
-        where = f"env.nemo_gym.{entry.name}"
+        where = f"{KEY}.{entry.name}"
         if not (isinstance(fields.get("model"), str) and isinstance(arguments, dict) and isinstance(variables, dict)):
-            raise ConfigError(f"{where}: it needs a model, and its {keys[0]} and {keys[1]} should be mappings")
+            raise ConfigError.at(where, f"it needs a model, and its {keys[0]} and {keys[1]} should be mappings")
         data, tensor, pipeline = (arguments.get(f"{kind}_parallel_size", 1) for kind in ("data", "tensor", "pipeline"))
         count = data if is_genrm else fields.get("router_dp_size", 1)
         if not all(type(size) is int and size > 0 for size in (count, tensor, pipeline)):
-            raise ConfigError(f"{where}: its parallel sizes should be whole numbers above 0")
+            raise ConfigError.at(where, "its parallel sizes should be whole numbers above 0")
         if not is_genrm and data != 1:
-            raise ConfigError(f"{where}: data_parallel_size must be 1; router_dp_size starts several engines")
-        if taken := [key for key in _OURS if key in arguments]:
-            raise ConfigError(f"{where}: {keys[0]}.{taken[0]} is set by the launcher")
-        if secret := [key for key in arguments if is_secret(key)]:
-            raise ConfigError(
-                f"{where}: {keys[0]}.{secret[0]} would show on a command line; use a variable in {keys[1]}"
-            )
+            raise ConfigError.at(where, "data_parallel_size must be 1; router_dp_size starts several engines")
+        for key in arguments:
+            if key in _OURS:
+                raise ConfigError.at(where, f"{keys[0]}.{key} is set by the launcher")
+            if is_secret(key):
+                raise ConfigError.at(
+                    where, f"{keys[0]}.{key} would show on a command line; use a variable in {keys[1]}"
+                )
         if is_genrm and fields.get("base_url"):
             count = 0
         elif settings.spinup_backend == "local":
@@ -91,23 +91,24 @@ class HostedModel:
 
     def _own_server(self, python: Path, ports: Ports) -> Command:
         fields = self.entry.fields
-        given = [url] if isinstance(url := fields.get("base_url") or [], str) else url
+        given = [fields["base_url"]] if isinstance(fields.get("base_url"), str) else fields.get("base_url") or []
+        roles = ["principle"] * fields.get("supports_principle_role", True) + ["response_1", "response_2"]
         job = {
             "port": ports[self.entry.name],
             "model": fields["model"],
             "urls": self.urls(ports) if self.count else given,
             "api_key": fields.get("api_key"),
             "variables": fields.get("chat_template_kwargs") or {},
-            "roles": ["principle"] * fields.get("supports_principle_role", True) + ["response_1", "response_2"]
-            if self.entry.implementation == GENRM
-            else [],
+            "roles": roles if self.entry.implementation == GENRM else [],
         }
         return Command([python, "-P", "-m", "ramet.integrations.gym.model_server"], job_variable(job))
 
 
 def _flags(key: str, value: Any) -> list[str]:
     flag = key.replace("_", "-")
-    if value is None or isinstance(value, bool):
-        return [] if value is None else [f"--{flag}" if value else f"--no-{flag}"]
+    if value is None:
+        return []
+    if isinstance(value, bool):
+        return [f"--{flag}" if value else f"--no-{flag}"]
     values = value if isinstance(value, list) else [value]
     return [f"--{flag}", *(json.dumps(each) if isinstance(each, dict) else str(each) for each in values)]

@@ -6,8 +6,10 @@ from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, Positive
 
 from ramet.engines.settings import VLLM_PACKAGE
 from ramet.envs.route_settings import RouteSettings
+from ramet.integrations.gym.shard_settings import SHARDING_KEYS
 from ramet.settings import AnyPath, Conflicts, Url, folder_of, map_leaves, near_config
 
+KEY = "env.nemo_gym"
 _RAY_KEYS = ("ray_namespace", "ray_gpu_nodes", "ray_num_gpus_per_node", "placement_timeout_s")
 RUN_KEYS = ("routing", "startup_timeout_s", "silence_timeout_s", *_RAY_KEYS)
 """Those that hold for all shards together."""
@@ -26,8 +28,9 @@ def _with_paths(values: Any, keys: Collection[str]) -> Any:
 
 
 def _anchored_shard(shard: Any) -> Any:
-    if isinstance(shard, dict) and isinstance(paths := shard.get("config_paths"), list):
-        shard = shard | {"config_paths": [near_config(path) if isinstance(path, str) else path for path in paths]}
+    if isinstance(shard, dict) and isinstance(shard.get("config_paths"), list):
+        paths = [near_config(path) if isinstance(path, str) else path for path in shard["config_paths"]]
+        shard = shard | {"config_paths": paths}
     if isinstance(shard, dict) and "overrides" in shard:
         shard = shard | {"overrides": _with_paths(shard["overrides"], _PATH_KEYS)}
     return shard
@@ -88,6 +91,10 @@ class GymSettings(RouteSettings):
         if "common_overrides" in values:
             values["common_overrides"] = _with_paths(values["common_overrides"], _PATH_KEYS)
         return values
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(key in (self.model_extra or {}) for key in SHARDING_KEYS)
 
     def conflicts(self) -> Conflicts:
         extra = self.model_extra or {}

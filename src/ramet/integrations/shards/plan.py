@@ -1,39 +1,36 @@
 """From the `env.nemo_gym` mapping to each shard's own config. It reads no file and starts nothing."""
 
-import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import reduce
 from itertools import combinations
 from pathlib import PurePosixPath
 from typing import Any, TypeAlias
 
-from ramet.errors import ShardConfigError
-from ramet.runtime.yaml_files import merge
+from pydantic import ValidationError
 
-SHARDING_KEYS = (
-    "shards",
-    "common_inherited_overlays",
-    "common_overrides",
-    "allowed_duplicate_entries",
-    "placement_strategy",
-)
-STRICT_SPREAD, *_, LOCAL = STRATEGIES = ("STRICT_SPREAD", "SPREAD", "PACK", "STRICT_PACK", "LOCAL")
+from ramet.errors import Problem, ShardConfigError
+from ramet.integrations.gym.shard_settings import SHARDING_KEYS, ShardSettings, ShardsSettings
+from ramet.runtime.yaml_files import merge
+from ramet.settings import reason_of
+
+STRICT_SPREAD, LOCAL = "STRICT_SPREAD", "LOCAL"
 LOG_DIR = "nemo_gym_log_dir"
 
 _PORTS = ("port_range_low", "port_range_high")
-_SHARD_KEYS = (
-    *("name", "config_paths", "environments", "inherited_overlays", "overrides"),
-    *("replicas", "actor_cpus", "actor_gpus", *_PORTS),
-)
 _NOT_OVERLAYS = (*SHARDING_KEYS, "effort_levels", "tokenizer_config")
-_DEFAULT_CPUS = 8
+_CODES = {
+    "shards": "shards_not_list",
+    "placement_strategy": "bad_placement",
+    **{key: f"bad_{key}" for key in ("name", "config_paths", "replicas", "actor_cpus", "actor_gpus")},
+    **dict.fromkeys(_PORTS, "bad_port_range"),
+    **dict.fromkeys(("overrides", "common_overrides"), "not_mapping"),
+}
+"""For a value of the wrong form, by its key. The keys that are left hold lists of names."""
 
-Problem: TypeAlias = tuple[str, str, str]
-"""A key under `env.nemo_gym`, what is wrong with it, and the code of that rule."""
+Owners: TypeAlias = dict[str, list[str | None]]
+"""For each overlay, the shards that claim it. None stands for the common list."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +64,8 @@ def labels_of(shard: str, replicas: int) -> list[str]:
     return [shard] if replicas == 1 else [f"{shard}/{index}" for index in range(replicas)]
 
 
-def refusal(problems: Sequence[Problem]) -> ShardConfigError:
-    return ShardConfigError(*(f"env.nemo_gym.{key}: {reason} [{code}]" for key, reason, code in problems))
+def problem(key: str, reason: str, code: str | None = None) -> Problem:
+    return Problem(f"env.nemo_gym.{key}", reason, code)
 
 
 def plan(config: Mapping[str, Any]) -> ClusterPlan | None:
@@ -76,158 +73,143 @@ def plan(config: Mapping[str, Any]) -> ClusterPlan | None:
     if "shards" not in config:
         stray = [key for key in SHARDING_KEYS if config.get(key) is not None]
         if stray:
-            raise refusal([(key, "has no effect without shards", "stray_sharding_key") for key in stray])
+            raise ShardConfigError(
+                *(problem(key, "has no effect without shards", "stray_sharding_key") for key in stray)
+            )
         return None
     if config["shards"] is None and config.get("config_paths"):
         return None  # How a config that inherits shards turns them off.
-    if problems := list(_form(config)) or [*_names(config), *_claims(config), *_placement(config), *_overrides(config)]:
-        raise refusal(problems)
-    return ClusterPlan(
-        [_composed(config, shard) for shard in config["shards"]],
-        config.get("placement_strategy") or STRICT_SPREAD,
-        config.get("allowed_duplicate_entries") or (),
-    )
+    settings = _validated(config)
+    shards, strategy = settings.shards or [], settings.placement_strategy or STRICT_SPREAD
+    overlays = [key for key, value in config.items() if isinstance(value, dict) and key not in _NOT_OVERLAYS]
+    owners = _owners(settings, shards, overlays)
+    problems = [
+        *_name_problems(shards),
+        *_claim_problems(overlays, owners),
+        *_placement_problems(shards, strategy),
+        *_override_problems(settings, shards, owners),
+    ]
+    if problems:
+        raise ShardConfigError(*problems)
+    composed = [_composed(config, shard, owners) for shard in shards]
+    return ClusterPlan(composed, strategy, settings.allowed_duplicate_entries or ())
 
 
-def _form(config: Mapping[str, Any]) -> Iterator[Problem]:
-    if not isinstance(shards := config["shards"], list) or not shards:
-        yield "shards", "should be a list of shards, or null beside config_paths", "shards_not_list"
-        return
+def _validated(config: Mapping[str, Any]) -> ShardsSettings:
+    shards, problems = config["shards"], []
+    if not isinstance(shards, list) or not shards:
+        reason = "should be a list of shards, or null beside config_paths"
+        raise ShardConfigError(problem("shards", reason, "shards_not_list"))
     if config.get("config_paths") is not None:
         reason = "is ambiguous beside shards; move it into one, or set it to null"
-        yield "config_paths", reason, "top_level_config_paths"
-    yield from _mapping(config.get("common_overrides"), "common_overrides")
-    for key in ("common_inherited_overlays", "allowed_duplicate_entries"):
-        yield from _name_list(config.get(key), key)
-    if (strategy := config.get("placement_strategy")) is not None and strategy not in STRATEGIES:
-        yield "placement_strategy", f"should be one of {', '.join(STRATEGIES)}, not {strategy!r}", "bad_placement"
+        problems.append(problem("config_paths", reason, "top_level_config_paths"))
+    try:
+        settings = ShardsSettings.model_validate({key: config.get(key) for key in SHARDING_KEYS})
+    except ValidationError as failure:
+        problems += [_form_problem(error, shards) for error in failure.errors()]
     for index, shard in enumerate(shards):
-        if shard is None:
-            yield f"shards.{index}", "is empty", "not_mapping"
-        elif wrong := list(_mapping(shard, f"shards.{index}")):
-            yield from wrong
-        else:
-            name = f" (shard {shard['name']!r})" if "name" in shard else ""
-            yield from ((f"shards.{index}.{key}", reason + name, code) for key, reason, code in _shard_form(shard))
+        if isinstance(shard, dict):
+            problems += _shard_problems(f"shards.{index}", shard)
+    if problems:
+        raise ShardConfigError(*dict.fromkeys(problems))
+    return settings
 
 
-def _shard_form(shard: Mapping[str, Any]) -> Iterator[Problem]:
-    for key in (key for key in shard if key not in _SHARD_KEYS):
-        (nearest,) = get_close_matches(key, _SHARD_KEYS, 1, 0)
-        yield key, f"unknown key; did you mean {nearest}? Gym's keys belong under overrides", "unknown_shard_key"
-    if not isinstance(name := shard.get("name"), str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name):
-        yield "name", "should be a letter or digit, and then any of those and _ . -", "bad_name"
-    paths = shard.get("config_paths")
-    if not (_are_names(paths) and paths) and not (paths is None and shard.get("environments")):
-        yield "config_paths", "should be a list of Gym's files, unless the shard has environments", "bad_config_paths"
-    for key, least, code in (("replicas", 1, "bad_replicas"), ("actor_gpus", 0, "bad_actor_gpus")):
-        if type(value := shard.get(key, least)) is not int or value < least:
-            yield key, f"should be a whole number from {least}, not {value!r}", code
+def _form_problem(error: Any, shards: Sequence[Any]) -> Problem:
+    match error["loc"]:
+        case ("shards", index):
+            return problem(f"shards.{index}", "is empty" if error["input"] is None else reason_of(error), "not_mapping")
+        case ("shards", index, key, *_):
+            reason, code = reason_of(error), _CODES.get(key, "bad_string_list")
+            if not isinstance(key, str):
+                code = "not_mapping"
+            elif error["type"] == "extra_forbidden":
+                (nearest,) = get_close_matches(key, ShardSettings.model_fields, 1, 0)
+                reason = f"unknown key; did you mean {nearest}? Gym's keys belong under overrides"
+                code = "unknown_shard_key"
+            named = f" (shard {shards[index]['name']!r})" if "name" in shards[index] else ""
+            return problem(f"shards.{index}.{key}", reason + named, code)
+    key = error["loc"][0]
+    return problem(key, reason_of(error), _CODES.get(key, "bad_string_list"))
+
+
+def _shard_problems(key: str, shard: Mapping[str, Any]) -> Iterator[Problem]:
+    if shard.get("config_paths") is None and not shard.get("environments"):
+        yield problem(f"{key}.config_paths", "is required, unless the shard has environments", "bad_config_paths")
     low, high = map(shard.get, _PORTS)
     if (low is None) != (high is None):
-        yield _PORTS[low is not None], "is required with the range's other end", "half_port_range"
-    elif low is not None and not (type(low) is int and type(high) is int and 1 <= low < high <= 65535):
-        yield _PORTS[0], f"{low!r} to {high!r} is no rising range of ports within 1 to 65535", "bad_port_range"
-    if type(cpus := shard.get("actor_cpus", _DEFAULT_CPUS)) not in (int, float) or not 0 < cpus < math.inf:
-        yield "actor_cpus", f"should be a number above 0, not {cpus!r}", "bad_actor_cpus"
-    for key in ("inherited_overlays", "environments"):
-        yield from _name_list(shard.get(key), key)
-    yield from _mapping(shard.get("overrides"), "overrides")
+        missing = _PORTS[low is not None]
+        yield problem(f"{key}.{missing}", "is required with the range's other end", "half_port_range")
+    elif type(low) is int and type(high) is int and low >= high:
+        yield problem(f"{key}.{_PORTS[0]}", f"{low} to {high} is no rising range of ports", "bad_port_range")
 
 
-def _mapping(value: Any, key: str) -> Iterator[Problem]:
-    if value is not None and not (isinstance(value, dict) and all(isinstance(name, str) for name in value)):
-        yield key, f"should be a mapping with text as its keys, not {value!r:.60}", "not_mapping"
-
-
-def _are_names(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(name, str) and name for name in value)
-
-
-def _name_list(value: Any, key: str) -> Iterator[Problem]:
-    if value is not None and not (_are_names(value) and len(set(value)) == len(value)):
-        yield key, f"should be a list of distinct names, not {value!r:.60}", "bad_string_list"
-
-
-def _names(config: Mapping[str, Any]) -> Iterator[Problem]:
-    for name, count in Counter(shard["name"] for shard in config["shards"]).items():
+def _name_problems(shards: Sequence[ShardSettings]) -> Iterator[Problem]:
+    for name, count in Counter(shard.name for shard in shards).items():
         if count > 1:
-            yield "shards", f"{count} shards are called {name!r}", "duplicate_shard_name"
+            yield problem("shards", f"{count} shards are called {name!r}", "duplicate_shard_name")
 
 
-def _overlays(config: Mapping[str, Any]) -> list[str]:
-    return [key for key, value in config.items() if isinstance(value, dict) and key not in _NOT_OVERLAYS]
-
-
-def _owners(config: Mapping[str, Any]) -> dict[str, list[str | None]]:
-    """For each claimed name, the shards that claim it. None is the common list."""
-    owners: dict[str, list[str | None]] = {name: [None] for name in config.get("common_inherited_overlays") or ()}
-    for shard in config["shards"]:
-        for name in shard.get("inherited_overlays") or ():
-            owners.setdefault(name, []).append(shard["name"])
-    if len(config["shards"]) == 1:
-        owners |= {name: [config["shards"][0]["name"]] for name in _overlays(config) if name not in owners}
+def _owners(settings: ShardsSettings, shards: Sequence[ShardSettings], overlays: Sequence[str]) -> Owners:
+    owners: Owners = {name: [None] for name in settings.common_inherited_overlays or ()}
+    for shard in shards:
+        for name in shard.inherited_overlays or ():
+            owners.setdefault(name, []).append(shard.name)
+    if len(shards) == 1:
+        owners |= {name: [shards[0].name] for name in overlays if name not in owners}
     return owners
 
 
-def _claims(config: Mapping[str, Any]) -> Iterator[Problem]:
-    overlays, owners = _overlays(config), _owners(config)
+def _claim_problems(overlays: Sequence[str], owners: Owners) -> Iterator[Problem]:
     for name, claimants in owners.items():
         who = " and ".join("common_inherited_overlays" if each is None else f"the shard {each!r}" for each in claimants)
         if name not in overlays:
-            yield "shards", f"{who} claims {name!r}, but the overlays are {overlays}", "unknown_overlay"
+            yield problem("shards", f"{who} claims {name!r}, but the overlays are {overlays}", "unknown_overlay")
         elif len(claimants) > 1:
-            yield name, f"is claimed by {who}", "overlay_claimed_twice"
-    for name in (name for name in overlays if name not in owners):
-        advice = (
-            f"name it in a shard's inherited_overlays or in common_inherited_overlays (the overlays are {overlays})"
-        )
-        yield name, f"has no owner; {advice}", "overlay_unclaimed"
+            yield problem(name, f"is claimed by {who}", "overlay_claimed_twice")
+    advice = f"name it in a shard's inherited_overlays or in common_inherited_overlays (the overlays are {overlays})"
+    for name in overlays:
+        if name not in owners:
+            yield problem(name, f"has no owner; {advice}", "overlay_unclaimed")
 
 
-def _placement(config: Mapping[str, Any]) -> Iterator[Problem]:
-    strategy = config.get("placement_strategy") or STRICT_SPREAD
+def _placement_problems(shards: Sequence[ShardSettings], strategy: str) -> Iterator[Problem]:
     if strategy in (STRICT_SPREAD, LOCAL):
         return
-    shards, why = config["shards"], f"since {strategy} may put instances on one node (LOCAL needs no ranges)"
+    why, ranges = f"since {strategy} may put instances on one node (LOCAL needs no ranges)", []
     for index, shard in enumerate(shards):
-        if shard.get("replicas", 1) > 1:
-            reason = f"the replicas of {shard['name']!r} share a port range, so they need STRICT_SPREAD or LOCAL"
-            yield f"shards.{index}.replicas", reason, "replicas_need_strict_spread"
-        if shard.get(_PORTS[0]) is None:
-            yield f"shards.{index}", f"{shard['name']!r} needs a port range of its own, {why}", "ports_required"
-    for a, b in combinations([shard for shard in shards if shard.get(_PORTS[0])], 2):
-        if a[_PORTS[0]] <= b[_PORTS[1]] and b[_PORTS[0]] <= a[_PORTS[1]]:
-            reason = f"the port ranges of {a['name']!r} and {b['name']!r} must not overlap, {why}"
-            yield "shards", reason, "ports_overlap"
+        if shard.replicas > 1:
+            reason = f"the replicas of {shard.name!r} share a port range, so they need STRICT_SPREAD or LOCAL"
+            yield problem(f"shards.{index}.replicas", reason, "replicas_need_strict_spread")
+        if shard.port_range_low and shard.port_range_high:
+            ranges.append((shard.port_range_low, shard.port_range_high, shard.name))
+        else:
+            yield problem(f"shards.{index}", f"{shard.name!r} needs a port range of its own, {why}", "ports_required")
+    for (low, high, name), (other_low, other_high, other) in combinations(ranges, 2):
+        if low <= other_high and other_low <= high:
+            yield problem(
+                "shards", f"the port ranges of {name!r} and {other!r} must not overlap, {why}", "ports_overlap"
+            )
 
 
-def _overrides(config: Mapping[str, Any]) -> Iterator[Problem]:
-    owners = _owners(config)
-    layers = [("common_overrides", None, config.get("common_overrides"))]
-    layers += [
-        (f"shards.{n}.overrides", each["name"], each.get("overrides")) for n, each in enumerate(config["shards"])
-    ]
+def _override_problems(settings: ShardsSettings, shards: Sequence[ShardSettings], owners: Owners) -> Iterator[Problem]:
+    layers: list[tuple[str, str | None, Any]] = [("common_overrides", None, settings.common_overrides)]
+    layers += [(f"shards.{index}.overrides", shard.name, shard.overrides) for index, shard in enumerate(shards)]
     for where, shard, values in layers:
         for key in values or ():
             if key == "config_paths":
-                yield f"{where}.{key}", "belongs directly in a shard", "config_paths_in_overrides"
+                yield problem(f"{where}.{key}", "belongs directly in a shard", "config_paths_in_overrides")
             elif key in SHARDING_KEYS:
-                yield f"{where}.{key}", "belongs directly under env.nemo_gym", "stray_sharding_key"
+                yield problem(f"{where}.{key}", "belongs directly under env.nemo_gym", "stray_sharding_key")
             elif key in owners and not {None, shard} & set(owners[key]):
-                yield f"{where}.{key}", f"changes an overlay of the shard {owners[key][0]!r}", "override_not_owned"
+                reason = f"changes an overlay of the shard {owners[key][0]!r}"
+                yield problem(f"{where}.{key}", reason, "override_not_owned")
 
 
-def _composed(config: Mapping[str, Any], shard: Mapping[str, Any]) -> ShardPlan:
-    foreign = [name for name, (owner,) in _owners(config).items() if owner not in (None, shard["name"])]
-    base = {key: value for key, value in config.items() if key not in (*SHARDING_KEYS, *foreign)}
-    merged = reduce(merge, [config.get("common_overrides") or {}, shard.get("overrides") or {}], base)
-    merged |= {key: shard[key] for key in ("config_paths", *_PORTS) if shard.get(key) is not None}
-    return ShardPlan(
-        shard["name"],
-        {key: value for key, value in merged.items() if value is not None},
-        shard.get("environments") or (),
-        shard.get("replicas", 1),
-        shard.get("actor_cpus", _DEFAULT_CPUS),
-        shard.get("actor_gpus", 0),
-    )
+def _composed(config: Mapping[str, Any], shard: ShardSettings, owners: Owners) -> ShardPlan:
+    foreign = [name for name, (owner,) in owners.items() if owner not in (None, shard.name)]
+    merged = {key: value for key, value in config.items() if key not in (*SHARDING_KEYS, *foreign)}
+    merged = merge(merge(merged, config.get("common_overrides") or {}), shard.overrides or {})
+    merged |= shard.model_dump(include={"config_paths", *_PORTS}, exclude_none=True)
+    stated = {key: value for key, value in merged.items() if value is not None}
+    return ShardPlan(shard.name, stated, shard.environments or (), shard.replicas, shard.actor_cpus, shard.actor_gpus)

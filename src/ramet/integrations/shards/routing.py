@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
 
+from ramet.errors import ShardConfigError
 from ramet.integrations.gym.entries import AGENTS, RESOURCES
-from ramet.integrations.shards.plan import Problem, labels_of, refusal
+from ramet.integrations.shards.plan import labels_of, problem
 
 ENVIRONMENT = "environment"
 """The kind of a Python or `verifiers` environment."""
@@ -24,17 +25,17 @@ def route_map(entries_by_shard: EntriesByShard) -> dict[str, str]:
 
 def check_entries(entries_by_shard: EntriesByShard, allowed: Collection[str]) -> None:
     """Raises with every entry that several shards have."""
-    problems: list[Problem] = []
+    problems = []
     for name in dict.fromkeys(name for entries in entries_by_shard.values() for name in entries):
         hosts = [shard for shard, entries in entries_by_shard.items() if name in entries]
         if len(hosts) > 1 and any(_ROUTABLE & set(entries_by_shard[shard][name]) for shard in hosts):
             reason = f"{hosts} all have {name!r}, so its rows have no one place"
-            problems.append(("shards", reason, "route_in_two_shards"))
+            problems.append(problem("shards", reason, "route_in_two_shards"))
         elif len(hosts) > 1 and name not in allowed:
             reason = f"{hosts} would each start {name!r}; if that is meant, list it in allowed_duplicate_entries"
-            problems.append(("shards", reason, "duplicate_entry"))
+            problems.append(problem("shards", reason, "duplicate_entry"))
     if problems:
-        raise refusal(problems)
+        raise ShardConfigError(*problems)
 
 
 class Dispatcher:
@@ -47,12 +48,15 @@ class Dispatcher:
 
     def pick(self, route: str, load: Callable[[str], int | None] = lambda _: 0) -> str | None:
         """An instance's label, or None if all are down, which `load` tells by None."""
-        if (shard := self._routes.get(route)) is None:
-            raise refusal([("shards", f"none serves {route!r}; they serve {list(self._routes)}", "unknown_route")])
+        if route not in self._routes:
+            reason = f"none serves {route!r}; they serve {list(self._routes)}"
+            raise ShardConfigError(problem("shards", reason, "unknown_route"))
+        shard = self._routes[route]
         labels, start = self._labels[shard], self._next[shard]
-        turns = range(start, start + len(labels))
-        loads = [(found, turn) for turn in turns if (found := load(labels[turn % len(labels)])) is not None]
-        if not loads:
+        loads = [(load(labels[turn % len(labels)]), turn) for turn in range(start, start + len(labels))]
+        up = [pair for pair in loads if pair[0] is not None]
+        if not up:
             return None
-        self._next[shard] = (turn := min(loads)[1]) + 1
+        _, turn = min(up)
+        self._next[shard] = turn + 1
         return labels[turn % len(labels)]

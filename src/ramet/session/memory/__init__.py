@@ -4,32 +4,27 @@ from pathlib import Path
 
 import torch
 
+from ramet.engines.local.chat_model import ASSUMED_CONTEXT, JUDGE_MEMORY
 from ramet.errors import ConfigError
 from ramet.learner.fitting import footprint_on_gpu
 from ramet.learner.sharded.job import LearnerJob
-from ramet.model.devices import GIB
 from ramet.model.footprint import Footprint
 from ramet.model.loading import load_context_length, load_skeleton
-from ramet.model.settings import ModelSettings
-from ramet.session.inputs import Inputs
 from ramet.session.memory.plan import Demand, Gpus, Lengths, MemoryPlan, divide, plan_engine
 from ramet.session.memory.remedies import remedies
-
-JUDGE_MEMORY = 2 * GIB
-"""For a judge's engine, beside its weights."""
-ASSUMED_CONTEXT = 8192
+from ramet.session.session import Session
 
 _USUAL_ROLLOUT = 4096
 """What must fit if the config sets no length, since few rollouts come near a model's own."""
 
 
-def plan_training(inputs: Inputs, weights: str, stated_gib: float | None = None) -> MemoryPlan:
+def plan_training(session: Session, weights: str, stated_gib: float | None = None) -> MemoryPlan:
     """On this machine's GPUs, or on ones of a stated size. Raises `ConfigError` for a model that cannot fit."""
-    config, policy = inputs.config, inputs.config.policy
+    config, policy = session.config, session.config.policy
     job = LearnerJob(policy, policy, config.loss, policy.generation.training, None, 1, Path())
     ranks_on_ray = policy.dtensor_v2_cfg.enabled and bool(config.cluster.ray_address)
-    demand = Demand(job, policy.generation, _lengths(inputs, weights), config.shares_weights, ranks_on_ray)
-    gpus = _beside_judges(inputs, Gpus.here() if stated_gib is None else Gpus.of_size(stated_gib))
+    demand = Demand(job, policy.generation, _lengths(session, weights), config.shares_weights, ranks_on_ray)
+    gpus = _beside_judges(session, Gpus.here() if stated_gib is None else Gpus.of_size(stated_gib))
     if not any(demand.gpus_among(gpus)):
         return MemoryPlan(demand.lengths.required, beside_learner=demand.vllm_bytes(gpus))
     module = load_skeleton(weights)
@@ -41,15 +36,20 @@ def plan_training(inputs: Inputs, weights: str, stated_gib: float | None = None)
         raise ConfigError(f"{error}. {advice}") from None
 
 
-def plan_sampling(inputs: Inputs, settings: ModelSettings, weights: str) -> MemoryPlan:
+def plan_sampling(session: Session, weights: str) -> MemoryPlan:
     """For an engine without a learner."""
-    lengths, gpus = _lengths(inputs, weights), _beside_judges(inputs, Gpus.here())
-    plan, gpu = MemoryPlan(lengths.required), gpus.find(settings.device)
+    policy, lengths = session.config.policy, _lengths(session, weights)
+    plan = MemoryPlan(lengths.required)
+    if policy.generation.backend != "local":
+        return plan
+    settings = policy.model_copy(update={"device": policy.generation.device or policy.device, "lora": None})
+    gpus = _beside_judges(session, Gpus.here())
+    gpu = gpus.find(settings.device)
     if gpu is None:
         return plan
     model = footprint_on_gpu(load_skeleton(weights), settings)
     try:
-        plan_engine(plan, model, inputs.config.policy.generation, lengths, gpus.left(gpu) - model.weight_bytes)
+        plan_engine(plan, model, policy.generation, lengths, gpus.left(gpu) - model.weight_bytes)
     except ConfigError as error:
         raise ConfigError(
             f"{error}. Lower policy.max_total_sequence_length, or spread the model over several GPUs with "
@@ -58,16 +58,18 @@ def plan_sampling(inputs: Inputs, settings: ModelSettings, weights: str) -> Memo
     return plan
 
 
-def _lengths(inputs: Inputs, weights: str) -> Lengths:
-    policy, declared = inputs.config.policy, load_context_length(weights) or ASSUMED_CONTEXT
-    stated = [each.max_total_sequence_length or policy.max_total_sequence_length for each in inputs.settings.values()]
+def _lengths(session: Session, weights: str) -> Lengths:
+    policy, declared = session.config.policy, load_context_length(weights) or ASSUMED_CONTEXT
+    routes = [each.settings for each in session.environments.values()]
+    stated = [each.max_total_sequence_length or policy.max_total_sequence_length for each in routes]
     usual = min(declared, max(_USUAL_ROLLOUT, policy.generation.max_new_tokens or 0))
     return Lengths(max(length or declared for length in stated), max(length or usual for length in stated))
 
 
-def _beside_judges(inputs: Inputs, gpus: Gpus) -> Gpus:
-    judges = [each for each in inputs.config.judges.values() if each.calls_a_model and not each.is_policy]
+def _beside_judges(session: Session, gpus: Gpus) -> Gpus:
+    judges = [each for each in session.config.judges.values() if each.calls_a_model and not each.is_policy]
     for name, device in {(str(judge.model), judge.device) for judge in judges if judge.base_url is None}:
-        if gpu := gpus.find(device):
+        gpu = gpus.find(device)
+        if gpu:
             gpus = gpus.without(gpu, Footprint.of(load_skeleton(name), torch.bfloat16).weight_bytes + JUDGE_MEMORY)
     return gpus

@@ -115,11 +115,8 @@ class Demand:
 
 def divide(demand: Demand, module: Any, gpus: Gpus) -> MemoryPlan:
     """Raises `ConfigError` if either does not fit. The ranks of a sharded learner fit themselves to their own GPUs."""
-    job, generation, lengths = (
-        replace(demand.job, rollout_tokens=demand.lengths.required),
-        demand.generation,
-        demand.lengths,
-    )
+    generation, lengths = demand.generation, demand.lengths
+    job = replace(demand.job, rollout_tokens=lengths.required)
     plan, model = MemoryPlan(lengths.required), footprint_on_gpu(module, job.model)
     learner_gpu, engine_gpu = demand.gpus_among(gpus)
 

@@ -4,35 +4,36 @@ import asyncio
 import logging
 import os
 import shutil
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ramet.config.schema import Config
-from ramet.engines.local.copy import WeightSender
 from ramet.errors import ConfigError
 from ramet.learner.base import Learner
 from ramet.learner.local import LocalLearner
 from ramet.learner.memory import Activations
 from ramet.learner.optimizer import has_state
 from ramet.learner.passes import Objective
+from ramet.learner.settings import ShardingSettings
 from ramet.learner.sharded.job import TICKET_VARIABLE, LearnerJob, Ticket
-from ramet.model.companions import Companions
+from ramet.learner.sharded.torchrun import Torchrun
 from ramet.model.loading import load_module, load_policy, load_skeleton, pick_device, precision_of, save_module
 from ramet.model.lora import base_of
 from ramet.model.policy import Policy
+from ramet.model.settings import ModelSettings
 from ramet.model.source import PolicySource, WeightSource
-from ramet.runtime.http.server import LOOPBACK
 from ramet.runtime.placement import LocalPlacement, Placement, RayRequest, Slot, on_ray
 from ramet.runtime.processes.child import Output
+from ramet.runtime.ray.settings import ClusterSettings
 from ramet.runtime.servers.launcher import log_file
-from ramet.session.memory.plan import MemoryPlan
-from ramet.session.run import Run
+
+if TYPE_CHECKING:
+    from ramet.learner.sharded.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -42,63 +43,57 @@ _PASSED_ON = ("HF_", "NCCL_", "TORCH_", "PYTORCH_", "OMP_NUM_THREADS")
 
 @dataclass(frozen=True, slots=True)
 class Learning:
+    """A learner, and its weights in the forms in which an engine may take them."""
+
     learner: Learner
     source: WeightSource
-    original: WeightSender
+    sender: "Policy | Ranks"
     module: Any
     """For its configs. It may have no weights."""
     precision: str
-    pulse: Callable[[], int]
     policy: Policy | None = None
     """If the weights are in this process."""
 
+    def calls(self) -> int:
+        """Rises for as long as the learner makes progress."""
+        return self.sender.calls
+
 
 async def open_learner(
-    run: Run, companions: Companions, checkpoint: Path | None, steps: int, plan: MemoryPlan
+    job: LearnerJob,
+    activations: Activations | None,
+    cluster: ClusterSettings,
+    torchrun: Torchrun | None,
+    stack: AsyncExitStack,
 ) -> Learning:
-    config = run.inputs.config
-    sampling = config.policy.generation.training
-    job = LearnerJob(
-        config.policy, config.policy, config.loss, sampling, companions, steps, run.folder.path, checkpoint
-    )
-    if checkpoint and not has_state(checkpoint):
-        logger.warning("%s holds no optimiser state, so the optimiser starts anew.", checkpoint)
-    if config.policy.dtensor_v2_cfg.enabled:
-        return await _sharded(run, replace(job, rollout_tokens=plan.rollout_tokens, reserved_bytes=plan.beside_learner))
-    return _here(job, plan.activations, run.stack)
+    if job.checkpoint and not has_state(job.checkpoint):
+        logger.warning("%s holds no optimiser state, so the optimiser starts anew.", job.checkpoint)
+    if job.learner.dtensor_v2_cfg.enabled:
+        return await _sharded(job, cluster, torchrun, stack)
+    return _here(job, activations, stack)
 
 
-def check_launch(run: Run) -> None:
-    """Refuse ranks that cannot be started, before anything else is."""
-    config, settings = run.inputs.config, run.inputs.config.policy.dtensor_v2_cfg
-    ranks = f"data_parallel_size times tensor_parallel_size is {settings.world_size}"
-    if run.torchrun:
-        if run.torchrun.world_size != settings.world_size:
-            raise ConfigError(f"{_KEY}: torchrun has started {run.torchrun.world_size} processes, but {ranks}")
-        if run.torchrun.host != LOOPBACK and config.policy.generation.colocated.enabled:
-            raise ConfigError("policy.generation.colocated.enabled: on several nodes it needs Ray, not torchrun")
-        if config.cluster.ray_address and not config.policy.generation.vllm_cfg.ray_serve:
-            raise ConfigError("cluster.ray_address: has no effect, as torchrun has placed the ranks")
-    elif settings.enabled and config.cluster.ray_address:
+def check_ranks(
+    model: ModelSettings, mesh: ShardingSettings, cluster: ClusterSettings, torchrun: Torchrun | None
+) -> None:
+    ranks = f"data_parallel_size times tensor_parallel_size is {mesh.world_size}"
+    if torchrun:
+        if torchrun.world_size != mesh.world_size:
+            raise ConfigError.at(_KEY, f"torchrun has started {torchrun.world_size} processes, but {ranks}")
+    elif mesh.enabled and cluster.ray_address:
         if find_spec("ray") is None:
             raise ConfigError("cluster.ray_address: needs Ramet's 'ray' extra")
         return
-    elif pick_device(config.policy).type == "cuda" and (gpus := torch.cuda.device_count()) < settings.world_size:
-        raise ConfigError(f"{_KEY}: {ranks}, and each needs a GPU, but this machine has {gpus}")
-    if settings.cpu_offload and pick_device(config.policy).type == "cpu":
-        raise ConfigError(f"{_KEY}.cpu_offload: has no effect on a CPU")
-
-
-def announce(weights: str, policy: Policy) -> None:
-    module = policy.network.module
-    precision, millions = str(module.dtype).removeprefix("torch."), module.num_parameters() / 1e6
-    logger.info("Loaded %s: %.1fM parameters, %s on %s.", weights, millions, precision, policy.network.device)
+    elif pick_device(model).type == "cuda" and torch.cuda.device_count() < mesh.world_size:
+        raise ConfigError.at(_KEY, f"{ranks}, and each needs a GPU, but this machine has {torch.cuda.device_count()}")
+    if mesh.cpu_offload and pick_device(model).type == "cpu":
+        raise ConfigError.at(f"{_KEY}.cpu_offload", "has no effect on a CPU")
 
 
 def _here(job: LearnerJob, activations: Activations | None, stack: AsyncExitStack) -> Learning:
     policy, reference = load_policy(job.model, job.weights, trainable=True), None
     stack.callback(policy.close)
-    announce(job.weights, policy)
+    logger.info("Loaded %s: %s.", job.weights, policy.summary)
     if job.needs_reference:
         reference = load_policy(job.model, job.model.model_name, trainable=False).network
     objective = Objective(job.loss, job.sampling, reference)
@@ -106,26 +101,26 @@ def _here(job: LearnerJob, activations: Activations | None, stack: AsyncExitStac
     if job.checkpoint:
         learner.restore(job.checkpoint)
     precision = precision_of(job.model, policy.network.device)
-    return Learning(
-        learner, PolicySource(policy), policy, policy.network.module, precision, lambda: policy.calls, policy
-    )
+    return Learning(learner, PolicySource(policy), policy, policy.network.module, precision, policy)
 
 
-async def _sharded(run: Run, job: LearnerJob) -> Learning:
+async def _sharded(
+    job: LearnerJob, cluster: ClusterSettings, torchrun: Torchrun | None, stack: AsyncExitStack
+) -> Learning:
     # Only now, as FSDP2 takes a second to import.
     from ramet.learner.sharded.mesh import check_fit
     from ramet.learner.sharded.ranks import Ranks
 
-    config, torchrun, settings = run.inputs.config, run.torchrun, job.learner.dtensor_v2_cfg
-    module = load_skeleton(job.model.model_name)
+    settings, module = job.learner.dtensor_v2_cfg, load_skeleton(job.model.model_name)
     check_fit(module, settings)
     names = [f"rank{rank}" for rank in range(settings.world_size)]
-    logs, variables = run.folder.path / "logs", _variables(config)
+    logs, variables = job.run_dir / "logs", _variables(len(names))
     placement: Placement = LocalPlacement(dict.fromkeys(names, Slot(0, 0)))
-    if is_on_ray := bool(config.cluster.ray_address and not torchrun):
+    is_on_ray = bool(cluster.ray_address and not torchrun)
+    if is_on_ray:
         slots = dict.fromkeys(names, Slot(1, int(job.model.device != "cpu")))
-        request = RayRequest(config.cluster.ray_address, "ramet", "PACK", None, config.cluster.placement_timeout_s)
-        placement = await run.stack.enter_async_context(on_ray(slots, request, Output("ray", log_file(logs, "ray"))))
+        request = RayRequest(cluster.ray_address, "ramet", "PACK", None, cluster.placement_timeout_s)
+        placement = await stack.enter_async_context(on_ray(slots, request, Output("ray", log_file(logs, "ray"))))
 
     async def start(ticket: Ticket, rank: int) -> str:
         if torchrun and rank:
@@ -138,10 +133,10 @@ async def _sharded(run: Run, job: LearnerJob) -> Learning:
 
     host = torchrun.host if torchrun else placement.address
     async with _merged_start(job) as merged:
-        ranks = await run.stack.enter_async_context(Ranks.running(replace(job, merged=merged), host, start))
+        ranks = await stack.enter_async_context(Ranks.running(replace(job, merged=merged), host, start))
     logger.info("Loaded %s: %.1fM parameters on %d ranks.", job.weights, module.num_parameters() / 1e6, len(names))
     precision = precision_of(job.model, torch.device("cuda" if ranks.gpus else "cpu"))
-    return Learning(ranks, ranks, ranks, module, precision, lambda: ranks.calls)
+    return Learning(ranks, ranks, ranks, module, precision)
 
 
 @asynccontextmanager
@@ -160,7 +155,7 @@ async def _merged_start(job: LearnerJob) -> AsyncIterator[Path | None]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _variables(config: Config) -> dict[str, str]:
-    threads = max(1, torch.get_num_threads() // config.policy.dtensor_v2_cfg.world_size)
+def _variables(ranks: int) -> dict[str, str]:
+    threads = max(1, torch.get_num_threads() // ranks)
     passed_on = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
     return {"OMP_NUM_THREADS": str(threads)} | passed_on

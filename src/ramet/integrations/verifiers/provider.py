@@ -10,15 +10,17 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
-from ramet.envs.runner import Runner
+from ramet.data.settings import SourceSettings
 from ramet.errors import ConfigError
 from ramet.gateway.group_server import GroupServer
 from ramet.gateway.services import Services
 from ramet.integrations.verifiers.runner import Member, VerifiersRunner
 from ramet.integrations.verifiers.settings import VerifiersSettings
 from ramet.integrations.verifiers.worker import files
+from ramet.providers.base import Dataset, ProvidedEnvironment, Provider
 from ramet.runtime import venvs
 from ramet.runtime.coroutines import within
 from ramet.runtime.processes.child import Command, Output, Process
@@ -29,52 +31,78 @@ from ramet.runtime.servers.supervisor import Ports, ServerSpec
 _LOADING_TIMEOUT_S = 3600
 # A library that draws its rows from unseeded sets must still give the same ones when a run resumes.
 _VARIABLES = {"PYTHONHASHSEED": "0", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+_IGNORED = {"prompt_file": "which makes its prompts from the row"}
 
 
-class VerifiersPackage:
-    """`tokenizer` names the policy's, which only the `train` client of v1 reads."""
+class VerifiersProvider(Provider):
+    """`tokenizer` names the policy's, which only the `train` client of v1 reads. `load` finds the `members`."""
 
-    def __init__(self, name: str, settings: VerifiersSettings, tokenizer: str) -> None:
+    def __init__(self, name: str, settings: VerifiersSettings, tokenizer: str, members: Mapping[str, Member]) -> None:
         self.name = name
         self.settings = settings
         self._server = GroupServer(name, settings)
         self._job = {"name": name, "tokenizer": tokenizer, "settings": settings.model_dump(mode="json")}
         self._prewarmed = PrewarmedProcess(self._wake)
+        self._provide(members)
 
-    async def describe(self, folder: Path, venv_dir: Path) -> dict[str, Member]:
-        """The members by name. Their rows are written to `files.rows_file`."""
+    async def load(self, folder: Path) -> None:
+        """Has the worker load the environment, and write its rows to the folder."""
         self._folder = folder
-        output = Output(self.name)
-        if isinstance(python := self._python(), venvs.Requirements):
-            python = await venvs.interpreter_for(python, venv_dir, output)
+        output, python = Output(self.name), self._python()
+        if isinstance(python, venvs.Requirements):
+            python = await venvs.interpreter_for(python, venvs.default_cache(), output)
         output.quiet = True
         worker = await self._prewarmed.start(self._command(python, {}, folder=str(folder)), output.write)
         try:
             members = await within(_LOADING_TIMEOUT_S, self._members(worker, output))
         except TimeoutError as error:
             raise ConfigError(f"it did not load within {_LOADING_TIMEOUT_S} s. {output.tail()}") from error
-        return {name: Member(**fields) for name, fields in members.items()}
+        self._provide({name: Member(**fields) for name, fields in members.items()})
 
     async def _members(self, worker: Process, output: Output) -> Any:
-        while not (path := self._folder / files.MEMBERS).exists():
-            if (await asyncio.wait([worker.exited], timeout=files.POLL_PERIOD_S))[0]:
-                if (error := self._folder / files.ERROR).exists():
-                    raise ConfigError(output.masked(json.loads(error.read_bytes())))
+        members, error = self._folder / files.MEMBERS, self._folder / files.ERROR
+        while not members.exists():
+            exited, _ = await asyncio.wait([worker.exited], timeout=files.POLL_PERIOD_S)
+            if exited and error.exists():
+                raise ConfigError(output.masked(json.loads(error.read_bytes())))
+            if exited:
                 raise ConfigError(f"loading {self.settings.environment_name} failed. {output.tail()}")
-        return json.loads(path.read_bytes())
+        return json.loads(members.read_bytes())
 
     def _wake(self, command: Command) -> None:
         files.publish(self._folder / files.PLACE, command.variables[files.PLACE_VARIABLE])
 
-    def environments(self, members: Mapping[str, Member]) -> dict[str, Runner]:
-        in_turns = self.settings.rollouts_per_episode > 1
-        return {name: VerifiersRunner(name, each, self._server, in_turns=in_turns) for name, each in members.items()}
+    def _provide(self, members: Mapping[str, Member]) -> None:
+        self.members, environments = members, {}
+        for name, member in members.items():
+            runner = VerifiersRunner(name, member, self._server, in_turns=self.settings.rollouts_per_episode > 1)
+            settings = self.settings
+            if member.reads_reasoning and settings.parse_reasoning is None:
+                settings = settings.model_copy(update={"parse_reasoning": False})
+            environments[name] = ProvidedEnvironment(f"env.vf.{self.name}", settings, runner, runner, _IGNORED)
+        self.environments = environments
 
-    def settings_of(self, member: Member) -> VerifiersSettings:
-        whole = member.reads_reasoning and self.settings.parse_reasoning is None
-        return self.settings.model_copy(update={"parse_reasoning": False}) if whole else self.settings
+    def default_sources(self, split: str) -> list[SourceSettings]:
+        return [SourceSettings(vf=self.name, split=split)] if self._has_rows(self.name, split) else []
 
-    def entries(self, gateway_url: str) -> Sequence[ServerSpec]:
+    def datasets(self, source: SourceSettings, split: str) -> list[Dataset]:
+        name, split = source.vf, source.split or split
+        if name is None or not _is_within(name, self.name):
+            return []
+        if not self._has_rows(name, split):
+            known = sorted(f"{key}[{each}]" for key, member in self.members.items() for each in member.rows)
+            raise ConfigError(f"env.vf has no {split} rows of {name!r}; it has {', '.join(known) or 'none'}")
+        path = files.rows_file(self._folder, split)
+        if name != self.name:
+            with path.open("rb") as rows, NamedTemporaryFile(suffix=".jsonl", dir=self._folder, delete=False) as part:
+                part.writelines(line for line in rows if _is_within(json.loads(line)["task_source"], name))
+            path = Path(part.name)
+        return [Dataset(source.model_copy(update={"path": path, "split": split}))]
+
+    def _has_rows(self, name: str, split: str) -> bool:
+        return any(member.rows.get(split) for key, member in self.members.items() if _is_within(key, name))
+
+    def servers(self, gateway_url: str) -> Sequence[ServerSpec]:
         def command(python: Path, ports: Ports) -> Command:
             return self._command(python, {files.PLACE_VARIABLE: json.dumps([ports[self.name], gateway_url])})
 
@@ -107,3 +135,7 @@ class VerifiersPackage:
         variables = _VARIABLES | self.settings.variables | place | job_variable(self._job | job)
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
         return Command([python, "-P", "-m", "ramet.integrations.verifiers.worker"], variables)
+
+
+def _is_within(member: str, group: str) -> bool:
+    return f"{member}/".startswith(f"{group}/")

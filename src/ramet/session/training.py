@@ -1,0 +1,53 @@
+"""Opens the parts that `ramet train` and `ramet check` share."""
+
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from ramet.errors import ConfigError
+from ramet.learner.build import check_ranks
+from ramet.rollout.manager import RolloutManager
+from ramet.runs.checkpoints import Checkpoint
+from ramet.runtime.http.server import LOOPBACK
+from ramet.session.hosting import start_servers
+from ramet.session.manager import build_manager, is_ordered
+from ramet.session.policy import TrainablePolicy, open_trainable_policy
+from ramet.session.run import Run
+from ramet.training.watchdog import Watchdog
+
+
+@dataclass(frozen=True, slots=True)
+class TrainingParts:
+    policy: TrainablePolicy
+    manager: RolloutManager
+    watchdog: Watchdog
+    ordered: bool
+
+
+def check_launch(run: Run) -> None:
+    """Refuse ranks that cannot be started, before anything else is."""
+    config, generation = run.session.config, run.session.config.policy.generation
+    check_ranks(config.policy, config.policy.dtensor_v2_cfg, config.cluster, run.torchrun)
+    if run.torchrun and run.torchrun.host != LOOPBACK and generation.colocated.enabled:
+        raise ConfigError("policy.generation.colocated.enabled: on several nodes it needs Ray, not torchrun")
+    if run.torchrun and config.cluster.ray_address and not generation.vllm_cfg.ray_serve:
+        raise ConfigError("cluster.ray_address: has no effect, as torchrun has placed the ranks")
+
+
+async def open_training(run: Run, resumed: Checkpoint | None, steps: int) -> TrainingParts:
+    """Starts the environments, and loads the model."""
+    session, config = run.session, run.session.config
+    ordered = is_ordered(config) and not config.grpo.max_trajectory_age_steps
+    servers = await run.stack.enter_async_context(AsyncExitStack())
+    await start_servers(session, run.folder.path, servers, ordered=ordered)
+    run.display.working(f"loading {resumed.model_dir if resumed else config.policy.model_name}")
+    policy = await open_trainable_policy(run, resumed, steps, ordered=ordered)
+    manager = build_manager(session, policy.sampler.models, run.stack, ordered=ordered)
+    # Environments stop before the engine, or their last requests would meet a dead one.
+    run.stack.push_async_callback(servers.aclose)
+
+    def progress() -> tuple[int, float]:
+        return policy.learning.calls(), policy.engine.busy_seconds
+
+    return TrainingParts(
+        policy, manager, Watchdog(run.display, config.stall_watchdog, manager.awaited, progress), ordered
+    )
