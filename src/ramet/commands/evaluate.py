@@ -23,7 +23,7 @@ from ramet.runtime.encoding import dumps
 from ramet.runtime.files import check_output, replace_file
 from ramet.session.fingerprints import setup_of
 from ramet.session.hosting import start_servers
-from ramet.session.manager import build_manager, is_ordered, open_sampler, validation_plan
+from ramet.session.manager import build_manager, is_ordered, open_models, validation_plan
 from ramet.session.run import Run
 from ramet.session.session import Session
 from ramet.settings import flattened
@@ -95,8 +95,8 @@ async def _evaluate(run: Run, plan: ValidationPlan, model: str, folder: RunFolde
     async with AsyncExitStack() as stack:
         stack.callback(gc.collect)
         run.display.working(f"loading {model}")
-        sampler = await open_sampler(run.session, model, stack, ordered=plan.ordered)
-        manager = build_manager(run.session, sampler.models, stack, ordered=plan.ordered)
+        models = await open_models(run.session, model, stack, ordered=plan.ordered)
+        manager = build_manager(run.session, models.by_environment, stack, ordered=plan.ordered)
         setup, config = setup_of(run.session, model), as_runnable(run.session.config)
         setup.fingerprints["the model's files"] = whole_fingerprint(model)
         if folder is not run.folder:
@@ -107,7 +107,7 @@ async def _evaluate(run: Run, plan: ValidationPlan, model: str, folder: RunFolde
             folder.describe(config, [setup])
         else:
             folder.start(config, setup)
-        folder.write_tokenizer(sampler.tokenizer)
+        folder.write_tokenizer(models.tokenizer)
         (folder.path / "rollouts").mkdir(exist_ok=True)
         earlier = stack.enter_context(closing(FinishedGroups(folder.rollouts_path("validation", 0), plan.count)))
         if len(earlier):

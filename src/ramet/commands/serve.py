@@ -28,7 +28,7 @@ from ramet.runtime.http.client import Client
 from ramet.runtime.http.server import TOKEN_VARIABLE, token_for
 from ramet.runtime.servers.supervisor import answers
 from ramet.session.hosting import SERVERS_FILE, start_servers
-from ramet.session.manager import open_grader, open_sampler
+from ramet.session.manager import open_grader, open_models
 from ramet.session.session import Session
 
 logger = logging.getLogger(__name__)
@@ -49,9 +49,9 @@ class _LazyPolicy:
             if not self._loaded:
                 name = self._session.config.policy.model_name
                 # In a thread, since loading blocks and the other servers must go on answering.
-                sampler = await asyncio.to_thread(asyncio.run, open_sampler(self._session, name, self._stack))
+                models = await asyncio.to_thread(asyncio.run, open_models(self._session, name, self._stack))
                 self._grader.routes = {
-                    key: replace(route, model=sampler.models[key]) for key, route in self._grader.routes.items()
+                    key: replace(route, model=models.by_environment[key]) for key, route in self._grader.routes.items()
                 }
                 self._loaded = True
         return self._grader

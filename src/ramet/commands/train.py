@@ -55,7 +55,7 @@ async def train(run: Run) -> RunResult:
         run.folder.rewind(resumed.step, resumed.state["record_sizes"])
         if has_steps_left:
             run.folder.describe(as_runnable(config), continued(run.folder.setups() or [setup], resumed.step, setup))
-    run.folder.write_tokenizer(parts.policy.sampler.tokenizer)
+    run.folder.write_tokenizer(parts.policy.models.tokenizer)
     commentary = run.follow_metrics(resumed.step + 1 if resumed else 0)
     try:
         async with parts.watchdog.watching():

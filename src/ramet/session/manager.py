@@ -20,18 +20,10 @@ from ramet.rollout.episode import Route
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.replay import NoModel
 from ramet.rollout.retries import Retries
-from ramet.session.session import Session
+from ramet.session.session import PolicyModels, Session
 from ramet.training.validation import ValidationPlan
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class Sampler:
-    """The policy, as each environment sees it. An endpoint has no tokenizer."""
-
-    models: Mapping[str, ChatModel]
-    tokenizer: Any = None
 
 
 def is_ordered(config: Config) -> bool:
@@ -43,7 +35,7 @@ def is_ordered(config: Config) -> bool:
     return pick_device(config.policy).type == "cpu"
 
 
-async def open_sampler(session: Session, name: str, stack: AsyncExitStack, *, ordered: bool = False) -> Sampler:
+async def open_models(session: Session, name: str, stack: AsyncExitStack, *, ordered: bool = False) -> PolicyModels:
     """The model called `name`, for sampling alone."""
     policy = session.config.policy
     if BACKENDS[policy.generation.backend].takes_tokens:
@@ -63,7 +55,7 @@ async def open_sampler(session: Session, name: str, stack: AsyncExitStack, *, or
         variables = policy.tokenizer.chat_template_kwargs | each.settings.chat_template_kwargs
         parse_reasoning = each.settings.parses_reasoning(policy.generation.parse_reasoning)
         models[environment] = endpoint(variables, templates.get(environment) or ServedTemplate(), parse_reasoning)
-    return Sampler(models)
+    return PolicyModels(models)
 
 
 def _served_templates(session: Session, name: str) -> dict[str, ServedTemplate]:
@@ -87,7 +79,7 @@ async def open_grader(session: Session, stack: AsyncExitStack) -> RolloutManager
         if config.policy.generation.backend == "vllm_http":  # Its servers belong to a run.
             generation = config.policy.generation.model_copy(update={"backend": "local"})
             session = session.with_settings(policy=config.policy.model_copy(update={"generation": generation}))
-        models = (await open_sampler(session, config.policy.model_name, stack)).models
+        models = (await open_models(session, config.policy.model_name, stack)).by_environment
     return build_manager(session, models, stack)
 
 

@@ -15,11 +15,10 @@ from ramet.rollout.barrier import BatchBarrier
 from ramet.rollout.token_model import TokenModel
 from ramet.runs.checkpoints import Checkpoint
 from ramet.session.formats import Formats, open_formats, open_tokenizer
-from ramet.session.manager import Sampler
 from ramet.session.memory import plan_sampling, plan_training
 from ramet.session.memory.plan import MemoryPlan
 from ramet.session.run import Run
-from ramet.session.session import Session
+from ramet.session.session import PolicyModels, Session
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ logger = logging.getLogger(__name__)
 class TrainablePolicy:
     learning: Learning
     engine: Engine
-    sampler: Sampler
+    models: PolicyModels
 
 
 async def open_trainable_policy(run: Run, resumed: Checkpoint | None, steps: int, *, ordered: bool) -> TrainablePolicy:
@@ -53,15 +52,15 @@ async def open_trainable_policy(run: Run, resumed: Checkpoint | None, steps: int
     shared, staleness = learning.policy if config.shares_weights else None, config.grpo.max_trajectory_age_steps
     trained = TrainedWeights(learning.source, learning.sender, shared, learning.module, learning.precision, staleness)
     engine, module = await open_engine(_spec(session, weights, tokenizer, formats, plan, trained), run.stack)
-    return TrainablePolicy(learning, engine, _sampler(session, engine, module, tokenizer, formats, ordered=ordered))
+    return TrainablePolicy(learning, engine, _models(session, engine, module, tokenizer, formats, ordered=ordered))
 
 
-async def open_frozen_policy(session: Session, weights: str, stack: AsyncExitStack, *, ordered: bool) -> Sampler:
+async def open_frozen_policy(session: Session, weights: str, stack: AsyncExitStack, *, ordered: bool) -> PolicyModels:
     """`weights` are a whole model, or an adapter that is merged as it loads."""
     tokenizer = open_tokenizer(session.config.policy.tokenizer, weights)
     formats, plan = open_formats(session, tokenizer, weights), _announced(plan_sampling(session, weights))
     engine, module = await open_engine(_spec(session, weights, tokenizer, formats, plan, None), stack)
-    return _sampler(session, engine, module, tokenizer, formats, ordered=ordered)
+    return _models(session, engine, module, tokenizer, formats, ordered=ordered)
 
 
 def _announced(plan: MemoryPlan) -> MemoryPlan:
@@ -88,9 +87,9 @@ def _spec(
     )
 
 
-def _sampler(
+def _models(
     session: Session, engine: Engine, module: Any, tokenizer: Any, formats: Formats, *, ordered: bool
-) -> Sampler:
+) -> PolicyModels:
     policy, vocabulary = session.config.policy, module.get_input_embeddings().weight.shape[0]
     unknown = [token for token in policy.generation.stop_token_ids or () if token >= vocabulary]
     if unknown:
@@ -100,4 +99,4 @@ def _sampler(
         name: TokenModel(barrier, chat, policy.generation, length, vocabulary)
         for name, (chat, length) in formats.items()
     }
-    return Sampler(models, tokenizer)
+    return PolicyModels(models, tokenizer)

@@ -9,11 +9,20 @@ from ramet.config.schema import Config
 from ramet.data.overlap import overlapping_rows
 from ramet.data.stream import TaskStream
 from ramet.data.table import Table
+from ramet.engines.base import ChatModel
 from ramet.judges.base import ComparisonStrategy
 from ramet.providers.base import ProvidedEnvironment, Provider
 from ramet.runtime.servers.launcher import Fleet
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class PolicyModels:
+    """The policy, as each environment sees it. An endpoint has no tokenizer."""
+
+    by_environment: Mapping[str, ChatModel]
+    tokenizer: Any = None
 
 
 @dataclass(frozen=True)
