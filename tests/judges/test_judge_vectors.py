@@ -12,8 +12,8 @@ from ramet.integrations.gym.serving.resources import ResourcesServer
 from ramet.judges.settings import GenrmSettings
 from ramet.judges.verdicts import ScoresAndRanking
 from ramet.runtime.http.client import Client
-from ramet.session.routes import manager_for
-from ramet.session.setup import open_inputs
+from ramet.session.manager import open_grader
+from ramet.session.setup import open_session
 from support.grading import said
 from support.judging import judge_at, shown
 from support.vectors import cases
@@ -29,8 +29,8 @@ NEIGHBOURS = {"comparison_strategy": "neighbours"}
 def compare(judge, responses):
     async def main():
         async with AsyncExitStack() as stack:
-            inputs = await open_inputs({"judges": {"panel": judge}}, (), "serve", stack)
-            server = ResourcesServer("panel", manager_for(inputs, stack, None), group_size=2, cohort_timeout_s=1)
+            session = await open_session({"judges": {"panel": judge}}, (), "serve", stack)
+            server = ResourcesServer("panel", await open_grader(session, stack), group_size=2, cohort_timeout_s=1)
             client = Client(await stack.enter_async_context(server.serving("127.0.0.1", 0)), "panel")
             stack.push_async_callback(client.close)
             body = {"conversation_history": [{"role": "user", "content": "Question"}], "response_objs": responses}

@@ -12,7 +12,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ramet.errors import ConfigError
+from ramet.errors import ConfigError, Problem
 from ramet.integrations.nemo_rl.advice import SEE_CONVERT
 from ramet.runs.folder import has_records
 from ramet.runtime.yaml_files import explain, merge, misread_numbers, read_mapping
@@ -26,7 +26,7 @@ Merge: TypeAlias = Callable[[Any, Any], Any]
 
 def layered(
     source: Path | Mapping[str, Any], overrides: Iterable[str], combine: Merge
-) -> tuple[dict[str, Any], list[str]]:
+) -> tuple[dict[str, Any], list[Problem]]:
     """The values before interpolation, and the problems that still allowed the rest to be read.
 
     `combine` lays a file over those that it inherits from.
@@ -35,7 +35,7 @@ def layered(
         values = _file(source.resolve(), (), combine)
     else:
         values = _inherit(_anchor(source, Path.cwd()), Path.cwd(), (), combine)
-    problems: list[str] = []
+    problems: list[Problem] = []
     for override in overrides:
         try:
             _override(values, override)
@@ -78,8 +78,8 @@ def _override(values: dict[str, Any], override: str) -> None:
     try:
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
     except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise ConfigError(f"{key}: cannot read the value {text!r}: {explain(error)}") from error
-    if misread := [f"{key}: {problem}" for _, problem in misread_numbers(text)]:
+        raise ConfigError.at(key, f"cannot read the value {text!r}: {explain(error)}") from error
+    if misread := [Problem(key, problem) for _, problem in misread_numbers(text)]:
         raise ConfigError(*misread)
 
     def put(node: Any, depth: int) -> Any:
@@ -88,16 +88,16 @@ def _override(values: dict[str, Any], override: str) -> None:
         part, above = parts[depth], ".".join(parts[:depth])
         if isinstance(node, list):
             if not part.isdigit() or int(part) >= len(node):
-                raise ConfigError(f"{key}: {above} is a list, whose indices go from 0 to {len(node) - 1}")
+                raise ConfigError.at(key, f"{above} is a list, whose indices go from 0 to {len(node) - 1}")
             return [put(item, depth + 1) if index == int(part) else item for index, item in enumerate(node)]
         if node is not None and not isinstance(node, dict):
-            raise ConfigError(f"{key}: {above} is {node!r}, which has no keys; replace all of it, as {above}={{...}}")
+            raise ConfigError.at(key, f"{above} is {node!r}, which has no keys; replace all of it, as {above}={{...}}")
         return (node or {}) | {part: put((node or {}).get(part), depth + 1)}
 
     values.update(put(values, 0))
 
 
-def resolve(values: dict[str, Any], problems: list[str]) -> dict[str, Any]:
+def resolve(values: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
     """A value that cannot be resolved is reported and left out."""
     try:
         root = OmegaConf.create(unanchored(values))
@@ -116,7 +116,7 @@ def resolve(values: dict[str, Any], problems: list[str]) -> dict[str, Any]:
                 resolved[key] = _anchor(value, _origin(item, values))
             except OmegaConfBaseException as error:
                 reason = "has no value yet" if item == "???" else _unresolved(error)
-                problems.append(f"{path}{key}: {reason}")
+                problems.append(Problem(f"{path}{key}", reason))
         return resolved if isinstance(raw, dict) else list(resolved.values())
 
     resolved: dict[str, Any] = walk(values, root, "")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from ramet.gateway.server import Gateway
@@ -20,6 +21,7 @@ class Services:
     ordered: bool
     """Whether batches wait for every open episode."""
     fleet: Fleet
+    log_dir: Path
     token: str | None = None
     """What `urls` and `gateway_url` demand. They lie on loopback if there is none."""
 

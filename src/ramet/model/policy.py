@@ -105,6 +105,12 @@ class Policy:
             for (parameter, _), data in zip(self._copies, rounded, strict=True):
                 parameter.data = data
 
+    @property
+    def summary(self) -> str:
+        module = self.network.module
+        precision = str(module.dtype).removeprefix("torch.")
+        return f"{module.num_parameters() / 1e6:.1f}M parameters, {precision} on {self.network.device}"
+
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 

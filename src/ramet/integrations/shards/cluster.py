@@ -14,7 +14,7 @@ from aiohttp import web
 
 from ramet.chat.groups import GROUP_ID, GROUP_SIZE
 from ramet.envs.base import Episode, managed
-from ramet.errors import Outage, RunError, ShardSetupError
+from ramet.errors import Outage, Problem, RunError, ShardSetupError
 from ramet.integrations.shards.instance import Instance, InstanceSpec, Report
 from ramet.integrations.shards.routing import Dispatcher
 from ramet.records import Metrics
@@ -68,7 +68,7 @@ class Cluster:
             while not all(each.started for each in self.instances.values()):
                 await self._change.wait()
                 for each in (each for each in self.instances.values() if each.cause):
-                    raise ShardSetupError(f"the instance {each.label} {each.cause} [start_failed]")
+                    raise ShardSetupError(Problem("", f"the instance {each.label} {each.cause}", "start_failed"))
                 if self._failure is not None:
                     raise self._failure
             yield

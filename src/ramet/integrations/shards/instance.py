@@ -17,7 +17,7 @@ from typing import Any
 from ramet.envs.base import Episode, Reward
 from ramet.errors import ConfigError, Outage
 from ramet.gateway.services import Services
-from ramet.integrations.shards.parts import ShardEnvironments
+from ramet.providers.base import Providers
 from ramet.runtime.coroutines import cancel, uninterrupted, within
 from ramet.runtime.http.client import Unreachable
 from ramet.runtime.processes.child import Output
@@ -49,7 +49,7 @@ class InstanceSpec:
 
     job: dict[str, Any]
     run: Callable[[str, Output], Awaitable[str]]
-    parts: Callable[[], ShardEnvironments]
+    parts: Callable[[], Providers]
     services: Callable[[dict[str, str], Fleet], Services]
     log_dir: Path
     startup_timeout_s: float
@@ -63,7 +63,7 @@ class _Life:
     fleet: Fleet = field(default_factory=Fleet)
     report: Report | None = None
     heard: asyncio.Event = field(default_factory=asyncio.Event)
-    parts: ShardEnvironments | None = None
+    parts: Providers | None = None
     suspect: bool = False
 
 
@@ -104,7 +104,7 @@ class Instance:
         """The results, and whether they depend on each other. A lost node sends no word, so its death is raced."""
         life, started = self._life, asyncio.get_running_loop().time()
         assert life.parts is not None
-        environment = life.parts.environments[name]
+        environment = life.parts.environments[name].runner
         playing = asyncio.ensure_future(environment.run_rollouts(episodes))
         self.in_flight += len(episodes)
         results: Sequence[Reward | BaseException]
@@ -165,9 +165,7 @@ class Instance:
             await uninterrupted(parts.close())
             self._life = _Life(asyncio.get_running_loop().create_future())
 
-    async def _follow(
-        self, life: _Life, running: "asyncio.Future[str]", parts: ShardEnvironments, output: Output
-    ) -> str:
+    async def _follow(self, life: _Life, running: "asyncio.Future[str]", parts: Providers, output: Output) -> str:
         blueprint, now = self.blueprint, asyncio.get_running_loop().time
         # Periods are counted, not timed, so that a run that was itself held up does not blame its instances.
         silences, deadline = 0, now() + blueprint.startup_timeout_s

@@ -20,10 +20,10 @@ from typing import Any
 from aiohttp import web
 
 from ramet.errors import NotScored, RametError, RunError
-from ramet.integrations.gym.family import GymFamily
 from ramet.integrations.gym.launching import launcher_for
+from ramet.integrations.gym.provider import GymProvider
+from ramet.integrations.shards.contents import ShardContents
 from ramet.integrations.shards.instance import REPORT_PERIOD_S, Report
-from ramet.integrations.shards.parts import ShardContents, ShardEnvironments
 from ramet.redaction import hiding
 from ramet.runtime.coroutines import all_of, run_async, within
 from ramet.runtime.http.client import Client, Unreachable, raise_file_limit
@@ -89,7 +89,7 @@ class _Host:
         async with AsyncExitStack() as stack:
             stack.enter_context(hiding(job["secrets"]))
             inward, outward = Relay(), Relay(self._token)
-            parts = ShardEnvironments(contents, await GymFamily.load(contents.gym) if contents.gym else None, {})
+            parts = contents.providers(await GymProvider.load(contents.gym) if contents.gym else None, {})
             for each in (inward, outward, parts):
                 stack.push_async_callback(each.close)
 
@@ -109,7 +109,7 @@ class _Host:
             launcher = replace(launcher_for(contents.variables, Path(), self._fleet), output=self._output)
             self._fleet.on_restart = lambda server: self._restarted.update({server.name: server})
             self._fleet.on_change = self._news.set
-            self._servers = await stack.enter_async_context(launcher.running(parts.entries(gateway_url)))
+            self._servers = await stack.enter_async_context(launcher.running(parts.servers(gateway_url)))
             self._news.set()
             await self._fleet.failed()
 
