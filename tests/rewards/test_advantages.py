@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from ramet import ConfigError, Score
-from ramet.rewards.advantages import baselines, deviations, finish, rollout_advantages
-from ramet.rewards.settings import AdvantageSettings, EstimatorSettings
+from ramet.rewards.advantages import AdvantageSettings, finish, rollout_advantages
+from ramet.rewards.estimators import EstimatorSettings, baselines, deviations
 from support.samples import sample
+from support.shaping import group_of
 from support.vectors import cases
 
 TOLERANCE = {"rel": 1e-4, "abs": 1e-4}
@@ -34,7 +35,7 @@ def advantages_of(given, **changes):
     clips = {name: value for name, value in given.items() if name.startswith("advantage_clip")}
     settings = AdvantageSettings(adv_estimator=EstimatorSettings(**given["config"], **changes), **clips)
     groups = groups_of(given)
-    values = rollout_advantages(settings.adv_estimator, [list(map(score, group)) for group in groups])
+    values = rollout_advantages(settings.adv_estimator, [group_of(map(score, group)) for group in groups])
     counts = given.get("token_counts") or [1] * len(given["group_ids"])
     samples = [sample([1], [2] * n, value) for n, value in zip(counts, in_case_order(groups, values), strict=True)]
     return [each.advantage for each in finish(settings, samples)]
@@ -80,7 +81,7 @@ def test_default_advantages_are_centred_and_bounded(seed):
     random = Random(seed)
     size, base = random.randint(2, 16), random.choice([0, 0.9, -1000])
     rewards = [base + random.choice([0, 0, 2**-10, 1]) for _ in range(size)]
-    (values,) = rollout_advantages(EstimatorSettings(), [[Score(reward) for reward in rewards]])
+    (values,) = rollout_advantages(EstimatorSettings(), [group_of(map(Score, rewards))])
     assert values.sum() == pytest.approx(0, abs=1e-6)
     assert np.abs(values).max() <= math.sqrt(size)
 

@@ -8,9 +8,9 @@ from ramet.config.load import read_config
 from ramet.data.rows import prompt_of
 from ramet.errors import ConfigError
 from ramet.records import Completion, PromptGroupRecord, Reply, Score, Task, Turn
-from ramet.rewards.shaping.form import has_invalid_call, has_stray_tag
 from ramet.rewards.shaping.pipeline import Shaper
 from ramet.rewards.shaping.settings import ShapingSettings
+from ramet.rewards.shaping.turns import has_invalid_call, has_stray_tag
 from ramet.rollout.metrics import summarize
 from support.models import tiny_tokenizer
 from support.shaping import rollout

@@ -1,6 +1,7 @@
 """Scored rollouts of a given size."""
 
-from ramet.records import Completion, Reply, Score, Turn
+from ramet.records import Completion, Prompt, Reply, Score, Shaped, Task, Turn
+from ramet.rewards.group import Group, ScoredRollout
 
 
 def rollout(score, *lengths, answer="Answer", reasoning=None, truncated=False, ids=None):
@@ -10,3 +11,8 @@ def rollout(score, *lengths, answer="Answer", reasoning=None, truncated=False, i
     replies = tuple(Reply(message, Turn(*map(tuple, turn), (), (), "end_token")) for turn in turns)
     score = score if isinstance(score, Score) else Score(score)
     return Completion((message,), replies, score, "length" if truncated else "completed")
+
+
+def group_of(scores):
+    rollouts = [ScoredRollout(rollout(score, 1), Shaped(score.reward, score.components)) for score in scores]
+    return Group(Task("group", "main", Prompt(()), {}), rollouts)
