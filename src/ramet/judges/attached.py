@@ -27,10 +27,10 @@ class Judge:
     settings: GroupJudgeSettings
     strategy: Strategy
     for_duels: Strategy | None = None
-    """Replaces it against an opponent."""
+    """Replaces the strategy in validation, where each rollout meets a fixed opponent."""
     listener: Callable[[Mapping[str, float]], None] = lambda _: None
     """Gets the metrics of each comparison."""
-    _seen: Counter[str] = field(default_factory=Counter)
+    _warnings: Counter[str] = field(default_factory=Counter)
 
     @property
     def needs_opponent(self) -> bool:
@@ -47,8 +47,9 @@ class Judge:
         return await self.compare(task.prompt.messages, responses, task.row.get("principle"), _reference(task.row))
 
     async def _duels(self, task: Task, answers: Sequence[str], opponent: str) -> Comparison:
-        """Of answers alone, as the opponent has no reasoning or token count."""
-        conversation, principle = task.prompt.messages, task.row.get("principle")
+        """Compares the answers alone, as the opponent has no reasoning or token count."""
+        conversation = task.prompt.messages
+        principle = task.row.get("principle")
         reference = _reference(task.row, but=opponent)
         rivals = [answer for answer in dict.fromkeys(answers) if answer.strip() != opponent.strip()]
         pairs = ([Response(answer), Response(opponent)] for answer in rivals)
@@ -58,9 +59,10 @@ class Judge:
         for duel in duels:
             counts.update({name: value for name, value in duel.metrics.items() if name.startswith("num_")})
         wins = [results.get(answer, 0.5) for answer in answers]
-        counts.update({"num_duels": len(decided := [win for win in wins if win is not None]), "num_wins": sum(decided)})
+        decided = [win for win in wins if win is not None]
+        metrics = {**counts, "num_duels": len(decided), "num_wins": sum(decided)}
         error = next((duel.error for duel in duels if duel.error), None)
-        return Comparison(wins, dict(counts), error=error, met_outage=any(duel.met_outage for duel in duels))
+        return Comparison(wins, metrics, error=error, met_outage=any(duel.met_outage for duel in duels))
 
     async def compare(
         self,
@@ -73,7 +75,8 @@ class Judge:
         """Never raises, but for a fault that every comparison would meet."""
         caller = f"the judge {self.name}"
         await throttle.wait_for(caller)
-        settings, deadline = self.settings, asyncio.timeout(self.settings.timeout_s)
+        settings = self.settings
+        deadline = asyncio.timeout(settings.timeout_s)
         principle = str(principle) if principle and settings.use_principle else settings.default_principle
         try:
             async with deadline:
@@ -96,8 +99,8 @@ class Judge:
         return result
 
     def _first_time(self, topic: str) -> bool:
-        self._seen[topic] += 1
-        return self._seen[topic] == 1
+        self._warnings[topic] += 1
+        return self._warnings[topic] == 1
 
 
 def _reference(row: Row, but: str | None = None) -> str | None:

@@ -24,8 +24,7 @@ Outcome: TypeAlias = Verdict | Exception
 @dataclass(frozen=True, slots=True)
 class Question:
     prompt: Prompt
-    number: int
-    """Of the pass."""
+    pass_number: int
 
 
 class _Malformed(NotScored):
@@ -59,15 +58,15 @@ class JudgeClient:
         if self._settings.verdict == "text":
             return await all_of(self._read(question, attempt, counts) for question in questions)
         async with self._slots:
-            weighed = await self._model.label_probabilities([question.prompt for question in questions], LETTERS)
-        return [self._by_chances(each, counts) if isinstance(each, LabelProbabilities) else each for each in weighed]
+            found = await self._model.label_probabilities([question.prompt for question in questions], LETTERS)
+        return [self._from_labels(each, counts) if isinstance(each, LabelProbabilities) else each for each in found]
 
     async def _read(self, question: Question, attempt: int, counts: Counter[str]) -> Outcome:
         settings = self._settings
         # A greedy judge would only repeat what was malformed.
         sampling = Sampling(settings.temperature or (0.6 if attempt else 0), settings.top_p)
         # The seed follows the text, so the same answers get the same verdicts wherever they are judged.
-        seed = seed_of(self._seed, question.prompt.messages, question.number, attempt)
+        seed = seed_of(self._seed, question.prompt.messages, question.pass_number, attempt)
         try:
             async with self._slots:
                 reply = await self._model.open(ordered=False).reply(question.prompt, sampling, seed)
@@ -79,9 +78,9 @@ class JudgeClient:
         text = reply.message["content"]
         return self._scale.read(text) or _Malformed(f"it gave no verdict, and said {text[-200:]!r}")
 
-    def _by_chances(self, weighed: LabelProbabilities, counts: Counter[str]) -> Outcome:
-        counts["num_prompt_tokens"] += weighed.num_prompt
-        first, second = weighed.chances
+    def _from_labels(self, labels: LabelProbabilities, counts: Counter[str]) -> Outcome:
+        counts["num_prompt_tokens"] += labels.num_prompt
+        first, second = labels.chances
         if not first + second > 0:
             return _Malformed("neither A nor B is among its likeliest first tokens")
         return self._scale.of_preference((first - second) / (first + second))

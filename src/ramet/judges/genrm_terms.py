@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ramet.judges.base import Response
 from ramet.judges.settings import GenrmSettings
-from ramet.rewards.ranking import lowness, top_scorers
+from ramet.rewards.group import lowness, top_scorers
 
 _CODE = re.compile(r"```.*?```", re.DOTALL)
 _DECORATIONS = (
@@ -18,24 +18,24 @@ _DECORATIONS = (
 
 
 def with_terms(settings: GenrmSettings, responses: Sequence[Response], scores: Sequence[float]) -> list[float]:
-    rewards, top = list(scores), top_scorers(scores, settings.top_percentile)
+    rewards = list(scores)
+    top = top_scorers(scores, settings.top_percentile)
+    rivals = top if settings.bonus_rule == "shortest_of_top" else range(len(scores))
     reasoning, answer = _lengths(settings, responses)
     bonuses = ((settings.reasoning_bonus, reasoning, "reasoning"), (settings.answer_bonus, answer, "answer"))
     for bonus, lengths, part in bonuses:
-        rivals = top if settings.bonus_rule == "shortest_of_top" else range(len(scores))
         texts = [getattr(response, part).strip() for response in responses]
         shortest = min((index for index in rivals if lengths[index]), key=lengths.__getitem__, default=None)
-        for index in top if shortest is not None and shortest in top else ():
-            rewards[index] += bonus * (texts[index] == texts[shortest or 0])
+        if shortest is not None and shortest in top:
+            for index in top:
+                rewards[index] += bonus * (texts[index] == texts[shortest])
     # Saying nothing must not be the way to be brief, or plain.
     densities = [decoration(response.answer) for response in responses]
+    densities = [density if length else max(densities) for density, length in zip(densities, answer, strict=True)]
     terms = (
         (settings.group_reasoning_length_penalty_coeff, reasoning),
         (settings.group_answer_length_penalty_coeff, [length or max(answer) for length in answer]),
-        (
-            settings.group_style_penalty_coeff,
-            [d if n else max(densities) for d, n in zip(densities, answer, strict=True)],
-        ),
+        (settings.group_style_penalty_coeff, densities),
     )
     for coefficient, values in terms:
         rewards = [reward + coefficient * weight for reward, weight in zip(rewards, lowness(values), strict=True)]
@@ -50,11 +50,11 @@ def decoration(answer: str) -> float:
 
 def _lengths(settings: GenrmSettings, responses: Sequence[Response]) -> tuple[list[float], list[float]]:
     """Of the reasoning, and of the answers. If one response's tokens are not known, all are counted in characters."""
-    characters = [(len(response.reasoning.strip()), len(response.answer.strip())) for response in responses]
-    pairs = list(zip(responses, characters, strict=True))
-    in_tokens = settings.length_type == "tokens" and all(response.num_tokens or not any(n) for response, n in pairs)
-    units = [response.num_tokens / max(1, sum(n)) if in_tokens else 1 for response, n in pairs]
-    reasoning, answer = (
-        [round(unit * n[part], 6) for unit, n in zip(units, characters, strict=True)] for part in (0, 1)
-    )
+    is_counted = all(each.num_tokens or not (each.reasoning + each.answer).strip() for each in responses)
+    reasoning, answer = [], []
+    for response in responses:
+        sizes = len(response.reasoning.strip()), len(response.answer.strip())
+        unit = response.num_tokens / max(1, sum(sizes)) if settings.length_type == "tokens" and is_counted else 1
+        reasoning.append(round(unit * sizes[0], 6))
+        answer.append(round(unit * sizes[1], 6))
     return reasoning, answer

@@ -2,25 +2,45 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from itertools import combinations
 from statistics import fmean, pstdev
+from typing import NamedTuple, TypeAlias
 
 from ramet.engines.base import ChatModel
 from ramet.errors import is_outage
 from ramet.judges.base import Comparison, Response
 from ramet.judges.calls import JudgeClient, Outcome, Question
 from ramet.judges.genrm_terms import with_terms
-from ramet.judges.pairing import Pair, comparisons, representatives
 from ramet.judges.prompts import JudgeInput, Prompter
-from ramet.judges.settings import GENRM, GroupJudgeSettings
+from ramet.judges.settings import GENRM, GroupJudgeSettings, Pairing
 from ramet.judges.verdicts import Scale, ScoresAndRanking, SevenPoints, Verdict
 from ramet.records import Message
 
 _COUNTS = ("num_calls", "num_malformed", "num_comparisons", "num_failed", "num_prompt_tokens", "num_generated_tokens")
 
+Pair: TypeAlias = tuple[int, int]
 
-@dataclass(frozen=True, slots=True)
-class _Judged:
+
+def representatives(pairing: Pairing, answers: Sequence[str]) -> list[int]:
+    """For each answer, the one that is judged in its place. Equal answers are judged once, and so get one reward."""
+    if pairing == "neighbours":
+        return list(range(len(answers)))
+    first: dict[str, int] = {}
+    return [first.setdefault(answer.strip(), index) for index, answer in enumerate(answers)]
+
+
+def comparisons(pairing: Pairing, members: Sequence[int], *, both_orders: bool) -> list[tuple[Pair, ...]]:
+    """Each comparison as the orders that it is shown in. It counts only if all of them get a verdict."""
+    if pairing == "neighbours":
+        pairs = list(zip(members[::2], members[1::2], strict=False))
+    elif pairing == "all_pairs" or len(members) < 2 or (len(members) == 2 and both_orders):
+        pairs = list(combinations(members, 2))
+    else:
+        pairs = list(zip(members, [*members[1:], members[0]], strict=True))
+    return [((i, j), (j, i)) if both_orders else ((i, j),) for i, j in pairs]
+
+
+class _Judged(NamedTuple):
     pair: Pair
     number: int
     verdict: Verdict
@@ -44,7 +64,8 @@ class PairwiseJudge:
         principle: str | None,
         reference: str | None,
     ) -> Comparison:
-        settings, answers = self._settings, [response.answer for response in responses]
+        settings = self._settings
+        answers = [response.answer for response in responses]
         stands_for = representatives(settings.comparison_strategy, answers)
         members = sorted(set(stands_for))
         scores: defaultdict[int, list[float]] = defaultdict(list)
@@ -86,7 +107,8 @@ class PairwiseJudge:
         judged, errors = [], []
         for number, orders in passes:
             found = [(pair, next(outcomes)) for pair in orders]
-            if failures := [outcome for _, outcome in found if isinstance(outcome, Exception)]:
+            failures = [outcome for _, outcome in found if isinstance(outcome, Exception)]
+            if failures:
                 errors.append(failures[0])
             else:
                 judged += [_Judged(pair, number, each) for pair, each in found if isinstance(each, Verdict)]

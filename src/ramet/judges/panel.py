@@ -19,19 +19,21 @@ async def judged(
 ) -> tuple[list[Completion], dict[str, float]]:
     """The group with its judges' rewards, and their metrics. They see only the rollouts without an error."""
     members = [index for index, completion in enumerate(completions) if not completion.error]
-    results, metrics = list(completions), dict[str, float]()
-    if judges and members:
-        responses = [Response._of(completions[index].replies, completions[index].messages) for index in members]
-        found = list(zip(judges, await all_of(judge.judge(task, responses) for judge in judges), strict=True))
-        for judge, each in found:
-            own = {**each.metrics, **_lean_to_length(responses, each.rewards)}
-            metrics |= {f"judge/{judge.name}/{key}": value for key, value in own.items()}
-        for place, index in enumerate(members):
-            results[index] = _with_verdicts(completions[index], place, members, found)
+    results = list(completions)
+    if not judges or not members:
+        return results, {}
+    responses = [Response._of(completions[index].replies, completions[index].messages) for index in members]
+    found = list(zip(judges, await all_of(judge.judge(task, responses) for judge in judges), strict=True))
+    metrics: dict[str, float] = {}
+    for judge, comparison in found:
+        own = {**comparison.metrics, **_length_bias(responses, comparison.rewards)}
+        metrics |= {f"judge/{judge.name}/{key}": value for key, value in own.items()}
+    for place, index in enumerate(members):
+        results[index] = _with_verdicts(completions[index], place, members, found)
     return results, metrics
 
 
-def _lean_to_length(responses: Sequence[Response], rewards: Sequence[float | None]) -> dict[str, float]:
+def _length_bias(responses: Sequence[Response], rewards: Sequence[float | None]) -> dict[str, float]:
     """From 1, if the longer answer of every pair has the higher reward, to -1. Ties of either kind say nothing."""
     scored = [(len(each.answer), reward) for each, reward in zip(responses, rewards, strict=True) if reward is not None]
     products = ((length - other) * (reward - others) for (length, reward), (other, others) in combinations(scored, 2))
@@ -43,9 +45,9 @@ def _with_verdicts(
     completion: Completion, place: int, members: Sequence[int], found: Sequence[tuple[Judge, Comparison]]
 ) -> Completion:
     own = completion.score
-    counts = own.reward is not None and not any(judge.settings.alone for judge, _ in found)
-    parts = dict(own.components or {OWN: own.reward or 0.0}) if counts else {}
-    total = (own.reward or 0.0) * counts
+    keeps_own = own.reward is not None and not any(judge.settings.alone for judge, _ in found)
+    parts = dict(own.components or {OWN: own.reward or 0.0}) if keeps_own else {}
+    total = (own.reward or 0.0) * keeps_own
     for judge, comparison in found:
         reward = comparison.rewards[place]
         if reward is None and judge.settings.weight == 0:
@@ -56,13 +58,9 @@ def _with_verdicts(
         total += judge.settings.weight * reward
         parts[judge.name] = parts.get(judge.name, 0.0) + judge.settings.weight * reward
     verdicts = {judge.name: _concerning(place, members, each) for judge, each in found if each.verdicts}
-    score = Score(
-        total,
-        parts if len(parts) > 1 else {},
-        {**own.metrics, **({} if own.reward is None else {OWN: own.reward})},
-        {**own.details, **({"verdicts": verdicts} if verdicts else {})},
-    )
-    return replace(completion, score=score)
+    metrics = own.metrics if own.reward is None else {**own.metrics, OWN: own.reward}
+    details = {**own.details, "verdicts": verdicts} if verdicts else own.details
+    return replace(completion, score=Score(total, parts if len(parts) > 1 else {}, metrics, details))
 
 
 def _concerning(place: int, members: Sequence[int], comparison: Comparison) -> list[Mapping[str, object]]:

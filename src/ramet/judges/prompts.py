@@ -99,7 +99,7 @@ class Prompter:
         return Prompt(masked(messages), max_new_tokens=settings.max_new_tokens, variables=settings.chat_template_kwargs)
 
     def _shown(self, text: str) -> str:
-        """A space of no width breaks any markup, and leaves it readable."""
+        """A zero-width space breaks any markup, and leaves it readable."""
         text = self._markup.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
         if self._quotes:
             return json.dumps(text, ensure_ascii=False)
@@ -126,7 +126,8 @@ def _own_template(settings: GroupJudgeSettings) -> str | None:
         template = settings.prompt_template.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(f"prompt_template: cannot read {settings.prompt_template}: {error}") from error
-    wanted = {"response_a", "response_b", *(["principle"] if settings.default_principle else [])}
-    if missing := sorted(wanted - set(_SLOT.findall(template))):
+    wanted = {"response_a", "response_b", "principle"} if settings.default_principle else {"response_a", "response_b"}
+    missing = sorted(wanted - set(_SLOT.findall(template)))
+    if missing:
         raise ConfigError(f"prompt_template: {settings.prompt_template} has no {{{missing[0]}}}")
     return template

@@ -10,7 +10,6 @@ from typing import Any
 from ramet.chat import responses as responses_api
 from ramet.errors import NotScored
 from ramet.judges.base import Comparison, Response
-from ramet.judges.settings import GroupJudgeSettings
 from ramet.judges.verdicts import tie_broken
 from ramet.records import Message
 from ramet.redaction import masked
@@ -22,15 +21,9 @@ _GYMS_STAND_IN = (3.0, 3.0, 3.5)
 
 
 class RemoteJudge:
-    def __init__(self, name: str, settings: GroupJudgeSettings) -> None:
-        self.client = Client(
-            str(settings.base_url),
-            f"the judge {name}",
-            token=settings.api_key,
-            connections=settings.max_concurrency,
-            timeout_s=None,
-        )
-        self._attempts = 1 + settings.max_retries
+    def __init__(self, client: Client, max_retries: int) -> None:
+        self._client = client
+        self._attempts = 1 + max_retries
 
     async def compare(
         self,
@@ -45,13 +38,11 @@ class RemoteJudge:
             "principle": principle,
             "reference": reference,
         }
-        body = (await self.client.post("/compare", masked(request), attempts=self._attempts)).json()
+        body = (await self._client.post("/compare", masked(request), attempts=self._attempts)).json()
         try:
-            rewards, verdicts, metrics = (
-                body["rewards"],
-                body.get("comparison_results") or [],
-                body.get("metrics") or {},
-            )
+            rewards = body["rewards"]
+            verdicts = body.get("comparison_results") or []
+            metrics = body.get("metrics") or {}
             if "num_failed" in metrics:
                 return Comparison(rewards, metrics, verdicts, body.get("error"), met_outage=bool(metrics["num_failed"]))
             return _without_stand_ins(rewards, verdicts, metrics)
@@ -69,10 +60,11 @@ def _without_stand_ins(
 ) -> Comparison:
     """Take the made-up ties out of each reward's mean, and keep whatever terms were added to it."""
     real = [verdict for verdict in verdicts if tuple(map(verdict.get, _KEYS)) != _GYMS_STAND_IN]
-    mended: list[float | None] = list(rewards)
-    for index, reward in enumerate(rewards) if len(real) < len(verdicts) else ():
-        kept = _scores_of(index, real)
-        mended[index] = reward - fmean(_scores_of(index, verdicts)) + fmean(kept) if kept else None
+    corrected: list[float | None] = list(rewards)
+    if len(real) < len(verdicts):
+        for index, reward in enumerate(rewards):
+            kept = _scores_of(index, real)
+            corrected[index] = reward - fmean(_scores_of(index, verdicts)) + fmean(kept) if kept else None
     gaps = (first - second for first, second in map(_rewards_of, real))
     counts = {
         "num_comparisons": len(verdicts),
@@ -81,7 +73,7 @@ def _without_stand_ins(
         "num_net_first": sum((gap > 0) - (gap < 0) for gap in gaps),
     }
     error = "the server's judge gave no verdict" if counts["num_failed"] else None
-    return Comparison(mended, {**metrics, **counts}, real, error, met_outage=error is not None)
+    return Comparison(corrected, {**metrics, **counts}, real, error, met_outage=error is not None)
 
 
 def _rewards_of(verdict: Mapping[str, Any]) -> tuple[float, float]:

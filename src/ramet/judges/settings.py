@@ -1,21 +1,14 @@
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeAlias
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationInfo,
-    field_validator,
-)
+import pydantic
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ramet.engines.settings import Share
-from ramet.judges.pairing import Pairing
 from ramet.model.settings import Device
 from ramet.settings import Conflicts, FilePath, Keywords, Settings, Url, code_reference, folder_or_hub_name, unanchored
+
+Pairing: TypeAlias = Literal["circular", "all_pairs", "neighbours"]
 
 POLICY = "policy"
 PAIRWISE, GENRM, REMOTE = KINDS = ("pairwise", "genrm_compare", "remote")
@@ -65,26 +58,26 @@ class ModelJudgeSettings(Settings):
     device: Device = "auto"
     """Where a judge that is loaded runs."""
     verdict: Literal["text", "probabilities"] = "text"
-    """`probabilities` reads the chances of the letters A and B as the judge's first token, and samples nothing."""
+    """`probabilities` reads the judge's next-token probabilities of the labels A and B, and samples nothing."""
     prompt_template: FilePath | None = None
     """Replaces our prompt. It has `{response_a}` and `{response_b}`, and may have `{conversation}`, `{principle}` and
     `{reference}`."""
     comparison_strategy: Pairing = "circular"
     """Each answer meets the next, or all others. `neighbours` pairs (0, 1), (2, 3) and so on, as NeMo RL does."""
     both_orders: bool = True
-    """Show each pair both ways round, which cancels a preference for a position."""
+    """Show each pair in both orders, which cancels position bias."""
     num_judges_per_comparison: PositiveInt = 1
     """Passes over the same pairs, which are averaged."""
     max_retries: NonNegativeInt = 3
-    """Further tries of a call that fails or gives no verdict."""
+    """How often a call is retried if it fails or gives no verdict."""
     retry_wait_s: NonNegativeFloat = 0.2
     """The wait after a call that failed. It doubles with each try."""
     max_concurrency: PositiveInt = 64
-    """The most calls at once."""
+    """The maximum number of concurrent calls."""
     request_timeout_s: PositiveFloat = 600.0
-    """How long one call to an endpoint may take."""
+    """The timeout of one call to an endpoint."""
     max_new_tokens: PositiveInt = 4096
-    """The most tokens in a verdict, reasoning included. One that is cut off is malformed."""
+    """The maximum number of tokens in a verdict, reasoning included. A truncated verdict is malformed."""
     temperature: NonNegativeFloat = 0.6
     """The judge's sampling temperature."""
     top_p: Share = 0.95
@@ -92,11 +85,11 @@ class ModelJudgeSettings(Settings):
     chat_template_kwargs: Keywords = Field(default_factory=dict)
     """Variables for the judge's chat template, such as `enable_thinking: false`."""
     extra_body: Keywords = Field(default_factory=dict)
-    """Laid over each request to an endpoint."""
+    """Extra fields for the body of each request to an endpoint."""
 
-    @field_validator("model", mode="before")
+    @pydantic.field_validator("model", mode="before")
     @classmethod
-    def _located(cls, model: object, info: ValidationInfo) -> object:
+    def _located(cls, model: object, info: pydantic.ValidationInfo) -> object:
         """Only a model that is loaded here can be a folder."""
         is_name = model in (None, POLICY) or info.data.get("base_url", True)
         return unanchored(model) if is_name else folder_or_hub_name(model)
@@ -116,11 +109,11 @@ class GroupJudgeSettings(GenrmSettings, ModelJudgeSettings):
     default_principle: str | None = None
     """What makes an answer better, for the rows without a `principle`."""
     validation: Literal["win_rate", "group"] = "win_rate"
-    """In validation and `ramet eval`, compare each rollout with a fixed answer, or with its siblings."""
+    """In validation and `ramet eval`, compare each rollout with a fixed reference answer, or with its siblings."""
     timeout_s: PositiveFloat = 1800.0
-    """How long the judging of one group may take, with its wait for a turn."""
+    """The timeout for judging one group, including the time that it is queued."""
     api_key: str | None = None
-    """Sent there as a bearer token."""
+    """Sent to `base_url` as a bearer token."""
     args: Keywords = Field(default_factory=dict)
     """Keyword arguments for a class of your own."""
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -34,7 +35,8 @@ class SevenPoints:
 
     def read(self, text: str) -> Verdict | None:
         found = _ANSWER.findall(text)
-        if not found or not re.fullmatch(r"[1-7]", point := found[-1].strip()):
+        point = found[-1].strip() if found else ""
+        if not re.fullmatch(r"[1-7]", point):
             return None
         lead = 4 - int(point)
         return Verdict((lead, -lead), _sign(lead), {"score": int(point)})
@@ -53,7 +55,8 @@ class ScoresAndRanking:
         score, ranking = self.settings.default_score, self.settings.default_ranking
         defaults = {"score_1": score, "score_2": score, "ranking": ranking}
         objects = (each["overall"] if isinstance(each.get("overall"), dict) else each for each in _objects(text))
-        if not (found := [each for each in objects if each.keys() & defaults.keys()]):
+        found = [each for each in objects if each.keys() & defaults.keys()]
+        if not found:
             return None
         values = [found[-1].get(key, default) for key, default in defaults.items()]
         try:
@@ -99,7 +102,5 @@ def _objects(text: str) -> Iterator[dict[str, Any]]:
                 spans.pop()
             spans.append((start, position))
     for start, end in spans:
-        try:
+        with suppress(ValueError, RecursionError):
             yield json.loads(text[start:end])
-        except (ValueError, RecursionError):
-            continue
