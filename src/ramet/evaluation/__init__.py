@@ -1,1 +1,1 @@
-"""Validation and evaluation, comparing two evaluations, and rescoring saved rollouts."""
+"""The settings of `ramet eval`, comparing two evaluations, and rescoring saved rollouts."""

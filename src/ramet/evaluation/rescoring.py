@@ -5,7 +5,7 @@ each line out in its place.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,8 +14,7 @@ from ramet.chat.groups import GROUP_ID, OPPONENT, TASK_INDEX, group_key
 from ramet.data.rows import prompt_of, route
 from ramet.data.table import Table
 from ramet.errors import REWARD_RAISED, BadInput, ConfigError, RunError, complaint, describe
-from ramet.integrations.gym.rollouts import gym_replies, verdict
-from ramet.records import Completion, Metrics, Prompt, Row, Sampling, Score, Task
+from ramet.records import Completion, Metrics, Prompt, Reply, Row, Sampling, Score, Task
 from ramet.redaction import MASK, masked
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.metrics import RolloutStatistics
@@ -28,17 +27,8 @@ from ramet.runtime.files import replacing
 
 _GROUPS_AT_ONCE = 64
 _JUDGED_BY = ("principle", "reference_answer")
-_VERDICT_KEYS = (
-    REWARD_RAISED,
-    "reward",
-    "reward_components",
-    "mask_sample",
-    "failure_kind",
-    "failure_reason",
-    "raw_reward",
-    "shaping",
-    "previous_reward",
-)
+_FAILURE_KEYS = (REWARD_RAISED, "mask_sample", "failure_kind", "failure_reason")
+_VERDICT_KEYS = ("reward", "reward_components", "raw_reward", "shaping", "previous_reward", *_FAILURE_KEYS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,10 +43,19 @@ class Rescored:
 class Rescorer:
     """Gym's rollouts drop most of their row, so it is looked up by its prompt in `tables`."""
 
-    def __init__(self, manager: RolloutManager, names: Mapping[str, str], tables: Sequence[Table]) -> None:
+    def __init__(
+        self,
+        manager: RolloutManager,
+        names: Mapping[str, str],
+        tables: Sequence[Table],
+        gym_replies: Callable[[dict[str, Any]], Sequence[Reply]],
+        gym_verdict: Callable[[Completion], dict[str, Any]],
+    ) -> None:
         self._manager = manager
         self._names = names
         self._tables = tables
+        self._gym_replies = gym_replies
+        self._gym_verdict = gym_verdict
         self._summary = RolloutStatistics()
         self._rows: defaultdict[int, list[tuple[Table, int]]] | None = None
 
@@ -66,7 +65,7 @@ class Rescorer:
         for number, offset, line in read_lines(source):
             try:
                 groups[_group_key(line, latest)].append(offset)
-                _replay(line)
+                self._replay(line)
             except (BadInput, LookupError, TypeError, AttributeError) as error:
                 reason = str(error) if isinstance(error, BadInput) else f"it is no whole rollout ({describe(error)})"
                 raise ConfigError(f"{source}, line {number}: {reason}") from error
@@ -74,9 +73,8 @@ class Rescorer:
             raise ConfigError(f"{source}: there are no rollouts")
         graded: dict[int, Completion] = {}
         with source.open("rb") as file:
-            async for results in as_finished(
-                (self._grade(file, offsets) for offsets in groups.values()), _GROUPS_AT_ONCE
-            ):
+            jobs = (self._grade(file, offsets) for offsets in groups.values())
+            async for results in as_finished(jobs, _GROUPS_AT_ONCE):
                 graded |= results
         errors = [graded[offset].error for offset in sorted(graded) if graded[offset].error]
         if len(errors) == len(graded):
@@ -85,7 +83,7 @@ class Rescorer:
         with replacing(output) as written:
             for _, offset, line in read_lines(source):
                 changed += line.get("reward") != score_fields(graded[offset])["reward"]
-                written.write(dumps(masked(_with_score(line, graded[offset]))) + b"\n")
+                written.write(dumps(masked(self._with_score(line, graded[offset]))) + b"\n")
         return Rescored(len(graded), changed, len(errors), next(iter(errors), None), self._summary.metrics())
 
     async def _grade(self, file: BinaryIO, offsets: list[int]) -> dict[int, Completion]:
@@ -99,7 +97,7 @@ class Rescorer:
             try:
                 task = self._task(line)
                 self._manager.routes[task.env].environment.check_row(task.row)
-                members[offset] = task, _replay(line)
+                members[offset] = task, self._replay(line)
             except Exception as error:
                 graded[offset] = Completion((), (), Score(), error=complaint(error))
         if members:
@@ -111,19 +109,31 @@ class Rescorer:
             record = await self._manager.score(await self._manager.conclude(group, episodes))
             self._summary.add(record)
             completions = record.completions or [Completion((), (), Score(), error=record.skipped)] * len(members)
-            graded |= {
-                at: replace(each, messages=(), replies=()) for at, each in zip(members, completions, strict=True)
-            }
+            for offset, completion in zip(members, completions, strict=True):
+                graded[offset] = replace(completion, messages=(), replies=())
         return graded
 
+    def _replay(self, line: dict[str, Any]) -> Replay:
+        if "turns" in line:
+            return Replay(completion_of(line).replies, failed=bool(line.get("error")))
+        return Replay(self._gym_replies(line), failed=bool(line.get("mask_sample")))
+
+    def _with_score(self, line: dict[str, Any], completion: Completion) -> dict[str, Any]:
+        fields = score_fields(completion)
+        previous = {"previous_reward": line.get("reward")}
+        if "turns" in line:
+            # An advantage belongs to the old rewards.
+            return line | fields | previous | ({"advantage": None} if "advantage" in line else {})
+        kept = {key: line[key] for key in line if key not in _VERDICT_KEYS and not key.startswith("_ng_failure")}
+        shaped = {key: fields[key] for key in ("reward", "raw_reward", "shaping")}
+        components = {"reward_components": fields["components"]} if fields["components"] else {}
+        return kept | self._gym_verdict(completion) | shaped | components | previous
+
     def _task(self, line: dict[str, Any]) -> Task:
-        task = self._saved_task(line) if "turns" in line else self._gym_task(line)
-        opponent = line.get("opponent" if "turns" in line else OPPONENT)
-        return replace(
-            task,
-            validating=opponent is not None or ("turns" in line and line["split"] == "validation"),
-            opponent=opponent,
-        )
+        if "turns" not in line:
+            return replace(self._gym_task(line), validating=line.get(OPPONENT) is not None, opponent=line.get(OPPONENT))
+        validating = line.get("opponent") is not None or line["split"] == "validation"
+        return replace(self._saved_task(line), validating=validating, opponent=line.get("opponent"))
 
     def _saved_task(self, line: dict[str, Any]) -> Task:
         # The environment adds to the prompt again, so this is the row's, not the saved conversation.
@@ -136,7 +146,9 @@ class Rescorer:
 
     def _gym_task(self, line: dict[str, Any]) -> Task:
         row = {key: value for key, value in line.items() if key != "response" and key not in _VERDICT_KEYS}
-        if (task := self._row_of(prompt := prompt_of(row), row)) is None:
+        prompt = prompt_of(row)
+        task = self._row_of(prompt, row)
+        if task is None:
             return Task("", self._route(row), prompt, row)
         return replace(task, row=task.row | {key: row[key] for key in _JUDGED_BY if row.get(key) is not None})
 
@@ -153,16 +165,12 @@ class Rescorer:
         tasks = [table.task(index, "") for table, index in self._rows.get(_prompt_key(prompt), ())]
         if any(task.row != tasks[0].row for task in tasks):
             # Rows with one prompt are told apart by what the rollout has kept of its own.
-            agree = [
-                t
-                for t in tasks
-                if all(kept[key] == t.row[key] for key in kept.keys() & t.row.keys() - {"responses_create_params"})
-            ]
+            keys = kept.keys() - {"responses_create_params"}
+            agree = [task for task in tasks if all(kept[key] == task.row[key] for key in keys & task.row.keys())]
             tasks = [task for task in agree if task.row_index == kept.get(TASK_INDEX)] or agree
             if not tasks or any(task.row != tasks[0].row for task in tasks):
-                raise BadInput(
-                    "several rows of the data have this prompt, and the rollout does not say which is its own"
-                )
+                problem = "several rows of the data have this prompt, and the rollout does not say which is its own"
+                raise BadInput(problem)
         return next(iter(tasks), None)
 
 
@@ -193,20 +201,3 @@ def _group_key(line: dict[str, Any], latest: dict[Hashable, Hashable]) -> Hashab
     named = any(line.get(key) is not None for key in (GROUP_ID, TASK_INDEX, "prompt_id"))
     routed = str(line.get("agent_ref")), str(line.get("task_source"))
     return group_key(line), routed, named or (str(line.get("expected_answer")), str(line.get("reference_answer")))
-
-
-def _replay(line: dict[str, Any]) -> Replay:
-    replies = completion_of(line).replies if "turns" in line else gym_replies(line)
-    return Replay(replies, failed=bool(line.get("error" if "turns" in line else "mask_sample")))
-
-
-def _with_score(line: dict[str, Any], completion: Completion) -> dict[str, Any]:
-    previous = {"previous_reward": line.get("reward")}
-    if "turns" in line:
-        # An advantage belongs to the old rewards.
-        return line | score_fields(completion) | previous | ({"advantage": None} if "advantage" in line else {})
-    kept = {key: value for key, value in line.items() if key not in _VERDICT_KEYS and not key.startswith("_ng_failure")}
-    fields = score_fields(completion)
-    shaped = {key: fields[key] for key in ("reward", "raw_reward", "shaping")}
-    components = {"reward_components": fields["components"]} if fields["components"] else {}
-    return kept | verdict(completion) | shaped | components | previous

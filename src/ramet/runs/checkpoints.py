@@ -22,8 +22,8 @@ from ramet.learner.base import Learner
 from ramet.records import FORMAT_VERSION, Metrics
 from ramet.runs.checksums import checksums, differences
 from ramet.runs.folder import check_format
+from ramet.runs.settings import CheckpointSettings
 from ramet.runtime.files import fsync, replace_file
-from ramet.training.settings import CheckpointSettings
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Checkpoint:
         return all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
 
     def damage(self, *, optimizer: bool) -> str | None:
-        """What is wrong with its files. The optimiser's may have been deleted, all of them, to save room."""
+        """What is wrong with its files. The optimiser's may all have been deleted, to save room."""
         if "checksums" not in self.state:
             return next(_evident_damage(self), None)
         with_optimizer = optimizer and any(self.path.glob("optimizer*"))
@@ -83,16 +83,13 @@ class Checkpoints:
             if problem is None:
                 for other, reason in damaged.items():
                     moved = f" It is now called {_set_aside(other).name}." if set_aside else ""
-                    logger.warning(
-                        "%s is damaged: %s. Step %d takes its place.%s", other, reason, checkpoint.step, moved
-                    )
+                    message = "%s is damaged: %s. Step %d takes its place.%s"
+                    logger.warning(message, other, reason, checkpoint.step, moved)
                 return checkpoint
             damaged[path] = problem
         if damaged:
-            problems = (f"{path} is damaged: {reason}" for path, reason in damaged.items())
-            raise ConfigError(
-                f"run_dir: no checkpoint is whole; restore one, or use another run_dir. {'; '.join(problems)}"
-            )
+            problems = "; ".join(f"{path} is damaged: {reason}" for path, reason in damaged.items())
+            raise ConfigError(f"run_dir: no checkpoint is whole; restore one, or use another run_dir. {problems}")
         return None
 
     def point_adapters_at(self, base: str) -> None:
@@ -113,13 +110,13 @@ class Checkpoints:
     def ranked(self) -> list[Checkpoint]:
         """Best first. Those that were validated on other rows or by other code than the last come after the others."""
         ranked = sorted(self.all(), key=self._merit, reverse=True)
-        return [each for era in self._eras(ranked) for each in era]
+        return [each for comparable in self._comparable_sets(ranked) for each in comparable]
 
     def _merit(self, checkpoint: Checkpoint) -> tuple[bool, float, int]:
         value = self.metric(checkpoint)
         return value is not None, (value or 0) * (1 if self.settings.higher_is_better else -1), checkpoint.step
 
-    def _eras(self, checkpoints: list[Checkpoint]) -> Iterator[list[Checkpoint]]:
+    def _comparable_sets(self, checkpoints: list[Checkpoint]) -> Iterator[list[Checkpoint]]:
         """Those whose metrics can be compared, from the newest on, and last those without the metric."""
         left = [each for each in checkpoints if self.metric(each) is not None]
         while left:
@@ -129,9 +126,9 @@ class Checkpoints:
         yield [each for each in checkpoints if self.metric(each) is None]
 
     def _surplus(self) -> list[Checkpoint]:
-        """An edit of a reward's file costs no best checkpoint, as each era keeps its own."""
+        """Each comparable set keeps its best, so editing a reward function never deletes a best checkpoint."""
         ranked = self.ranked()
-        kept = [*ranked[: self.settings.keep_top_k], *(era[0] for era in list(self._eras(ranked))[:-1])]
+        kept = ranked[: self.settings.keep_top_k] + [each[0] for each in list(self._comparable_sets(ranked))[:-1]]
         return [each for each in ranked if each not in kept]
 
     def metric(self, checkpoint: Checkpoint) -> float | None:
@@ -162,11 +159,8 @@ class Checkpoints:
                 fsync(self._path)
         except Exception as error:
             shutil.rmtree(draft, ignore_errors=True)
-            other = (
-                f"{latest.path} is whole, and the run can resume from it"
-                if (latest := self.latest())
-                else "There is no other"
-            )
+            latest = self.latest()
+            other = f"{latest.path} is whole, and the run can resume from it" if latest else "There is no other"
             raise RunError(f"cannot write the checkpoint of step {step}: {describe(error)}. {other}") from error
         for checkpoint in self._surplus():
             if checkpoint.step != step:

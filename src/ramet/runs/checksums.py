@@ -25,7 +25,7 @@ def differences(folder: Path, expected: Mapping[str, str]) -> Iterator[str]:
 
 
 def _checksum(path: Path) -> str:
-    """A CRC-32 of those of its chunks, which are read side by side."""
+    """A CRC-32 of the CRC-32s of the file's chunks, which are read in parallel."""
     with ThreadPoolExecutor(_THREADS) as pool:
         chunks = pool.map(partial(_of_chunk, path), range(0, path.stat().st_size, _CHUNK))
         return f"{zlib.crc32(b''.join(chunks)):08x}"

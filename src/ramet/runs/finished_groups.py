@@ -39,8 +39,8 @@ class FinishedGroups:
         lines = [line_at(self._file, offset) for offset in self._offsets.get(task.group_id, ())]
         if not lines or (lines[0].get("row"), lines[0]["opponent"]) != (saved_row(task.row), masked(task.opponent)):
             return None
-        figures = {name: value for name, value in lines[0]["group_metrics"].items() if value is not None}
-        return PromptGroupRecord(task, tuple(map(completion_of, lines)), figures=figures)
+        metrics = {name: value for name, value in lines[0]["group_metrics"].items() if value is not None}
+        return PromptGroupRecord(task, tuple(map(completion_of, lines)), figures=metrics)
 
     def close(self) -> None:
         self._file.close()

@@ -26,17 +26,8 @@ REFERENCES = "references.jsonl"
 
 _TOKENIZER = "tokenizer.json"
 _LOGS = ("metrics.jsonl", "ledger.jsonl")
-_CONTENTS = (
-    "config.yaml",
-    SETUPS,
-    *_LOGS,
-    "rollouts",
-    "comparison.json",
-    REFERENCES,
-    _TOKENIZER,
-    "tensorboard",
-    "wandb",
-)
+_SINKS = ("tensorboard", "wandb")
+_CONTENTS = ("config.yaml", SETUPS, *_LOGS, "rollouts", "comparison.json", REFERENCES, _TOKENIZER, *_SINKS)
 
 
 class RunFolder:
@@ -76,7 +67,8 @@ class RunFolder:
 
     def setups(self) -> list[Setup]:
         """Empty if there is no run here. Refuses a folder whose files are not a run's."""
-        if not (found := [name for name in _CONTENTS if (self.path / name).exists()]):
+        found = [name for name in _CONTENTS if (self.path / name).exists()]
+        if not found:
             return []
         try:
             config = yaml.safe_load((self.path / "config.yaml").read_bytes())
@@ -90,7 +82,7 @@ class RunFolder:
     def start(self, config: Mapping[str, Any], setup: Setup) -> None:
         """Begin empty records. Those of an earlier run that left no checkpoint are moved aside."""
         written = [*(self.path / name for name in _LOGS), *self.path.glob("rollouts/*"), self.path / REFERENCES]
-        if any(path.stat().st_size for path in written if path.exists()):
+        if any(map(_size, written)):
             aside = self._new_aside()
             for name in reversed(_CONTENTS):
                 if (self.path / name).exists():
@@ -127,7 +119,8 @@ class RunFolder:
         logger.info("The records after step %d, which are about to be made again, are now in %s.", step, aside)
 
     def _new_aside(self) -> Path:
-        aside = next(path for n in count(1) if not (path := self.path / "previous" / str(n)).exists())
+        numbered = (self.path / "previous" / str(number) for number in count(1))
+        aside = next(path for path in numbered if not path.exists())
         aside.mkdir(parents=True)
         return aside
 
@@ -142,11 +135,13 @@ class RunFolder:
 
     def write_tokenizer(self, tokenizer: Any) -> None:
         """So that the rollouts' ids can be read without the model. Only the `tokenizers` library has such a file."""
-        if backend := getattr(tokenizer, "backend_tokenizer", None):
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend:
             replace_file(self.path / _TOKENIZER, backend.to_str().encode())
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
-        if (path := self.path / "metrics.jsonl").exists():
+        path = self.path / "metrics.jsonl"
+        if path.exists():
             yield from (line for _, _, line in read_lines(path, torn_end=True))
 
     def write_metrics(self, split: str, step: int, metrics: Metrics) -> None:
@@ -203,7 +198,8 @@ class RunFolder:
 
 
 def step_of(rollouts: Path) -> int:
-    return int(number) if (number := rollouts.stem.rpartition("_")[2]).isdigit() else -1
+    number = rollouts.stem.rpartition("_")[2]
+    return int(number) if number.isdigit() else -1
 
 
 def _size(path: Path) -> int:
@@ -219,7 +215,8 @@ def _append(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
     """In one write, and not at all if the disk is full."""
     data = b"".join(masked_json(dumps(line), loads, dumps) + b"\n" for line in lines)
     with writing(path), path.open("ab", buffering=0) as file:
-        size, left = file.tell(), memoryview(data)
+        size = file.tell()
+        left = memoryview(data)
         try:
             while left:
                 left = left[file.write(left) :]

@@ -80,25 +80,16 @@ def completion_of(line: dict[str, Any]) -> Completion:
     replies: list[Reply] = []
     before: tuple[int, ...] = ()
     for saved in line["turns"]:
-        sampled = (tuple(saved[name]) for name in ("token_ids", "logprobs", "versions"))
-        token_ids, logprobs, versions = sampled
+        token_ids, logprobs, versions = (tuple(saved[name]) for name in ("token_ids", "logprobs", "versions"))
         prompt_ids = before[: saved["kept"]] + tuple(saved["prompt_ids"])
-        turn = Turn(
-            prompt_ids, token_ids, logprobs, versions, saved["finish_reason"], saved["usage"] and tuple(saved["usage"])
-        )
+        usage = saved["usage"] and tuple(saved["usage"])
+        turn = Turn(prompt_ids, token_ids, logprobs, versions, saved["finish_reason"], usage)
         replies.append(Reply(saved["message"], turn))
         before = prompt_ids + token_ids
     metrics = {name: value for name, value in line["metrics"].items() if value is not None}
     score = Score(line["raw_reward"], line["raw_components"], metrics, line["details"])
-    return Completion(
-        tuple(line["messages"]),
-        tuple(replies),
-        score,
-        line["end_reason"],
-        line["tool_errors"],
-        line["error"],
-        line["fault"],
-    )
+    ending = {name: line[name] for name in ("end_reason", "tool_errors", "error", "fault")}
+    return Completion(tuple(line["messages"]), tuple(replies), score, **ending)
 
 
 def read_lines(path: Path, *, torn_end: bool = False) -> Iterator[tuple[int, int, dict[str, Any]]]:
@@ -118,8 +109,9 @@ def read_lines(path: Path, *, torn_end: bool = False) -> Iterator[tuple[int, int
 
 def _object(text: bytes, where: str) -> dict[str, Any]:
     try:
-        if not isinstance(line := loads(text), dict):
-            raise BadInput("it should be an object")
+        line = loads(text)
     except BadInput as error:
         raise ConfigError(f"{where}: {error}") from error
+    if not isinstance(line, dict):
+        raise ConfigError(f"{where}: it should be an object")
     return line

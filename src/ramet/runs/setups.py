@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ class Setup:
     config: dict[str, Any]
     """Every value, with masked secrets."""
     fingerprints: dict[str, str]
-    """Of the files and models behind the config."""
+    """Identify the files and models behind the config."""
     first_step: int = 0
 
 
@@ -28,10 +29,8 @@ def read_setups(folder: Path, config: dict[str, Any]) -> list[Setup]:
         return [Setup(**line) for _, _, line in read_lines(folder / SETUPS)]
     states = sorted(folder.glob("checkpoints/step_*/state.json"), key=lambda path: (len(str(path)), path))
     for state in reversed(states):
-        try:
+        with suppress(ValueError, LookupError):  # It is damaged, which whoever opens it will say.
             return [Setup(config, json.loads(state.read_bytes())["fingerprints"])]
-        except (ValueError, LookupError):
-            continue  # It is damaged, which whoever opens it will say.
     return [Setup(config, {})]
 
 
