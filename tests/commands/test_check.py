@@ -46,7 +46,7 @@ def test_every_environment_is_tried_and_the_run_folder_is_left_alone(project, ch
 
 
 def test_the_expected_time_is_for_a_whole_step_and_waiting_does_not_add_up(project, check, monkeypatch):
-    monkeypatch.setattr("ramet.commands.dry_run._SECONDS", 0.0)
+    monkeypatch.setattr("ramet.training.dry_run._SECONDS", 0.0)
     project.use("import asyncio\nasync def custom(answer, row):\n  await asyncio.sleep(0.5)\n  return 0")
     output = check("grpo={num_prompts_per_step: 200, max_num_epochs: null}").stdout
     assert "Tried 2 prompts" in output and "but 2 are too few to tell" in output
@@ -132,7 +132,7 @@ def test_the_form_is_checked_for_a_grader_in_its_own_process(project, check):
 
 @pytest.mark.parametrize(("reply", "said"), [("A", True), ("\\boxed{B}", False)])
 def test_a_grader_that_finds_no_answer_in_any_reply_is_named(project, check, monkeypatch, reply, said):
-    monkeypatch.setattr("ramet.commands.dry_run._SECONDS", 0.0)
+    monkeypatch.setattr("ramet.training.dry_run._SECONDS", 0.0)
     script_replies(monkeypatch, [reply] * 4)
     project.write_rows("train.jsonl", [{"prompt": "?", "expected_answer": "A", "options": {"A": "1", "B": "2"}}] * 6)
     project.configure(env={"main": {"type": "mcqa"}})

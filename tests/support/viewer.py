@@ -23,10 +23,11 @@ from ramet.records import (
 from ramet.report.viewer.runs import Runs
 from ramet.report.viewer.server import serving
 from ramet.rewards.advantages import finish, rollout_advantages
+from ramet.rewards.group import Group
 from ramet.rollout.metrics import labelled, summarize
 from ramet.runs.folder import RunFolder
 from ramet.runs.setups import Setup, continued
-from ramet.training.batch import admit, by_environment, summarize_entries
+from ramet.training.batch import admit, by_environment, summarize_groups
 from ramet.training.settings import GrpoSettings
 from support.endpoint import fetch
 from support.models import tiny_tokenizer
@@ -105,7 +106,7 @@ class WrittenRun:
         self.folder.write_rollouts("train", self.steps, (line for entry in entries for line in entry.lines()))
         self.folder.write_ledger(self.steps, [(entry.record.task, entry.outcome, entry.reason) for entry in entries])
         self.folder.write_metrics(
-            "train", self.steps, summarize_entries(entries) | by_environment(entries) | {"seconds": 2.0} | metrics
+            "train", self.steps, summarize_groups(entries) | by_environment(entries) | {"seconds": 2.0} | metrics
         )
 
     def checkpoint(self):
@@ -126,7 +127,7 @@ class WrittenRun:
 
     def _credited(self, entry):
         if entry.outcome is Outcome.TRAINED:
-            [values] = rollout_advantages(self.settings.adv_estimator, [entry.record.shaped])
+            [values] = rollout_advantages(self.settings.adv_estimator, [Group.of(entry.record)])
             places = [place for place, each in enumerate(entry.record.completions) if each.shaped]
             samples = [Sample((), 0.0, float(value)) for value in values]
             entry.samples = dict(zip(places, finish(self.settings, samples), strict=True))

@@ -100,7 +100,7 @@ def test_with_old_tokens_only_a_gap_that_lasts_does(caplog, gaps, alarm):
     commentary = Commentary({})
     for step, gap in enumerate(gaps, 1):
         commentary.hear({"split": "train", "step": step, "token_mult_prob_error": gap, "max_trajectory_age": 2})
-    assert ("The weights move far within the lag" in caplog.text) == alarm
+    assert ("too far off-policy" in caplog.text) == alarm
 
 
 def test_the_correction_turns_itself_on(project):
@@ -194,7 +194,7 @@ def test_a_straggler_holds_up_no_step_and_is_trained_later(project):
     [
         ("deterministic=true", "deterministic: cannot be true with a lag"),
         ("loss_fn.use_importance_sampling_correction=false", "cannot be false with a lag"),
-        ("grpo={use_dynamic_sampling: true, batch_multiplier: 2}", "batch_multiplier: has no effect with a lag"),
+        ("grpo={use_dynamic_sampling: true, batch_multiplier: 2}", "batch_multiplier: has no effect in off-policy"),
         ("policy.generation.device=cuda:99", "there is no device cuda:99"),
     ],
 )

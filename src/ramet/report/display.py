@@ -32,7 +32,7 @@ class Display:
         self._started = time.monotonic()
         self._activity = "starting"
         self._step = self._total_steps = 0
-        self._part: tuple[int, int] | None = None
+        self._part = (0, 0)
         self._part_started = self._last_line = self._started
         self._rewards: list[float] = []
         self._seconds: deque[float] = deque(maxlen=20)
@@ -68,7 +68,8 @@ class Display:
         if done <= 1:
             self._part_started = self._last_line = now
         self._part = done, total
-        self._activity += f", {duration((now - self._part_started) / done * (total - done))} left" if done > 1 else ""
+        if done > 1:
+            self._activity += f", {duration((now - self._part_started) / done * (total - done))} left"
         if now - self._last_line > _LINE_PERIOD_S:
             self._last_line = now
             logger.info("%s", self._activity, extra={"in_panel": True})
@@ -79,7 +80,8 @@ class Display:
         if metrics["reward"] is not None:
             self._rewards.append(metrics["reward"])
         latest = {"step": step_summary(metrics)}
-        if record := next((record for record in records if record.completions), None):
+        record = next((record for record in records if record.completions), None)
+        if record:
             completion = record.completions[0]
             latest["prompt"] = _question(record)
             latest["answer"] = f"{one_line(completion.answer, 200)}  (reward {number(completion.reward, 'g')})"
@@ -103,29 +105,29 @@ class Display:
         for old, new in pairs[:_EXAMPLES]:
             lines.append(_question(old))
             for label, completion in (("before", old.completions[0]), ("after", new.completions[0])):
-                lines.append(
-                    f"  {label + ':':<8}{one_line(completion.answer, 100)}  [{number(completion.reward, 'g')}]"
-                )
+                answer = one_line(completion.answer, 100)
+                lines.append(f"  {label + ':':<8}{answer}  [{number(completion.reward, 'g')}]")
         change = f"{reward_of(first)} at step {first_step} to {reward_of(last)} at step {last_step}"
         logger.info("%s", "\n".join([*lines, "", f"Validation reward went from {change}."]))
 
     def _remaining(self) -> str:
-        return (
-            f"{duration((self._total_steps - self._step) * fmean(tuple(self._seconds)))} left" if self._seconds else ""
-        )
+        seconds = tuple(self._seconds)
+        return f"{duration((self._total_steps - self._step) * fmean(seconds))} left" if seconds else ""
 
     def _panel(self) -> RenderableType:
         panel = Table.grid(padding=(0, 2))
         panel.add_column(style="bold", no_wrap=True, min_width=8)
         panel.add_column(no_wrap=True, overflow="ellipsis", max_width=max(20, self._console.width - 10))
         status = Text(f"{duration(time.monotonic() - self._started)}  {self._remaining()}  {printable(self._activity)}")
-        if progress := (self._step, self._total_steps) if self._total_steps else self._part:
+        done, total = (self._step, self._total_steps) if self._total_steps else self._part
+        if total:
             bar = Table.grid(padding=(0, 2))
-            bar.add_row(ProgressBar(progress[1], progress[0], 30), f"{progress[0]}/{progress[1]}", status)
+            bar.add_row(ProgressBar(total, done, 30), f"{done}/{total}", status)
             panel.add_row("progress", bar)
         else:
             panel.add_row("progress", status)
-        if rewards := self._rewards[:]:
+        rewards = self._rewards[:]
+        if rewards:
             curve = Text(sparkline(rewards, max(10, min(60, self._console.width - 30))), style="green")
             panel.add_row("reward", curve + Text(f"  {rewards[0]:.3f} to {rewards[-1]:.3f}", style="default"))
         for label, text in self._latest.items():

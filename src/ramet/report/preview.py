@@ -1,34 +1,73 @@
 """The report of `ramet check`: what a few small steps say about the whole run."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import logging
+import os
+import resource
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean, pstdev
+from typing import Any
 
-from ramet.records import Metrics, PromptGroupRecord
+from ramet.records import Outcome, PromptGroupRecord, Sample
+from ramet.report.commentary import summary
+from ramet.report.diagnosis import RunHistory, findings
 from ramet.report.text import duration, number, one_line, table
-from ramet.rewards.advantages import varies
+from ramet.rewards.group import Group, varies
 from ramet.rollout.metrics import summarize
+from ramet.training.dry_run import GROUPS_WITHOUT_SPREAD, DryRun
 from ramet.training.settings import GrpoSettings
+from ramet.training.step import Step
+
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class DryRunStep:
-    """A small step of `size` prompts: its seconds, and its rollouts' tokens, in all and `distinct`."""
+class _Measured:
+    """A step's prompts, its seconds, and its rollouts' tokens, in all and `distinct`."""
 
-    size: int
-    sampling: float
-    waiting: float
-    learning: float
-    tokens: int
-    distinct: int
-    metrics: Metrics
-
-    @property
-    def seconds(self) -> float:
-        return self.sampling + self.waiting + self.learning
+    def __init__(self, step: Step, tree_size: Callable[..., int]) -> None:
+        self.size = len(step.groups)
+        self.metrics = step.metrics
+        collecting = step.metrics["timing/rollouts"] or 0.0
+        self.sampling = min(step.metrics["timing/sampling"] or 0.0, collecting)
+        self.waiting = collecting - self.sampling
+        self.learning = step.metrics["timing/learning"] or 0.0
+        samples = [Sample(each.turns, 0) for group in step.groups for each in group.record.completions if each.turns]
+        self.tokens = tree_size(*samples, share=False)
+        self.distinct = tree_size(*samples, share=True)
 
 
-def overview(groups: Mapping[str, Sequence[PromptGroupRecord]]) -> str:
+def preview(
+    trial: DryRun,
+    config: Mapping[str, Any],
+    planned_steps: int,
+    tree_size: Callable[..., int],
+    cache_tokens: int,
+    bytes_per_token: int,
+) -> Iterator[str]:
+    """The report's lines. The last two arguments describe the sampler's KV cache, and are 0 if it is not local."""
+    steps = [_Measured(step, tree_size) for step in trial.steps]
+    records = {name: [group.record for group in trial.groups(name)] for name in trial.tasks}
+    yield f"\nTried {len(trial.groups())} prompts in {len(steps)} small steps.\n"
+    yield _overview(records)
+    yield from _unanswered_lines(records)
+    yield from _sharing_lines(steps)
+    yield _time_line(steps, trial.settings, planned_steps)
+    # Of all that a step holds, only the sampler's cache is not bounded by the micro-batch.
+    largest = max(steps, key=lambda step: step.size)
+    needed = min(largest.distinct * trial.settings.num_prompts_per_step / largest.size, cache_tokens)
+    yield _memory_line(steps, max(0.0, needed - largest.distinct) * bytes_per_token / 2**30)
+    history = RunHistory(config, min_steps=1)
+    for index, step in enumerate(steps, 1):
+        untimed = {name: value for name, value in step.metrics.items() if not name.startswith("timing/")}
+        history.add({"split": "train", "step": index, **untimed})
+    yield summary(findings(history))
+    for name in trial.tasks:
+        outcomes = [group.outcome for group in trial.groups(name)]
+        if len(outcomes) < GROUPS_WITHOUT_SPREAD and set(outcomes) == {Outcome.NO_SIGNAL}:
+            logger.warning("No group of %s had a spread, but %d are too few to tell.", name, len(outcomes))
+
+
+def _overview(groups: Mapping[str, Sequence[PromptGroupRecord]]) -> str:
     """A row for each environment, and then its best and its worst answer to one prompt."""
     header = ["environment", "reward", "groups with spread", "spread", "tokens", "truncated", "unscored"]
     rows = [[*header, "failed tool calls", "failed comparisons"]]
@@ -40,7 +79,7 @@ def overview(groups: Mapping[str, Sequence[PromptGroupRecord]]) -> str:
 
 def _cells(records: Sequence[PromptGroupRecord]) -> Iterator[str]:
     metrics = summarize(records)
-    scored = [rewards for record in records if len(rewards := [each.reward for each in record.shaped]) > 1]
+    scored = [Group.of(record).rewards for record in records if len(record.shaped) > 1]
     rollouts = [completion for record in records for completion in record.completions]
     yield number(metrics["reward"])
     yield f"{sum(map(varies, scored))} of {len(records)}"
@@ -51,9 +90,8 @@ def _cells(records: Sequence[PromptGroupRecord]) -> Iterator[str]:
     calls = sum(len(reply.message.get("tool_calls", ())) for each in rollouts for reply in each.replies)
     yield _share(sum(each.tool_errors for each in rollouts), calls)
     judged = {name: value or 0 for name, value in metrics.items() if name.startswith("judge/")}
-    yield _share(
-        *(sum(n for name, n in judged.items() if name.endswith(end)) for end in ("/num_failed", "/num_comparisons"))
-    )
+    failed = sum(count for name, count in judged.items() if name.endswith("/num_failed"))
+    yield _share(failed, sum(count for name, count in judged.items() if name.endswith("/num_comparisons")))
 
 
 def _share(part: float, whole: float) -> str:
@@ -61,7 +99,8 @@ def _share(part: float, whole: float) -> str:
 
 
 def _example(name: str, records: Sequence[PromptGroupRecord]) -> Iterator[str]:
-    if not (scored := [record for record in records if record.rewards]):
+    scored = [record for record in records if record.rewards]
+    if not scored:
         return
     record = max(scored, key=lambda record: max(record.rewards) - min(record.rewards))
     ranked = sorted((each for each in record.completions if each.reward is not None), key=lambda each: each.reward or 0)
@@ -70,7 +109,7 @@ def _example(name: str, records: Sequence[PromptGroupRecord]) -> Iterator[str]:
         yield f"  {label + ':':<7}{one_line(completion.answer, 100)}  [{number(completion.reward, 'g')}]"
 
 
-def unanswered_lines(groups: Mapping[str, Sequence[PromptGroupRecord]]) -> Iterator[str]:
+def _unanswered_lines(groups: Mapping[str, Sequence[PromptGroupRecord]]) -> Iterator[str]:
     """For each environment that reports what it extracts from a reply, and has extracted nothing."""
     for name, records in groups.items():
         scores = [each.score for record in records for each in record.completions if each.reward is not None]
@@ -81,42 +120,50 @@ def unanswered_lines(groups: Mapping[str, Sequence[PromptGroupRecord]]) -> Itera
             )
 
 
-def sharing_lines(rounds: Sequence[DryRunStep]) -> Iterator[str]:
-    if gaps := [gap for each in rounds if (gap := each.metrics["token_mult_prob_error"]) is not None]:
+def _sharing_lines(steps: Sequence[_Measured]) -> Iterator[str]:
+    errors = [each.metrics["token_mult_prob_error"] for each in steps]
+    gaps = [error for error in errors if error is not None]
+    if gaps:
         yield f"Sampler   token_mult_prob_error is at most {max(gaps):.5f}, where 1 is what the learner computes."
-    if distinct := sum(each.distinct for each in rounds):
-        tokens = sum(each.tokens for each in rounds)
-        computed = sum(each.metrics["num_learner_tokens"] or 0 for each in rounds)
+    distinct = sum(each.distinct for each in steps)
+    if distinct:
+        tokens = sum(each.tokens for each in steps)
+        computed = sum(each.metrics["num_learner_tokens"] or 0 for each in steps)
         yield (
             f"Tree      {distinct:,} of the rollouts' {tokens:,} tokens are distinct, a saving of "
             f"{tokens / distinct:.1f} times. The learner computed {computed:,.0f}."
         )
 
 
-def time_line(rounds: Sequence[DryRunStep], settings: GrpoSettings, steps: int) -> str:
-    """Computing is taken to grow with the prompts, and waiting as much as it has. The first round also warms up."""
-    warm = rounds[1:] or rounds
+def _time_line(steps: Sequence[_Measured], settings: GrpoSettings, planned_steps: int) -> str:
+    """Compute is taken to scale with the prompts, and waiting to grow as it has so far. The first step warms up."""
+    warm = steps[1:] or steps
     scale = settings.num_prompts_per_step / sum(each.size for each in warm)
-    sampling, learning = (scale * sum(getattr(each, part) for each in warm) for part in ("sampling", "learning"))
-    first, size = rounds[0], max(each.size for each in rounds)
+    sampling = scale * sum(each.sampling for each in warm)
+    learning = scale * sum(each.learning for each in warm)
+    first = steps[0]
+    size = max(each.size for each in steps)
     waiting = fmean(each.waiting for each in warm if each.size == size) if size > first.size else warm[-1].waiting
     if first.size < size < settings.num_prompts_per_step:
         waiting += max(0.0, waiting - first.waiting) / (size - first.size) * (settings.num_prompts_per_step - size)
+    step = sampling + waiting + learning
     line = (
-        f"Time      about {(step := sampling + waiting + learning):.1f} s for a step ({sampling:.1f} sampling, "
-        f"{waiting:.1f} waiting, {learning:.1f} learning), and {duration(step * steps)} for the run."
+        f"Time      about {step:.1f} s for a step ({sampling:.1f} sampling, {waiting:.1f} waiting, "
+        f"{learning:.1f} learning), and {duration(step * planned_steps)} for the run."
     )
     if not any(each.metrics["num_updates"] for each in warm):
         return f"{line} Steps with a signal will take longer."
     if settings.use_dynamic_sampling:
         return f"{line} Dynamic sampling adds to that."
-    return f"{line} The lag overlaps the parts." if settings.max_trajectory_age_steps else line
+    return f"{line} Off-policy training overlaps these parts." if settings.max_trajectory_age_steps else line
 
 
-def memory_line(rounds: Sequence[DryRunStep], peak: float, machine: float, growth: float) -> str:
-    """All in GiB. `growth` is what the sampler's cache needs more for a whole step."""
-    on_gpu = max(each.metrics.get("max_gpu_memory_gib") or 0 for each in rounds)
+def _memory_line(steps: Sequence[_Measured], growth: float) -> str:
+    """`growth` is how many GiB more the sampler's cache needs for a whole step."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**30
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    on_gpu = max(each.metrics.get("max_gpu_memory_gib") or 0 for each in steps)
     host = f"{peak + (0 if on_gpu else growth):.1f} GiB in this process, of the machine's {machine:.0f}"
     line = f"Memory    about {on_gpu + growth:.1f} GiB on a GPU, and {host}." if on_gpu else f"Memory    about {host}."
-    updated = any(each.metrics["num_updates"] for each in rounds)
+    updated = any(each.metrics["num_updates"] for each in steps)
     return line if updated else f"{line} The gradients and the optimiser will add to that."

@@ -5,7 +5,7 @@ from ramet.settings import Conflicts, Settings
 
 class WandbSettings(Settings):
     project: str = "ramet"
-    """The project that the run joins."""
+    """The Weights & Biases project that the run joins."""
     name: str | None = None
     """The run's name. Null is that of the run folder."""
     entity: str | None = None

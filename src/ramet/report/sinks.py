@@ -5,8 +5,9 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -26,9 +27,9 @@ class Sinks(ExitStack):
         self._sinks: dict[str, Sink] = {}
         with ExitStack() as stack:
             if settings.tensorboard_enabled:
-                self._open("tensorboard", _tensorboard(folder / "tensorboard", first_step), stack)
+                self._open("tensorboard", partial(_tensorboard, folder / "tensorboard", first_step, stack))
             if settings.wandb_enabled:
-                self._open("wandb", _wandb(settings.wandb, folder, config), stack)
+                self._open("wandb", partial(_wandb, settings.wandb, folder, config, stack))
             self.push(stack.pop_all())
 
     def write(self, line: Mapping[str, Any]) -> None:
@@ -44,26 +45,21 @@ class Sinks(ExitStack):
                 del self._sinks[name]
                 logger.warning("%s failed, and gets no more metrics: %s.", name, describe(error), exc_info=error)
 
-    def _open(self, name: str, sink: AbstractContextManager[Sink], stack: ExitStack) -> None:
+    def _open(self, name: str, start: Callable[[], Sink]) -> None:
         try:
-            self._sinks[name] = stack.enter_context(sink)
+            self._sinks[name] = start()
         except Exception as error:
             raise ConfigError(f"logger.{name}_enabled: it could not be started: {describe(error)}") from error
 
 
-@contextmanager
-def _closing(close: Callable[[], object]) -> Iterator[None]:
+def _close(close: Callable[[], object]) -> None:
     try:
-        yield
-    finally:
-        try:
-            close()
-        except Exception as error:
-            logger.warning("A sink may lack the last metrics: %s.", describe(error))
+        close()
+    except Exception as error:
+        logger.warning("A sink may lack the last metrics: %s.", describe(error))
 
 
-@contextmanager
-def _tensorboard(folder: Path, first_step: int) -> Iterator[Sink]:
+def _tensorboard(folder: Path, first_step: int, stack: ExitStack) -> Sink:
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -74,18 +70,18 @@ def _tensorboard(folder: Path, first_step: int) -> Iterator[Sink]:
         writer.flush()
 
     writer = EventFileWriter(str(folder))
-    with _closing(writer.close):
-        # This makes TensorBoard drop what it has from this step on.
-        writer.add_event(Event(wall_time=time.time(), step=first_step, session_log=SessionLog(status=SessionLog.START)))
-        yield write
+    stack.callback(_close, writer.close)
+    # This makes TensorBoard drop what it has from this step on.
+    writer.add_event(Event(wall_time=time.time(), step=first_step, session_log=SessionLog(status=SessionLog.START)))
+    return write
 
 
-@contextmanager
-def _wandb(settings: WandbSettings, folder: Path, config: Mapping[str, Any]) -> Iterator[Sink]:
+def _wandb(settings: WandbSettings, folder: Path, config: Mapping[str, Any], stack: ExitStack) -> Sink:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    if not (id_file := folder / "wandb" / "id").exists():
+    id_file = folder / "wandb" / "id"
+    if not id_file.exists():
         id_file.parent.mkdir(exist_ok=True)
         id_file.write_text(uuid.uuid4().hex)
     run = wandb.init(
@@ -99,8 +95,8 @@ def _wandb(settings: WandbSettings, folder: Path, config: Mapping[str, Any]) -> 
         # Its metadata holds the command line, and so any secret that was given there.
         settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True, disable_code=True, silent=True),
     )
-    with _closing(run.finish):
-        # Its own steps cannot go back, as ours do when a run resumes.
-        run.define_metric("*", step_metric="step")
-        logger.info("Weights & Biases: %s", "offline" if run.offline else run.url)
-        yield lambda step, values: run.log({"step": step, **values})
+    stack.callback(_close, run.finish)
+    # Its own steps cannot go back, as ours do when a run resumes.
+    run.define_metric("*", step_metric="step")
+    logger.info("Weights & Biases: %s", "offline" if run.offline else run.url)
+    return lambda step, values: run.log({"step": step, **values})

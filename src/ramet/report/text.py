@@ -58,16 +58,14 @@ def shaping_summary(metrics: Metrics) -> str:
 
 def step_summary(metrics: Metrics) -> str:
     counts = ((name.removeprefix("prompts/"), value) for name, value in metrics.items() if name.startswith("prompts/"))
-    return "  ".join(
-        [
-            *_rewards(metrics),
-            f"length {number(metrics['gen_tokens_per_sample/mean'], '.1f')}",
-            f"grad {number(metrics['grad_norm'], '.2f')}",
-            f"prob error {number(metrics['on_policy_mult_prob_error'], '.5f')}",
-            f"{number(metrics['seconds'], '.1f')} s",
-            f"({', '.join(f'{count} {outcome}' for outcome, count in counts if count)})",
-        ]
-    )
+    parts = [
+        f"length {number(metrics['gen_tokens_per_sample/mean'], '.1f')}",
+        f"grad {number(metrics['grad_norm'], '.2f')}",
+        f"prob error {number(metrics['on_policy_mult_prob_error'], '.5f')}",
+        f"{number(metrics['seconds'], '.1f')} s",
+        f"({', '.join(f'{count} {outcome}' for outcome, count in counts if count)})",
+    ]
+    return "  ".join(_rewards(metrics) + parts)
 
 
 def validation_summary(metrics: Metrics) -> str:
@@ -86,11 +84,13 @@ def validation_summary(metrics: Metrics) -> str:
 
 def comparison_summary(comparison: Mapping[str, Mapping[str, Any]]) -> str:
     parts = list(comparison.items())
+    if len(parts) <= 2:  # With one environment, its line would repeat that of the whole.
+        parts = parts[:1]
     return "\n".join(
         f"  {label.removeprefix('env/')}: {each['reward']:.3f} against {each['baseline_reward']:.3f}, a difference of "
         f"{each['difference']:+.3f} (95% interval {number(each['low'], '+.3f')} to {number(each['high'], '+.3f')}); "
         f"better on {each['better']} and worse on {each['worse']} of {each['num_prompts']} prompts{_left_out(each)}"
-        for label, each in (parts if len(parts) > 2 else parts[:1])
+        for label, each in parts
     )
 
 

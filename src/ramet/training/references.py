@@ -25,7 +25,6 @@ class References:
     def __init__(self, outages: Outages, *folders: Path) -> None:
         """It writes to the first folder, and also takes what the others hold."""
         self._outages = outages
-        self._manager = outages.manager
         self._path = folders[0] / REFERENCES
         self._answers = {key: answer for folder in reversed(folders) for key, answer in _read(folder / REFERENCES)}
 
@@ -40,25 +39,22 @@ class References:
         }
 
         async def play(task: Task, attempts: int | None) -> PromptGroupRecord:
-            return await self._manager.play(task, 1, sampling, attempts)
+            return await self._outages.manager.play(task, 1, sampling, attempts)
 
         # Another id gives other seeds, or the first validation would compare an answer with itself.
         renamed = (replace(task, group_id=f"reference-{key}") for key, task in missing.items())
         jobs = (self._outages.outlast(play, task, tables) for task in renamed)
         async with aclosing(as_finished(jobs, width)) as records:
             async for record in records:
-                self._take(record)
+                if record.completions and not record.first_error:
+                    self._answers[_key(record.task)] = record.completions[0].answer
         if self._answers:
             lines = (dumps({"key": key, "answer": answer}) + b"\n" for key, answer in sorted(self._answers.items()))
             replace_file(self._path, b"".join(lines))
         return len(missing)
 
     def _needed_by(self, task: Task) -> bool:
-        return any(judge.needs_opponent for judge in self._manager.routes[task.env].judges)
-
-    def _take(self, record: PromptGroupRecord) -> None:
-        if record.completions and not record.first_error:
-            self._answers[_key(record.task)] = record.completions[0].answer
+        return any(judge.needs_opponent for judge in self._outages.manager.routes[task.env].judges)
 
 
 def _own(task: Task) -> str | None:
@@ -70,7 +66,9 @@ def _key(task: Task) -> str:
 
 
 def _read(path: Path) -> Iterator[tuple[str, str]]:
-    for number, _, line in read_lines(path) if path.exists() else ():
+    if not path.exists():
+        return
+    for number, _, line in read_lines(path):
         if not all(isinstance(line.get(name), str) for name in ("key", "answer")):
             raise ConfigError(f"{path}, line {number}: it should have a key and an answer")
         yield line["key"], line["answer"]

@@ -1,4 +1,4 @@
-"""The training loop, for every lag.
+"""The training loop, for every staleness bound.
 
 Every prompt that is drawn ends in the ledger: with its step's outcomes, or as `unused` if the run ends first. A
 checkpoint notes those that were still open, and how long the records were. Resuming runs the former again and cuts the
@@ -12,11 +12,11 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
+from ramet.data.stream import TaskStream
 from ramet.engines.base import Engine
 from ramet.errors import ConfigError, RametError
 from ramet.learner.base import Learner
@@ -25,12 +25,11 @@ from ramet.records import Metrics, Outcome
 from ramet.runs.checkpoints import Checkpoints
 from ramet.runs.folder import RunFolder
 from ramet.runtime.coroutines import uninterrupted
-from ramet.training.batch import Batch, BatchGroup
 from ramet.training.collector import Collector
 from ramet.training.health import Health
-from ramet.training.mismatch import MismatchProbe
 from ramet.training.observer import Observer
 from ramet.training.settings import GrpoSettings
+from ramet.training.step import Step, StepRunner, sync_weights
 from ramet.training.time_limit import TimeLimit
 from ramet.training.validation import Validator
 
@@ -48,7 +47,7 @@ def planned_steps(settings: GrpoSettings, num_prompts: int | None) -> int:
 class Trainer:
     settings: GrpoSettings
     loss: LossSettings
-    collector: Collector
+    collector: Collector[TaskStream]
     engine: Engine
     learner: Learner
     validator: Validator | None
@@ -57,18 +56,19 @@ class Trainer:
     observer: Observer
     time_limit: TimeLimit
     fingerprints: dict[str, str]
-    """Of what the run was started with, for a resumed one to compare."""
+    """Identify what the run was started with, so that a resumed run can compare."""
     health: Health = field(default_factory=Health)
     step: int = 0
     validation: Metrics | None = None
     """The latest validation's metrics."""
     _metrics: dict[str, Metrics] = field(default_factory=dict)
     """The present step's, under `train` and, if it was validated, `val`."""
-    _whole: bool = True
+    _consistent: bool = True
     """False while the weights may be ahead of the records."""
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.step, self._metrics = state["step"], state["metrics"]
+        self.step = state["step"]
+        self._metrics = state["metrics"]
         self.validation = self._metrics.get("val")
         self.health.restore(state["health"])
         self.time_limit.restore(state["reserves"])
@@ -93,17 +93,14 @@ class Trainer:
     async def _train(self) -> None:
         await self._reset_engine()
         await self._fix_references()
-        # A run that was stopped in a validation makes it up, so that its checkpoint is ranked by it.
+        # A run that was stopped during a validation repeats it, so that its checkpoint is ranked by it.
         await self._validate_if_due()
         await uninterrupted(self._save())
-        probe = MismatchProbe(self.engine, self.learner, self.collector.sampling)
+        runner = StepRunner(self.collector, self.engine, self.learner, self.loss, self.observer)
         while not self._finished():
-            started, busy = time.perf_counter(), self.engine.busy_seconds
-            entries, metrics = await self.collector.collect()
-            metrics |= await probe.measure_if_due(entries)
+            step = await runner.collect()
             with self.time_limit.reserving("learning"):
-                await uninterrupted(self._learn(entries, metrics, started, busy), self._acknowledge)
-            probe.observe(self._metrics["train"])
+                await uninterrupted(self._learn(runner, step), self._acknowledge)
             await self._validate_if_due()
             if self.step % self.checkpoints.settings.save_period == 0:
                 await uninterrupted(self._save(), self._acknowledge)
@@ -115,43 +112,36 @@ class Trainer:
     def _finished(self) -> bool:
         return self.settings.stops_at(self.step, self._metrics.get("val", {})) or self.collector.exhausted
 
-    async def _learn(self, entries: Sequence[BatchGroup], collected: Metrics, started: float, busy: float) -> None:
-        step, sampled = self.step + 1, time.perf_counter()
-        filled = sum(entry.outcome is Outcome.TRAINED for entry in entries)
-        self.observer.working("learning")
-        self._whole, metrics = False, None
+    async def _learn(self, runner: StepRunner, step: Step) -> None:
+        filled = sum(group.outcome is Outcome.TRAINED for group in step.groups)
+        self._consistent = False
         try:
-            async with self.engine.updating(step):
-                metrics = await Batch(entries, self.settings, self.loss).train(self.learner, step) | collected
-            self.collector.advance()
+            await runner.learn(step, self.step + 1)
         finally:
-            # A step that has been learned counts, even if the sampler could not be given its weights.
-            if metrics is not None:
-                metrics["timing/rollouts"] = sampled - started
-                metrics["timing/learning"] = time.perf_counter() - sampled
-                metrics["timing/sampling"] = self.engine.busy_seconds - busy
-                self._record(step, entries, metrics, started)
+            if step.learned:
+                self._record(step, self.step + 1)
         self.health.check()
-        self.collector.check_filled(entries, filled)
+        self.collector.check_filled(step.groups, filled)
         self._require_metrics("train")
 
-    def _record(self, step: int, entries: Sequence[BatchGroup], metrics: Metrics, started: float) -> None:
-        self.folder.write_rollouts("train", step, (line for entry in entries for line in entry.lines()))
-        self.folder.write_ledger(step, [(entry.record.task, entry.outcome, entry.reason) for entry in entries])
-        self.collector.stream.settle(entry.record.task for entry in entries)
-        self.health.observe(entries)
-        metrics["seconds"] = time.perf_counter() - started
-        self.folder.write_metrics("train", step, metrics)
-        self.step, self._metrics, self._whole = step, {"train": metrics}, True
-        self.observer.stepped(step, metrics, [entry.record for entry in entries])
+    def _record(self, step: Step, number: int) -> None:
+        self.folder.write_rollouts("train", number, (line for group in step.groups for line in group.lines()))
+        self.folder.write_ledger(number, [(group.record.task, group.outcome, group.reason) for group in step.groups])
+        self.collector.stream.settle(group.record.task for group in step.groups)
+        self.health.observe(step.groups)
+        step.metrics["seconds"] = time.perf_counter() - step.started
+        self.folder.write_metrics("train", number, step.metrics)
+        self.step = number
+        self._metrics = {"train": step.metrics}
+        self._consistent = True
+        self.observer.stepped(number, step.metrics, [group.record for group in step.groups])
 
     async def _fix_references(self) -> None:
-        if self.validator is not None and (asked := await self.validator.prepare()):
+        asked = await self.validator.prepare() if self.validator else 0
+        if asked:
             await self._reset_engine()
-            if self.step:
-                logger.warning(
-                    "%d validation prompts had no reference answer, and get those of step %d.", asked, self.step
-                )
+        if asked and self.step:
+            logger.warning("%d validation prompts had no reference answer, and get those of step %d.", asked, self.step)
 
     async def _validate_if_due(self) -> None:
         is_due = self.settings.validates(self.step, is_last=self._finished())
@@ -162,8 +152,7 @@ class Trainer:
 
     async def _reset_engine(self) -> None:
         """Each step starts on an empty cache, as it would in a resumed run; what is cached changes the rounding."""
-        async with self.engine.updating(self.step):
-            pass
+        await sync_weights(self.engine, self.step)
 
     def _require_metrics(self, split: str) -> None:
         """Metrics' names depend on what the environments return, so a wrong one shows only now."""
@@ -183,20 +172,19 @@ class Trainer:
     async def _wind_up(self) -> None:
         await self.collector.close()
         try:
-            if self._whole:
+            if self._consistent:
                 await self._save()
         finally:
-            unused = self.collector.stream.unsettled()
-            self.folder.write_ledger(
-                self.step + 1, [(task, Outcome.UNUSED, "the run ended before its step") for task in unused]
-            )
+            reason = "the run ended before its step"
+            unused = [(task, Outcome.UNUSED, reason) for task in self.collector.stream.unsettled()]
+            self.folder.write_ledger(self.step + 1, unused)
             self.health.outcomes[Outcome.UNUSED] += len(unused)
 
     async def _save(self) -> None:
         if not self.checkpoints.settings.enabled or not self.step:
             return
         self.observer.working("saving")
-        self._whole = False  # So that a save that fails is not tried again as the run ends.
+        self._consistent = False  # So that a save that fails is not tried again as the run ends.
         state = {
             "data": self.collector.stream.state(),
             "health": self.health.state(),
@@ -207,4 +195,4 @@ class Trainer:
         }
         with self.time_limit.reserving("saving"):
             await self.checkpoints.save(self.step, state, self.learner)
-        self._whole = True
+        self._consistent = True

@@ -15,22 +15,20 @@ from typing import Any
 
 from ramet.data.sample import sample_of
 from ramet.data.table import Table
-from ramet.errors import RunError
 from ramet.records import Completion, Metrics, PromptGroupRecord, Sampling, Task
 from ramet.rollout.metrics import RolloutStatistics, labelled
 from ramet.rollout.pass_at_k import majority_at, pass_at
 from ramet.runs.folder import RunFolder
 from ramet.runs.saved_rollouts import rollout_lines
 from ramet.runtime.coroutines import as_finished
+from ramet.training.health import PROMPT_WINDOW, RecentFailures, RewardErrors
 from ramet.training.observer import Observer
 from ramet.training.outages import Outages
 from ramet.training.references import References
-from ramet.training.reward_errors import RewardErrors
 
 logger = logging.getLogger(__name__)
 
 _EXAMPLES = 200
-_WINDOW = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +50,8 @@ class ValidationPlan:
 
     @property
     def size(self) -> int:
-        return sum(min(rows := sum(map(len, tables)), self.limit or rows) for tables in self.sets.values())
+        sizes = (sum(map(len, tables)) for tables in self.sets.values())
+        return sum(min(rows, self.limit or rows) for rows in sizes)
 
     @property
     def tables(self) -> list[Table]:
@@ -63,21 +62,19 @@ class ValidationPlan:
 
     def tasks(self, name: str) -> Iterator[Task]:
         tables = self.sets[name]
-        return (
-            tables[n].task(index, f"{name}-{n}-{index}")
-            for n, index in sample_of(tables, self.limit, first=self.takes_first)
-        )
+        for number, index in sample_of(tables, self.limit, first=self.takes_first):
+            yield tables[number].task(index, f"{name}-{number}-{index}")
 
 
-class _Tally(RolloutStatistics):
+class _ValidationStatistics(RolloutStatistics):
     def __init__(self, count: int) -> None:
         super().__init__()
         self._ks = sorted({count, *(2**power for power in range(count.bit_length()))})
-        self._prompts = self._skipped = 0
+        self.prompts = self._skipped = 0
 
     def add(self, record: PromptGroupRecord) -> None:
         super().add(record)
-        self._prompts += 1
+        self.prompts += 1
         self._skipped += record.skipped is not None
         votes = [(_vote(each), each.reward) for each in record.completions if each.reward is not None]
         for k in self._ks:
@@ -88,7 +85,7 @@ class _Tally(RolloutStatistics):
     def metrics(self) -> Metrics:
         metrics: Metrics = {f"{name}@{k}": None for name in ("pass", "majority") for k in self._ks}
         metrics |= super().metrics()
-        return metrics | {"accuracy": metrics["reward"], "num_prompts": self._prompts, "prompts/skipped": self._skipped}
+        return metrics | {"accuracy": metrics["reward"], "num_prompts": self.prompts, "prompts/skipped": self._skipped}
 
 
 def _lines(record: PromptGroupRecord, name: str) -> Iterator[dict[str, Any]]:
@@ -128,7 +125,8 @@ class Validator:
         self._reference_folders = (folder.path, *reference_folders)
         which = "the first" if plan.takes_first else "a fixed sample of"
         for name, tables in plan.sets.items():
-            if (rows := sum(map(len, tables))) > (plan.limit or rows):
+            rows = sum(map(len, tables))
+            if plan.limit and rows > plan.limit:
                 logger.info("The set %r has %d rows, of which %s %d are used.", name, rows, which, plan.limit)
 
     async def prepare(self) -> int:
@@ -141,12 +139,17 @@ class Validator:
         return await self._references.fill(plan.all_tasks(), plan.tables, plan.sampling, plan.width)
 
     async def run(self, step: int) -> Metrics:
-        started, count = time.perf_counter(), self._plan.count
-        tallies: defaultdict[tuple[str, str], _Tally] = defaultdict(lambda: _Tally(count))
-        whole, examples, recent = _Tally(count), list[PromptGroupRecord](), deque[str | None](maxlen=_WINDOW)
-        several = {"set": len(self._plan.sets) > 1, "env": len(self._manager.routes) > 1}
+        started = time.perf_counter()
+        whole = _ValidationStatistics(self._plan.count)
+        # Where there is only one set or one environment, its statistics are those of the whole.
+        only = {"set": len(self._plan.sets) == 1, "env": len(self._manager.routes) == 1}
+        parts: dict[str, dict[str, _ValidationStatistics]] = {
+            kind: defaultdict(lambda: _ValidationStatistics(self._plan.count)) for kind in only
+        }
+        examples: list[PromptGroupRecord] = []
+        failures = RecentFailures()
         reward_errors = RewardErrors()
-        done, total, self.first_error = 0, self._plan.size, None
+        self.first_error = None
         with self._folder.rollouts("validation", step, live=self._strict) as write:
             for name in self._plan.sets:
                 async with aclosing(self._records(name)) as records:
@@ -154,22 +157,25 @@ class Validator:
                         write(_lines(record, name))
                         whole.add(record)
                         for kind, label in (("set", name), ("env", record.task.env)):
-                            if several[kind]:
-                                tallies[kind, label].add(record)
+                            if only[kind]:
+                                parts[kind][label] = whole
                             else:
-                                tallies[kind, label] = whole
+                                parts[kind][label].add(record)
                         if len(examples) < _EXAMPLES:
                             examples.append(record)
                         reward_errors.observe(record)
-                        if done >= _WINDOW:  # A share of fewer says little.
+                        if whole.prompts > PROMPT_WINDOW:  # A share of fewer says little.
                             reward_errors.check()
-                        self._watch(record, recent)
-                        self._observer.progressed(f"validating {name!r}", done := done + 1, total)
+                        self.first_error = self.first_error or record.skipped or record.first_error
+                        if self._strict:
+                            failures.reasons.append(None if record.rewards else record.first_error)
+                            failures.check()
+                        self._observer.progressed(f"validating {name!r}", whole.prompts, self._plan.size)
 
         reward_errors.check()
         metrics = whole.metrics()
-        for kind in several:
-            metrics |= labelled(kind, {label: each.metrics() for (of, label), each in tallies.items() if of == kind})
+        for kind, statistics in parts.items():
+            metrics |= labelled(kind, {label: each.metrics() for label, each in statistics.items()})
         metrics["seconds"] = time.perf_counter() - started
         self._folder.write_metrics("validation", step, metrics)
         self._observer.validated(step, metrics, examples)
@@ -179,7 +185,8 @@ class Validator:
         return metrics
 
     async def _records(self, name: str) -> AsyncGenerator[PromptGroupRecord, None]:
-        plan, tasks = self._plan, map(self._references.for_validation, self._plan.tasks(name))
+        plan = self._plan
+        tasks = map(self._references.for_validation, plan.tasks(name))
 
         async def play(task: Task, attempts: int | None) -> PromptGroupRecord:
             return await self._manager.run(task, plan.count, plan.sampling, attempts)
@@ -193,15 +200,10 @@ class Validator:
                 async for record in records:
                     yield record
         while batch := list(islice(tasks, plan.width)):
-            waiting, held = deque(task.group_id for task in batch), {}
+            waiting = deque(task.group_id for task in batch)
+            held = {}
             async with aclosing(as_finished(map(run, batch), plan.width)) as records:
                 async for record in records:
                     held[record.task.group_id] = record
                     while waiting and waiting[0] in held:
                         yield held.pop(waiting.popleft())
-
-    def _watch(self, record: PromptGroupRecord, recent: deque[str | None]) -> None:
-        self.first_error = self.first_error or record.skipped or record.first_error
-        recent.append(None if record.rewards else record.first_error)
-        if self._strict and recent[-1] and len(failures := list(filter(None, recent))) > _WINDOW // 2:
-            raise RunError(f"{len(failures)} of the last {len(recent)} prompts failed. The first: {failures[0]}")

@@ -23,7 +23,7 @@ _LISTED = 5
 
 
 class Watchdog:
-    """An `Observer` that passes all on, and takes any news as progress, and any change of `pulse`.
+    """An `Observer` that forwards to another. Any report of activity, and any change of `pulse`, counts as progress.
 
     `awaited` lists the running groups.
     """
@@ -62,7 +62,8 @@ class Watchdog:
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
-        loop, done = asyncio.get_running_loop(), threading.Event()
+        loop = asyncio.get_running_loop()
+        done = threading.Event()
         self._note("starting")
         try:
             async with asyncio.timeout(None) as timeout:
@@ -71,9 +72,8 @@ class Watchdog:
                     if not done.is_set() and not timeout.expired():
                         timeout.reschedule(0)
 
-                thread = threading.Thread(
-                    target=self._watch, args=(loop, threading.get_ident(), done, abort), daemon=True
-                )
+                arguments = (loop, threading.get_ident(), done, abort)
+                thread = threading.Thread(target=self._watch, args=arguments, daemon=True)
                 thread.start()
                 try:
                     yield
@@ -86,20 +86,26 @@ class Watchdog:
             raise RunError(f"stall_watchdog: {self._cause}") from error
 
     def _note(self, activity: str) -> None:
-        self._activity, self._since = activity, time.monotonic()
+        self._activity = activity
+        self._since = time.monotonic()
 
     def _watch(
         self, loop: asyncio.AbstractEventLoop, thread: int, done: threading.Event, abort: Callable[[], None]
     ) -> None:
-        patience, reported, pulse = self._settings.timeout_s, (0.0, 0.0), self._pulse()
-        while not done.wait(min(patience / 4, 5)):
-            if pulse != (pulse := self._pulse()):
+        last_pulse = self._pulse()
+        stall_start, threshold = self._since, self._settings.timeout_s
+        while not done.wait(min(self._settings.timeout_s / 4, 5)):
+            pulse = self._pulse()
+            if pulse != last_pulse:
+                last_pulse = pulse
                 self._since = time.monotonic()
-            since = self._since
-            # While one stall lasts, the pauses between its reports double.
-            if (waited := time.monotonic() - since) < (2 * reported[1] if reported[0] == since else patience):
+            if self._since != stall_start:
+                stall_start, threshold = self._since, self._settings.timeout_s
+            waited = time.monotonic() - stall_start
+            if waited < threshold:
                 continue
-            reported, answered = (since, waited), threading.Event()
+            threshold = 2 * waited  # While one stall lasts, the pauses between its reports double.
+            answered = threading.Event()
             loop.call_soon_threadsafe(answered.set)
             self._cause = self._report(waited, None if answered.wait(1) else thread)
             if self._settings.stall_action == "abort":
@@ -111,7 +117,8 @@ class Watchdog:
         lines = [f"No progress for {waited:.0f} s, while {self._activity}.", *awaited[:_LISTED]]
         if len(awaited) > _LISTED:
             lines.append(f"{len(awaited) - _LISTED} more groups are running.")
-        if blocked is not None and (frame := sys._current_frames().get(blocked)):
+        frame = None if blocked is None else sys._current_frames().get(blocked)
+        if frame:
             place = traceback.extract_stack(frame)[-1]
             lines.append(f"The event loop is blocked in {place.name} ({place.filename}, line {place.lineno}).")
         return "\n  ".join(lines)

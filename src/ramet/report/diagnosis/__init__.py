@@ -5,12 +5,12 @@ agree, and any run folder can be diagnosed later.
 """
 
 from ramet.report.diagnosis import faults, judges, signal, timing, trends
-from ramet.report.diagnosis.rule import Finding, Rule, RunHistory
+from ramet.report.diagnosis.history import Finding, RunHistory
 
 __all__ = ["Finding", "RunHistory", "findings"]
 
 # Causes come before their effects.
-_RULES: tuple[Rule, ...] = (
+_RULES = (
     faults.sampler_mismatch,
     faults.stale_rollouts,
     faults.lost_prompts,
@@ -20,14 +20,14 @@ _RULES: tuple[Rule, ...] = (
     signal.no_spread,
     signal.entropy_collapse,
     signal.rare_environment,
-    trends.shaping_gamed,
-    trends.idle_growth,
+    trends.reward_hacking,
+    trends.length_growth,
     trends.no_progress,
     timing.time_spent,
 )
 
 
-def findings(case: RunHistory) -> list[Finding]:
+def findings(history: RunHistory) -> list[Finding]:
     """What holds at the latest step, warnings first."""
-    found = [finding for rule in _RULES for finding in rule(case)]
+    found = [finding for rule in _RULES for finding in rule(history)]
     return sorted(found, key=lambda finding: finding.severity != "warning")

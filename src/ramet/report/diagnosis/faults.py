@@ -6,22 +6,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ramet.records import Outcome
-from ramet.report.diagnosis.history import Span, Values, surely_above
-from ramet.report.diagnosis.rule import Finding, RunHistory
+from ramet.report.diagnosis.history import Finding, RunHistory, Span, Values, surely_above
 
 _GAP, _MISMATCH = "token_mult_prob_error", "on_policy_mult_prob_error"
-_WIDE, _WIDE_WITH_LAG = 1.05, 2.0
-_LASTING_STEPS, _RECENT_STEPS = 3, 20
+_WIDE = 1.05
+_WIDE_OFF_POLICY = 2.0
+_LASTING_STEPS = 3
+_RECENT_STEPS = 20
 _ENOUGH_TOKENS = 128
 
 _REMEDIES = {
-    Outcome.FAILED: "The ledger gives each one's reason. Mend that, or allow more under rollout_failure.",
+    Outcome.FAILED: "The ledger gives each one's reason. Fix that, or allow more under rollout_failure.",
     Outcome.SKIPPED: "The ledger gives each one's reason. Long prompts need a higher policy.max_total_sequence_length.",
 }
 
 
-def sampler_mismatch(case: RunHistory) -> Iterator[Finding]:
-    run = case.train.span()[-_RECENT_STEPS:]
+def sampler_mismatch(history: RunHistory) -> Iterator[Finding]:
+    run = history.train.span()[-_RECENT_STEPS:]
     wide = np.flatnonzero(_disagrees(run))
     if not len(wide):
         return
@@ -39,44 +40,45 @@ def sampler_mismatch(case: RunHistory) -> Iterator[Finding]:
     yield Finding.at(span, "sampler_mismatch", metric, "Sampler and learner disagree", evidence, advice)
 
 
-def stale_rollouts(case: RunHistory) -> Iterator[Finding]:
-    """One rare token can dominate a step's gap, so it must last. A mismatch would widen it too, and is told first."""
-    run = case.train.span()[-_RECENT_STEPS:]
+def stale_rollouts(history: RunHistory) -> Iterator[Finding]:
+    """One rare token can dominate a step's gap, so it must last. A mismatch would widen it too, and comes first."""
+    run = history.train.span()[-_RECENT_STEPS:]
     gaps = run.values(_GAP)
-    wide = np.flatnonzero((gaps > _WIDE_WITH_LAG) & _is_aged(run))
+    wide = np.flatnonzero((gaps > _WIDE_OFF_POLICY) & _is_off_policy(run))
     lasting = wide[_LASTING_STEPS - 1 :] - wide[: 1 - _LASTING_STEPS] == _LASTING_STEPS - 1
     if not lasting.any() or _disagrees(run).any():
         return
     evidence = (
-        f"{_GAP}, which is 1 for tokens of the present weights, was above {_WIDE_WITH_LAG:g} on {len(wide)} of the "
+        f"{_GAP}, which is 1 for tokens of the present weights, was above {_WIDE_OFF_POLICY:g} on {len(wide)} of the "
         f"last {len(run)} steps, and at most {gaps[wide].max():.3f}."
     )
-    advice = "The weights move far within the lag. Lower grpo.max_trajectory_age_steps or policy.optimizer.lr."
+    advice = "The rollouts are too far off-policy. Lower grpo.max_trajectory_age_steps or policy.optimizer.lr."
     yield Finding.at(run[wide[0] : wide[-1] + 1], "stale_rollouts", _GAP, "Rollouts are too stale", evidence, advice)
 
 
-def _is_aged(run: Span) -> NDArray[np.bool_]:
+def _is_off_policy(run: Span) -> NDArray[np.bool_]:
     return run.values("max_trajectory_age") > 0
 
 
 def _mismatches(run: Span) -> Values:
     """On equal weights. In a run folder without that metric, the whole gap is the same where no token is stale."""
     measured = run.values(_MISMATCH)
-    return np.where(np.isnan(measured) & ~_is_aged(run), run.values(_GAP), measured)
+    return np.where(np.isnan(measured) & ~_is_off_policy(run), run.values(_GAP), measured)
 
 
 def _disagrees(run: Span) -> NDArray[np.bool_]:
     """A step with stale tokens may have only a few others, whose mean is allowed its greater standard error."""
-    counts = np.where(_is_aged(run), run.values("num_on_policy_tokens"), _ENOUGH_TOKENS)
+    counts = np.where(_is_off_policy(run), run.values("num_on_policy_tokens"), _ENOUGH_TOKENS)
     allowance = (_WIDE - 1) * np.sqrt(_ENOUGH_TOKENS / counts.clip(1, _ENOUGH_TOKENS))
     bounds: Values = 1 + allowance
     return _mismatches(run) > bounds
 
 
-def lost_prompts(case: RunHistory) -> Iterator[Finding]:
-    for whole in case.trained():
-        span = case.lately(whole, whole.prompts(), 16)
-        lost, drawn = {outcome: span.prompts(outcome).sum() for outcome in _REMEDIES}, span.prompts().sum()
+def lost_prompts(history: RunHistory) -> Iterator[Finding]:
+    for whole in history.trained():
+        span = history.recent(whole, whole.prompts(), 16)
+        lost = {outcome: span.prompts(outcome).sum() for outcome in _REMEDIES}
+        drawn = span.prompts().sum()
         if drawn and surely_above(sum(lost.values()) / drawn, drawn, 1 / 3):
             terms = " and ".join(f"{count:.0f} ended as {outcome}" for outcome, count in lost.items() if count)
             evidence = f"Of its {drawn:.0f} prompts in {span.when}, {terms}."
@@ -84,13 +86,15 @@ def lost_prompts(case: RunHistory) -> Iterator[Finding]:
             yield Finding.at(span, "starved", f"prompts/{worst}", "Starved of prompts", evidence, _REMEDIES[worst])
 
 
-def truncation(case: RunHistory) -> Iterator[Finding]:
-    for whole in case.played():
-        span = case.lately(whole, whole.values("num_rollouts"), 32)
-        share, count = span.mean("truncation_rate"), span.total("num_rollouts")
+def truncation(history: RunHistory) -> Iterator[Finding]:
+    for whole in history.played():
+        span = history.recent(whole, whole.values("num_rollouts"), 32)
+        share = span.mean("truncation_rate")
+        count = span.total("num_rollouts")
         if not surely_above(share, count, 0.75):
             continue
-        limit, length = case.setting("policy.generation.max_new_tokens"), span.mean("gen_tokens_per_sample/mean")
+        limit = history.setting("policy.generation.max_new_tokens")
+        length = span.mean("gen_tokens_per_sample/mean")
         if limit and length >= 0.75 * limit and span.mean("end_reason/length") > span.mean("end_reason/context"):
             advice = f"Raise policy.generation.max_new_tokens from {limit}."
         else:
@@ -100,12 +104,11 @@ def truncation(case: RunHistory) -> Iterator[Finding]:
         yield Finding.at(span, "truncated", "truncation_rate", "Most rollouts are truncated", evidence, advice)
 
 
-def tool_errors(case: RunHistory) -> Iterator[Finding]:
-    for whole in case.played():
-        span = case.lately(whole, whole.values("tool_calls_per_sample") * whole.values("num_rollouts"), 32)
-        calls, errors = (
-            span.mean(f"tool_{kind}_per_sample") * span.total("num_rollouts") for kind in ("calls", "errors")
-        )
+def tool_errors(history: RunHistory) -> Iterator[Finding]:
+    for whole in history.played():
+        span = history.recent(whole, whole.values("tool_calls_per_sample") * whole.values("num_rollouts"), 32)
+        calls = span.mean("tool_calls_per_sample") * span.total("num_rollouts")
+        errors = span.mean("tool_errors_per_sample") * span.total("num_rollouts")
         if calls > 0 and surely_above(errors / calls, calls, 0.6):
             evidence = f"{errors:.0f} of the {calls:.0f} calls in {span.when} were malformed or raised an error."
             advice = (

@@ -1,10 +1,10 @@
-"""A run's metrics as columns, and the statistics that tell a finding from noise."""
+"""What a diagnosis rule works with: a run's metrics, statistics that tell signal from noise, and findings."""
 
 import math
 from array import array
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ramet.records import Outcome
 
 Values: TypeAlias = NDArray[np.float64]
+Severity: TypeAlias = Literal["warning", "note"]
 
 _IN_EVERY_ENVIRONMENT = "/total_reward/mean"
 
@@ -25,12 +26,14 @@ class MetricColumns:
         self.environments: dict[str, None] = {}
 
     def add(self, line: Mapping[str, Any]) -> None:
-        for name in (name for name in line if name not in self._columns):
-            self._columns[name] = array("d", [math.nan] * self._length)
-            if name.startswith("env/") and name.endswith(_IN_EVERY_ENVIRONMENT):
-                self.environments[name.removeprefix("env/").removesuffix(_IN_EVERY_ENVIRONMENT)] = None
+        for name in line:
+            if name not in self._columns:
+                self._columns[name] = array("d", [math.nan] * self._length)
+                if name.startswith("env/") and name.endswith(_IN_EVERY_ENVIRONMENT):
+                    self.environments[name.removeprefix("env/").removesuffix(_IN_EVERY_ENVIRONMENT)] = None
         for name, column in self._columns.items():
-            column.append(value if isinstance(value := line.get(name), int | float) else math.nan)
+            value = line.get(name)
+            column.append(value if isinstance(value, int | float) else math.nan)
         self._length += 1
 
     def names(self, prefix: str) -> list[str]:
@@ -49,7 +52,7 @@ class MetricColumns:
 class Span:
     """Some steps, of one environment or of the whole run. Metrics are named without `env/<name>/`."""
 
-    history: MetricColumns
+    columns: MetricColumns
     rows: NDArray[np.intp]
     env: str | None
 
@@ -61,7 +64,7 @@ class Span:
 
     @property
     def steps(self) -> tuple[int, int]:
-        first, last = self.history.column("step")[self.rows[[0, -1]]]
+        first, last = self.columns.column("step")[self.rows[[0, -1]]]
         return int(first), int(last)
 
     @property
@@ -73,13 +76,14 @@ class Span:
         return f"env/{self.env}/{metric}" if self.env else metric
 
     def names(self, prefix: str) -> list[str]:
-        return self.history.names(self.full_name(prefix))
+        return self.columns.names(self.full_name(prefix))
 
     def values(self, metric: str) -> Values:
-        return self.history.column(self.full_name(metric))[self.rows]
+        return self.columns.column(self.full_name(metric))[self.rows]
 
     def known(self, metric: str) -> Values:
-        return (values := self.values(metric))[np.isfinite(values)]
+        values = self.values(metric)
+        return values[np.isfinite(values)]
 
     def total(self, metric: str) -> float:
         return float(self.known(metric).sum())
@@ -95,10 +99,19 @@ class Span:
         counts: Values = np.nansum([self.values(f"prompts/{outcome}") for outcome in outcomes or Outcome], axis=0)
         return counts
 
-    def latest(self, steps: int, counts: Values, needed: float) -> "Span":
-        """The last `steps` steps, or as many more as it takes for their `counts` to reach what is `needed`."""
-        enough = int(np.searchsorted(np.nancumsum(counts[::-1]), needed)) + 1
-        return self[-max(steps, enough) :]
+    def judges(self) -> list[str]:
+        parts = (name.rpartition("/") for name in self.names("judge/"))
+        return sorted({judge for judge, _, metric in parts if metric.startswith("num_")})
+
+    def reward_range(self) -> tuple[float, float]:
+        """The best reward that a rollout of the environment has ever got, and how far below that the worst lies."""
+        run = self.columns.span(self.env)
+        lowest, highest = run.known("total_reward/min"), run.known("total_reward/max")
+        return (highest.max(), highest.max() - lowest.min()) if len(highest) else (0.0, 0.0)
+
+    def is_mastered(self) -> bool:
+        best, width = self.reward_range()
+        return bool(width and self.mean("reward") >= best - width / 10)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,18 +121,20 @@ class Trend:
     before: float
     after: float
     score: float
-    """The change, as a normal deviate."""
+    """The change, as a z-score."""
 
     @classmethod
     def of(cls, span: Span, metric: str) -> "Trend":
         values = span.known(metric)
-        if (third := len(values) // 3) < 2:
+        third = len(values) // 3
+        if third < 2:
             return cls(math.nan, math.nan, 0.0)
         early, late = values[:third], values[-third:]
         # The noise is in the jumps from step to step. A variance would count the trend itself.
         error = math.sqrt(np.mean(np.diff(values) ** 2) / third)
         # The floor keeps rounding from counting as a change in a metric that is constant.
-        t, freedom = (late.mean() - early.mean()) / max(error, 1e-9), 2 * (third - 1)
+        t = (late.mean() - early.mean()) / max(error, 1e-9)
+        freedom = 2 * (third - 1)
         # Wallace's approximation. Few steps say little about their noise, so their t counts for less.
         return cls(early.mean(), late.mean(), math.copysign(math.sqrt(freedom * math.log1p(t * t / freedom)), t))
 
@@ -128,7 +143,61 @@ class Trend:
         return self.after - self.before
 
     def __str__(self) -> str:
-        return f"from {figure(self.before)} to {figure(self.after)}"
+        return f"from {rounded(self.before)} to {rounded(self.after)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    topic: str
+    title: str
+    evidence: str
+    advice: str
+    """Names the settings to change. Empty if there is nothing to do."""
+    env: str | None
+    metric: str
+    """The full name of the metric that shows it."""
+    steps: tuple[int, int]
+    severity: Severity = "warning"
+
+    @classmethod
+    def at(
+        cls, span: Span, topic: str, metric: str, title: str, evidence: str, advice: str, severity: Severity = "warning"
+    ) -> "Finding":
+        return cls(topic, title, evidence, advice, span.env, span.full_name(metric), span.steps, severity)
+
+
+@dataclass(frozen=True, slots=True)
+class RunHistory:
+    """A run so far."""
+
+    config: Mapping[str, Any]
+    min_steps: int = 5
+    """For how many steps a state must last."""
+    train: MetricColumns = field(default_factory=MetricColumns)
+    validation: MetricColumns = field(default_factory=MetricColumns)
+
+    def add(self, line: Mapping[str, Any]) -> None:
+        (self.train if line.get("split") == "train" else self.validation).add(line)
+
+    def setting(self, key: str) -> Any:
+        value: Any = self.config
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        return value
+
+    def trained(self) -> list[Span]:
+        """Each environment's steps."""
+        return [span for span in map(self.train.span, self.train.environments) if len(span)]
+
+    def played(self) -> list[Span]:
+        """Each environment's steps or, where nothing was trained, its evaluation."""
+        evaluated = (self.validation.span(env) for env in self.validation.environments or [None])
+        return self.trained() or [span for span in evaluated if len(span)]
+
+    def recent(self, span: Span, counts: Values, needed: float) -> Span:
+        """The last `min_steps` steps, or as many more as it takes for their `counts` to reach what is `needed`."""
+        enough = int(np.searchsorted(np.nancumsum(counts[::-1]), needed)) + 1
+        return span[-max(self.min_steps, enough) :]
 
 
 def surely_above(share: float, count: float, bound: float) -> bool:
@@ -136,5 +205,5 @@ def surely_above(share: float, count: float, bound: float) -> bool:
     return count > 0 and share >= bound + 2 * math.sqrt(bound * (1 - bound) / count)
 
 
-def figure(value: float) -> str:
+def rounded(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 100 else f"{round(value, 6) + 0.0:.3g}"

@@ -4,23 +4,22 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ramet.report.diagnosis.history import Span, surely_above
-from ramet.report.diagnosis.rule import Finding, RunHistory, judges_of
+from ramet.report.diagnosis.history import Finding, RunHistory, Span, surely_above
 
 _FEW = 12
 
 
-def bad_judges(case: RunHistory) -> Iterator[Finding]:
-    for span in case.played():
-        for judge in judges_of(span):
-            settings = (case.setting("judges") or {}).get(judge, {})
-            yield from _failures(case, span, judge, settings)
-            yield from _position_bias(case, span, judge, settings)
-            yield from _length_bias(case, span, judge)
+def bad_judges(history: RunHistory) -> Iterator[Finding]:
+    for span in history.played():
+        for judge in span.judges():
+            settings = (history.setting("judges") or {}).get(judge, {})
+            yield from _failures(history, span, judge, settings)
+            yield from _position_bias(history, span, judge, settings)
+            yield from _length_bias(history, span, judge)
 
 
-def _failures(case: RunHistory, whole: Span, judge: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
-    span, failed, count = _lately(case, whole, judge, "num_failed", "num_comparisons", 16)
+def _failures(history: RunHistory, whole: Span, judge: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
+    span, failed, count = _recent(history, whole, judge, "num_failed", "num_comparisons", 16)
     if not count or not surely_above(failed / count, count, 0.1):
         return
     evidence = f"{failed:.0f} of its {count:.0f} comparisons in {span.when} gave no verdict."
@@ -33,9 +32,10 @@ def _failures(case: RunHistory, whole: Span, judge: str, settings: Mapping[str, 
     yield Finding.at(span, "judge_failures", f"judge/{judge}/failure_rate", title, evidence, advice)
 
 
-def _position_bias(case: RunHistory, whole: Span, judge: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
-    span, lead, count = _lately(case, whole, judge, "num_net_first", "num_verdicts", 100)
-    if words := position_bias(judge, settings, lead, count, f"in {span.when}"):
+def _position_bias(history: RunHistory, whole: Span, judge: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
+    span, lead, count = _recent(history, whole, judge, "num_net_first", "num_verdicts", 100)
+    words = position_bias(judge, settings, lead, count, f"in {span.when}")
+    if words:
         yield Finding.at(span, "judge_bias", f"judge/{judge}/position_bias", *words)
 
 
@@ -58,8 +58,8 @@ def position_bias(
     return f"The judge {judge!r} has a position bias", evidence, advice
 
 
-def _length_bias(case: RunHistory, whole: Span, judge: str) -> Iterator[Finding]:
-    span, lead, count = _lately(case, whole, judge, "num_net_longer", "num_rankings", 50)
+def _length_bias(history: RunHistory, whole: Span, judge: str) -> Iterator[Finding]:
+    span, lead, count = _recent(history, whole, judge, "num_net_longer", "num_rankings", 50)
     if not _leans(lead, count, 0.7):
         return
     evidence = (
@@ -72,8 +72,10 @@ def _length_bias(case: RunHistory, whole: Span, judge: str) -> Iterator[Finding]
     yield Finding.at(span, "judge_bias", f"judge/{judge}/length_bias", title, evidence, advice)
 
 
-def _lately(case: RunHistory, whole: Span, judge: str, part: str, among: str, needed: int) -> tuple[Span, float, float]:
-    span = case.lately(whole, whole.values(f"judge/{judge}/{among}"), needed)
+def _recent(
+    history: RunHistory, whole: Span, judge: str, part: str, among: str, needed: int
+) -> tuple[Span, float, float]:
+    span = history.recent(whole, whole.values(f"judge/{judge}/{among}"), needed)
     return span, span.total(f"judge/{judge}/{part}"), span.total(f"judge/{judge}/{among}")
 
 

@@ -4,45 +4,49 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ramet.report.diagnosis.rule import Finding, RunHistory
+from ramet.report.diagnosis.history import Finding, RunHistory
 from ramet.report.text import duration
 
 _WAITING = "waiting for environments and judges"
 _WORTH_SAVING_S = 2.0
 
 
-def time_spent(case: RunHistory) -> Iterator[Finding]:
-    """With a lag the engine also works while the learner does. Only what a step waits for is counted."""
-    run = case.train.span()
+def time_spent(history: RunHistory) -> Iterator[Finding]:
+    """In off-policy training the engine also works while the learner does. Only what a step waits for is counted."""
+    run = history.train.span()
     collecting = run.total("timing/rollouts")
     sampling = float(np.nansum(np.minimum(run.values("timing/sampling"), run.values("timing/rollouts"))))
     parts = {
         "sampling": sampling,
         "learning": run.total("timing/learning"),
         _WAITING: collecting - sampling,
-        "validating": case.validation.span().total("seconds"),
+        "validating": history.validation.span().total("seconds"),
     }
-    if not len(run) or not (total := sum(parts.values())):
+    total = sum(parts.values())
+    if not len(run) or not total:
         return
-    largest, *_ = ranked = sorted(parts, key=lambda part: -parts[part])
+    ranked = sorted(parts, key=lambda part: -parts[part])
+    largest = ranked[0]
     shares = ", ".join(f"{parts[part] / total:.0%} {part}" for part in ranked if parts[part] >= total / 200)
     evidence = f"A step takes {run.total('seconds') / len(run):.1f} s. Of {duration(total)} in all, {shares}."
-    if parts[largest] < total / 2 or len(run) < case.patience:
+    if parts[largest] < total / 2 or len(run) < history.min_steps:
         yield Finding.at(run, "time", "seconds", "Where the time goes", evidence, "", "note")
     elif largest == _WAITING and parts[largest] >= _WORTH_SAVING_S:
-        yield Finding.at(run, "waiting", "timing/rollouts", "The model mostly waits", evidence, _advice(case, largest))
+        yield Finding.at(
+            run, "waiting", "timing/rollouts", "The model mostly waits", evidence, _advice(history, largest)
+        )
     else:
-        yield Finding.at(run, "time", "seconds", "Where the time goes", evidence, _advice(case, largest), "note")
+        yield Finding.at(run, "time", "seconds", "Where the time goes", evidence, _advice(history, largest), "note")
 
 
-def _advice(case: RunHistory, part: str) -> str:
-    lag = case.setting("grpo.max_trajectory_age_steps")
+def _advice(history: RunHistory, part: str) -> str:
     if part == _WAITING:
-        overlap = f"Raise grpo.max_trajectory_age_steps from {lag or 0} to keep the model busy meanwhile"
+        staleness = history.setting("grpo.max_trajectory_age_steps") or 0
+        overlap = f"Raise grpo.max_trajectory_age_steps from {staleness} to keep the model busy meanwhile"
         return f"{overlap}. If calls queue at a server or a judge, raise its max_concurrency."
-    if part == "validating" and case.setting("grpo.val_period"):
+    if part == "validating" and history.setting("grpo.val_period"):
         return "Raise grpo.val_period, or lower grpo.max_val_samples."
-    on_gpu = len(case.train.span().known("max_gpu_memory_gib")) > 0
-    if part == "sampling" and on_gpu and case.setting("policy.generation.backend") == "local":
+    on_gpu = len(history.train.span().known("max_gpu_memory_gib")) > 0
+    if part == "sampling" and on_gpu and history.setting("policy.generation.backend") == "local":
         return "On a GPU, policy.generation.backend: vllm_http may sample faster."
     return ""

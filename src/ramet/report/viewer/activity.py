@@ -27,7 +27,8 @@ class Activity:
         """
         stamps = [stamp_of(self._folder / name) for name in _WRITTEN]
         if stamps != self._stamps or self._state in ("running", "unknown"):
-            self._stamps, self._state = stamps, self._look()
+            self._stamps = stamps
+            self._state = self._look()
         return self._state
 
     def _look(self) -> State:

@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ramet.records import Score
 from ramet.redaction import masked, secrets_in_row
 from ramet.report.viewer.tail import parsed
 from ramet.report.viewer.tokens import TokenTexts
-from ramet.rewards.advantages import baselines, deviations, rollout_advantages
-from ramet.rewards.settings import EstimatorSettings
+from ramet.rewards.estimators import ESTIMATORS, EstimatorSettings
 
 _DIGITS = 4
 _TERM_DIGITS = 12
@@ -40,23 +38,15 @@ def _add_terms(rollouts: list[dict[str, Any]], grpo: Mapping[str, Any]) -> str |
     format version 1 whose resume has changed them.
     """
     settings = EstimatorSettings.model_construct(**grpo.get("adv_estimator") or {})
+    estimator = ESTIMATORS.get(settings.name)
     scored = [rollout for rollout in rollouts if rollout.get("reward") is not None]
-    is_grpo = settings.name == "grpo"
-    centres = is_grpo or (settings.name == "reinforce_plus_plus" and settings.minus_baseline)
-    if not centres or all(rollout.get("advantage") is None for rollout in scored):
+    if estimator is None or all(rollout.get("advantage") is None for rollout in scored):
         return settings.name
-    rewards = np.array([rollout["reward"] for rollout in scored], dtype=np.float64)
-    [estimates] = rollout_advantages(settings, [[Score(reward) for reward in rewards]])
-    low, high = grpo.get("advantage_clip_low"), grpo.get("advantage_clip_high")
-    clipped = estimates.clip(-np.inf if low is None else low, high)
-    if is_grpo and not all(map(_agrees, scored, clipped)):
-        return None
-    terms = {
-        "baseline": baselines(rewards, leave_one_out=is_grpo and settings.use_leave_one_out_baseline),
-        "estimate": estimates,
-    }
-    if is_grpo and settings.normalize_rewards:
-        terms["deviation"] = deviations(rewards, leave_one_out=settings.use_leave_one_out_std)
+    terms = estimator.explain(settings, np.array([rollout["reward"] for rollout in scored], dtype=np.float64))
+    if terms and estimator.normalize_batch is None:
+        low, high = grpo.get("advantage_clip_low"), grpo.get("advantage_clip_high")
+        if not all(map(_agrees, scored, terms["estimate"].clip(-np.inf if low is None else low, high))):
+            return None
     for name, values in terms.items():
         for rollout, value in zip(scored, values.tolist(), strict=True):
             rollout[name] = round(value, _TERM_DIGITS)

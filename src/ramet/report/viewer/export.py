@@ -25,7 +25,7 @@ class Export:
     html: bytes
     held: int
     total: int
-    """Of rollouts."""
+    """`held` of the `total` rollouts are in the file."""
 
 
 def export(runs: Runs, budget: int = ROLLOUT_BYTES) -> Export:
@@ -33,12 +33,14 @@ def export(runs: Runs, budget: int = ROLLOUT_BYTES) -> Export:
     groups = list(_fair_order(runs))
     held = 0
     for run, group in groups:
-        # A run that goes on may have deleted the group since it was listed.
-        if group.end - group.start > budget or not (found := run.detail(group))["rollouts"]:
+        if group.end - group.start > budget:
             continue
-        detail = dumps(found)
-        answers[run.name]["details"].append([group.file, group.identity["group_id"], msgspec.Raw(detail)])
-        budget, held = budget - len(detail), held + len(group.rewards)
+        found = run.detail(group)
+        if found["rollouts"]:  # A run that goes on may have deleted the group since it was listed.
+            detail = dumps(found)
+            answers[run.name]["details"].append([group.file, group.identity["group_id"], msgspec.Raw(detail)])
+            budget -= len(detail)
+            held += len(group.rewards)
     total = sum(len(group.rewards) for _, group in groups)
     content = dumps({"runs": list(answers.values()), "held": held, "total": total})
     # The file is made to be shared, and its runs may come from before a secret was known to be one.

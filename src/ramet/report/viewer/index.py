@@ -1,4 +1,4 @@
-"""Where each group lies in a run's rollout files. It is built a slice of time at once, so the page never waits long."""
+"""Where each group lies in a run's rollout files. The index is built in time slices, so the page never waits long."""
 
 import os
 import re
@@ -64,7 +64,8 @@ class Index:
 
     def find(self, name: str, group_id: str) -> Summary | None:
         self._look()
-        if (file := self._files.get(name)) is None:
+        file = self._files.get(name)
+        if file is None:
             return None
         # The last group that was read may go on in the lines after it.
         while file.tail.has_more and (group_id not in file.groups or group_id == next(reversed(file.groups))):
@@ -82,7 +83,8 @@ class Index:
         with suppress(OSError), os.scandir(self._folder) as entries:
             names = [entry.name for entry in entries]
         for name in set(names) - self._files.keys():
-            if found := _FILE_NAME.fullmatch(name):
+            found = _FILE_NAME.fullmatch(name)
+            if found:
                 self._files[name] = _File(found[1], int(found[2]), Tail(self._folder / name))
         gone = self._files.keys() - set(names)
         for name in gone:

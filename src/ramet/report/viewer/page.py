@@ -9,20 +9,10 @@ from string import Template
 _STATIC = files(__package__) / "static"
 _STYLES = ("base", "curves", "tables", "group")
 _SCRIPTS = (
-    *("dom", "format", "route", "sections", "place", "phrase", "source", "store", "controls", "plot", "chart", "list"),
-    *(
-        "summary",
-        "curves",
-        "groups",
-        "conversation",
-        "tokens",
-        "credit",
-        "group",
-        "reasons",
-        "ledger",
-        "config",
-        "main",
-    ),
+    *("dom", "format", "route", "sections", "place", "phrase", "source", "store"),
+    *("controls", "plot", "chart", "list"),
+    *("summary", "curves", "groups", "conversation", "tokens", "credit", "group", "reasons", "ledger", "config"),
+    "main",
 )
 """They are joined in this order, and share one scope."""
 

@@ -36,7 +36,9 @@ class ViewedRun:
         self._activity = Activity(path)
         self._vocabulary = TokenTexts(path / "tokenizer.json")
         self._setups: tuple[object, list[Setup]] = (None, [])
-        self._case, self._diagnosed, self._num_diagnosed = RunHistory({}), self.metrics.lines, 0
+        self._history = RunHistory({})
+        self._diagnosed = self.metrics.lines
+        self._num_diagnosed = 0
 
     @property
     def config(self) -> dict[str, Any]:
@@ -61,7 +63,8 @@ class ViewedRun:
         return [Setup(config, {})]
 
     def check(self) -> None:
-        if config := _saved_config(self.path):
+        config = _saved_config(self.path)
+        if config:
             check_format(config["format_version"], self.path)
 
     def listing(self) -> dict[str, Any]:
@@ -82,14 +85,17 @@ class ViewedRun:
         return {"config": self.config, "findings": list(map(asdict, self._findings())), "comparison": comparison}
 
     def _findings(self) -> list[Finding]:
-        """The case takes only the new lines, unless the metrics were cut back or the config has changed."""
-        config, lines = self.config, self.metrics.lines
-        if self._case.config is not config or self._diagnosed is not lines:
-            self._case, self._diagnosed, self._num_diagnosed = RunHistory(config), lines, 0
+        """The history takes only the new lines, unless the metrics were cut back or the config has changed."""
+        config = self.config
+        lines = self.metrics.lines
+        if self._history.config is not config or self._diagnosed is not lines:
+            self._history = RunHistory(config)
+            self._diagnosed = lines
+            self._num_diagnosed = 0
         for line in lines[self._num_diagnosed :]:
-            self._case.add(line)
+            self._history.add(line)
         self._num_diagnosed = len(lines)
-        return findings(self._case) if config else []
+        return findings(self._history) if config else []
 
     def detail(self, group: Summary) -> dict[str, Any]:
         self._vocabulary.refresh()

@@ -32,18 +32,21 @@ _read_texts = msgspec.json.Decoder(_Texts).decode
 
 
 def search(index: Index, phrase: str, after: int = 0) -> dict[str, Any]:
-    """A slice of time's worth of the groups announced after that serial, each hit with the text around it."""
-    parts, deadline = _parts(phrase), time.monotonic() + SLICE_S
+    """Search the groups announced after that serial, for one time slice. Each hit has the text around it."""
+    parts = _parts(phrase)
+    deadline = time.monotonic() + SLICE_S
     # JSON never escapes these characters, so lines without the phrase's longest run of them need no parsing.
     plain = max(re.findall(r"[a-z0-9_.,:;=-]+", " ".join(parts)), key=len, default="").encode()
-    hits, more = [], False
+    hits: list[list[Any]] = []
     for serial, group in index.announced_after(after):
-        if more := time.monotonic() > deadline:
-            break
-        after, data = serial, index.bytes_of(group)
-        if plain in data.lower() and (excerpt := _excerpt(data, parts, plain)) is not None:
+        if time.monotonic() > deadline:
+            return {"hits": hits, "after": after, "more": True}
+        after = serial
+        data = index.bytes_of(group)
+        excerpt = _excerpt(data, parts, plain) if plain in data.lower() else None
+        if excerpt is not None:
             hits.append([group.file, group.identity["group_id"], excerpt, index.generation_of(group)])
-    return {"hits": hits, "after": after, "more": more}
+    return {"hits": hits, "after": after, "more": False}
 
 
 def _parts(phrase: str) -> list[str]:
@@ -60,19 +63,18 @@ def _excerpt(data: bytes, parts: list[str], plain: bytes) -> str | None:
         if plain not in line.lower():
             continue
         for text in map(_on_one_line, _texts(line)):
-            if (place := _find(text.lower(), parts)) is not None:
+            if _has_in_order(text.lower(), parts):
+                place = text.lower().find(parts[0])
                 return text[max(0, place - _BEFORE) : place + len(parts[0]) + _AFTER]
     return None
 
 
-def _find(text: str, parts: list[str]) -> int | None:
-    """Where the first part is, if all are there in their order."""
-    end = 0
+def _has_in_order(text: str, parts: list[str]) -> bool:
     for part in parts:
-        if (place := text.find(part, end)) < 0:
-            return None
-        end = place + len(part)
-    return text.find(parts[0])
+        if part not in text:
+            return False
+        text = text[text.index(part) + len(part) :]
+    return True
 
 
 def _texts(line: bytes) -> Iterator[str]:

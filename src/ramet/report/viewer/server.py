@@ -90,7 +90,8 @@ def _admit(request: web.Request) -> None:
 def _answer(runs: Runs, topic: str, query: Mapping[str, str]) -> Any:
     if topic == "runs":
         return [run.listing() for run in runs.discover()]
-    if (run := runs.named.get(query.get("run", ""))) is None:
+    run = runs.named.get(query.get("run", ""))
+    if run is None:
         raise HttpError(404, f"there is no run {query.get('run')!r}")
     match topic:
         case "overview":
@@ -108,7 +109,9 @@ def _answer(runs: Runs, topic: str, query: Mapping[str, str]) -> Any:
 
 
 def _group(run: ViewedRun, file: str, group_id: str) -> dict[str, Any]:
-    if (group := run.index.find(file, group_id)) is None or not (detail := run.detail(group))["rollouts"]:
+    group = run.index.find(file, group_id)
+    detail = run.detail(group) if group else {}
+    if not detail.get("rollouts"):
         raise HttpError(
             404,
             f"The run has no rollouts of {group_id} in {file}. The oldest are deleted beyond max_saved_rollouts_gib, "
@@ -118,6 +121,7 @@ def _group(run: ViewedRun, file: str, group_id: str) -> dict[str, Any]:
 
 
 def _number(query: Mapping[str, str], name: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,18}", text := query.get(name, "0")):
+    text = query.get(name, "0")
+    if not re.fullmatch(r"[0-9]{1,18}", text):
         raise HttpError(400, f"{name} should be a whole number, not {text!r}")
     return int(text)

@@ -95,7 +95,8 @@ class Records:
             self.lines, self.damaged = [], 0
         with closing(self._tail.lines()) as lines:
             for _, text in islice(lines, limit):
-                if isinstance(line := parsed(text), dict) and isinstance(line.get("step"), int):
+                line = parsed(text)
+                if isinstance(line, dict) and isinstance(line.get("step"), int):
                     self.lines.append(line)
                 elif text.strip():
                     self.damaged += 1

@@ -19,9 +19,11 @@ class TokenTexts:
         self._tokenizer: Tokenizer | None = None
 
     def refresh(self) -> None:
-        if (stamp := stamp_of(self._path)) == self._stamp:
+        stamp = stamp_of(self._path)
+        if stamp == self._stamp:
             return
-        self._stamp, self._tokenizer, self.problem = stamp, None, None
+        self._stamp = stamp
+        self._tokenizer = self.problem = None
         try:
             self._tokenizer = Tokenizer.from_file(str(self._path))
         except Exception as error:  # The library raises nothing narrower.
