@@ -6,7 +6,8 @@ each line out in its place.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -40,24 +41,15 @@ class Rescored:
     metrics: Metrics
 
 
+@dataclass
 class Rescorer:
-    """Gym's rollouts drop most of their row, so it is looked up by its prompt in `tables`."""
-
-    def __init__(
-        self,
-        manager: RolloutManager,
-        names: Mapping[str, str],
-        tables: Sequence[Table],
-        gym_replies: Callable[[dict[str, Any]], Sequence[Reply]],
-        gym_verdict: Callable[[Completion], dict[str, Any]],
-    ) -> None:
-        self._manager = manager
-        self._names = names
-        self._tables = tables
-        self._gym_replies = gym_replies
-        self._gym_verdict = gym_verdict
-        self._summary = RolloutStatistics()
-        self._rows: defaultdict[int, list[tuple[Table, int]]] | None = None
+    manager: RolloutManager
+    names: Mapping[str, str]
+    tables: Sequence[Table]
+    """Gym's rollouts drop most of their row, so it is looked up here by its prompt."""
+    gym_replies: Callable[[dict[str, Any]], Sequence[Reply]]
+    gym_verdict: Callable[[Completion], dict[str, Any]]
+    _summary: RolloutStatistics = field(default_factory=RolloutStatistics)
 
     async def run(self, source: Path, output: Path) -> Rescored:
         groups: defaultdict[Hashable, list[int]] = defaultdict(list)
@@ -96,17 +88,18 @@ class Rescorer:
                 line.setdefault("row", row)
             try:
                 task = self._task(line)
-                self._manager.routes[task.env].environment.check_row(task.row)
+                self.manager.routes[task.env].environment.check_row(task.row)
                 members[offset] = task, self._replay(line)
             except Exception as error:
                 graded[offset] = Completion((), (), Score(), error=complaint(error))
         if members:
             tasks, replays = zip(*members.values(), strict=True)
-            group, episodes = self._manager.begin(tasks[0], replays, Sampling())
+            group, episodes = self.manager.begin(tasks[0], replays, Sampling())
             for episode, task in zip(episodes, tasks, strict=True):
                 # Lines that share a prompt may still come from different rows.
-                episode.row, episode.messages = task.row, list(task.prompt.messages)
-            record = await self._manager.score(await self._manager.conclude(group, episodes))
+                episode.row = task.row
+                episode.messages = list(task.prompt.messages)
+            record = await self.manager.score(await self.manager.conclude(group, episodes))
             self._summary.add(record)
             completions = record.completions or [Completion((), (), Score(), error=record.skipped)] * len(members)
             for offset, completion in zip(members, completions, strict=True):
@@ -116,7 +109,7 @@ class Rescorer:
     def _replay(self, line: dict[str, Any]) -> Replay:
         if "turns" in line:
             return Replay(completion_of(line).replies, failed=bool(line.get("error")))
-        return Replay(self._gym_replies(line), failed=bool(line.get("mask_sample")))
+        return Replay(self.gym_replies(line), failed=bool(line.get("mask_sample")))
 
     def _with_score(self, line: dict[str, Any], completion: Completion) -> dict[str, Any]:
         fields = score_fields(completion)
@@ -127,7 +120,7 @@ class Rescorer:
         kept = {key: line[key] for key in line if key not in _VERDICT_KEYS and not key.startswith("_ng_failure")}
         shaped = {key: fields[key] for key in ("reward", "raw_reward", "shaping")}
         components = {"reward_components": fields["components"]} if fields["components"] else {}
-        return kept | self._gym_verdict(completion) | shaped | components | previous
+        return kept | self.gym_verdict(completion) | shaped | components | previous
 
     def _task(self, line: dict[str, Any]) -> Task:
         if "turns" not in line:
@@ -137,7 +130,7 @@ class Rescorer:
 
     def _saved_task(self, line: dict[str, Any]) -> Task:
         # The environment adds to the prompt again, so this is the row's, not the saved conversation.
-        tables = [table for table in self._tables if table.source.name == line["source"]]
+        tables = [table for table in self.tables if table.source.name == line["source"]]
         if MASK in line["answer"]:
             raise BadInput("a secret was masked in its answer")
         row = _with_secrets(line, tables) if MASK.encode() in dumps(line["row"]) else line["row"]
@@ -153,15 +146,18 @@ class Rescorer:
         return replace(task, row=task.row | {key: row[key] for key in _JUDGED_BY if row.get(key) is not None})
 
     def _route(self, row: Row) -> str:
-        only = set(self._names.values())
-        return only.pop() if len(only) == 1 else route(row, self._names)
+        only = set(self.names.values())
+        return only.pop() if len(only) == 1 else route(row, self.names)
+
+    @cached_property
+    def _rows(self) -> dict[int, list[tuple[Table, int]]]:
+        rows = defaultdict(list)
+        for table in self.tables:
+            for index in range(len(table)):
+                rows[_prompt_key(table.task(index, "").prompt)].append((table, index))
+        return rows
 
     def _row_of(self, prompt: Prompt, kept: Row) -> Task | None:
-        if self._rows is None:
-            self._rows = defaultdict(list)
-            for table in self._tables:
-                for index in range(len(table)):
-                    self._rows[_prompt_key(table.task(index, "").prompt)].append((table, index))
         tasks = [table.task(index, "") for table, index in self._rows.get(_prompt_key(prompt), ())]
         if any(task.row != tasks[0].row for task in tasks):
             # Rows with one prompt are told apart by what the rollout has kept of its own.

@@ -1,4 +1,4 @@
-"""A strategy as a run uses it: under a deadline, and with its results checked."""
+"""A strategy as a run uses it: under a timeout, and with its results checked."""
 
 import asyncio
 import logging

@@ -59,7 +59,8 @@ def open_judges(
 
 
 def _client(name: str, settings: GroupJudgeSettings, timeout_s: float | None, stack: AsyncExitStack) -> Client:
-    url, caller = str(settings.base_url), f"the judge {name}"
+    url = str(settings.base_url)
+    caller = f"the judge {name}"
     client = Client(url, caller, token=settings.api_key, connections=settings.max_concurrency, timeout_s=timeout_s)
     stack.push_async_callback(client.close)
     return client

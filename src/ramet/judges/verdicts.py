@@ -1,11 +1,14 @@
-"""The two scales that a judge can answer on, and reading its final word from its text."""
+"""The two scales that a judge can answer on, and how its text is read.
+
+`read` gives None if the text is malformed. Only the last verdict counts, and never a draft before it.
+"""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 from ramet.judges.settings import GenrmSettings
 
@@ -21,13 +24,6 @@ class Verdict:
     preference: float
     """1 for the first, -1 for the second, and in between for a judge that is not sure."""
     said: Mapping[str, float]
-
-
-class Scale(Protocol):
-    def read(self, text: str) -> Verdict | None:
-        """None if the text is malformed. A draft before the last verdict never counts."""
-
-    def of_preference(self, preference: float) -> Verdict: ...
 
 
 class SevenPoints:
@@ -73,6 +69,9 @@ class ScoresAndRanking:
         rewards = tie_broken(first, second, ranking, self.settings.tiebreak_weight)
         said = {"score_1": first, "score_2": second, "ranking": ranking}
         return Verdict(rewards, _sign(rewards[0] - rewards[1]) if preference is None else preference, said)
+
+
+Scale: TypeAlias = SevenPoints | ScoresAndRanking
 
 
 def tie_broken(first: float, second: float, ranking: float, weight: float) -> tuple[float, float]:

@@ -54,7 +54,8 @@ class Display:
             root.removeHandler(handler)
 
     def started(self, step: int, total_steps: int) -> None:
-        self._step, self._total_steps = step, total_steps
+        self._step = step
+        self._total_steps = total_steps
 
     def working(self, activity: str) -> None:
         self._activity = activity

@@ -48,7 +48,8 @@ def varies(values: ArrayLike) -> bool:
 
 def lowness(values: Sequence[float]) -> list[float]:
     """Weights that sum to 0, where the lowest value's is 1 above the highest value's. Equal values all get 0."""
-    span, middle = max(values) - min(values), fmean(values)
+    span = max(values) - min(values)
+    middle = fmean(values)
     return [(middle - value) / span if span else 0.0 for value in values]
 
 

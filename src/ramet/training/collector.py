@@ -115,8 +115,8 @@ class Collector(Generic[Source]):
             self._run(task)
 
     def _run(self, task: Task) -> None:
-        running = self._outages.outlast(self._play, task, self.stream.tables)
-        job = self._jobs[task.group_id] = asyncio.create_task(running)
+        job = asyncio.create_task(self._outages.outlast(self._play, task, self.stream.tables))
+        self._jobs[task.group_id] = job
         job.add_done_callback(partial(self._ended, task.group_id))
 
     async def _play(self, task: Task, attempts: int | None) -> PromptGroupRecord:

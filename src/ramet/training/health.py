@@ -129,7 +129,7 @@ class Runaways:
 
 def _stop(name: str, finding: str, first: str) -> RunError:
     return RunError(
-        f"the reward of the environment {name!r} {finding}. Mend it, or set that environment's on_error to the reward "
+        f"the reward of the environment {name!r} {finding}. Fix it, or set that environment's on_error to the reward "
         f"for such answers, or to 'unscored'. The first was {first}"
     )
 

@@ -27,7 +27,7 @@ from ramet.training.observer import Observer
 logger = logging.getLogger(__name__)
 
 Play: TypeAlias = Callable[[Task, int | None], Awaitable[PromptGroupRecord]]
-"""Runs a task, with so many attempts against the infrastructure, or with the configured number."""
+"""Runs a task, with this many attempts against infrastructure failures, or with the configured number."""
 
 # A tool's HTTP 500 can be blamed on the model only in a second attempt.
 _PROBE_ATTEMPTS = 2
@@ -139,7 +139,7 @@ class Outages:
         if waited >= limit and status.failed_probes >= _MIN_FAILED_PROBES:
             raise RunError(
                 f"an outage in the environment {environment!r} has lasted longer than {limit:g} s ({allowance}): "
-                f"{cause}. Once that is mended, the same command goes on with the prompts that were waiting"
+                f"{cause}. Once that is fixed, the same command goes on with the prompts that were waiting"
             )
         self._observer.working(f"paused for {waited:.0f} s by an outage in {environment!r}")
 

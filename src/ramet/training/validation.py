@@ -66,7 +66,7 @@ class ValidationPlan:
             yield tables[number].task(index, f"{name}-{number}-{index}")
 
 
-class _ValidationStatistics(RolloutStatistics):
+class _Statistics(RolloutStatistics):
     def __init__(self, count: int) -> None:
         super().__init__()
         self._ks = sorted({count, *(2**power for power in range(count.bit_length()))})
@@ -97,61 +97,48 @@ def _vote(completion: Completion) -> str | None:
     return None if answer is None else str(answer)
 
 
+@dataclass
 class Validator:
-    """`strict` is for an evaluation: sustained failure ends it, and its rollouts can be read as they are written.
+    plan: ValidationPlan
+    outages: Outages
+    folder: RunFolder
+    observer: Observer
+    strict: bool = False
+    """For an evaluation: sustained failure ends it, and its rollouts can be read as they are written."""
+    finished: Callable[[Task], PromptGroupRecord | None] = lambda _: None
+    """Gives a task's record, if it has one already."""
+    reference_folders: Sequence[Path] = ()
+    first_error: str | None = None
 
-    `finished` gives a task's record, if it has one already.
-    """
-
-    def __init__(
-        self,
-        plan: ValidationPlan,
-        outages: Outages,
-        folder: RunFolder,
-        observer: Observer,
-        *,
-        strict: bool = False,
-        finished: Callable[[Task], PromptGroupRecord | None] = lambda _: None,
-        reference_folders: Sequence[Path] = (),
-    ) -> None:
-        self.first_error: str | None = None
-        self._plan = plan
-        self._outages = outages
-        self._manager = outages.manager
-        self._folder = folder
-        self._observer = observer
-        self._strict = strict
-        self._finished = finished
-        self._reference_folders = (folder.path, *reference_folders)
-        which = "the first" if plan.takes_first else "a fixed sample of"
-        for name, tables in plan.sets.items():
+    def __post_init__(self) -> None:
+        which = "the first" if self.plan.takes_first else "a fixed sample of"
+        for name, tables in self.plan.sets.items():
             rows = sum(map(len, tables))
-            if plan.limit and rows > plan.limit:
-                logger.info("The set %r has %d rows, of which %s %d are used.", name, rows, which, plan.limit)
+            if self.plan.limit and rows > self.plan.limit:
+                logger.info("The set %r has %d rows, of which %s %d are used.", name, rows, which, self.plan.limit)
 
     async def prepare(self) -> int:
         """Fix the answers that judges compare with, and return how many of them the present model had to give."""
-        self._references = References(self._outages, *self._reference_folders)
-        if not any(route.judges for route in self._manager.routes.values()):
+        self._references = References(self.outages, self.folder.path, *self.reference_folders)
+        if not any(route.judges for route in self.outages.manager.routes.values()):
             return 0
-        self._observer.working("sampling reference answers")
-        plan = self._plan
-        return await self._references.fill(plan.all_tasks(), plan.tables, plan.sampling, plan.width)
+        self.observer.working("sampling reference answers")
+        return await self._references.fill(self.plan.all_tasks(), self.plan.tables, self.plan.sampling, self.plan.width)
 
     async def run(self, step: int) -> Metrics:
         started = time.perf_counter()
-        whole = _ValidationStatistics(self._plan.count)
+        whole = _Statistics(self.plan.count)
         # Where there is only one set or one environment, its statistics are those of the whole.
-        only = {"set": len(self._plan.sets) == 1, "env": len(self._manager.routes) == 1}
-        parts: dict[str, dict[str, _ValidationStatistics]] = {
-            kind: defaultdict(lambda: _ValidationStatistics(self._plan.count)) for kind in only
+        only = {"set": len(self.plan.sets) == 1, "env": len(self.outages.manager.routes) == 1}
+        parts: dict[str, dict[str, _Statistics]] = {
+            kind: defaultdict(lambda: _Statistics(self.plan.count)) for kind in only
         }
         examples: list[PromptGroupRecord] = []
         failures = RecentFailures()
         reward_errors = RewardErrors()
         self.first_error = None
-        with self._folder.rollouts("validation", step, live=self._strict) as write:
-            for name in self._plan.sets:
+        with self.folder.rollouts("validation", step, live=self.strict) as write:
+            for name in self.plan.sets:
                 async with aclosing(self._records(name)) as records:
                     async for record in records:
                         write(_lines(record, name))
@@ -167,33 +154,35 @@ class Validator:
                         if whole.prompts > PROMPT_WINDOW:  # A share of fewer says little.
                             reward_errors.check()
                         self.first_error = self.first_error or record.skipped or record.first_error
-                        if self._strict:
+                        if self.strict:
                             failures.reasons.append(None if record.rewards else record.first_error)
                             failures.check()
-                        self._observer.progressed(f"validating {name!r}", whole.prompts, self._plan.size)
+                        self.observer.progressed(f"validating {name!r}", whole.prompts, self.plan.size)
 
         reward_errors.check()
         metrics = whole.metrics()
         for kind, statistics in parts.items():
             metrics |= labelled(kind, {label: each.metrics() for label, each in statistics.items()})
         metrics["seconds"] = time.perf_counter() - started
-        self._folder.write_metrics("validation", step, metrics)
-        self._observer.validated(step, metrics, examples)
+        self.folder.write_metrics("validation", step, metrics)
+        self.observer.validated(step, metrics, examples)
         if self.first_error:
             message = "Validation leaves out %d skipped prompts and %d unscored rollouts. The first: %s."
             logger.warning(message, metrics["prompts/skipped"], metrics["num_unscored_rollouts"], self.first_error)
         return metrics
 
     async def _records(self, name: str) -> AsyncGenerator[PromptGroupRecord, None]:
-        plan = self._plan
+        plan = self.plan
         tasks = map(self._references.for_validation, plan.tasks(name))
 
         async def play(task: Task, attempts: int | None) -> PromptGroupRecord:
-            return await self._manager.run(task, plan.count, plan.sampling, attempts)
+            return await self.outages.manager.run(task, plan.count, plan.sampling, attempts)
 
         async def run(task: Task) -> PromptGroupRecord:
-            earlier = self._finished(task)
-            return self._manager.shape(earlier) if earlier else await self._outages.outlast(play, task, plan.tables)
+            earlier = self.finished(task)
+            return (
+                self.outages.manager.shape(earlier) if earlier else await self.outages.outlast(play, task, plan.tables)
+            )
 
         if not plan.ordered:
             async with aclosing(as_finished(map(run, tasks), plan.width)) as records:

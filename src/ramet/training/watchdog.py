@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 from ramet.errors import RunError
 from ramet.records import Metrics, PromptGroupRecord
@@ -22,43 +23,35 @@ logger = logging.getLogger(__name__)
 _LISTED = 5
 
 
+@dataclass
 class Watchdog:
-    """An `Observer` that forwards to another. Any report of activity, and any change of `pulse`, counts as progress.
+    """An `Observer` that forwards to another. Any report of activity, and any change of `pulse`, counts as progress."""
 
-    `awaited` lists the running groups.
-    """
-
-    def __init__(
-        self,
-        observer: Observer,
-        settings: WatchdogSettings,
-        awaited: Callable[[], Sequence[str]],
-        pulse: Callable[[], object] = lambda: None,
-    ) -> None:
-        self._observer = observer
-        self._settings = settings
-        self._awaited = awaited
-        self._pulse = pulse
-        self._activity = "starting"
-        self._since = time.monotonic()
-        self._cause: str | None = None
+    observer: Observer
+    settings: WatchdogSettings
+    awaited: Callable[[], Sequence[str]]
+    """Lists the running groups."""
+    pulse: Callable[[], object] = lambda: None
+    _activity: str = "starting"
+    _since: float = 0.0
+    _cause: str | None = None
 
     def started(self, step: int, total_steps: int) -> None:
-        self._observer.started(step, total_steps)
+        self.observer.started(step, total_steps)
 
     def working(self, activity: str) -> None:
         self._note(activity)
-        self._observer.working(activity)
+        self.observer.working(activity)
 
     def progressed(self, activity: str, done: int, total: int) -> None:
         self._note(f"{activity} {done}/{total}")
-        self._observer.progressed(activity, done, total)
+        self.observer.progressed(activity, done, total)
 
     def stepped(self, step: int, metrics: Metrics, records: Sequence[PromptGroupRecord]) -> None:
-        self._observer.stepped(step, metrics, records)
+        self.observer.stepped(step, metrics, records)
 
     def validated(self, step: int, metrics: Metrics, records: Sequence[PromptGroupRecord]) -> None:
-        self._observer.validated(step, metrics, records)
+        self.observer.validated(step, metrics, records)
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
@@ -92,15 +85,17 @@ class Watchdog:
     def _watch(
         self, loop: asyncio.AbstractEventLoop, thread: int, done: threading.Event, abort: Callable[[], None]
     ) -> None:
-        last_pulse = self._pulse()
-        stall_start, threshold = self._since, self._settings.timeout_s
-        while not done.wait(min(self._settings.timeout_s / 4, 5)):
-            pulse = self._pulse()
+        last_pulse = self.pulse()
+        stall_start = self._since
+        threshold = self.settings.timeout_s
+        while not done.wait(min(self.settings.timeout_s / 4, 5)):
+            pulse = self.pulse()
             if pulse != last_pulse:
                 last_pulse = pulse
                 self._since = time.monotonic()
             if self._since != stall_start:
-                stall_start, threshold = self._since, self._settings.timeout_s
+                stall_start = self._since
+                threshold = self.settings.timeout_s
             waited = time.monotonic() - stall_start
             if waited < threshold:
                 continue
@@ -108,12 +103,12 @@ class Watchdog:
             answered = threading.Event()
             loop.call_soon_threadsafe(answered.set)
             self._cause = self._report(waited, None if answered.wait(1) else thread)
-            if self._settings.stall_action == "abort":
+            if self.settings.stall_action == "abort":
                 loop.call_soon_threadsafe(abort)
             logger.warning("%s", self._cause)
 
     def _report(self, waited: float, blocked: int | None) -> str:
-        awaited = self._awaited()
+        awaited = self.awaited()
         lines = [f"No progress for {waited:.0f} s, while {self._activity}.", *awaited[:_LISTED]]
         if len(awaited) > _LISTED:
             lines.append(f"{len(awaited) - _LISTED} more groups are running.")

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from ramet.records import Outcome
 from ramet.report.diagnosis.history import Finding, RunHistory, Span, Values, surely_above
 
-_GAP, _MISMATCH = "token_mult_prob_error", "on_policy_mult_prob_error"
+_GAP = "token_mult_prob_error"
+_MISMATCH = "on_policy_mult_prob_error"
 _WIDE = 1.05
 _WIDE_OFF_POLICY = 2.0
 _LASTING_STEPS = 3

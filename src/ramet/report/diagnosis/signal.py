@@ -55,7 +55,8 @@ def entropy_collapse(history: RunHistory) -> Iterator[Finding]:
     if len(entropies) <= len(span):
         return
     # A step without signal measures a single rollout, so one of the five may be far off.
-    before, now = entropies[:5].max(), sorted(entropies[-5:])[-2]
+    before = entropies[:5].max()
+    now = sorted(entropies[-5:])[-2]
     if now < min(_COLLAPSED_NATS, before / 10) and not span.is_mastered():
         evidence = (
             f"It fell from {before:.2f} nats for each token to {now:.3f} in {span.when}, where the reward is "

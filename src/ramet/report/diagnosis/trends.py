@@ -54,7 +54,8 @@ def length_growth(history: RunHistory) -> Iterator[Finding]:
     metric = "gen_tokens_per_sample/mean"
     for whole in history.trained():
         for span in _spans(whole):
-            length, reward = Trend.of(span, metric), Trend.of(span, "reward")
+            length = Trend.of(span, metric)
+            reward = Trend.of(span, "reward")
             if length.score >= _CLEAR and length.after > 1.3 * length.before and not _has_gained(history, span, reward):
                 evidence = f"Over {span.when} they went {length} tokens, and the reward {reward}."
                 advice = (

@@ -11,7 +11,8 @@ State: TypeAlias = Literal["running", "ended", "failed", "unknown"]
 _LOG = "logs/ramet.log"
 _WRITTEN = (".lock", _LOG, "config.yaml", "metrics.jsonl")
 _LOG_END_BYTES = 1 << 18
-_STARTED, _FAILED = b" INFO Run folder: ", b" ERROR The run ended with an error."
+_STARTED = b" INFO Run folder: "
+_FAILED = b" ERROR The run ended with an error."
 
 
 class Activity:

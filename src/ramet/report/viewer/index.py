@@ -91,7 +91,8 @@ class Index:
             del self._files[name]
         for name, file in self._files.items():
             if file.tail.was_rewritten():
-                file.groups, file.damaged = {}, 0
+                file.groups = {}
+                file.damaged = 0
                 gone.add(name)
         if gone:
             self._announced = [entry for entry in self._announced if entry[1].file not in gone]

@@ -33,7 +33,7 @@ _read_texts = msgspec.json.Decoder(_Texts).decode
 
 def search(index: Index, phrase: str, after: int = 0) -> dict[str, Any]:
     """Search the groups announced after that serial, for one time slice. Each hit has the text around it."""
-    parts = _parts(phrase)
+    parts = list(filter(None, map(_on_one_line, phrase.lower().split("…")))) or [phrase.strip()]
     deadline = time.monotonic() + SLICE_S
     # JSON never escapes these characters, so lines without the phrase's longest run of them need no parsing.
     plain = max(re.findall(r"[a-z0-9_.,:;=-]+", " ".join(parts)), key=len, default="").encode()
@@ -47,11 +47,6 @@ def search(index: Index, phrase: str, after: int = 0) -> dict[str, Any]:
         if excerpt is not None:
             hits.append([group.file, group.identity["group_id"], excerpt, index.generation_of(group)])
     return {"hits": hits, "after": after, "more": False}
-
-
-def _parts(phrase: str) -> list[str]:
-    parts = [_on_one_line(part) for part in phrase.lower().split("…")]
-    return [part for part in parts if part] or [phrase.strip()]
 
 
 def _on_one_line(text: str) -> str:

@@ -58,7 +58,8 @@ class Summary:
     def add(self, line: Line, end: int) -> None:
         reward = line.raw_reward
         if not self.rewards or (reward is not None and (self.best is None or reward > self.best)):
-            self.best, self.answer = reward, _preview(line.answer)
+            self.best = reward
+            self.answer = _preview(line.answer)
         self.end = end
         self.rewards.append(reward)
         self.flags.update(_flags(line))

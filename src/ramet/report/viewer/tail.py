@@ -61,7 +61,8 @@ class Tail:
         grew = self._stamp.inode == before.inode and self._stamp.size > before.size
         if not self._offset or (grew and self._read_ending() == self._ending):
             return False
-        self.generation, self._offset = next(SERIALS), 0
+        self.generation = next(SERIALS)
+        self._offset = 0
         return True
 
     def lines(self) -> Generator[tuple[int, bytes], None, None]:
@@ -92,7 +93,8 @@ class Records:
 
     def read(self, limit: int | None = None) -> None:
         if self._tail.was_rewritten():
-            self.lines, self.damaged = [], 0
+            self.lines = []
+            self.damaged = 0
         with closing(self._tail.lines()) as lines:
             for _, text in islice(lines, limit):
                 line = parsed(text)

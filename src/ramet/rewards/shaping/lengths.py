@@ -330,7 +330,8 @@ class _LengthTerms:
         return weight * len(self._correct) / len(lengths) * lengths[index] / max(longest, 1)
 
     def _profile_cost(self, index: int, *, waived: bool) -> float:
-        rules, passing = self._rules, self._profile.passing_lengths
+        rules = self._rules
+        passing = self._profile.passing_lengths
         if not rules.profiled_length_penalty or not passing or waived:
             return 0.0
         limit = fmean(passing) + rules.profiled_length_n_std * (stdev(passing) if len(passing) > 1 else 0)
