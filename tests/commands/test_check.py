@@ -138,3 +138,11 @@ def test_a_grader_that_finds_no_answer_in_any_reply_is_named(project, check, mon
     project.configure(env={"main": {"type": "mcqa"}})
     result = check("policy.generation.max_new_tokens=16")
     assert result.exit_code == 0 and ("The grader of main found no answer" in result.stdout) == said
+
+
+def test_an_outage_fails_the_check_and_is_not_waited_out(project, check, monkeypatch):
+    monkeypatch.setattr("ramet.training.dry_run._SECONDS", 0.0)
+    project.use("def custom(answer, row):\n  raise ConnectionRefusedError")
+    result = check("rollout_failure.backoff_base_s=0")
+    assert result.exit_code == 1 and "prompts of main could be trained on" in result.stderr
+    assert "Paused by an outage" not in result.stdout
