@@ -1,10 +1,14 @@
-"""The two scales that a judge can answer on, and reading its final word from its text."""
+"""The two scales that a judge can answer on, and how its text is read.
+
+`read` gives None if the text is malformed. Only the last verdict counts, and never a draft before it.
+"""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 from ramet.judges.settings import GenrmSettings
 
@@ -22,19 +26,13 @@ class Verdict:
     said: Mapping[str, float]
 
 
-class Scale(Protocol):
-    def read(self, text: str) -> Verdict | None:
-        """None if the text is malformed. A draft before the last verdict never counts."""
-
-    def of_preference(self, preference: float) -> Verdict: ...
-
-
 class SevenPoints:
     """1 says that the first response is far better, 4 that they are equal, and 7 that the second is far better."""
 
     def read(self, text: str) -> Verdict | None:
         found = _ANSWER.findall(text)
-        if not found or not re.fullmatch(r"[1-7]", point := found[-1].strip()):
+        point = found[-1].strip() if found else ""
+        if not re.fullmatch(r"[1-7]", point):
             return None
         lead = 4 - int(point)
         return Verdict((lead, -lead), _sign(lead), {"score": int(point)})
@@ -53,7 +51,8 @@ class ScoresAndRanking:
         score, ranking = self.settings.default_score, self.settings.default_ranking
         defaults = {"score_1": score, "score_2": score, "ranking": ranking}
         objects = (each["overall"] if isinstance(each.get("overall"), dict) else each for each in _objects(text))
-        if not (found := [each for each in objects if each.keys() & defaults.keys()]):
+        found = [each for each in objects if each.keys() & defaults.keys()]
+        if not found:
             return None
         values = [found[-1].get(key, default) for key, default in defaults.items()]
         try:
@@ -70,6 +69,9 @@ class ScoresAndRanking:
         rewards = tie_broken(first, second, ranking, self.settings.tiebreak_weight)
         said = {"score_1": first, "score_2": second, "ranking": ranking}
         return Verdict(rewards, _sign(rewards[0] - rewards[1]) if preference is None else preference, said)
+
+
+Scale: TypeAlias = SevenPoints | ScoresAndRanking
 
 
 def tie_broken(first: float, second: float, ranking: float, weight: float) -> tuple[float, float]:
@@ -99,7 +101,5 @@ def _objects(text: str) -> Iterator[dict[str, Any]]:
                 spans.pop()
             spans.append((start, position))
     for start, end in spans:
-        try:
+        with suppress(ValueError, RecursionError):
             yield json.loads(text[start:end])
-        except (ValueError, RecursionError):
-            continue
