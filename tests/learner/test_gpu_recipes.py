@@ -13,7 +13,7 @@ from ramet.learner.sharded.mesh import check_fit
 from ramet.model.loading import load_skeleton
 from support.models import tiny_tokenizer
 
-MANUAL = Path(__file__).parents[2] / "docs" / "sharding.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "distributed-learner.md"
 NAMES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "tie_word_embeddings")
 SHAPES = {
     "qwen3-0.6b": ("qwen3", (1024, 28, 16, 8, True), {"intermediate_size": 3072}),

@@ -10,6 +10,7 @@ from typing import Any
 from ramet.envs.builtin.settings import BUILT_IN
 from ramet.errors import ConfigError
 from ramet.evaluation.rescoring import Rescorer
+from ramet.integrations.gym.rollouts import gym_replies, verdict
 from ramet.integrations.gym.settings import RUN_KEYS
 from ramet.records import FORMAT_VERSION
 from ramet.redaction import MASK
@@ -63,7 +64,7 @@ async def _changed_graders(session: Session, rollouts: Path) -> list[str]:
     async with AsyncExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (scratch / "before").write_bytes(b"\n".join(map(dumps, lines)))
-        rescorer = Rescorer(build_manager(session, None, stack), session.names, session.tables)
+        rescorer = Rescorer(build_manager(session, None, stack), session.names, session.tables, gym_replies, verdict)
         await rescorer.run(scratch / "before", scratch / "now")
         pairs = zip(lines, (line for _, _, line in read_lines(scratch / "now")), strict=True)
         names = {old["env"] for old, new in pairs if new["raw_reward"] not in (None, old["raw_reward"])}

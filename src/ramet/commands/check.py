@@ -64,14 +64,14 @@ def _show_memory_plan(session: Session, gpu_gib: float) -> None:
 
 async def _try(session: Session, display: Display, tasks: Mapping[str, Sequence[Task]], steps: int) -> None:
     """In a temporary folder, which stays only if its logs explain a fault."""
-    from ramet.commands.dry_run import DryRun
+    from ramet.commands.dry_run import dry_run
 
     path, keep = Path(tempfile.mkdtemp(prefix="ramet-check-")), False
     try:
         async with AsyncExitStack() as stack:
-            trial = DryRun(Run(*open_folder(path, session, stack), display, stack, time.monotonic()), tasks, steps)
-            await trial.run()
-        keep = trial.had_faults
+            keep = await dry_run(
+                Run(*open_folder(path, session, stack), display, stack, time.monotonic()), tasks, steps
+            )
     except RunError:
         keep = True
         raise

@@ -3,15 +3,14 @@
 import logging
 from collections.abc import Mapping, Sequence
 
-from ramet.commands.train import open_parts
 from ramet.config.saved import as_saved
 from ramet.engines.local.copy import SeparateEngine
 from ramet.engines.local.engine import LocalEngine
 from ramet.learner.tree import size_of
 from ramet.records import Task
 from ramet.report.preview import preview
-from ramet.session.learning import check_launch
 from ramet.session.run import Run
+from ramet.session.training import check_launch, open_training
 from ramet.training.dry_run import DryRun
 
 logger = logging.getLogger(__name__)
@@ -19,22 +18,23 @@ logger = logging.getLogger(__name__)
 
 async def dry_run(run: Run, tasks: Mapping[str, Sequence[Task]], steps: int) -> bool:
     """Whether any rollout had an error. Raises `RunError`, after the report, if the real run would fail."""
-    config = run.inputs.config
+    config = run.session.config
     check_launch(run)
-    model, manager, watchdog = await open_parts(run, None, steps)
+    parts = await open_training(run, None, steps)
+    policy, watchdog = parts.policy, parts.watchdog
     trial = DryRun(
         tasks=tasks,
         settings=config.grpo,
         loss=config.loss,
         sampling=config.policy.generation.training,
-        manager=manager,
-        engine=model.engine,
-        learner=model.learning.learner,
+        manager=parts.manager,
+        engine=policy.engine,
+        learner=policy.learning.learner,
         observer=watchdog,
     )
     async with watchdog.watching():
         await trial.run()
-    engine = model.engine.receiver if isinstance(model.engine, SeparateEngine) else model.engine
+    engine = policy.engine.receiver if isinstance(policy.engine, SeparateEngine) else policy.engine
     cache = (engine.limits.cache_tokens, engine.bytes_per_token) if isinstance(engine, LocalEngine) else (0, 0)
     logger.info("%s", "\n".join(preview(trial, as_saved(config), steps, size_of, *cache)))
     trial.check()

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from ramet.errors import ConfigError
 from ramet.runs.checkpoints import Checkpoint, Checkpoints
 from ramet.runs.folder import RunFolder
+from ramet.runs.settings import CheckpointSettings
 from ramet.runtime.files import naming_a_full_disk
 from ramet.session.run import switch_off_telemetry
-from ramet.training.settings import CheckpointSettings
 
 _PRECISIONS = ("float32", "bfloat16", "float16")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from ramet.config.saved import as_saved
 from ramet.errors import ConfigError
 from ramet.evaluation.rescoring import Rescorer
+from ramet.integrations.gym.rollouts import gym_replies, verdict
 from ramet.model.fingerprints import MODEL, model_fingerprint
 from ramet.report.commentary import Commentary
 from ramet.report.text import shaping_summary
@@ -26,7 +27,8 @@ async def rescore(session: Session, source: Path, output: Path, stack: AsyncExit
     check_output(output, "the output", files, unless=None if force else "--force")
     session = _with_the_sampling_weights(session, source)
     await start_servers(session, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack, ordered=False)
-    result = await Rescorer(await open_grader(session, stack), session.names, session.tables).run(source, output)
+    rescorer = Rescorer(await open_grader(session, stack), session.names, session.tables, gym_replies, verdict)
+    result = await rescorer.run(source, output)
     logger.info("Wrote %d rollouts to %s; the reward of %d has changed.", result.lines, output, result.changed)
     logger.info("%s", shaping_summary(result.metrics))
     Commentary(as_saved(session.config), [{"split": "validation", "step": 0, **result.metrics}]).conclude()

@@ -17,9 +17,10 @@ from ramet.records import FORMAT_VERSION
 from ramet.report.settings import LoggerSettings
 from ramet.rewards.shaping.settings import ShapingSettings
 from ramet.rollout.settings import FailureSettings, RolloutSettings
+from ramet.runs.settings import CheckpointSettings
 from ramet.runtime.ray.settings import ClusterSettings
 from ramet.settings import AnyPath, Conflicts, Settings, within
-from ramet.training.settings import CheckpointSettings, GrpoSettings, WatchdogSettings
+from ramet.training.settings import GrpoSettings, WatchdogSettings
 
 Mode = Literal["train", "eval", "rescore", "serve"]
 

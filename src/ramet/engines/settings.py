@@ -96,7 +96,7 @@ class GenerationSettings(Settings):
     max_connections: PositiveInt = 256
     """The most calls to the endpoint, or to a vLLM server, at once. A low limit on open files lowers it."""
     request_timeout_s: PositiveFloat = 600.0
-    """How long a call to the endpoint may take, or one to a vLLM server may [make no progress](vllm.md#deadlines)."""
+    """How long a call to the endpoint may take, or one to a vLLM server may [make no progress](vllm.md#timeouts)."""
     extra_body: Keywords = Field(default_factory=dict)
     """Laid over each request to the endpoint, where null removes a key. `return_token_ids: true` asks vLLM for ids."""
     max_new_tokens: PositiveInt | None = None

@@ -34,7 +34,7 @@ class SchedulerSettings(Settings):
 class ShardingSettings(Settings):
     enabled: bool = False
     """Train in `data_parallel_size` times `tensor_parallel_size` processes, each with a GPU and a shard of the model.
-    See [the sharded learner](sharding.md)."""
+    See [the sharded learner](distributed-learner.md)."""
     data_parallel_size: PositiveInt = 1
     """How many trees are trained at once. FSDP2 spreads weights, gradients and optimiser state over them."""
     tensor_parallel_size: PositiveInt = 1

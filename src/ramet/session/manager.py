@@ -3,9 +3,7 @@
 import logging
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from ramet.config.schema import Config
 from ramet.engines.base import ChatModel

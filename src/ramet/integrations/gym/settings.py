@@ -42,7 +42,7 @@ class GymSettings(RouteSettings):
     model_config = ConfigDict(extra="allow")
 
     config_paths: list[Annotated[str, BeforeValidator(near_config)]] | None = None
-    """Gym's YAML files: beside this config, or under a search root. [Shards](shards.md) name their own."""
+    """Gym's YAML files: beside this config, or under a search root. [Shards](environment-shards.md) name their own."""
     search_dirs: list[AnyPath] = Field(default_factory=list)
     """Roots for Gym's relative paths. They come before `NEMO_GYM_EXTRA_ROOTS`, the working directory and Gym itself."""
     venv: AnyPath | None = None
