@@ -9,7 +9,7 @@ import pytest
 
 import ramet
 from ramet.chat.messages import tools_of
-from ramet.envs.functions import GroupRewardFunction, RewardFunction
+from ramet.envs.functions import RewardFunction
 from support.engines import ScriptedEngine
 from support.models import TEMPLATE, TOOL_TEMPLATE
 from support.rollouts import manager_for, play, run, task, tool_call
@@ -157,8 +157,10 @@ def test_the_environment_can_reply_as_the_user():
     assert "".join(message["role"][0] for message in completion.messages) == "uauata"
 
 
-@pytest.mark.parametrize("kind", [RewardFunction, GroupRewardFunction])
-def test_a_reward_function_can_have_tools(kind):
-    environment = kind(lambda given, row: float(given) if kind is RewardFunction else map(float, given), [divide])
+@pytest.mark.parametrize("together", [False, True])
+def test_a_reward_function_can_have_tools(together):
+    environment = RewardFunction(
+        lambda given, row: map(float, given) if together else float(given), [divide], together=together
+    )
     completion = play(environment, tool_call("divide", a=7, b=2, rounding="down"), "3")
     assert (results(completion), completion.reward) == (["3.0"], 3)

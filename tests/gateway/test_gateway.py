@@ -5,7 +5,8 @@ from contextlib import AsyncExitStack, suppress
 
 import pytest
 
-from ramet.gateway.agents import AgentRunner, function_agent
+from ramet.envs.user_code import function_agent
+from ramet.gateway.agents import AgentRunner
 from ramet.gateway.server import Gateway
 from ramet.gateway.services import Services
 from ramet.records import Sampling

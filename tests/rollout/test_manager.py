@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from ramet import Environment, RunError
-from ramet.envs.functions import GroupRewardFunction, RewardFunction
+from ramet.envs.functions import RewardFunction
 from ramet.records import Prompt
 from ramet.rollout.metrics import summarize
 from support.engines import ScriptedEngine, engine_for
@@ -114,7 +114,9 @@ def test_a_group_reward_sees_the_answers_to_one_prompt_and_no_others():
         return range(len(answers))
 
     engine = ScriptedEngine(lambda prompt, call: str(call))
-    records = stream(manager_for(GroupRewardFunction(rank), engine), [task("same", "a"), task("same", "b")], count=2)
+    records = stream(
+        manager_for(RewardFunction(rank, together=True), engine), [task("same", "a"), task("same", "b")], count=2
+    )
     assert sorted(seen) == [("same", ["0", "1"]), ("same", ["2", "3"])]
     assert [record.rewards for record in records] == [[0, 1], [0, 1]]
 
@@ -145,7 +147,7 @@ def test_an_episode_that_outgrows_the_context_keeps_its_turns_and_is_scored():
     assert [(len(each.turns), each.truncated, each.reward) for each in record.completions] == [(1, True, 7)] * 4
 
 
-@pytest.mark.parametrize("environment", [BY_LENGTH, GroupRewardFunction(lambda answers, row: [1] * 4)])
+@pytest.mark.parametrize("environment", [BY_LENGTH, RewardFunction(lambda answers, row: [1] * 4, together=True)])
 def test_a_prompt_beyond_the_context_is_skipped_and_never_cut(environment):
     """Failure mode 7."""
     engine = ScriptedEngine()

@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 
 import ramet
-from ramet.envs.functions import GroupRewardFunction, RewardFunction
+from ramet.envs.functions import RewardFunction
 from ramet.errors import BadInput, is_outage
 from ramet.records import Completion, Sampling, Score
 from ramet.rollout.retries import Retries
@@ -90,14 +90,14 @@ def test_a_group_reward_sees_the_whole_group_and_no_finished_episode_calls_a_too
         return range(len(answers))
 
     engine = ScriptedEngine(lambda prompt, _: "Done" if "paid" in prompt else tool_call("pay"))
-    record = run(manager_for(GroupRewardFunction(rank, [pay]), engine, context=4000))
+    record = run(manager_for(RewardFunction(rank, [pay], together=True), engine, context=4000))
     assert (record.rewards, record.figures) == ([0, 1, 2, 3], {"num_infrastructure_retries": 2})
     assert seen == [3, 4, 4] and len(effects) == len(set(effects)) == 5
 
 
 def test_a_reward_that_is_declined_is_not_asked_for_again():
     calls = []
-    run(manager_for(GroupRewardFunction(lambda answers, row: calls.append(1))))
+    run(manager_for(RewardFunction(lambda answers, row: calls.append(1), together=True)))
     assert calls == [1]
 
 

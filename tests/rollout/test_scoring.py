@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ramet import Environment, Score
-from ramet.envs.functions import GroupRewardFunction, RewardFunction
+from ramet.envs.functions import RewardFunction
 from ramet.rollout.metrics import summarize
 from support.engines import ScriptedEngine
 from support.rollouts import manager_for, run
@@ -70,7 +70,7 @@ def test_a_fault_leaves_one_rollout_unscored(fault, reason, asynchronous):
     ],
 )
 def test_a_faulty_group_reward_scores_nobody(function, reason):
-    record = run(manager_for(GroupRewardFunction(function)))
+    record = run(manager_for(RewardFunction(function, together=True)))
     assert record.rewards == [] and all(reason in completion.error for completion in record.completions)
 
 

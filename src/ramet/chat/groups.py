@@ -7,9 +7,11 @@ from collections.abc import Hashable
 from ramet.errors import BadInput
 from ramet.records import Row
 
-TASK_INDEX, ROLLOUT_INDEX = "_ng_task_index", "_ng_rollout_index"
-GROUP_ID, GROUP_ATTEMPT = "_ng_group_id", "_ng_group_attempt"
-GROUP_SIZE, OPPONENT = "_ramet_group_size", "_ramet_opponent"
+# Only the keys that rescoring reads from a saved rollout. The rest of Gym's are in `integrations/gym`.
+TASK_INDEX = "_ng_task_index"
+GROUP_ID = "_ng_group_id"
+GROUP_ATTEMPT = "_ng_group_attempt"
+OPPONENT = "_ramet_opponent"
 
 
 def prompt_key(row: Row) -> str:
@@ -20,9 +22,8 @@ def prompt_key(row: Row) -> str:
     conversation = request.get("input") if isinstance(request, dict) else row.get("prompt") or row.get("messages")
     if conversation is None:
         raise BadInput("it has neither a prompt_id nor a prompt, so its group cannot be told")
-    return hashlib.sha256(
-        json.dumps({"input": conversation, "principle": principle}, sort_keys=True).encode()
-    ).hexdigest()
+    text = json.dumps({"input": conversation, "principle": principle}, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def group_key(row: Row) -> Hashable:

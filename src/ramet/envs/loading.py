@@ -8,7 +8,8 @@ from typing import Any
 
 from ramet.envs.base import Environment
 from ramet.envs.builtin.settings import BUILT_IN
-from ramet.envs.functions import GroupRewardFunction, RewardFunction, Unscored
+from ramet.envs.class_runner import ClassRunner
+from ramet.envs.functions import RewardFunction
 from ramet.envs.host.wire import Limit
 from ramet.envs.references import Finder, blaming
 from ramet.envs.runner import Runner
@@ -29,32 +30,34 @@ class EnvironmentLoader:
         (kind,) = settings.changed("reward", "group_reward", "type", "url") or ["agent"]
         key = f"env.{name}.{kind}"
         with blaming(key, str(getattr(settings, kind))):
-            environment = self._build(name, key, settings)
-            self._stack.push_async_callback(environment.close)
-            _ = environment.toolbox  # Built now, so that a wrong tool is reported with the config's other problems.
-        return environment
+            runner = self._build(name, key, settings)
+        self._stack.push_async_callback(runner.close)
+        return runner
 
     def load_strategy(self, key: str, reference: str, arguments: dict[str, Any], timeout_s: float) -> Any:
-        """A group judge of the user's own."""
+        """Load the user's own group judge."""
         with blaming(key, reference):
             strategy = self._code.strategy(key, Limit(reference, timeout_s), arguments)
         if inspect.iscoroutinefunction(getattr(strategy, "close", None)):
             self._stack.push_async_callback(strategy.close)
         return strategy
 
-    def _build(self, name: str, key: str, settings: EnvironmentSettings) -> Environment:
+    def _build(self, name: str, key: str, settings: EnvironmentSettings) -> Runner:
         if settings.type in BUILT_IN:
             reference, options = BUILT_IN[settings.type]
-            built_in: Callable[..., Environment] = Finder().find(f"ramet.envs.builtin.{reference}")
-            return built_in(options.model_validate(settings.args)) if options.model_fields else built_in()
+            built_in = Finder().find(f"ramet.envs.builtin.{reference}")
+            if issubclass(built_in, Environment):
+                return ClassRunner(built_in())
+            grader: Runner = built_in(options.model_validate(settings.args))
+            return grader
         if settings.type:
             return self._code.environment(key, Limit(settings.type, settings.timeout_s), settings.args)
-        reward = self.load_reward(key, settings)
-        environment = _scored_by(reward, settings)
+        runner = RewardFunction(self.load_reward(key, settings), together=bool(settings.group_reward))
+        runner.has_grader_timeout = settings.grader_timeout_s is not None
         if settings.tools:
             limit = Limit(" or ".join(settings.tools), settings.timeout_s)
-            environment.toolbox = self._code.toolbox(f"env.{name}.tools", limit, settings.tools)
-        return environment
+            runner.toolbox = self._code.toolbox(f"env.{name}.tools", limit, settings.tools)
+        return runner
 
     def load_reward(self, key: str, settings: EnvironmentSettings) -> Callable[..., Any] | None:
         reference = settings.reward or settings.group_reward
@@ -72,16 +75,8 @@ class EnvironmentLoader:
 
 
 async def _score_in(workers: WorkerPool, arguments: dict[str, Any], answer: Any, row: Any) -> Any:
-    """A worker runs one call at a time, so that call is to blame for its end."""
+    """A worker runs one call at a time, so that call is to blame if the worker dies or times out."""
     try:
         return await workers(answer, row, **arguments)
     except (TimedOut, Died) as error:
         raise Runaway(str(error)) from error
-
-
-def _scored_by(reward: Callable[..., Any] | None, settings: EnvironmentSettings) -> Environment:
-    if reward is None:
-        return Unscored()
-    if settings.group_reward:
-        return GroupRewardFunction(reward)
-    return RewardFunction(reward, killable=settings.grader_timeout_s is not None)

@@ -4,7 +4,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import partial
@@ -13,6 +13,10 @@ from types import ModuleType
 from typing import Any
 
 from ramet.errors import ConfigError, describe
+
+
+class LoadError(ConfigError):
+    """Its message already names the setting and the code that failed to load."""
 
 
 class Finder:
@@ -31,8 +35,14 @@ class Finder:
             raise ConfigError("does not exist" + "".join(f"; the nearest name is {key}" for key in nearest))
         return getattr(module, name)
 
+    def find_all(self, key: str, references: Iterable[str]) -> Iterator[Any]:
+        for reference in references:
+            with blaming(key, reference):
+                found = self.find(reference)
+            yield found
+
     def function(self, reference: str, expected: str, arguments: dict[str, Any]) -> Callable[..., Any]:
-        """With its `args` bound. `expected` names the two parameters that it must take before them."""
+        """The function with its `args` bound. `expected` names the two parameters that it must take before them."""
         target = self.find(reference)
         try:
             inspect.signature(target).bind(None, None, **arguments)
@@ -53,15 +63,15 @@ class Finder:
 def blaming(key: str, reference: str) -> Iterator[None]:
     try:
         yield
+    except LoadError:
+        raise
     except ConfigError as error:
-        if str(error).startswith(("env.", "judges.")):
-            raise
-        raise ConfigError(f"{key}: {reference} {error}") from error
+        raise LoadError(f"{key}: {reference} {error}") from error
     except (Exception, SystemExit) as error:
         source = reference.rpartition(":")[0]
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == source]
         place = f" on line {lines[-1]}" if lines else ""
-        raise ConfigError(f"{key}: loading {reference} failed{place}: {describe(error)}") from error
+        raise LoadError(f"{key}: loading {reference} failed{place}: {describe(error)}") from error
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -1,7 +1,193 @@
-"""Plays and scores the episodes of an environment."""
+"""Plays and scores the episodes of one environment. Every kind of environment is a `Runner` to the rest of Ramet."""
 
-from typing import TypeAlias
+import asyncio
+import json
+from collections.abc import Awaitable, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from ramet.envs.base import Environment
+from ramet.chat.calls import INVALID_CALL
+from ramet.engines.base import ChatClient
+from ramet.envs.base import Episode, Reward
+from ramet.envs.calling import call
+from ramet.envs.tool_faults import SuspectCalls
+from ramet.envs.tools import Toolbox, ToolError
+from ramet.errors import EpisodeOver, complaint
+from ramet.records import EndReason, Prompt, Reply, Row, Sampling
 
-Runner: TypeAlias = Environment
+Results: TypeAlias = Sequence[Reward | BaseException]
+
+
+class GroupAttempt(NamedTuple):
+    """Identifies an episode's group to a server. The id is random, so no other run or validation repeats it."""
+
+    group_id: str
+    number: int
+    group_size: int
+
+
+class ManagedEpisode(Episode, Protocol):
+    """An episode with the members that only runners use."""
+
+    replies: list[Reply]
+    sampling: Sampling
+    end_reason: EndReason
+    tool_errors: int
+    suspect_calls: SuspectCalls
+    gave_up: bool
+    """Whether its agent raised after meeting a limit."""
+    reward_failed: bool
+    """Whether its agent, which gives the reward itself, raised after a reply."""
+    started: bool
+    played: bool
+    closed: bool
+
+    @property
+    def prompt(self) -> Prompt:
+        """What `generate` would ask."""
+
+    @property
+    def attempt(self) -> GroupAttempt: ...
+
+    @property
+    def seed(self) -> int:
+        """The same in every attempt."""
+
+    def close(self) -> None:
+        """Say that there will be no more model calls, so that no batch waits for one."""
+
+    def deadline(self, *, shared: bool = False) -> AbstractAsyncContextManager[None]:
+        """Fail the block `timeout_s` after the last model call: this episode's, or if `shared`, any in its group."""
+
+    async def call(self, prompt: Prompt) -> Reply:
+        """Make a model call for an agent that keeps the conversation itself."""
+
+    def tokenize(self, prompt: Prompt) -> tuple[int, ...]: ...
+
+    def unrecorded_client(self) -> ChatClient:
+        """A client of the same model, whose calls are not part of this episode."""
+
+    def adopt(self, replies: Sequence[Reply]) -> None:
+        """Record replies that were sampled elsewhere as this episode's."""
+
+    def unawaited(self) -> AbstractContextManager[None]:
+        """During the block, no batch waits for this episode."""
+
+    def away(self) -> AbstractContextManager[None]:
+        """During the block, the episode is `unawaited` and its timeout is paused."""
+
+    def queued(self, slots: asyncio.Semaphore) -> AbstractAsyncContextManager[None]:
+        """Hold one of the slots, and be `away` until one is free."""
+
+
+class Runner:
+    """A method that `ramet.Environment` also has does what is documented there."""
+
+    toolbox = Toolbox(())
+    scores_together = False
+    """Whether one episode's reward may depend on the others, so that a retry includes the whole group."""
+    scores_again = True
+    """Whether an episode whose scoring failed can be scored again without being played again."""
+    gives_reward = True
+    """If not, the environment's judges do."""
+    needs_release = False
+    waits_for_siblings = False
+    """Whether playing an episode may include waiting for the rest of its group."""
+    has_grader_timeout = False
+    """If so, `timeout_s` is paused during scoring, so that waiting for a free grader does not count."""
+
+    @property
+    def runs_tools(self) -> bool:
+        """If not, a reply with tool calls is a final answer."""
+        return bool(self.toolbox.schemas)
+
+    def check_row(self, row: Row) -> None: ...
+
+    def check_gold(self, row: Row) -> None:
+        """Raise if the row's own gold answer would earn no reward. Only the rows of a data source come here."""
+
+    def problems_of(self, rows: Sequence[Row]) -> list[str | None]:
+        """What is wrong with each row. They come in batches, as the code that checks them may be in another process."""
+        problems: list[str | None] = []
+        for row in rows:
+            try:
+                self.check_row(row)
+                self.check_gold(row)
+                problems.append(None)
+            except Exception as error:
+                problems.append(complaint(error))
+        return problems
+
+    async def run_rollouts(self, episodes: Sequence[ManagedEpisode]) -> Results:
+        return await asyncio.gather(*map(self.run_episode, episodes), return_exceptions=True)
+
+    async def run_episode(self, episode: ManagedEpisode) -> Any:
+        await self.play(episode)
+        return await self.score_within_timeout(episode)
+
+    async def play(self, episode: ManagedEpisode) -> None:
+        if episode.closed:
+            return
+        try:
+            async with episode.deadline(shared=self.waits_for_siblings):
+                await self.begin(episode)
+                await self.rollout(episode)
+        except EpisodeOver:
+            if not episode.replies:
+                raise
+        finally:
+            episode.close()
+        episode.played = True
+
+    async def begin(self, episode: ManagedEpisode) -> None:
+        """From here on, the episode has to be released."""
+        episode.started = True
+        episode.tools = episode.tools or list(self.toolbox.schemas)
+        await self.start(episode)
+
+    async def start(self, episode: ManagedEpisode) -> None: ...
+
+    async def rollout(self, episode: ManagedEpisode) -> None:
+        while True:
+            await episode.generate()
+            if episode.truncated:
+                return
+            if self.runs_tools and episode.messages[-1].get("tool_calls"):
+                await self.run_tools(episode)
+                continue
+            text = await self.respond(episode)
+            if text is None:
+                return
+            episode.messages.append({"role": "user", "content": text})
+
+    async def respond(self, episode: ManagedEpisode) -> str | None:
+        return None
+
+    async def run_tools(self, episode: ManagedEpisode) -> None:
+        for tool_call in episode.messages[-1].get("tool_calls", ()):
+            name = tool_call["function"]["name"]
+            arguments = json.loads(tool_call["function"]["arguments"])
+            try:
+                if name == INVALID_CALL:
+                    raise ToolError(arguments.get("error"))
+                result = await self.call_tool(episode, name, arguments)
+            except ToolError as error:
+                episode.tool_errors += name != INVALID_CALL
+                result = error.for_model()
+            episode.messages.append({"role": "tool", "tool_call_id": tool_call["id"], "content": result})
+
+    async def call_tool(self, episode: ManagedEpisode, name: str, arguments: dict[str, Any]) -> str:
+        return await self.toolbox.run(name, arguments, episode, episode.suspect_calls)
+
+    async def score_within_timeout(self, episode: ManagedEpisode) -> Any:
+        with episode.away() if self.has_grader_timeout else nullcontext():
+            async with episode.deadline():
+                return await call(self.score, episode)
+
+    def score(self, episode: ManagedEpisode) -> Reward | Awaitable[Reward]:
+        raise NotImplementedError
+
+    async def release(self, episode: ManagedEpisode) -> None:
+        """Called only if `needs_release` is set."""
+
+    async def close(self) -> None: ...

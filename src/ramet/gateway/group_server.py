@@ -13,8 +13,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ramet.envs.base import ManagedEpisode
 from ramet.envs.route_settings import RouteSettings
+from ramet.envs.runner import ManagedEpisode
 from ramet.errors import TRACEBACK, NotScored, error_of
 from ramet.gateway.server import Aside, UnrecordedCaller
 from ramet.gateway.services import DEFAULT_CONCURRENCY, Services
@@ -79,7 +79,7 @@ class GroupServer:
 
 def _aside(episode: ManagedEpisode) -> Aside:
     seeds = (seed_of(episode.seed, "aside", call) for call in count())
-    return lambda body: UnrecordedCaller.of({"seed": next(seeds)} | body, episode.aside(), episode.sampling)
+    return lambda body: UnrecordedCaller.of({"seed": next(seeds)} | body, episode.unrecorded_client(), episode.sampling)
 
 
 def _taken_over(episode: ManagedEpisode, result: dict[str, Any]) -> Score | NotScored:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from ramet.envs.base import Environment, Episode, Reward, managed
+from ramet.envs.runner import ManagedEpisode, Results, Runner
 from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import ConfigError
 from ramet.gateway.group_server import GroupServer
@@ -20,7 +20,7 @@ from ramet.runtime.venvs import Requirements, needs_of
 _MODEL_PACKAGES = ("torch", "transformers", "safetensors")
 
 
-class RemoteRunner(Environment):
+class RemoteRunner(Runner):
     def __init__(self, name: str, settings: EnvironmentSettings) -> None:
         self._name = name
         self._settings = settings
@@ -43,8 +43,8 @@ class RemoteRunner(Environment):
     async def connect(self, services: Services) -> None:
         self._server.connect(services)
 
-    async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
-        results, self.scores_together = await self._server.run(list(map(managed, episodes)))
+    async def run_rollouts(self, episodes: Sequence[ManagedEpisode]) -> Results:
+        results, self.scores_together = await self._server.run(episodes)
         return results
 
     async def close(self) -> None:

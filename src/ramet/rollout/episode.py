@@ -11,12 +11,11 @@ from functools import cache, cached_property
 from typing import Any, Literal, TypeAlias
 
 from ramet.chat.calls import INVALID_CALL
-from ramet.chat.groups import GROUP_ATTEMPT, GROUP_ID, GROUP_SIZE, ROLLOUT_INDEX
 from ramet.chat.last_reply import as_first_call
 from ramet.chat.messages import without_token_fields
 from ramet.engines.base import ChatClient, ChatModel
-from ramet.envs.base import Environment
 from ramet.envs.calling import finding_runaways
+from ramet.envs.runner import GroupAttempt, Runner
 from ramet.envs.tool_faults import SuspectCalls
 from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, Runaway, RunError
 from ramet.judges.attached import Judge
@@ -36,7 +35,7 @@ ScoringListener: TypeAlias = Callable[[Task, str, Runaway | None], None]
 class Route:
     """An environment, with the model, the judges and the limits that hold wherever its rows are run."""
 
-    environment: Environment
+    environment: Runner
     model: ChatModel
     max_turns: int
     timeout_s: float | None
@@ -51,7 +50,7 @@ class Route:
     @property
     def needs_reward(self) -> bool:
         """Whether a rollout is lost if the environment gives it none."""
-        return self.environment._gives_reward and not any(judge.settings.alone for judge in self.judges)
+        return self.environment.gives_reward and not any(judge.settings.alone for judge in self.judges)
 
 
 class EpisodeGroup:
@@ -107,6 +106,7 @@ class RecordedEpisode:
     """A `ManagedEpisode`. `obstacle` says why a model call could not be made, and `fault` why one failed."""
 
     def __init__(self, group: EpisodeGroup, index: int, chat_client: ChatClient) -> None:
+        self.runner = group.route.environment
         self.index = index
         self.row, self.messages = pickle.loads(group.pickled)
         self.tools = list(group.task.prompt.tools)
@@ -146,17 +146,12 @@ class RecordedEpisode:
         return replace(row, messages=tuple(self.messages), tools=tuple(self.tools), prefill=prefill)
 
     @property
-    def replayed(self) -> bool:
-        return isinstance(self._chat_client, Replay)
-
-    @property
     def can_be_scored_again(self) -> bool:
-        return self.played and self.fault is None and self._group.route.environment.scores_again
+        return self.played and self.fault is None and self.runner.scores_again
 
     @property
-    def place(self) -> dict[str, Any]:
-        group = self._group
-        return {GROUP_ID: group.nonce, GROUP_ATTEMPT: group.attempt, ROLLOUT_INDEX: self.index, GROUP_SIZE: group.size}
+    def attempt(self) -> GroupAttempt:
+        return GroupAttempt(self._group.nonce, self._group.attempt, self._group.size)
 
     @property
     def seed(self) -> int:
@@ -173,13 +168,13 @@ class RecordedEpisode:
         return "being scored" if self._scoring else None
 
     @asynccontextmanager
-    async def deadline(self) -> AsyncIterator[None]:
+    async def deadline(self, *, shared: bool = False) -> AsyncIterator[None]:
         group = self._group
         complaint = f"the environment {group.task.env!r} gave no result within its timeout_s"
         # A verifier may wait for siblings that are still being sampled.
-        joint = self.closed or group.route.environment.waits_for_siblings
+        clock = group.clock if self.closed or shared else self._clock
         with self._being_scored() if self.closed else nullcontext():
-            async with (group.clock if joint else self._clock).limit(group.route.timeout_s, complaint):
+            async with clock.limit(group.route.timeout_s, complaint):
                 yield
 
     async def generate(self) -> str:
@@ -201,7 +196,7 @@ class RecordedEpisode:
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
         return self._chat_client.tokenize(prompt)
 
-    def aside(self) -> ChatClient:
+    def unrecorded_client(self) -> ChatClient:
         return self._group.route.model.open(ordered=False)
 
     def adopt(self, replies: Sequence[Reply]) -> None:
@@ -264,7 +259,7 @@ class RecordedEpisode:
             if self.closed:
                 raise BadInput("this episode is closed")
             # A refused call counts too, or an agent that never gives up would keep the deadline standing still.
-            if self._calls >= group.route.max_turns and not self.replayed:
+            if self._calls >= group.route.max_turns and not isinstance(self._chat_client, Replay):
                 self.end_reason = "max_turns"
                 raise EpisodeOver(f"the episode has had its {group.route.max_turns} model calls (max_rollout_turns)")
             self._calls += 1

@@ -16,7 +16,6 @@ from dataclasses import replace
 from typing import Any
 
 from ramet.engines.base import ChatClient
-from ramet.envs.base import Environment
 from ramet.envs.scores import checked, one_each
 from ramet.errors import (
     TRACEBACK,
@@ -135,12 +134,11 @@ class RolloutManager:
         return replace(record, completions=self._shaper.shape(record.task, record.completions))
 
     async def release(self, group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> None:
-        environment = group.route.environment
         started = [episode for episode in episodes if episode.started]
         for episode in episodes:
             episode.close()
             episode.started = False
-        if started and type(environment).release is not Environment.release:
+        if started and group.route.environment.needs_release:
             with group.hiding_secrets():
                 await uninterrupted(self._free(group, started))
         for episode in episodes:

@@ -4,14 +4,15 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
-from ramet.envs.base import Environment, Episode
+from ramet.envs.base import Episode
 from ramet.envs.builtin.settings import GraderSettings
+from ramet.envs.runner import Runner
 from ramet.errors import ConfigError
 from ramet.records import Score
 from ramet.runtime.processes.pool import TimedOut, WorkerPool
 
 
-class KillableGrader(Environment):
+class KillableGrader(Runner):
     """Grades in worker processes. A grader that runs away was given an absurd answer, which therefore gets 0."""
 
     grader: ClassVar[str]
@@ -19,7 +20,7 @@ class KillableGrader(Environment):
     packages: ClassVar[tuple[str, ...]] = ()
     """What it imports from the `graders` extra."""
 
-    _bounds_its_scoring = True
+    has_grader_timeout = True
 
     def __init__(self, settings: GraderSettings) -> None:
         require_packages(*self.packages)

@@ -39,7 +39,7 @@ class Maths(KillableGrader):
                 f"compare with: {gold!r:.80}"
             )
 
-    def _check_gold(self, row: Row) -> None:
+    def check_gold(self, row: Row) -> None:
         """The gold's own text is always paid. This finds the golds that no sound reply would spell so."""
         gold, written = _gold(row), str(row["expected_answer"])
         # Trimming the gold takes off such a character at its start.

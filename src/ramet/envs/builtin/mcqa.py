@@ -30,7 +30,7 @@ class Mcqa(KillableGrader):
         if row.get("grading_mode") not in (None, "", *get_args(GradingMode)):
             raise BadInput(f"grading_mode should be one of {get_args(GradingMode)}, not {row['grading_mode']!r}")
 
-    def _check_gold(self, row: Row) -> None:
+    def check_gold(self, row: Row) -> None:
         options, expected = _options(row), required_text(row, "expected_answer").upper()
         if options and expected not in options:
             raise BadInput(f"expected_answer is {expected}, but the options are {', '.join(options)}")

@@ -9,12 +9,13 @@ import zlib
 from decimal import Decimal, InvalidOperation
 
 from ramet.chat.messages import mapping_of, unquoted
-from ramet.envs.base import Environment, Episode
+from ramet.envs.base import Episode
 from ramet.envs.builtin.code_blocks import program_in
 from ramet.envs.builtin.forms import Form
 from ramet.envs.builtin.golds import same_json
 from ramet.envs.builtin.sandbox import Sandbox
 from ramet.envs.builtin.settings import CodeSettings
+from ramet.envs.runner import Runner
 from ramet.errors import BadInput
 from ramet.records import Row, Score
 
@@ -24,8 +25,8 @@ _WRONG, _TOO_SLOW, _CRASHED = -2, -3, -4
 _NUMBER = re.compile(r"[-+]?(?!0\d)[0-9.]+(?:[eE][-+]?\d+)?")
 
 
-class Code(Environment):
-    _bounds_its_scoring = True
+class Code(Runner):
+    has_grader_timeout = True
 
     def __init__(self, settings: CodeSettings) -> None:
         self._sandbox = Sandbox(settings)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ramet.chat.messages import mapping_of
-from ramet.envs.base import Environment, Episode
+from ramet.envs.base import Episode
 from ramet.envs.builtin.base import require_packages
 from ramet.envs.builtin.forms import Form
 from ramet.envs.builtin.golds import TimeBudget, required_text
@@ -15,14 +15,15 @@ from ramet.envs.builtin.markup import last_box, unwrapped
 from ramet.envs.builtin.reasoning_process import ScorerProcess
 from ramet.envs.builtin.sandbox import require_bubblewrap
 from ramet.envs.builtin.settings import ReasoningGymSettings
+from ramet.envs.runner import Runner
 from ramet.errors import BadInput, ConfigError, NotScored, Outage
 from ramet.records import Row, Score
 
 _CHECK_SECONDS_FOR_A_TASK = 3.0
 
 
-class ReasoningGym(Environment):
-    _bounds_its_scoring = True
+class ReasoningGym(Runner):
+    has_grader_timeout = True
 
     def __init__(self, settings: ReasoningGymSettings) -> None:
         require_packages("reasoning_gym")
@@ -42,7 +43,7 @@ class ReasoningGym(Environment):
     def check_row(self, row: Row) -> None:
         _entry(row)
 
-    def _check_gold(self, row: Row) -> None:
+    def check_gold(self, row: Row) -> None:
         entry, process = _entry(row), self._idle[-1]
         budget = self._budgets[entry["metadata"]["source_dataset"]]
         if budget.admits_row():

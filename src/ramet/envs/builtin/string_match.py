@@ -5,11 +5,12 @@ import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 
-from ramet.envs.base import Environment, Episode
+from ramet.envs.base import Episode
 from ramet.envs.builtin.forms import Form
 from ramet.envs.builtin.golds import marked_answer, required_text
 from ramet.envs.builtin.markup import first_line, last_box, unwrapped
 from ramet.envs.builtin.settings import StringMatchSettings
+from ramet.envs.runner import Runner
 from ramet.errors import BadInput
 from ramet.records import Row, Score
 
@@ -39,7 +40,7 @@ _STATE_NAMES = (
 _STATES = {entry[3:]: entry[:2] for entry in _STATE_NAMES.split(",")}
 
 
-class StringMatch(Environment):
+class StringMatch(Runner):
     def __init__(self, settings: StringMatchSettings) -> None:
         self._tolerance = Decimal(str(settings.relative_tolerance))
 

@@ -26,7 +26,7 @@ class StructuredOutputs(KillableGrader):
             if (row.get(name) or choices[0]) not in choices:
                 raise BadInput(f"{name} should be one of {choices}, not {row[name]!r}")
 
-    def _check_gold(self, row: Row) -> None:
+    def check_gold(self, row: Row) -> None:
         # Only once the extra is known to be there.
         from ramet.envs.builtin.schemas import asks_nothing
         from ramet.envs.builtin.structured_grader import read_row

@@ -21,7 +21,8 @@ from ramet.envs.host import worker
 from ramet.envs.host.process import HostCall, HostFailure, HostProcess
 from ramet.envs.host.sessions import SESSION, Session
 from ramet.envs.host.wire import Event, Limit, unpacked
-from ramet.errors import ConfigError, NotScored, Outage
+from ramet.envs.references import LoadError
+from ramet.errors import NotScored, Outage
 from ramet.runtime.clock import deadlines_paused
 from ramet.runtime.coroutines import cancel, within
 
@@ -52,7 +53,7 @@ class CodeHost:
                 logger.warning("The environments' code is loaded again, because %s.", self._process.loss)
             self._process = HostProcess()
             for arguments in self._loads:
-                self._process.start_call(HostCall(Limit("", _RELOADING_S), _ignore), worker.load, arguments)
+                self._process.start_call(HostCall(Limit("", _RELOADING_S), lambda _: None), worker.load, arguments)
         return self._process
 
     def load(self, key: str, reference: str, build: Callable[..., Any], *arguments: Any) -> tuple[int, Any]:
@@ -62,7 +63,7 @@ class CodeHost:
         try:
             description = self.call_blocking(Limit(reference, inf), worker.load, *load)
         except Outage as error:
-            raise ConfigError(f"{key}: loading {reference} failed: {error}") from error
+            raise LoadError(f"{key}: loading {reference} failed: {error}") from error
         self._loads.append(load)
         return handle, description
 
@@ -126,10 +127,11 @@ class CodeHost:
         session: Session = episode.state[SESSION]
         return session
 
-    def admit(self, episode: Episode) -> None:
+    def admit(self, episode: Episode) -> Session:
         """From now on, the episode cannot be scored without the present process."""
         session = self.session(episode)
         session.process = session.process or self.process
+        return session
 
     async def close(self) -> None:
         if self._process is not None:
@@ -203,7 +205,3 @@ async def _follow(process: HostProcess, events: asyncio.Queue[Event], answer: An
 
 async def _reply(process: HostProcess, answer: Answerer, number: int, question: bytes) -> None:
     process.send("reply", number, pickle.dumps(await answer(*pickle.loads(question))))
-
-
-def _ignore(event: Event) -> None:
-    return

@@ -5,23 +5,23 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
-from ramet.envs.base import Environment
-from ramet.envs.building import ASYNC_METHODS, instance_of, toolbox_of
 from ramet.envs.calling import finding_runaways
+from ramet.envs.class_runner import ClassRunner
 from ramet.envs.host.episodes import Changes, Snapshot
 from ramet.envs.host.wire import Limit, Portable, plain, portable_reward, portable_rewards
 from ramet.envs.host.worker import HostRequest, Worker, current_request
+from ramet.envs.runner import Runner
 from ramet.envs.tool_faults import SuspectCalls
+from ramet.envs.tools import Toolbox
 from ramet.records import Message, Tool
 from ramet.runtime.clock import Clock
 
-_OVERRIDABLE = (*ASYNC_METHODS, "check_row", "play", "run_tools")
-
 
 class EpisodeCopy:
-    """As much of a `ManagedEpisode` as a user's code and the methods of `Environment` need. It holds the `state`."""
+    """As much of a `ManagedEpisode` as a user's code and a `ClassRunner` need. It holds the `state`."""
 
-    def __init__(self, snapshot: Snapshot, limit: Limit) -> None:
+    def __init__(self, runner: Runner, snapshot: Snapshot, limit: Limit) -> None:
+        self.runner = runner
         self.row = snapshot.row
         self.messages: list[Message] = []
         self.tools: list[Tool] = []
@@ -49,8 +49,9 @@ class EpisodeCopy:
         self.closed = snapshot.closed
         self.played = snapshot.played
 
-    def changes(self, *, with_row: bool = False) -> Changes:
-        row = current_request.get().worker.hold_row(self._key, self.row) if with_row else None
+    def changes(self) -> Changes:
+        is_for_function = not isinstance(self.runner, ClassRunner)
+        row = current_request.get().worker.hold_row(self._key, self.row) if is_for_function else None
         messages, tools = plain((list(self.messages), list(self.tools)))
         return Changes(row, messages, tools, self.tool_errors, self.started, self.played, self.suspect_calls.outage())
 
@@ -63,7 +64,7 @@ class EpisodeCopy:
         self.closed = True
 
     @asynccontextmanager
-    async def deadline(self) -> AsyncIterator[None]:
+    async def deadline(self, *, shared: bool = False) -> AsyncIterator[None]:
         """Playing ends with its deadline's block. The run is told here, because `close` cannot wait for its reply."""
         complaint = f"{self._limit.name} gave no result within its timeout_s"
         try:
@@ -81,75 +82,69 @@ class EpisodeCopy:
             raise error
 
 
-class _ToolHolder(Environment):
+def build_toolbox(worker: Worker, key: str, references: Sequence[str]) -> tuple[Runner, list[Tool]]:
     """For the tools of a reward function, which gets the row as they have left it."""
+    runner = Runner()
+    runner.toolbox = Toolbox(worker.finder.find_all(key, references))
+    worker.scorer.has_async_code |= runner.toolbox.has_async_tools
+    return runner, runner.toolbox.schemas
 
 
-def build_toolbox(worker: Worker, key: str, references: Sequence[str]) -> tuple[Environment, list[Tool]]:
-    holder = _ToolHolder()
-    holder.toolbox = toolbox_of(worker.finder, key, references)
-    worker.scorer.has_async_code |= holder.toolbox.has_async_tools
-    return holder, holder.toolbox.schemas
+def build_environment(worker: Worker, reference: str, arguments: dict[str, Any]) -> tuple[Runner, Any]:
+    """The description is the schemas of the class's tools, and the methods that it overrides."""
+    runner = ClassRunner.of_class(worker.finder.find(reference), arguments)
+    is_async = runner.overridden - {"check_row"} or inspect.iscoroutinefunction(runner.environment.score)
+    worker.scorer.has_async_code |= bool(is_async) or runner.toolbox.has_async_tools
+    return runner, (runner.toolbox.schemas, runner.overridden)
 
 
-def build_environment(worker: Worker, reference: str, arguments: dict[str, Any]) -> tuple[Environment, Any]:
-    """Tells the schemas of its tools, and which methods it overrides."""
-    environment = instance_of(worker.finder.find(reference), arguments)
-    methods = {name: getattr(environment, name) for name in _OVERRIDABLE}
-    overridden = {
-        name for name, method in methods.items() if getattr(method, "__func__", None) is not getattr(Environment, name)
-    }
-    is_async = overridden - {"check_row"} or inspect.iscoroutinefunction(environment.score)
-    worker.scorer.has_async_code |= bool(is_async) or environment.toolbox.has_async_tools
-    return environment, (environment.toolbox.schemas, overridden)
-
-
-async def check_row(request: HostRequest, handle: int, row: Any) -> None:
+async def check_rows(request: HostRequest, handle: int, method: str, rows: Any) -> Any:
     request.announce()
-    request.worker.loaded(handle).check_row(row)
-
-
-async def problems_of(request: HostRequest, handle: int, rows: list[Any]) -> list[str | None]:
-    request.announce()
-    return Environment.problems_of(request.worker.loaded(handle), rows)
+    return getattr(request.worker.loaded(handle), method)(rows)
 
 
 async def release(request: HostRequest, handle: int, limit: Limit, snapshot: Snapshot) -> None:
     request.announce()
     episode = request.worker.episodes.get(snapshot.key)
     if episode is None or episode.started:
-        await request.worker.loaded(handle).release(_copy_of(request.worker, snapshot, limit))
+        runner = request.worker.loaded(handle)
+        await runner.release(_copy_of(request.worker, runner, snapshot, limit))
 
 
 async def call_with_episodes(
     request: HostRequest, handle: int, limit: Limit, method: str, snapshots: Sequence[Snapshot], *arguments: Any
 ) -> tuple[Any, Portable | None, list[Changes]]:
-    """The result or the error, and in either case what has become of the episodes."""
-    environment = request.worker.loaded(handle)
-    episodes = [_copy_of(request.worker, snapshot, limit) for snapshot in snapshots]
+    """The result or the error, and in either case the changes to the episodes."""
+    runner = request.worker.loaded(handle)
+    episodes = [_copy_of(request.worker, runner, snapshot, limit) for snapshot in snapshots]
+    result = error = None
     try:
-        result, error = await _call(request, getattr(environment, method), limit, method, episodes, arguments), None
+        result = await _call(request, runner, limit, method, episodes, arguments)
     except Exception as raised:
-        result, error = None, Portable(raised)
-    return result, error, [episode.changes(with_row=isinstance(environment, _ToolHolder)) for episode in episodes]
+        error = Portable(raised)
+    return result, error, [episode.changes() for episode in episodes]
 
 
 async def _call(
-    request: HostRequest, method: Any, limit: Limit, name: str, episodes: list[EpisodeCopy], arguments: tuple[Any, ...]
+    request: HostRequest, runner: Any, limit: Limit, method: str, episodes: list[EpisodeCopy], arguments: Sequence[Any]
 ) -> Any:
-    if name == "score":
-        return portable_reward(await request.worker.scorer.score(method, (episodes[0],), limit, request.announce))
+    if method == "run_rollouts":
+        request.announce()
+        return portable_rewards(await runner.run_rollouts(tuple(episodes)), len(episodes))
+    (episode,) = episodes
+    if episode in getattr(runner, "lifetimes", ()):
+        runner.lifetimes[episode].share_variables()
+    if method == "score":
+        scorer = request.worker.scorer
+        return portable_reward(await scorer.score(runner.environment.score, (episode,), limit, request.announce))
     request.announce()
-    if name == "run_rollouts":
-        return portable_rewards(await method(tuple(episodes)), len(episodes))
-    result = await method(episodes[0], *arguments)
-    return plain(result) if name in ("respond", "_call_tool") else None
+    return plain(await getattr(runner, method)(episode, *arguments))
 
 
-def _copy_of(worker: Worker, snapshot: Snapshot, limit: Limit) -> EpisodeCopy:
+def _copy_of(worker: Worker, runner: Runner, snapshot: Snapshot, limit: Limit) -> EpisodeCopy:
     if snapshot.key in worker.episodes:
         episode: EpisodeCopy = worker.episodes[snapshot.key]
         episode.update(snapshot)
     else:
-        episode = worker.episodes[snapshot.key] = EpisodeCopy(snapshot, limit)
+        episode = worker.episodes[snapshot.key] = EpisodeCopy(runner, snapshot, limit)
     return episode

@@ -1,9 +1,9 @@
-"""Keeps an episode of the run's in step with its copy in the code host."""
+"""Keeps an episode in the run in sync with its copy in the code host."""
 
 from dataclasses import dataclass
 from typing import Self
 
-from ramet.envs.base import ManagedEpisode
+from ramet.envs.runner import ManagedEpisode
 from ramet.envs.tool_faults import SuspectCalls
 from ramet.errors import Outage
 from ramet.records import EndReason, Message, Row, Tool
@@ -57,7 +57,8 @@ class Changes:
     tool_errors: int
     started: bool
     played: bool
-    doubt: Outage | None
+    outage: Outage | None
+    """The verdict on the episode's failed tool calls, whose record is in the host."""
 
     def apply(self, episode: ManagedEpisode) -> None:
         episode.messages = self.messages
@@ -65,15 +66,6 @@ class Changes:
         episode.tool_errors = self.tool_errors
         episode.started = self.started
         episode.played = self.played
-        episode.suspect_calls = _Settled(self.doubt)
-
-
-class _Settled(SuspectCalls):
-    """The tools and their record of faults are in the host, which has weighed these doubts."""
-
-    def __init__(self, outage: Outage | None) -> None:
-        super().__init__()
-        self._outage = outage
-
-    def outage(self) -> Outage | None:
-        return self._outage
+        episode.suspect_calls = SuspectCalls()
+        if self.outage is not None:
+            episode.suspect_calls.add_outage(str(self.outage))

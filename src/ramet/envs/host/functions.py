@@ -20,21 +20,17 @@ def build_function(worker: Worker, reference: str, expected: str, arguments: dic
 
 
 def build_strategy(worker: Worker, reference: str, arguments: dict[str, Any]) -> tuple[Any, bool]:
-    """Tells whether it has to be closed."""
+    """The description is whether it has to be closed."""
     strategy = worker.finder.strategy(reference, arguments)
     worker.scorer.has_async_code = True
     return strategy, inspect.iscoroutinefunction(getattr(strategy, "close", None))
 
 
-async def score_answer(request: HostRequest, handle: int, limit: Limit, answer: str, row: Any) -> Any:
-    worker = request.worker
-    return portable_reward(await worker.scorer.score(worker.loaded(handle), (answer, row), limit, request.announce))
-
-
-async def score_answers(request: HostRequest, handle: int, limit: Limit, answers: list[str], row: Any) -> Any:
-    worker, count = request.worker, len(answers)
-    results = await worker.scorer.score(worker.loaded(handle), (answers, row), limit, request.announce)
-    return portable_rewards(results, count)
+async def score_answers(request: HostRequest, handle: int, limit: Limit, answers: str | list[str], row: Any) -> Any:
+    """For one answer, or for a group's."""
+    count = len(answers)  # The function may change the list.
+    result = await request.worker.scorer.score(request.worker.loaded(handle), (answers, row), limit, request.announce)
+    return portable_reward(result) if isinstance(answers, str) else portable_rewards(result, count)
 
 
 async def run_agent(request: HostRequest, handle: int, key: int, base_url: str, row: Any) -> tuple[Any, Any, bytes]:
@@ -43,10 +39,10 @@ async def run_agent(request: HostRequest, handle: int, key: int, base_url: str, 
     try:
         # The run limits how many agents play at once.
         result = await call(request.worker.loaded(handle), base_url, row, threads=asyncio.Semaphore())
-        result, error = plain(result) if isinstance(result, str) else portable_reward(result), None
-    except Exception as raised:
-        result, error = None, Portable(raised)
-    return result, error, request.worker.hold_row(key, row)
+        result = plain(result) if isinstance(result, str) else portable_reward(result)
+    except Exception as error:
+        return None, Portable(error), request.worker.hold_row(key, row)
+    return result, None, request.worker.hold_row(key, row)
 
 
 async def compare(request: HostRequest, handle: int, conversation: Any, responses: Any, *more: Any) -> Any:

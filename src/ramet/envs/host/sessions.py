@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ramet.envs.base import Episode, managed
 from ramet.envs.host.process import HostFailure, HostProcess
 from ramet.envs.host.worker import HeldRow
+from ramet.envs.runner import ManagedEpisode
 from ramet.errors import Runaway
 from ramet.records import Row
 
@@ -27,7 +27,7 @@ class Session:
         return self.process.loss if self.process else None
 
 
-def row_to_score(episode: Episode) -> Row | HeldRow:
+def row_to_score(episode: ManagedEpisode) -> Row | HeldRow:
     session: Session | None = episode.state.get(SESSION)
     if session is None or session.row is None:
         return episode.row
@@ -35,7 +35,7 @@ def row_to_score(episode: Episode) -> Row | HeldRow:
 
 
 @contextmanager
-def state_intact(episodes: Sequence[Episode]) -> Iterator[None]:
+def state_intact(episodes: Sequence[ManagedEpisode]) -> Iterator[None]:
     """The block's result counts only if nothing that playing these episodes has left in the host was lost."""
     _refuse_lost(episodes)
     try:
@@ -48,10 +48,10 @@ def state_intact(episodes: Sequence[Episode]) -> Iterator[None]:
     _refuse_lost(episodes)
 
 
-def _refuse_lost(episodes: Sequence[Episode]) -> None:
+def _refuse_lost(episodes: Sequence[ManagedEpisode]) -> None:
     lost = [episode for episode in episodes if SESSION in episode.state and episode.state[SESSION].loss]
     for episode in lost:
-        managed(episode).played = False  # So it is played anew, and not only scored again.
+        episode.played = False  # So it is played anew, and not only scored again.
     if lost:
         loss: HostFailure = lost[0].state[SESSION].loss
         raise loss.error_for(None, f"the episode's state is lost, because {loss}")

@@ -1,8 +1,8 @@
 """A Gym agent as an environment, and the model calls that Gym's servers make without saying for whom.
 
 An unmodified agent takes no base URL for a rollout, so the rollout's id rides in the request's `metadata`. If the agent
-does not pass that on, its calls are sampled aside, and are tied to the rollout by the token fields in its `/run` reply.
-Only a call that the gateway has on record is ever trained on.
+does not pass that on, its calls are sampled outside the rollout, and are tied to it by the token fields in its `/run`
+reply. Only a call that the gateway has on record is ever trained on.
 """
 
 import asyncio
@@ -14,10 +14,11 @@ from typing import Any
 
 from ramet.chat import responses
 from ramet.chat.messages import TOKEN_FIELDS, without_token_fields
-from ramet.envs.base import Environment, Episode, ManagedEpisode, Reward, managed
+from ramet.envs.runner import ManagedEpisode, Runner
 from ramet.errors import BadInput, NotScored
 from ramet.gateway.server import ROLLOUT_KEY, Caller, Gateway, UnrecordedCaller
 from ramet.integrations.gym.resources import check_unbroken, score_of
+from ramet.integrations.gym.rollouts import group_fields
 from ramet.records import Prompt, Reply, Sampling
 from ramet.runtime.http.client import Client
 from ramet.runtime.servers.launcher import Fleet
@@ -47,7 +48,8 @@ class UnrecordedCallers:
             raise BadInput("no rollout of a Gym environment is in progress")
         episode = next(reversed(self._episodes.values()))
         # A seed of the agent's own would make a prompt's rollouts all the same.
-        return replace(UnrecordedCaller.of(body | {"seed": None}, episode.aside(), episode.sampling), note=self._note)
+        caller = UnrecordedCaller.of(body | {"seed": None}, episode.unrecorded_client(), episode.sampling)
+        return replace(caller, note=self._note)
 
     def _note(self, reply: Reply, sampling: Sampling) -> None:
         self._record.setdefault(hash((reply.turn.prompt_ids, reply.turn.token_ids)), []).append((reply, sampling))
@@ -59,7 +61,8 @@ class UnrecordedCallers:
         ids = tuple(item[TOKEN_FIELDS[0]]), tuple(item.get(TOKEN_FIELDS[1]) or ())
         if any((reply.turn.prompt_ids, reply.turn.token_ids) == ids for reply in episode.replies):
             return
-        if not (calls := self._record.get(hash(ids))):
+        calls = self._record.get(hash(ids))
+        if not calls:
             raise NotScored("the agent's reply holds tokens that the gateway has no record of")
         reply, sampling = calls.pop()
         if sampling != episode.sampling:
@@ -67,7 +70,7 @@ class UnrecordedCallers:
         episode.adopt([reply])
 
 
-class GymAgent(Environment):
+class GymAgent(Runner):
     """`client`, `gateway` and `fleet` are set once they are known."""
 
     client: Client
@@ -81,25 +84,22 @@ class GymAgent(Environment):
         self._slots = slots
         self.scores_together = self.waits_for_siblings = verifies_groups
 
-    async def rollout(self, episode: Episode) -> None:
-        played = managed(episode)
-        opening = played.prompt
+    async def rollout(self, episode: ManagedEpisode) -> None:
+        opening = episode.prompt
         request = responses.request_of(episode.row, opening.messages, opening.tools)
-        request = request | {"temperature": played.sampling.temperature, "top_p": played.sampling.top_p}
-        async with played.queued(self._slots):
-            with self._unrecorded.serving_for(played), self.gateway.admitting(played) as rollout:
+        request = request | {"temperature": episode.sampling.temperature, "top_p": episode.sampling.top_p}
+        async with episode.queued(self._slots):
+            with self._unrecorded.serving_for(episode), self.gateway.admitting(episode) as rollout:
                 deaths = self.fleet.deaths
                 request["metadata"] = (request.get("metadata") or {}) | {ROLLOUT_KEY: rollout}
-                result = (
-                    await self.client.post("/run", episode.row | played.place | {"responses_create_params": request})
-                ).json()
+                body = episode.row | group_fields(episode) | {"responses_create_params": request}
+                result = (await self.client.post("/run", body)).json()
                 check_unbroken(self.fleet, deaths)
                 episode.state["score"] = score_of(result, episode.row)
-                self._take_over(played, opening, result.get("response"))
+                self._take_over(episode, opening, result.get("response"))
 
-    async def score(self, episode: Episode) -> Reward:
-        reward: Reward = episode.state["score"]
-        return reward
+    async def score(self, episode: ManagedEpisode) -> Any:
+        return episode.state["score"]
 
     def _take_over(self, episode: ManagedEpisode, opening: Prompt, response: Any) -> None:
         added = responses.output_messages(response)

@@ -9,12 +9,14 @@ from urllib.parse import quote
 from ramet.chat import responses
 from ramet.chat.calls import all_as_served, as_served
 from ramet.chat.messages import tools_of
-from ramet.envs.base import Environment, Episode, ManagedEpisode, Reward, managed
+from ramet.envs.base import Reward
+from ramet.envs.runner import ManagedEpisode, Runner
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.tool_faults import ToolFaults
 from ramet.envs.tools import ServerToolError, ToolError
 from ramet.errors import REWARD_RAISED, Outage, RewardRaised, error_of
 from ramet.gateway.services import DEFAULT_CONCURRENCY
+from ramet.integrations.gym.rollouts import group_fields
 from ramet.records import Row, Score
 from ramet.runtime.http.client import Client, HttpResponse, Unreachable
 from ramet.runtime.servers.launcher import Fleet
@@ -23,7 +25,7 @@ _PROTOCOL_ROUTES = {"verify", "seed_session", "close_session", "aggregate_metric
 _NOT_DETAILS = {"responses_create_params", "response", "reward", "reward_components", "mask_sample", "agent_ref"}
 
 
-class GymResources(Environment):
+class GymResources(Runner):
     """`client` is set once the server's address is known. With a `fixed_reward`, nothing is verified.
 
     A server that `verifies_groups` holds a rollout until it has the whole group. Each episode runs `in_progress`.
@@ -32,10 +34,10 @@ class GymResources(Environment):
     client: Client
     fleet = Fleet()
 
-    _runs_tools = True
-    _is_ramet = False
-    """Ramet's own servers know of invalid calls. Any other gets what vLLM would have given it."""
+    runs_tools = True
     scores_again = False
+    _is_ramet = False
+    """Ramet's own servers understand invalid calls. Any other server gets what vLLM would have given it."""
 
     def __init__(
         self,
@@ -51,20 +53,16 @@ class GymResources(Environment):
         self._in_progress = in_progress
         self.scores_together = verifies_groups
 
-    async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
-        async def run(episode: ManagedEpisode) -> Any:
-            with self._in_progress(episode):
-                # The slot is given back before verifying: a verifier may wait until it has the whole group.
-                async with episode.queued(self._slots):
-                    await self.play(episode)
-                return await self._score(episode)
+    async def run_episode(self, episode: ManagedEpisode) -> Any:
+        with self._in_progress(episode):
+            # The slot is given back before verifying: a verifier may wait until it has the whole group.
+            async with episode.queued(self._slots):
+                await self.play(episode)
+            return await self.score_within_timeout(episode)
 
-        return await asyncio.gather(*(run(managed(episode)) for episode in episodes), return_exceptions=True)
-
-    async def start(self, episode: Episode) -> None:
-        row = episode.row | {
-            "responses_create_params": responses.request_of(episode.row, episode.messages, episode.tools)
-        }
+    async def start(self, episode: ManagedEpisode) -> None:
+        request = responses.request_of(episode.row, episode.messages, episode.tools)
+        row = episode.row | {"responses_create_params": request}
         episode.state |= {"row": row, "opening": len(episode.messages), "cookies": {}, "deaths": self.fleet.deaths}
         seeded = (await self._post(episode, "/seed_session", row)).json()
         if isinstance(seeded, dict):
@@ -73,7 +71,7 @@ class GymResources(Environment):
             self.scores_together |= bool(seeded.get("ramet_groups"))
             self._is_ramet = any(key.startswith("ramet_") for key in seeded)
 
-    async def rollout(self, episode: Episode) -> None:
+    async def rollout(self, episode: ManagedEpisode) -> None:
         while True:
             await episode.generate()
             reply = episode.messages[-1] if self._is_ramet else as_served(episode.messages[-1])
@@ -81,31 +79,29 @@ class GymResources(Environment):
                 return
             await self.run_tools(episode)
 
-    async def score(self, episode: Episode) -> Reward:
+    async def score(self, episode: ManagedEpisode) -> Reward:
         if self._fixed_reward is not None:
             return self._fixed_reward
         played = episode.messages[episode.state["opening"] :]
         output = responses.items_of(played if self._is_ramet else all_as_served(played))
-        response = responses.response(
-            output, managed(episode).replies, model="policy", tools=episode.tools, cut_short=episode.truncated
-        )
-        answer = await self._post(
-            episode, "/verify", episode.state["row"] | managed(episode).place | {"response": response}
-        )
+        tools = episode.tools
+        response = responses.response(output, episode.replies, model="policy", tools=tools, cut_short=episode.truncated)
+        body = episode.state["row"] | group_fields(episode) | {"response": response}
+        answer = await self._post(episode, "/verify", body)
         return score_of(answer.json(), episode.row)
 
-    async def _call_tool(self, episode: Episode, name: str, arguments: dict[str, Any]) -> str:
+    async def call_tool(self, episode: ManagedEpisode, name: str, arguments: dict[str, Any]) -> str:
         if name in _PROTOCOL_ROUTES or not name.strip("."):
             raise ToolError(f"{name} cannot be called")
         answer = await self._post(episode, f"/{quote(name, safe='')}", arguments)
         if answer.status < 400:
             self._faults.succeeded(name)
             return answer.text
-        if self._faults.shows_status(answer.status, name, arguments, managed(episode).suspect_calls):
+        if self._faults.shows_status(answer.status, name, arguments, episode.suspect_calls):
             raise ServerToolError(answer.text)
         raise Unreachable(answer.complaint())
 
-    async def _post(self, episode: Episode, path: str, body: Any) -> HttpResponse:
+    async def _post(self, episode: ManagedEpisode, path: str, body: Any) -> HttpResponse:
         """Never repeated within an episode, as each of these calls may change the session."""
         answer = await self.client.post(path, body, cookies=episode.state["cookies"])
         check_unbroken(self.fleet, episode.state["deaths"])
@@ -115,7 +111,8 @@ class GymResources(Environment):
 
 class AttachedResources(GymResources):
     def __init__(self, name: str, settings: EnvironmentSettings) -> None:
-        super().__init__(concurrency := settings.max_concurrency or DEFAULT_CONCURRENCY)
+        concurrency = settings.max_concurrency or DEFAULT_CONCURRENCY
+        super().__init__(concurrency)
         url = str(settings.url)
         self.client = Client(url, f"the server {name}", token=settings.api_key, connections=concurrency, timeout_s=None)
 

@@ -8,15 +8,25 @@ from typing import Any
 
 from ramet.chat import responses
 from ramet.chat.calls import INVALID_CALL, all_as_served, as_served
-from ramet.chat.groups import ROLLOUT_INDEX, TASK_INDEX
+from ramet.chat.groups import GROUP_ATTEMPT, GROUP_ID, TASK_INDEX
 from ramet.chat.messages import mapping_of, tool_call
+from ramet.envs.runner import ManagedEpisode
 from ramet.errors import REWARD_RAISED, TRACEBACK, BadInput
 from ramet.records import Completion, Reply, Task
 from ramet.rollout.pass_at_k import majority_at, pass_at
 from ramet.rollout.replay import replies_in
 
+ROLLOUT_INDEX = "_ng_rollout_index"
+GROUP_SIZE = "_ramet_group_size"
+
 _MALFORMED = "malformed_replies"
 """They are text in the output. The metadata says how they were played, for a rescoring to go on as the episode did."""
+
+
+def group_fields(episode: ManagedEpisode) -> dict[str, Any]:
+    """A server that scores whole groups identifies the episode's group, and its place there, by these."""
+    group_id, attempt, size = episode.attempt
+    return {GROUP_ID: group_id, GROUP_ATTEMPT: attempt, ROLLOUT_INDEX: episode.index, GROUP_SIZE: size}
 
 
 def gym_response(completion: Completion, task: Task, model: str) -> dict[str, Any]:

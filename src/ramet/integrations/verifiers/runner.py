@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ramet.envs.base import Environment, Episode, Reward, managed
+from ramet.envs.runner import ManagedEpisode, Results, Runner
 from ramet.errors import BadInput
 from ramet.gateway.group_server import GroupServer
 from ramet.records import Row
@@ -20,9 +20,7 @@ class Member:
     """Whether its rubric looks for `<think>` tags in a reply's text."""
 
 
-class VerifiersRunner(Environment):
-    scores_again = False
-
+class VerifiersRunner(Runner):
     def __init__(self, name: str, member: Member, server: GroupServer, *, in_turns: bool) -> None:
         self._name = name
         self._member = member
@@ -31,9 +29,10 @@ class VerifiersRunner(Environment):
         self.scores_together = member.together
 
     def check_row(self, row: Row) -> None:
-        if missing := [name for name in self._member.required_fields if name not in row]:
+        missing = [name for name in self._member.required_fields if name not in row]
+        if missing:
             raise BadInput(f"a task needs the fields {missing}")
 
-    async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
-        results, _ = await self._server.run(list(map(managed, episodes)), in_turns=self._in_turns, member=self._name)
+    async def run_rollouts(self, episodes: Sequence[ManagedEpisode]) -> Results:
+        results, _ = await self._server.run(episodes, in_turns=self._in_turns, member=self._name)
         return results

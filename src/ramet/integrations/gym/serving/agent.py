@@ -7,11 +7,11 @@ from typing import Any
 
 from aiohttp import web
 
-from ramet.chat.groups import GROUP_ID, ROLLOUT_INDEX
+from ramet.chat.groups import GROUP_ID
 from ramet.data.rows import prompt_of
 from ramet.errors import BadInput, Outage
 from ramet.gateway.requests import sampling_of
-from ramet.integrations.gym.rollouts import gym_response, gym_rollout
+from ramet.integrations.gym.rollouts import ROLLOUT_INDEX, gym_response, gym_rollout
 from ramet.integrations.gym.serving.cohorts import Cohorts
 from ramet.integrations.gym.serving.resources import aggregate_metrics, task_of
 from ramet.records import Completion, Sampling, Score, Task

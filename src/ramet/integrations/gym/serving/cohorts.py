@@ -11,8 +11,9 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from ramet.chat.groups import GROUP_ID, GROUP_SIZE, ROLLOUT_INDEX, group_key
+from ramet.chat.groups import GROUP_ID, group_key
 from ramet.errors import Outage
+from ramet.integrations.gym.rollouts import GROUP_SIZE, ROLLOUT_INDEX
 from ramet.runtime.coroutines import cancel, within
 from ramet.runtime.http.server import HttpError
 

@@ -16,12 +16,11 @@ from typing import Any
 from aiohttp import web
 
 from ramet.chat import responses
-from ramet.chat.groups import ROLLOUT_INDEX
 from ramet.chat.messages import without_token_fields
 from ramet.data.rows import prompt_of
 from ramet.envs.tools import ToolError
 from ramet.errors import BadInput, Outage, complaint
-from ramet.integrations.gym.rollouts import aggregate, gym_replies, verdict
+from ramet.integrations.gym.rollouts import ROLLOUT_INDEX, aggregate, gym_replies, verdict
 from ramet.integrations.gym.serving.cohorts import Cohorts
 from ramet.integrations.gym.serving.compare import compare
 from ramet.records import Completion, Sampling, Score, Task
@@ -66,7 +65,7 @@ class ResourcesServer:
         self._name = name
         self._manager = manager
         self._route = manager.routes[name]
-        self._environment = self._route.environment
+        self._runner = self._route.environment
         self._cookie = f"ramet_{secrets.token_hex(4)}"
         self._sessions: dict[str, _Session] = {}
         self._releases: set[asyncio.Task[None]] = set()
@@ -102,7 +101,7 @@ class ResourcesServer:
 
     async def _seed(self, request: web.Request) -> web.Response:
         task = task_of(self._manager, self._name, await body_of(request))
-        if not self._environment._runs_tools:
+        if not self._runner.runs_tools:
             return reply({"ramet_groups": self._route.scores_groups})
         if len(self._sessions) >= MAX_SESSIONS:
             raise HttpError(503, f"{MAX_SESSIONS} sessions are open already")
@@ -112,7 +111,7 @@ class ResourcesServer:
         session = self._sessions[key] = _Session(group, episode)
         self._keep(key, session)
         try:
-            await self._environment._begin(episode)
+            await self._runner.begin(episode)
         except BaseException:
             self._drop(key)
             raise
@@ -121,7 +120,7 @@ class ResourcesServer:
     async def _tool(self, request: web.Request) -> web.Response:
         name, key = request.match_info["tool"], self._id(request)
         if (session := self._sessions.get(key)) is None:
-            if not self._environment._runs_tools:
+            if not self._runner.runs_tools:
                 raise HttpError(404, f"there is no tool {name!r:.60}")
             raise HttpError(408, "this session was never seeded, or has ended")
         self._keep(key, session)
@@ -129,7 +128,7 @@ class ResourcesServer:
         try:
             if name not in declared:
                 raise ToolError(f"there is no tool {name!r:.60}; the tools are {', '.join(declared)}")
-            text = await self._environment._call_tool(session.episode, name, await body_of(request))
+            text = await self._runner.call_tool(session.episode, name, await body_of(request))
         except ToolError as error:
             session.episode.tool_errors += 1
             return web.Response(text=error.for_model(), status=422 if name in declared else 404)
