@@ -16,7 +16,8 @@ OPPONENT = "_ramet_opponent"
 
 def prompt_key(row: Row) -> str:
     """As Gym makes it, except that a null `prompt_id` is no id."""
-    principle, request = row.get("principle"), row.get("responses_create_params")
+    principle = row.get("principle")
+    request = row.get("responses_create_params")
     if row.get("prompt_id") is not None:
         return str(row["prompt_id"]) if principle is None else f"{row['prompt_id']}::{principle}"
     conversation = request.get("input") if isinstance(request, dict) else row.get("prompt") or row.get("messages")

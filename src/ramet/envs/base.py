@@ -89,7 +89,9 @@ class Environment:
 
     async def run_rollouts(self, episodes: Sequence[Episode]) -> Sequence[Reward | BaseException]:
         """Play and score all the episodes of one prompt. An exception in place of a reward fails that one alone."""
-        return list(await _runner(self, episodes[0]).default_run_rollouts(episodes)) if episodes else []
+        if not episodes:
+            return []
+        return list(await _runner(self, episodes[0]).default_run_rollouts(episodes))
 
     async def close(self) -> None:
         """Release whatever the environment holds. Called once, when the run ends."""

@@ -25,9 +25,9 @@ Outcome: TypeAlias = tuple[Any, BaseException | None]
 """The error comes as a result, since asyncio takes no `StopIteration` and would act on a `SystemExit`."""
 
 COMPUTING_SHARE = 0.01
-"""Of a call's time, above which it has not merely waited. Forty threads that spin each get more than this."""
+"""A call that used the CPU for more of its time was not just waiting. Forty busy threads each get more than this."""
 
-_WAS_COMPUTING = "The call was computing."
+_WAS_COMPUTING = "ramet_was_computing"
 _WATCH_INTERVAL_S = 0.25
 _ABANDONED_PROCESSOR_S = 1.0
 _THREADS = 40
@@ -35,7 +35,7 @@ _slots: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKe
 
 
 class Interrupted(BaseException):
-    """Nobody waits for the call any more. It is no `Exception`, so that the function's own handlers let it pass."""
+    """Nobody waits for the call any more. It is not an `Exception`, so the function's own handlers let it pass."""
 
 
 async def call(function: Callable[..., Any], *arguments: Any, threads: asyncio.Semaphore | None = None) -> Any:
@@ -53,13 +53,12 @@ async def call(function: Callable[..., Any], *arguments: Any, threads: asyncio.S
 
 @contextmanager
 def finding_runaways() -> Iterator[None]:
-    """Around a deadline. It is no outage if the call that missed it was computing."""
+    """Wraps a timeout. If the call that exceeded it was computing, that is a `Runaway` and not an outage."""
     try:
         yield
     except Outage as error:
-        if error.__cause__ and any(
-            _WAS_COMPUTING in getattr(each, "__notes__", ()) for each in causes(error.__cause__)
-        ):
+        chain = causes(error.__cause__) if error.__cause__ else ()
+        if any(getattr(cause, _WAS_COMPUTING, False) for cause in chain):
             raise Runaway(str(error)) from error
         raise
 
@@ -107,7 +106,7 @@ async def _in_thread(function: Callable[[], Any]) -> Outcome:
     except asyncio.CancelledError as cancelled:
         with suppress(OSError):  # It has just ended.
             if len(clocks) > 1 and time.clock_gettime(clocks[-1]) > COMPUTING_SHARE * (time.monotonic() - began):
-                cancelled.add_note(_WAS_COMPUTING)
+                setattr(cancelled, _WAS_COMPUTING, True)
         asyncio.get_running_loop().call_later(_WATCH_INTERVAL_S, _watch, thread, clocks, None)
         raise
 

@@ -8,10 +8,10 @@ from typing import Any
 from ramet.errors import NotScored
 from ramet.records import Score
 
-LARGEST = 1e15
-"""Of a reward. Sums of squares, in float32 too, stay finite below it."""
-_DEEPEST = 32
-"""Of details. Half of what Ramet reads back as JSON, which leaves room for the line around them."""
+_MAX_REWARD = 1e15
+"""Below this, sums of squared rewards stay finite, even in float32."""
+_MAX_DETAILS_DEPTH = 32
+"""Half of the depth that Ramet reads back as JSON, which leaves room for the line around the details."""
 
 
 def one_each(results: Any, count: int) -> list[Any]:
@@ -20,7 +20,8 @@ def one_each(results: Any, count: int) -> list[Any]:
         return [None] * count
     if not isinstance(results, Iterable) or isinstance(results, str | Mapping):
         raise NotScored(f"a group needs a list of {count} rewards, not {results!r:.60}")
-    if len(values := list(results)) != count:
+    values = list(results)
+    if len(values) != count:
         raise NotScored(f"a group of {count} got {len(values)} rewards")
     return values
 
@@ -41,15 +42,15 @@ def checked(result: Any) -> Score:
 
 
 def _check_nesting(value: Any, above: tuple[int, ...]) -> None:
-    """They are saved as a part of a line of JSON."""
+    """Details are saved as a part of a line of JSON."""
     if is_dataclass(value) and not isinstance(value, type):
         children: Iterable[Any] = (getattr(value, field.name) for field in fields(value))
     elif isinstance(value, Mapping | list | tuple | set):
         children = value.values() if isinstance(value, Mapping) else value
     else:
         return
-    if id(value) in above or len(above) > _DEEPEST:
-        raise NotScored(f"the details contain themselves, or nest more than {_DEEPEST} deep")
+    if id(value) in above or len(above) > _MAX_DETAILS_DEPTH:
+        raise NotScored(f"the details contain themselves, or nest more than {_MAX_DETAILS_DEPTH} deep")
     for child in children:
         _check_nesting(child, (*above, id(value)))
 
@@ -68,6 +69,6 @@ def _number(value: Any, what: str) -> float:
         number = math.nan
     if not math.isfinite(number):
         raise NotScored(f"{what} is {value!r:.60}")
-    if abs(number) > LARGEST:
-        raise NotScored(f"{what} is {number:g}, which is beyond ±{LARGEST:g}")
+    if abs(number) > _MAX_REWARD:
+        raise NotScored(f"{what} is {number:g}, which is beyond ±{_MAX_REWARD:g}")
     return number

@@ -15,7 +15,7 @@ _REMEMBERED = 4096
 
 @dataclass(slots=True)
 class SuspectCalls:
-    """What one episode's calls have met, and the model has read, though it may not have been the model's fault."""
+    """The tool errors that the model was shown in one episode, and that may not have been its fault."""
 
     began: float = field(default_factory=time.monotonic)
     _outages: list[str] = field(default_factory=list)
@@ -39,10 +39,10 @@ class SuspectCalls:
 
 
 class ToolFaults:
-    """One environment's.
+    """Tells a bad call from an outage, for the tools of one environment.
 
-    A 500 may be either's: bad arguments cause it, and so does a server in trouble. It is the model's only if the same
-    call met it in an earlier episode, and another call of that tool has succeeded since that episode began.
+    Bad arguments cause a 500, and so does a server in trouble. It is the model's fault only if the same call got it in
+    an earlier episode, and another call of that tool has succeeded since that episode began.
     """
 
     def __init__(self) -> None:
@@ -75,7 +75,8 @@ def status_for(error: BaseException) -> int:
     for cause in causes(error):
         if _is_own_bug(cause):
             return HTTPStatus.SERVICE_UNAVAILABLE
-        if (status := status_of(cause)) is not None:
+        status = status_of(cause)
+        if status is not None:
             return status
     return HTTPStatus.SERVICE_UNAVAILABLE if is_outage(error) else HTTPStatus.BAD_REQUEST
 

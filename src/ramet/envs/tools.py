@@ -24,7 +24,7 @@ class ToolError(Exception):
 
 
 class ServerToolError(ToolError):
-    """In a server's own words, which the model is shown as they are."""
+    """The model is shown the server's message unchanged."""
 
     def for_model(self) -> str:
         return str(self)
@@ -39,10 +39,13 @@ class Toolbox:
         self._faults = ToolFaults()
         self._reported: set[tuple[str, type]] = set()
         for function in functions:
+            # Imported late, since pydantic would double the start-up time of a code host that has no tool.
+            from ramet.envs import typed_functions
+
             name = getattr(function, "__name__", "")
             if not name.isidentifier() or name in self._tools:
                 raise ConfigError(f"has a tool without a name of its own: {name or function}")
-            self._tools[name] = _typed(function)
+            self._tools[name] = typed_functions.TypedFunction(function)
             self.schemas.append(self._tools[name].schema)
 
     @property
@@ -69,10 +72,3 @@ class Toolbox:
             raise ToolError(describe(error)[:_MAX_ERROR_LENGTH]) from error
         self._faults.succeeded(name)
         return text.encode(errors="replace").decode()
-
-
-def _typed(function: Callable[..., Any]) -> "TypedFunction":
-    # Imported late, since pydantic would double the start-up of a code host that has no tool.
-    from ramet.envs.typed_functions import TypedFunction
-
-    return TypedFunction(function)

@@ -59,7 +59,8 @@ class AgentRunner(RewardFunction):
 def program_agent(name: str, arguments: Sequence[str]) -> Agent:
     async def play(base_url: str, episode: ManagedEpisode) -> Any:
         with tempfile.TemporaryDirectory(prefix="ramet-agent-") as scratch:
-            row_file, result_file = Path(scratch, "row.json"), Path(scratch, "result.json")
+            row_file = Path(scratch, "row.json")
+            result_file = Path(scratch, "result.json")
             row_file.write_bytes(dumps(episode.row))
             variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": "unused"}
             variables |= {"RAMET_ROW": str(row_file), "RAMET_RESULT": str(result_file)}

@@ -23,7 +23,7 @@ from ramet.runtime.http.server import body_of, reply, serving
 from ramet.runtime.processes.jobs import run_job
 
 
-class _Relay(ChatClient):
+class _GatewayClient(ChatClient):
     """The run decides the sampling, the seed and the limits, so none of them is sent."""
 
     def __init__(self, gateway: Client, rollout: str, *, ordered: bool) -> None:
@@ -49,38 +49,41 @@ class _Relay(ChatClient):
 
 async def _serve(job: dict[str, Any]) -> None:
     own = {"server": False, "requirements": None, "max_concurrency": None}
-    name, settings = job["name"], EnvironmentSettings.model_validate(job["settings"] | own)
+    name = job["name"]
+    settings = EnvironmentSettings.model_validate(job["settings"] | own)
     async with AsyncExitStack() as stack:
-        environment = EnvironmentLoader(stack, LocalCode()).load(name, settings)
-        route = Route(environment, NoModel(), sys.maxsize, settings.timeout_s, settings.group_timeout_s)
+        runner = EnvironmentLoader(stack, LocalCode()).load(name, settings)
+        route = Route(runner, NoModel(), sys.maxsize, settings.timeout_s, settings.group_timeout_s)
         manager = RolloutManager({name: route}, seed=0)
         gateway = Client(job["gateway_url"], "the gateway", connections=None, timeout_s=None)
         stack.push_async_callback(gateway.close)
 
         async def run_group(request: web.Request) -> web.Response:
             body = await body_of(request)
-            relays = [_Relay(gateway, rollout, ordered=body["ordered"]) for rollout in body["rollouts"]]
+            clients = [_GatewayClient(gateway, rollout, ordered=body["ordered"]) for rollout in body["rollouts"]]
             task = Task("", name, Prompt(tuple(body["messages"]), tuple(body["tools"])), body["row"])
-            results = await _play(manager, task, relays, body["indices"])
-            return reply({"results": results, "together": environment.scores_together})
+            results = await _play(manager, task, clients, body["indices"])
+            return reply({"results": results, "together": runner.scores_together})
 
         await stack.enter_async_context(serving([web.post("/run_group", run_group)], port=job["port"]))
         await asyncio.Event().wait()
 
 
-async def _play(manager: RolloutManager, task: Task, relays: list[_Relay], indices: list[int]) -> list[dict[str, Any]]:
+async def _play(
+    manager: RolloutManager, task: Task, clients: list[_GatewayClient], indices: list[int]
+) -> list[dict[str, Any]]:
     try:
         manager.routes[task.env].environment.check_row(task.row)
     except Exception as error:
-        return [{"error": f"the row is refused: {complaint(error)}"}] * len(relays)
-    group, episodes = manager.begin(task, relays, Sampling())
+        return [{"error": f"the row is refused: {complaint(error)}"}] * len(clients)
+    group, episodes = manager.begin(task, clients, Sampling())
     for episode, index in zip(episodes, indices, strict=True):
         episode.index = index
     record = await manager.conclude(group, episodes)
-    await asyncio.gather(*(relay.closing for relay in relays if relay.closing), return_exceptions=True)
+    await asyncio.gather(*(client.closing for client in clients if client.closing), return_exceptions=True)
     names = ("messages", "tool_errors", "score", "error", "fault")
     results = [{name: getattr(completion, name) for name in names} for completion in record.completions]
-    return results or [{"error": record.skipped}] * len(relays)
+    return results or [{"error": record.skipped}] * len(clients)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A server of Ramet's that is given whole groups.
+"""The client of one of Ramet's own servers, which is given whole groups.
 
 Their episodes make their model calls back through the gateway. So tools, user replies and group rewards all work as
 they do in process, and what is trained on is the gateway's record.
@@ -28,7 +28,7 @@ class GroupServer:
         self._name = name
         self._concurrency = within_file_limit(settings.max_concurrency or DEFAULT_CONCURRENCY, files_each=2)
         self._slots = asyncio.Semaphore(self._concurrency)
-        self._entrance = asyncio.Lock()
+        self._admission = asyncio.Lock()
         """One group takes its slots at a time, or several could each hold too few."""
         self._stack = AsyncExitStack()
 
@@ -42,35 +42,36 @@ class GroupServer:
     def connect(self, services: Services) -> None:
         self._services = services
         # The group's own deadline bounds the call, and knows when it only waits for the model.
-        url, name = services.urls[self._name], f"the server {self._name}"
-        self._client = Client(url, name, token=services.token, connections=None, timeout_s=None)
+        url = services.urls[self._name]
+        self._client = Client(url, f"the server {self._name}", token=services.token, connections=None, timeout_s=None)
         self._stack.push_async_callback(self._client.close)
 
     async def run(
         self, episodes: Sequence[ManagedEpisode], *, in_turns: bool = False, **fields: Any
     ) -> tuple[list[Score | NotScored], bool]:
-        """The results, and whether they depend on each other. No batch waits for episodes that may play `in_turns`."""
+        """The results, and whether they depend on each other. No batch waits for episodes that play `in_turns`."""
         async with AsyncExitStack() as stack:
             with ExitStack() as waiting:
                 for episode in episodes:
                     waiting.enter_context(episode.away())
-                async with self._entrance:
+                async with self._admission:
                     for _ in episodes[: self._concurrency]:
                         await stack.enter_async_context(self._slots)
-            for episode in episodes if in_turns else ():
-                stack.enter_context(episode.unawaited())
-            prompt, gateway = episodes[0].prompt, self._services.gateway
+            if in_turns:
+                for episode in episodes:
+                    stack.enter_context(episode.unawaited())
+            gateway = self._services.gateway
             request = {
                 "row": episodes[0].row,
-                "messages": prompt.messages,
-                "tools": prompt.tools,
+                "messages": episodes[0].prompt.messages,
+                "tools": episodes[0].tools,
                 "rollouts": [stack.enter_context(gateway.admitting(each, _aside(each))) for each in episodes],
                 "indices": [episode.index for episode in episodes],
                 "ordered": self._services.ordered,
                 **fields,
             }
             body = (await self._client.post("/run_group", request)).json()
-        results = [_taken_over(*pair) for pair in zip(episodes, body["results"], strict=True)]
+        results = [_apply_result(*pair) for pair in zip(episodes, body["results"], strict=True)]
         return results, body["together"]
 
     async def close(self) -> None:
@@ -82,7 +83,7 @@ def _aside(episode: ManagedEpisode) -> Aside:
     return lambda body: UnrecordedCaller.of({"seed": next(seeds)} | body, episode.unrecorded_client(), episode.sampling)
 
 
-def _taken_over(episode: ManagedEpisode, result: dict[str, Any]) -> Score | NotScored:
+def _apply_result(episode: ManagedEpisode, result: dict[str, Any]) -> Score | NotScored:
     episode.close()
     episode.messages = result.get("messages", episode.messages)
     episode.tool_errors = result.get("tool_errors", episode.tool_errors)

@@ -1,4 +1,4 @@
-"""A Ramet environment in a process of its own."""
+"""A Ramet environment in its own process."""
 
 import re
 import sys
@@ -36,9 +36,8 @@ class RemoteRunner(Runner):
             variables = job_variable(job) | {"PYTHONPATH": ":".join(search_path)}
             return Command([python, "-P", "-m", "ramet.gateway.environment_server"], variables)
 
-        return [
-            ServerSpec(self._name, command, self._needs or Path(sys.executable), patience_s=self._settings.timeout_s)
-        ]
+        python = self._needs or Path(sys.executable)
+        return [ServerSpec(self._name, command, python, patience_s=self._settings.timeout_s)]
 
     async def connect(self, services: Services) -> None:
         self._server.connect(services)

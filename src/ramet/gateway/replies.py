@@ -39,10 +39,8 @@ def chat_completion(reply: Reply, request: Body, model: str) -> Body:
 def text_completion(reply: Reply, request: Body, model: str) -> Body:
     choice = {"text": reply.message["content"], "logprobs": None}
     if request.get("logprobs") is not None:
-        choice["logprobs"] = {
-            "tokens": list(map(_spelled, reply.turn.token_ids)),
-            "token_logprobs": reply.turn.logprobs,
-        }
+        tokens = list(map(_spelled, reply.turn.token_ids))
+        choice["logprobs"] = {"tokens": tokens, "token_logprobs": reply.turn.logprobs}
     if request.get("return_token_ids"):
         choice["prompt_token_ids"] = reply.turn.prompt_ids
     return _completion("text_completion", choice, reply, request, model)
@@ -63,13 +61,14 @@ def generated(reply: Reply) -> Body:
 
 def _completion(kind: str, choice: Body, reply: Reply, request: Body, model: str) -> Body:
     turn = reply.turn
-    reason = "length" if turn.finish_reason == "length" else "tool_calls" if "tool_calls" in reply.message else "stop"
+    reason = "tool_calls" if "tool_calls" in reply.message else "stop"
+    choice = {"index": 0, **choice, "finish_reason": "length" if turn.finish_reason == "length" else reason}
     body = {
         "id": responses.new_id("cmpl"),
         "object": kind,
         "created": int(time.time()),
         "model": model,
-        "choices": [choice := {"index": 0, **choice, "finish_reason": reason}],
+        "choices": [choice],
         "usage": {
             "prompt_tokens": turn.num_prompt,
             "completion_tokens": turn.num_sampled,
@@ -77,7 +76,8 @@ def _completion(kind: str, choice: Body, reply: Reply, request: Body, model: str
         },
     }
     if request.get("return_token_ids"):
-        body["prompt_token_ids"], choice["token_ids"] = turn.prompt_ids, turn.token_ids
+        body["prompt_token_ids"] = turn.prompt_ids
+        choice["token_ids"] = turn.token_ids
     return body
 
 
@@ -96,13 +96,16 @@ def chunks(body: Body, request: Body) -> Iterator[Body]:
     head = {key: body[key] for key in ("id", "object", "created", "model")}
     first = choice | {"finish_reason": None}
     empty: Body = {"text": ""}
-    if message := first.pop("message", None):
+    message = first.pop("message", None)
+    if message:
         head["object"] = "chat.completion.chunk"
         calls = [call | {"index": index} for index, call in enumerate(message.get("tool_calls", ()))]
-        first["delta"], empty = message | ({"tool_calls": calls} if calls else {}), {"delta": {}}
+        first["delta"] = message | ({"tool_calls": calls} if calls else {})
+        empty = {"delta": {}}
     yield head | {key: body[key] for key in body.keys() & {"prompt_token_ids"}} | {"choices": [first]}
     yield head | {"choices": [{"index": 0, **empty, "finish_reason": choice["finish_reason"]}]}
-    if isinstance(options := request.get("stream_options"), dict) and options.get("include_usage"):
+    options = request.get("stream_options")
+    if isinstance(options, dict) and options.get("include_usage"):
         yield head | {"choices": [], "usage": body["usage"]}
 
 

@@ -13,6 +13,7 @@ from typing import Protocol, Self, TypeAlias
 
 from aiohttp import web
 
+from ramet.chat.messages import mapping_of
 from ramet.engines.base import ChatClient
 from ramet.errors import EpisodeOver
 from ramet.gateway import replies, requests
@@ -52,7 +53,8 @@ class UnrecordedCaller:
         return cls(chat_client, requests.sampling_of(body, default), seed)
 
     async def call(self, prompt: Prompt) -> Reply:
-        self.note(result := await self.chat_client.reply(prompt, self.sampling, self.seed), self.sampling)
+        result = await self.chat_client.reply(prompt, self.sampling, self.seed)
+        self.note(result, self.sampling)
         return result
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
@@ -63,7 +65,7 @@ class UnrecordedCaller:
 
 
 class Gateway:
-    """`stranger` gives the caller for a request that names no rollout. Without it, such a request is refused."""
+    """`unrecorded` gives the caller for a request that names no rollout. Without it, such a request is refused."""
 
     def __init__(self, model: str = "policy", unrecorded: Callable[[Body], Awaitable[Caller]] | None = None) -> None:
         self.model = model
@@ -89,7 +91,8 @@ class Gateway:
     @contextmanager
     def admitting(self, caller: Caller, aside: Aside | None = None) -> Iterator[str]:
         """The id of a rollout, valid within the block."""
-        self._callers[rollout := secrets.token_hex(12)] = caller, aside
+        rollout = secrets.token_hex(12)
+        self._callers[rollout] = caller, aside
         try:
             yield rollout
         finally:
@@ -120,8 +123,10 @@ class Gateway:
         return _whole_or_chunks(replies.text_completion(result, body, self.model), body)
 
     async def _generate(self, request: web.Request) -> web.Response:
-        body = requests.flat_generate(await body_of(request))
-        return reply(replies.generated(await (await self._caller(request, body)).call(requests.generate_prompt(body))))
+        body = await body_of(request)
+        body |= mapping_of(body.get("sampling_params"), "sampling_params")  # The other routes have them at the top.
+        result = await (await self._caller(request, body)).call(requests.generate_prompt(body))
+        return reply(replies.generated(result))
 
     async def _respond(self, request: web.Request) -> web.Response:
         body = await body_of(request)
@@ -137,9 +142,8 @@ class Gateway:
         return _stream(b"event: %b\ndata: %b" % (str(event["type"]).encode(), dumps(event)) for event in events)
 
     async def _models(self, _: web.Request) -> web.Response:
-        return reply(
-            {"object": "list", "data": [{"id": self.model, "object": "model", "created": 0, "owned_by": "ramet"}]}
-        )
+        model = {"id": self.model, "object": "model", "created": 0, "owned_by": "ramet"}
+        return reply({"object": "list", "data": [model]})
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         body = await body_of(request)

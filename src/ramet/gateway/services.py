@@ -16,12 +16,12 @@ class Services:
     gateway: Gateway
     gateway_url: str
     urls: Mapping[str, str]
-    """Of the launched entries."""
+    """The URL of each launched server."""
     ordered: bool
     """Whether batches wait for every open episode."""
     fleet: Fleet
     token: str | None = None
-    """What `urls` and `gateway_url` demand. They lie on loopback if there is none."""
+    """The bearer token that `urls` and `gateway_url` require. Without one, they are on the loopback interface."""
 
 
 @runtime_checkable

@@ -1,6 +1,6 @@
 """Makes the engine's batches independent of timing.
 
-Batch shapes change rounding, so a seed decides a run only if the batches are always the same. An ordered gate holds
+Batch shapes change rounding, so a seed decides a run only if the batches are always the same. The barrier holds
 model calls back until every open episode has one waiting, and then lets them through sorted. Scoring is never waited
 for, because an episode is closed before it is scored.
 """
@@ -16,15 +16,15 @@ logger = logging.getLogger(__name__)
 
 
 class BatchBarrier:
-    """With `patience` None, calls go straight through.
+    """With `timeout_s` None, calls go straight through.
 
-    Otherwise it is how many seconds the engine may idle while calls wait. After that the gate opens for good, since
-    the episodes that are being waited for may themselves be waiting for the ones held here.
+    Otherwise it is how many seconds the engine may idle while calls wait. After that the barrier is lifted for good,
+    since the episodes that it waits for may themselves be waiting for the ones that it holds.
     """
 
-    def __init__(self, engine: Engine, patience: float | None) -> None:
+    def __init__(self, engine: Engine, timeout_s: float | None) -> None:
         self.engine = engine
-        self._patience = patience
+        self._timeout_s = timeout_s
         self._tickets = count()
         self._open: set[int] = set()
         self._waiting: dict[int, asyncio.Future[None]] = {}
@@ -46,7 +46,7 @@ class BatchBarrier:
 
     async def generate(self, ticket: int | None, request: Request) -> Turn:
         """A call without a ticket is never held."""
-        if self._patience is not None and ticket is not None:
+        if self._timeout_s is not None and ticket is not None:
             turn = self._waiting[ticket] = asyncio.get_running_loop().create_future()
             self._changed()
             try:
@@ -67,12 +67,12 @@ class BatchBarrier:
         self._next_check = asyncio.get_running_loop().call_soon(self._check) if self._waiting else None
 
     def _check(self) -> None:
-        if self._sampling or self._patience is None:
+        if self._sampling or self._timeout_s is None:
             return
         if self._open <= self._waiting.keys():
             self._let_through()
         else:
-            self._next_check = asyncio.get_running_loop().call_later(self._patience, self._give_up)
+            self._next_check = asyncio.get_running_loop().call_later(self._timeout_s, self._give_up)
 
     def _give_up(self) -> None:
         logger.warning(
@@ -80,9 +80,9 @@ class BatchBarrier:
             "decides the rounding. If episodes are slow, raise policy.batch_wait_s. If they wait for each other, set "
             "deterministic: false.",
             len(self._open - self._waiting.keys()),
-            self._patience,
+            self._timeout_s,
         )
-        self._patience = None
+        self._timeout_s = None
         self._let_through()
 
     def _let_through(self) -> None:

@@ -28,7 +28,7 @@ from ramet.runtime.seeds import seed_of
 logger = logging.getLogger(__name__)
 
 ScoringListener: TypeAlias = Callable[[Task, str, Runaway | None], None]
-"""Is told of each answer as soon as its reward has returned or run away. It may raise `RunError`."""
+"""Called for each answer as soon as its reward has returned, hung or crashed. It may raise `RunError`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class Route:
 
 
 class EpisodeGroup:
-    """What the episodes of one task share. `clock` stands still while any of them waits for the model or in a queue."""
+    """What the episodes of one task share. `clock` is paused while any of them waits for the model or in a queue."""
 
     def __init__(
         self, task: Task, route: Route, sampling: Sampling, seed: int, size: int, listener: ScoringListener
@@ -75,7 +75,7 @@ class EpisodeGroup:
 
     @cached_property
     def nonce(self) -> str:
-        """Names the group to a server, where the task's id could come again: in a later validation, or another run."""
+        """Identifies the group to a server. The task's id could be repeated by a later validation or another run."""
         return secrets.token_hex(8)
 
     def hiding_secrets(self) -> AbstractContextManager[None]:
@@ -186,9 +186,8 @@ class RecordedEpisode:
         if not self.replies:
             prompt = as_first_call(prompt, row)
         limit = min(filter(None, (prompt.max_new_tokens, row.max_new_tokens)), default=None)
-        reply = await self._reply(
-            replace(prompt, max_new_tokens=limit, variables={**row.variables, **prompt.variables})
-        )
+        variables = {**row.variables, **prompt.variables}
+        reply = await self._reply(replace(prompt, max_new_tokens=limit, variables=variables))
         asked = prompt.messages if prompt.raw is None else ({"role": "user", "content": str(prompt.raw)},)
         self.messages = [*map(without_token_fields, asked), dict(reply.message)]
         return reply
@@ -258,7 +257,7 @@ class RecordedEpisode:
         async with self._calling:
             if self.closed:
                 raise BadInput("this episode is closed")
-            # A refused call counts too, or an agent that never gives up would keep the deadline standing still.
+            # A refused call counts too, or an agent that never gives up would keep the timeout paused.
             if self._calls >= group.route.max_turns and not isinstance(self._chat_client, Replay):
                 self.end_reason = "max_turns"
                 raise EpisodeOver(f"the episode has had its {group.route.max_turns} model calls (max_rollout_turns)")
@@ -297,12 +296,12 @@ def _without_secrets(prompt: Prompt, replies: Sequence[Reply], environment: str)
     raw = masked(prompt.raw) if isinstance(prompt.raw, str) else prompt.raw
     changed = replace(prompt, messages=messages, tools=masked(prompt.tools), raw=raw)
     if changed != prompt:
-        _say_that_a_prompt_was_masked(environment)
+        _warn_of_masking(environment)
     return changed
 
 
 @cache
-def _say_that_a_prompt_was_masked(environment: str) -> None:
+def _warn_of_masking(environment: str) -> None:
     logger.warning(
         "A secret of the config or of an environment variable is masked in the prompts of %r. If the model is meant to "
         "see it, give it under a key that does not name a secret.",

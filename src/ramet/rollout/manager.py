@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ramet.engines.base import ChatClient
@@ -42,8 +43,8 @@ from ramet.runtime.http import throttle
 logger = logging.getLogger(__name__)
 
 _RELEASE_TIMEOUT_S = 30
-_MOST_FREE_ATTEMPTS = 32
-"""For a bystander. Beyond them, one that takes longer than the time between two crashes would never end."""
+_MAX_FREE_ATTEMPTS = 32
+"""For a rollout lost to another's crash. Without it, one that outlasts the time between crashes would never end."""
 
 
 class RolloutManager:
@@ -86,24 +87,22 @@ class RolloutManager:
         route = self.routes[task.env]
         await throttle.wait_for(_caller(task))
         group, episodes = self.begin(task, [route.model.open() for _ in range(count)], sampling)
+        status = partial(_waiting_for, group, episodes)
         try:
-            with (
-                self._retries.budget(infra_attempts) as budget,
-                self._listed(task, lambda: _waiting_for(group, episodes)),
-            ):
+            with self._retries.budget(infra_attempts) as budget, self._listed(task, status):
                 latest = best = await self._attempt(group, episodes)
                 while not _obstacle(episodes) and (_has_bystanders(group, episodes) or budget.allows_another(latest)):
                     together = route.environment.scores_together
                     again = [index for index, each in enumerate(latest) if together or each.fault]
-                    spoilt = [episodes[index] for index in again if not episodes[index].can_be_scored_again]
-                    await self.release(group, spoilt)
+                    to_replay = [episodes[index] for index in again if not episodes[index].can_be_scored_again]
+                    await self.release(group, to_replay)
                     await throttle.wait_for(_caller(task))
                     await budget.wait()
                     group.attempt += 1
-                    for episode in spoilt:
+                    for episode in to_replay:
                         episodes[episode.index] = RecordedEpisode(group, episode.index, route.model.open())
-                    found = await self._attempt(group, [episodes[index] for index in again])
-                    latest = list((dict(enumerate(latest)) | dict(zip(again, found, strict=True))).values())
+                    found = iter(await self._attempt(group, [episodes[index] for index in again]))
+                    latest = [next(found) if index in again else each for index, each in enumerate(latest)]
                     best = min(latest, best, key=lambda attempt: sum(each.error is not None for each in attempt))
         finally:
             await self.release(group, episodes)
@@ -127,8 +126,8 @@ class RolloutManager:
         """A whole group as it was played, with its judges' rewards and shaped."""
         judges = self.routes[played.task.env].judges
         with self._listed(played.task, lambda: f"it is with the judge {' and '.join(judge.name for judge in judges)}"):
-            completions, figures = await judged(judges, played.task, played.completions)
-        return self.shape(replace(played, completions=tuple(completions), figures={**played.figures, **figures}))
+            completions, metrics = await judged(judges, played.task, played.completions)
+        return self.shape(replace(played, completions=tuple(completions), figures={**played.figures, **metrics}))
 
     def shape(self, record: PromptGroupRecord) -> PromptGroupRecord:
         return replace(record, completions=self._shaper.shape(record.task, record.completions))
@@ -159,31 +158,29 @@ class RolloutManager:
             del self._running[id(what)]
 
     async def _attempt(self, group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> list[Completion]:
+        runner = group.route.environment
         with group.hiding_secrets():
-            return await self._run_rollouts(group, episodes)
-
-    async def _run_rollouts(self, group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> list[Completion]:
-        results: list[Any]
-        try:
-            async with group.deadline():
-                results = one_each(await group.route.environment.run_rollouts(tuple(episodes)), len(episodes))
-        except Exception as error:
-            results = [error] * len(episodes)
-        runaway = None
-        if group.route.environment.scores_together:
-            runaway = next((result for result in results if isinstance(result, Runaway)), None)
-            group.report_scoring(episodes[0].answer, runaway)
-        for episode, result in zip(episodes, results, strict=True):
-            episode.close()
-            episode.fault = episode.fault or episode.suspect_calls.outage()
-            # Such a group is played anew as a whole, so its runaway would come again.
-            episode.is_bystander = isinstance(result, Bystander) and runaway is None
-        if group.failure is not None:
-            raise group.failure
-        return [self._completion(group, *pair) for pair in zip(episodes, results, strict=True)]
+            try:
+                async with group.deadline():
+                    results = one_each(await runner.run_rollouts(tuple(episodes)), len(episodes))
+            except Exception as error:
+                results = [error] * len(episodes)
+            runaway = None
+            if runner.scores_together:
+                runaway = next((result for result in results if isinstance(result, Runaway)), None)
+                group.report_scoring(episodes[0].answer, runaway)
+            for episode, result in zip(episodes, results, strict=True):
+                episode.close()
+                episode.fault = episode.fault or episode.suspect_calls.outage()
+                # Such a group is played again as a whole, so its runaway would come again.
+                episode.is_bystander = isinstance(result, Bystander) and runaway is None
+            if group.failure is not None:
+                raise group.failure
+            return [self._completion(group, *pair) for pair in zip(episodes, results, strict=True)]
 
     def _completion(self, group: EpisodeGroup, episode: RecordedEpisode, result: Any) -> Completion:
-        if not isinstance(error := episode.fault or result, BaseException):
+        error = episode.fault or result
+        if not isinstance(error, BaseException):
             if not episode.replies:
                 return episode.completion(Score(), episode.obstacle or "the episode made no model call")
             try:
@@ -203,9 +200,10 @@ class RolloutManager:
             outcome = "is not scored" if completion.error else "gets the reward of on_error"
             logger.warning("%s %s: %s.", group.task.place, outcome, error)
             return completion
-        if not isinstance(error, NotScored | BadInput):
+        is_expected = isinstance(error, NotScored | BadInput)
+        if not is_expected:
             self._report(group.task, error, "Such rollouts are not scored")
-        failed = episode.completion(Score(), str(error) if isinstance(error, NotScored | BadInput) else describe(error))
+        failed = episode.completion(Score(), str(error) if is_expected else describe(error))
         if isinstance(error, Declined) or (episode.obstacle and not episode.replies):
             return failed
         return replace(failed, fault="infrastructure" if is_outage(error) else "data")
@@ -232,24 +230,24 @@ def _after_reward_error(
 
 
 def _has_bystanders(group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> bool:
-    """They spend no retry, or a few answers that crash a reward would pass for an outage."""
-    return group.attempt < _MOST_FREE_ATTEMPTS and any(episode.is_bystander for episode in episodes)
+    """Bystanders use up no retry, or a few answers that crash a reward would pass for an outage."""
+    return group.attempt < _MAX_FREE_ATTEMPTS and any(episode.is_bystander for episode in episodes)
 
 
 def _with_worst_rewards(completions: Sequence[Completion], episodes: Sequence[RecordedEpisode]) -> list[Completion]:
-    """An agent that gives its own reward has none once it has given up at a limit. That must not pay."""
+    """An agent that gives its own reward has none once it has given up at a limit. Giving up must not be rewarded."""
     scores = [each.score for each in completions if each.reward is not None]
     worst = min(scores, key=lambda score: score.reward or 0.0, default=None)
-    mended = list(completions)
+    amended = list(completions)
     for index, episode in enumerate(episodes):
         if episode.gave_up and completions[index].error and not completions[index].fault:
             ended = replace(completions[index], end_reason=episode.end_reason)
             if worst is None:
                 reason = f"the agent gave up at a limit ({episode.end_reason}), and no sibling has a reward to go by"
-                mended[index] = ended.unscored(reason)
+                amended[index] = ended.unscored(reason)
             else:
-                mended[index] = replace(ended, score=Score(worst.reward, worst.components), error=None)
-    return mended
+                amended[index] = replace(ended, score=Score(worst.reward, worst.components), error=None)
+    return amended
 
 
 def _waiting_for(group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> str:
@@ -267,7 +265,7 @@ def _obstacle(episodes: Sequence[RecordedEpisode]) -> str | None:
 
 
 def _record(
-    task: Task, episodes: Sequence[RecordedEpisode], completions: Sequence[Completion], figures: Mapping[str, float]
+    task: Task, episodes: Sequence[RecordedEpisode], completions: Sequence[Completion], metrics: Mapping[str, float]
 ) -> PromptGroupRecord:
     skipped = _obstacle(episodes)
-    return PromptGroupRecord(task, () if skipped else tuple(completions), skipped=skipped, figures=figures)
+    return PromptGroupRecord(task, () if skipped else tuple(completions), skipped=skipped, figures=metrics)

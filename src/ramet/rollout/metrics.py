@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from statistics import fmean
+from collections.abc import Iterable, Iterator, Mapping
+from statistics import fmean, median
 from typing import get_args
 
 from ramet.records import Completion, EndReason, Metrics, PromptGroupRecord
@@ -27,7 +27,7 @@ class RolloutStatistics:
     """Takes rollouts one by one and keeps none of them, so an evaluation of any size fits in memory."""
 
     def __init__(self) -> None:
-        self._counts: dict[str, defaultdict[float, int]] = {name: defaultdict(int) for name in _FAMILIES}
+        self._counts: dict[str, Counter[float]] = {name: Counter() for name in _FAMILIES}
         self._sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         self._totals: defaultdict[str, float] = defaultdict(int)
         self._medians: defaultdict[str, Counter[float]] = defaultdict(Counter)
@@ -42,7 +42,8 @@ class RolloutStatistics:
         self._endings[completion.end_reason] += 1
         if completion.reward is not None:
             self._counts["total_reward"][completion.reward] += 1
-        if replies := completion.replies:
+        replies = completion.replies
+        if replies:
             self._counts["gen_tokens_per_sample"][completion.num_sampled] += 1
             self._counts["total_tokens_per_sample"][replies[-1].turn.num_prompt + replies[-1].turn.num_sampled] += 1
             self._counts["turns_per_sample"][len(replies)] += 1
@@ -54,15 +55,16 @@ class RolloutStatistics:
         for prefix, values in (("reward", completion.score.components), ("metric", completion.score.metrics)):
             for name, value in values.items():
                 self.observe(f"{prefix}/{name}", value)
-        if shaped := completion.shaped:
+        shaped = completion.shaped
+        if shaped:
             self.observe("shaped_reward", shaped.reward)
             self._note(shaped.metrics)
             for stage, change in shaped.changes.items():
                 self.observe(f"shaping/{stage}", change)
 
-    def _note(self, figures: Mapping[str, float]) -> None:
-        """A figure's name says how it is pooled: `num_` by its sum, `median_` by its median, and else by its mean."""
-        for name, value in figures.items():
+    def _note(self, metrics: Mapping[str, float]) -> None:
+        """A metric's name says how it is aggregated: `num_` by its sum, `median_` by its median, others by the mean."""
+        for name, value in metrics.items():
             kind = name.rpartition("/")[2]
             if kind.startswith("num_"):
                 self._totals[name] += value
@@ -85,13 +87,13 @@ class RolloutStatistics:
             "reward": families["total_reward/mean"],
             "shaped_reward": None,
             "num_rollouts": rollouts,
-            "num_unscored_rollouts": rollouts - sum(self._counts["total_reward"].values()),
+            "num_unscored_rollouts": rollouts - self._counts["total_reward"].total(),
             "truncation_rate": None,
             "total_num_tokens": sum(length * n for length, n in self._counts["total_tokens_per_sample"].items()),
             **families,
             **{f"end_reason/{name}": self._endings[name] / rollouts if rollouts else None for name in _END_REASONS},
             **{name: total / count for name, (total, count) in sorted(self._sums.items())},
-            **{name: _median(counts) for name, counts in sorted(self._medians.items())},
+            **{name: float(median(counts.elements())) for name, counts in sorted(self._medians.items())},
             **dict(sorted(self._totals.items())),
             **dict(sorted(_rates(self._totals))),
         }
@@ -113,7 +115,7 @@ def _rates(totals: Mapping[str, float]) -> Iterator[tuple[str, float | None]]:
 
 
 def labelled(prefix: str, parts: Mapping[str, Metrics]) -> Metrics:
-    """Each part's metrics as `prefix/label/metric`, of the spreads only with the reward's range."""
+    """Each part's metrics as `prefix/label/metric`, without the spreads other than the reward's range."""
     spreads = {f"{family}/{spread}" for family in _FAMILIES for spread in _SPREADS}
     spreads -= {"total_reward/min", "total_reward/max"}
     return {
@@ -129,29 +131,12 @@ def mean(values: Iterable[float]) -> float | None:
     return fmean(listed) if listed else None
 
 
-def _family(name: str, counts: Mapping[float, int]) -> Metrics:
-    statistics: Sequence[float | None] = [None] * 5
-    if total := sum(counts.values()):
-        ordered = sorted(counts.items())
-        average = math.fsum(value * count for value, count in ordered) / total
-        squares = math.fsum(count * (value - average) * (value - average) for value, count in ordered)
-        statistics = (
-            average,
-            ordered[0][0],
-            ordered[-1][0],
-            _median(counts),
-            (squares / (total - 1)) ** 0.5 if total > 1 else None,
-        )
-    return {f"{name}/{statistic}": value for statistic, value in zip(("mean", *_SPREADS), statistics, strict=True)}
-
-
-def _median(counts: Mapping[float, int]) -> float:
-    ordered, total = sorted(counts.items()), sum(counts.values())
-    return (_ranked(ordered, (total - 1) // 2) + _ranked(ordered, total // 2)) / 2
-
-
-def _ranked(ordered: Sequence[tuple[float, int]], rank: int) -> float:
-    for value, count in ordered[:-1]:
-        if (rank := rank - count) < 0:
-            return value
-    return ordered[-1][0]
+def _family(name: str, counts: Counter[float]) -> Metrics:
+    total = counts.total()
+    if not total:
+        return {f"{name}/{statistic}": None for statistic in ("mean", *_SPREADS)}
+    average = math.fsum(value * count for value, count in counts.items()) / total
+    squares = math.fsum(count * (value - average) * (value - average) for value, count in counts.items())
+    stddev = (squares / (total - 1)) ** 0.5 if total > 1 else None
+    values = average, min(counts), max(counts), float(median(counts.elements())), stddev
+    return {f"{name}/{statistic}": value for statistic, value in zip(("mean", *_SPREADS), values, strict=True)}

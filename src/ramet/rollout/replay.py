@@ -29,7 +29,7 @@ class Replay(ChatClient):
 
 
 class NoModel(ChatClient, ChatModel):
-    """The model of a route whose episodes all bring their own dialogues."""
+    """The model of a route whose episodes all bring their own chat clients."""
 
     def open(self, *, ordered: bool = True) -> ChatClient:
         return self

@@ -11,14 +11,10 @@ from ramet.rollout.rounds import Rounds
 from ramet.rollout.settings import FailureSettings
 
 
-async def _at_once() -> None:
-    return
-
-
 class Retries:
     """`recovered` returns once no server is being restarted, so that no attempt is spent on one.
 
-    With `patience`, retries start in `Rounds`.
+    If `patience` is given, retries start in `Rounds` with that timeout.
     """
 
     def __init__(
@@ -26,7 +22,7 @@ class Retries:
         settings: FailureSettings,
         *,
         patience: float | None = None,
-        recovered: Callable[[], Awaitable[None]] = _at_once,
+        recovered: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self.settings = settings
         self.patience = patience
@@ -43,11 +39,12 @@ class Retries:
     async def back_off(self, earlier_waits: int) -> None:
         doubled = self.settings.backoff_base_s * 2 ** min(earlier_waits, 64)
         await asyncio.sleep(min(doubled, self.settings.max_backoff_s))
-        await self._recovered()
+        if self._recovered is not None:
+            await self._recovered()
 
 
 class Budget:
-    """One group's attempts. One that met any outage is charged to the infrastructure, and else to the data."""
+    """One group's attempts. An attempt that met any outage is charged to the infrastructure, others to the data."""
 
     def __init__(self, retries: Retries, infra_attempts: int, next_round: Callable[[], Awaitable[None]]) -> None:
         self.spent: Counter[str] = Counter()
@@ -61,7 +58,8 @@ class Budget:
         self._outage = "infrastructure" in faults
         kind = "infrastructure" if self._outage else "data"
         limit = self._infra_attempts if self._outage else self._retries.settings.max_data_attempts_per_prompt
-        if allowed := kind in faults and self.spent[kind] + 1 < limit:
+        allowed = kind in faults and self.spent[kind] + 1 < limit
+        if allowed:
             self.spent[kind] += 1
         return allowed
 

@@ -10,7 +10,7 @@ from ramet.engines.settings import GenerationSettings
 from ramet.errors import BadInput, OutOfContext, RunError, describe
 from ramet.records import Prompt, Reply, Sampling, Turn
 from ramet.rollout.barrier import BatchBarrier
-from ramet.rollout.transcript import Issued, Transcript
+from ramet.rollout.transcript import SampledTurns, Transcript
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,14 +22,14 @@ class TokenModel:
     generation: GenerationSettings
     context_length: int
     vocabulary: int
-    issued: Issued = field(default_factory=Issued)
+    sampled_turns: SampledTurns = field(default_factory=SampledTurns)
 
     @property
     def control_texts(self) -> Sequence[str]:
         return self.chat.special_tokens
 
     def open(self, *, ordered: bool = True) -> ChatClient:
-        return _TokenDialogue(self, self.barrier.open() if ordered else None)
+        return _TokenClient(self, self.barrier.open() if ordered else None)
 
     async def label_probabilities(
         self, prompts: Sequence[Prompt], labels: Sequence[str]
@@ -37,37 +37,38 @@ class TokenModel:
         written: list[tuple[int, ...] | Exception] = []
         for prompt in prompts:
             try:
-                written.append(self.fitting(_TokenDialogue(self, None).tokenize(prompt)))
+                written.append(self.check_fits(_TokenClient(self, None).tokenize(prompt)))
             except (BadInput, OutOfContext) as error:
                 written.append(error)
         first_tokens = [self.chat.encode(label)[0] for label in labels]
-        found = iter(
-            await self.barrier.engine.chances([ids for ids in written if isinstance(ids, tuple)], first_tokens)
-        )
+        usable = [ids for ids in written if isinstance(ids, tuple)]
+        found = iter(await self.barrier.engine.chances(usable, first_tokens))
         return [LabelProbabilities(tuple(next(found)), len(ids)) if isinstance(ids, tuple) else ids for ids in written]
 
-    def fitting(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+    def check_fits(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         if len(ids) >= self.context_length:
             raise OutOfContext(f"the prompt has {len(ids)} tokens, and the context holds {self.context_length}")
         return ids
 
 
-class _TokenDialogue(ChatClient):
+class _TokenClient(ChatClient):
     def __init__(self, model: TokenModel, ticket: int | None) -> None:
         self._model = model
         self._ticket = ticket
         self._family = 0
-        self._transcript = Transcript(model.chat, model.issued if ticket is None else None, model.context_length)
+        self._transcript = Transcript(model.chat, model.sampled_turns if ticket is None else None, model.context_length)
 
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
-        model, generation = self._model, self._model.generation
-        if prompt.raw is None and (problem := model.chat.problem(with_tools=bool(prompt.tools))):
+        model = self._model
+        generation = self._model.generation
+        problem = model.chat.problem(with_tools=bool(prompt.tools)) if prompt.raw is None else None
+        if problem:
             raise RunError(problem)
         prompt_text, ids = self._write(prompt)
         self._family = self._family or hash(ids)
         limits = (model.context_length - len(ids), generation.max_new_tokens, prompt.max_new_tokens)
         request = Request(
-            model.fitting(ids),
+            model.check_fits(ids),
             max_new_tokens=min(limit for limit in limits if limit is not None),
             sampling=sampling,
             seed=seed,
@@ -82,7 +83,8 @@ class _TokenDialogue(ChatClient):
         message = {"role": "assistant", "content": text}
         if prompt.raw is None:
             message = model.chat.read(text, prompt, prompt_text, cut_off=turn.finish_reason == "length")
-        if shown := self._shown_part(turn, text) if prompt.stop_strings else turn:
+        shown = self._shown_part(turn, text) if prompt.stop_strings else turn
+        if shown:
             self._transcript.add(prompt, message, shown)
         return Reply(message, turn)
 
@@ -118,8 +120,7 @@ class _TokenDialogue(ChatClient):
         if not ids:
             raise BadInput("the prompt is empty")
         # One wrong id from a caller would fail the whole batch that it ran in.
-        if isinstance(prompt.raw, tuple) and not all(
-            type(token) is int and 0 <= token < self._model.vocabulary for token in ids
-        ):
-            raise BadInput(f"token ids should be whole numbers from 0 to {self._model.vocabulary - 1}")
+        size = self._model.vocabulary
+        if isinstance(prompt.raw, tuple) and not all(type(token) is int and 0 <= token < size for token in ids):
+            raise BadInput(f"token ids should be whole numbers from 0 to {size - 1}")
         return text, ids

@@ -1,4 +1,4 @@
-"""Keeps an episode's sampled ids as the start of its next prompt.
+"""Keeps a multi-turn episode's sampled token ids as the start of its next prompt.
 
 Decoding and encoding again gives other ids, and a template writes a tool call in its own spacing. So each reply leaves
 a mark: the template's text up to the end of that reply, paired with the ids that the model really saw and sampled. A
@@ -16,7 +16,7 @@ from ramet.chat.messages import TOKEN_FIELDS
 from ramet.records import FinishReason, Message, Prompt, Turn
 
 _REMEMBERED_TURNS = 1 << 17
-_HUGE = 1 << 20
+_HUGE_TEXT_LENGTH = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class _Mark:
     turn: Turn
 
 
-class Issued:
+class SampledTurns:
     """Lets a caller without a transcript bring a turn's ids along, on that turn's message.
 
     They are taken only if they were sampled here, for the very conversation that they now come with.
@@ -42,14 +42,15 @@ class Issued:
         if len(self._endings) > _REMEMBERED_TURNS:
             self._endings.popitem(last=False)
 
-    def carried_by(self, prompt: Prompt) -> tuple[Prompt, Turn] | None:
+    def carried_by(self, prompt: Prompt) -> list[tuple[Prompt, Turn]]:
         for index, message in reversed(list(enumerate(prompt.messages))):
             if TOKEN_FIELDS[0] in message:
                 through_reply = replace(prompt, messages=prompt.messages[: index + 1])
                 prompt_ids, token_ids = (tuple(message.get(name) or ()) for name in TOKEN_FIELDS[:2])
-                if ending := self._endings.get(_digest(through_reply, prompt_ids, token_ids)):
-                    return through_reply, Turn(prompt_ids, token_ids, (), (), ending)
-        return None
+                ending = self._endings.get(_digest(through_reply, prompt_ids, token_ids))
+                if ending:
+                    return [(through_reply, Turn(prompt_ids, token_ids, (), (), ending))]
+        return []
 
 
 def _digest(conversation: Prompt, prompt_ids: tuple[int, ...], token_ids: tuple[int, ...]) -> int:
@@ -61,10 +62,12 @@ def _digest(conversation: Prompt, prompt_ids: tuple[int, ...], token_ids: tuple[
 
 
 class Transcript:
-    def __init__(self, chat: ChatFormat, issued: Issued | None = None, context_length: int = sys.maxsize) -> None:
+    def __init__(
+        self, chat: ChatFormat, sampled: SampledTurns | None = None, context_length: int = sys.maxsize
+    ) -> None:
         self._chat = chat
         self._context_length = context_length
-        self._issued = issued
+        self._sampled = sampled
         self._marks: list[_Mark] = []
         self._unmarked: list[tuple[Prompt, Turn]] = []
 
@@ -74,18 +77,19 @@ class Transcript:
             return "", prompt.raw
         for message in prompt.messages:
             # Even to escape and render such a text takes long. A template may drop most of a reply, though.
-            if message["role"] != "assistant" and len(str(message["content"])) > _HUGE:
+            if message["role"] != "assistant" and len(str(message["content"])) > _HUGE_TEXT_LENGTH:
                 self._chat.check_length(str(message["content"]), self._context_length)
-        if not self._unmarked and self._issued and (carried := self._issued.carried_by(prompt)):
-            self._unmarked = [carried]
+        if not self._unmarked and self._sampled:
+            self._unmarked = self._sampled.carried_by(prompt)
         unmarked, self._unmarked = self._unmarked, []
         for through_reply, turn in unmarked:
             self._mark(through_reply, turn)
         text = self._chat.text(prompt) if prompt.raw is None else prompt.raw
         for mark in reversed(self._marks):
-            known, rest = text[: mark.length], text[mark.length :]
-            if hash(known) == mark.digest and (ids := self._extend(mark.turn, rest, raw=prompt.raw is not None)):
-                return text, ids
+            if hash(text[: mark.length]) == mark.digest:
+                ids = self._extend(mark.turn, text[mark.length :], raw=prompt.raw is not None)
+                if ids:
+                    return text, ids
         self._chat.check_length(text, self._context_length)
         return text, self._chat.encode_opening(text, raw=prompt.raw is not None)
 
@@ -97,8 +101,8 @@ class Transcript:
             histories = [tuple(map(dict, (*prompt.messages, each))) for each in forms]
             conversations = [replace(prompt, messages=history, prefill="") for history in histories]
             self._unmarked = [(conversation, turn) for conversation in conversations]
-            if self._issued is not None:
-                self._issued.note(conversations[-1], turn)
+            if self._sampled is not None:
+                self._sampled.note(conversations[-1], turn)
         elif isinstance(prompt.raw, str):
             self._unmarked = [(replace(prompt, raw=prompt.raw + message["content"]), turn)]
 

@@ -13,7 +13,7 @@ from ramet.runtime.processes.pool import TimedOut, WorkerPool
 
 
 class KillableGrader(Runner):
-    """Grades in worker processes. A grader that runs away was given an absurd answer, which therefore gets 0."""
+    """Grades in worker processes. A grader times out only on an absurd answer, which therefore gets 0."""
 
     grader: ClassVar[str]
     """A function in this package, as `module:name`, that returns a `Score`."""
@@ -24,6 +24,7 @@ class KillableGrader(Runner):
 
     def __init__(self, settings: GraderSettings) -> None:
         require_packages(*self.packages)
+        self.settings = settings
         self._workers = WorkerPool(f"{__package__}.{self.grader}", settings.grader_timeout_s)
 
     async def score(self, episode: Episode) -> Score:

@@ -1,4 +1,4 @@
-"""The forms of answer that prompts ask for, set against those that a grader reads."""
+"""The forms of answer that prompts ask for, compared with those that a grader reads."""
 
 import re
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 
 from ramet.records import Row, Task
 
-_LEAST_SHARE = 0.1
+_MIN_MISMATCH_RATE = 0.1
 _NEGATED = re.compile(r"(?:\b(?:not|no|never|without)|n't)\b[^.,;:\n]*$", re.IGNORECASE)
 
 
@@ -35,24 +35,25 @@ _REQUESTS = {
 @runtime_checkable
 class ReadsForms(Protocol):
     def forms(self, row: Row) -> Sequence[Form]:
-        """Where the grader finds an answer to this row. None are named if the row has a pattern of its own."""
+        """Where the grader finds an answer to this row. It is empty if the row has its own pattern."""
 
 
 def form_warnings(name: str, grader: object, tasks: Sequence[Task]) -> Iterator[str]:
-    """Says so if a reply that does just as its prompt asks would hold no answer for the grader."""
+    """Warn if the grader would find no answer in a reply that does just what its prompt asks."""
     if not isinstance(grader, ReadsForms):
         return
-    misfits: Counter[str] = Counter()
+    mismatches: Counter[str] = Counter()
     for task in tasks:
-        read, asked = grader.forms(task.row), _asked(task)
+        read = grader.forms(task.row)
+        asked = _asked(task)
         # Models give a bare answer, or fence their code, without being asked.
         unasked = not asked and (Form.BARE in read or Form.FENCE in read)
         if read and not unasked and not set(asked) & set(read):
             request = f"ask for the answer {_either(asked)}" if asked else "ask for no form of answer that Ramet knows"
-            misfits[f"{request}, but its grader finds one only {_either(read)}"] += 1
-    if misfits.total() >= max(1, _LEAST_SHARE * len(tasks)):
-        for misfit, count in misfits.most_common(3):
-            yield f"{count} of {len(tasks)} sampled prompts of {name} {misfit}. A reply without that earns nothing."
+            mismatches[f"{request}, but its grader finds one only {_either(read)}"] += 1
+    if mismatches.total() >= max(1, _MIN_MISMATCH_RATE * len(tasks)):
+        for mismatch, count in mismatches.most_common(3):
+            yield f"{count} of {len(tasks)} sampled prompts of {name} {mismatch}. A reply without that earns nothing."
 
 
 def _asked(task: Task) -> list[Form]:

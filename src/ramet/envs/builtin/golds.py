@@ -2,10 +2,7 @@
 
 import math
 import re
-import time
 from array import array
-from collections.abc import Iterator
-from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any
 
@@ -15,7 +12,6 @@ from ramet.records import Row
 _MARKED = re.compile(r"(?<!#)#### *(\S.*)(?:\nThe answer is.*)?\Z")
 # As pandas, NumPy and spreadsheets write them. "Nan" is a name, and "None" and "N/A" can be answers.
 _MISSING = {"nan", "-nan", "NaN", "NAN", "NaT", "<NA>", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}
-_SECONDS_FOR_A_ROW = 0.0002
 
 
 def required_text(row: Row, name: str) -> str:
@@ -31,7 +27,8 @@ def required_text(row: Row, name: str) -> str:
 
 def _as_typed(number: float) -> str:
     """A column of 32-bit floats turns 0.1 into 0.10000000149011612."""
-    text, short = str(number), float(f"{number:.6g}")
+    text = str(number)
+    short = float(f"{number:.6g}")
     if len(text) > 14 and array("f", [short])[0] == number:
         return str(short)
     return text
@@ -52,25 +49,3 @@ def same_json(ours: Any, gold: Any, tolerance: float = 0.0) -> bool:
     if tolerance and isinstance(gold, float) and type(ours) in (int, float) and abs(ours) < 1e300:
         return math.isclose(ours, gold, rel_tol=tolerance, abs_tol=tolerance / 1000)
     return isinstance(ours, bool) == isinstance(gold, bool) and bool(ours == gold)
-
-
-class TimeBudget:
-    """Bounds a slow check of golds to `seconds`, and 200 more for a million rows.
-
-    A grader that skips rows for this reason makes the same check when it grades, so that a bad gold is never a reward.
-    """
-
-    def __init__(self, seconds: float) -> None:
-        self._left = seconds
-
-    def admits_row(self) -> bool:
-        self._left += _SECONDS_FOR_A_ROW
-        return self._left > 0
-
-    @contextmanager
-    def spending(self) -> Iterator[None]:
-        started = time.perf_counter()
-        try:
-            yield
-        finally:
-            self._left -= time.perf_counter() - started

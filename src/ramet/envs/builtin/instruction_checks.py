@@ -23,7 +23,7 @@ def _check(name: str) -> Callable[[F], F]:
 
 
 def _count(word: str, text: str, *, whole: bool = False) -> int:
-    """A word stands for itself, and also acts as a pattern, unless it is none, as `c++` or `(a` is not meant to be."""
+    """A word matches literally, and also as a regular expression unless it cannot be meant as one, like `c++`."""
     before, after = (r"(?<!\w)", r"(?!\w)") if whole else ("", "")
     spellings = re.escape(word) if "++" in word else f"{re.escape(word)}|{word}"
     try:

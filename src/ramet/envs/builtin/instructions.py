@@ -38,7 +38,8 @@ def _instructions(row: Row) -> tuple[list[tuple[str, dict[str, Any]]], str]:
     names, arguments = (unquoted(fields.get(key), key) for key in ("instruction_id_list", "kwargs"))
     if not (isinstance(names, list) and isinstance(arguments, list) and 0 < len(names) == len(arguments)):
         raise BadInput("instruction_id_list and kwargs should be lists of the same length, and not empty")
-    if (mode := fields.get("grading_mode") or "binary") not in ("binary", "fraction"):
+    mode = fields.get("grading_mode") or "binary"
+    if mode not in ("binary", "fraction"):
         raise BadInput(f"grading_mode should be binary or fraction, not {mode!r}")
     return [(name, _arguments(name, given or {})) for name, given in zip(names, arguments, strict=True)], mode
 
@@ -77,7 +78,8 @@ def _is_valid(parameter: str, value: Any) -> bool:
         return value in _languages() or value == "zh"
     if isinstance(value, int):
         return value >= 0
-    return all(isinstance(word, str) and word.strip() for word in (value if isinstance(value, list) else [value]))
+    words = value if isinstance(value, list) else [value]
+    return all(isinstance(word, str) and word.strip() for word in words)
 
 
 def _is_impossible(arguments: dict[str, Any]) -> bool:

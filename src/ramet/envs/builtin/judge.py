@@ -30,7 +30,7 @@ def question_of(episode: Episode) -> str:
 
 
 def _defused(label: re.Match[str]) -> str:
-    """No longer the label, but still readable, since an answer may rightly be "YES"."""
+    """Change a label so that it no longer matches but can still be read, since an answer may be "YES"."""
     return label[0].swapcase() if label[0].swapcase() != label[0] else f"{label[0][0]}\u200b{label[0][1:]}"
 
 
@@ -48,11 +48,10 @@ class AnswerJudge:
         self._labels = re.compile("|".join(map(re.escape, sorted(labels, key=len, reverse=True))))
 
     async def agrees(self, question: str, expected: str, answer: str, *, swap: bool) -> float:
-        orders = [(expected, answer), (answer, expected)][: 1 + swap]
-        for first, second in orders:
-            if not await self._ask(question=question, expected_answer=first, generated_answer=second):
-                return 0.0
-        return 1.0
+        agrees = await self._ask(question=question, expected_answer=expected, generated_answer=answer)
+        if agrees and swap:
+            agrees = await self._ask(question=question, expected_answer=answer, generated_answer=expected)
+        return float(agrees)
 
     async def close(self) -> None:
         await self._endpoint.client.close()
@@ -65,13 +64,13 @@ class AnswerJudge:
         }
         values |= {"equal": self._equal, "not_equal": self._not_equal}
         text = re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), self._template)
+        prompt = Prompt(({"role": "user", "content": text},))
         for attempt in range(_ATTEMPTS):
             try:
-                reply = await self._endpoint.reply(
-                    Prompt(({"role": "user", "content": text},)), self._sampling, attempt << 32
-                )
+                reply = await self._endpoint.reply(prompt, self._sampling, attempt << 32)
             except (EpisodeOver, RunError) as error:
                 raise NotScored(str(error)) from error
-            if (verdicts := self._labels.findall(reply.message["content"])) and reply.turn.finish_reason != "length":
+            verdicts = self._labels.findall(reply.message["content"])
+            if verdicts and reply.turn.finish_reason != "length":
                 return bool(verdicts[-1] == self._equal)
         raise NotScored(f"the judge gave no verdict in {_ATTEMPTS} tries; it said {reply.message['content']!r:.200}")

@@ -21,7 +21,8 @@ def last_box(text: str, *, skip_unclosed: bool = False) -> str | None:
     for box in reversed(list(BOX.finditer(text))):
         if box[1]:
             return box[1].rstrip(".,")
-        rest, end = text[box.end() : end], box.start()
+        rest = text[box.end() : end]
+        end = box.start()
         closing = _closing_brace(rest)
         if closing is None and not skip_unclosed:
             return None

@@ -16,7 +16,7 @@ from ramet.records import Row, Score
 
 _CONCLUSION = re.compile(r"\b(?:[Tt]he (?:final )?answer is:?|[Aa]nswer:) *(\S.{0,200})\Z")
 _WORD = re.compile(r"(?<![\\\w{])[A-Za-z]{3,}\b")
-_MOST_WORDS = 5
+_MAX_WORDS = 5
 # What JSON or Python makes of \frac, \boxed, \times and the like, if the backslash is not doubled.
 _LOST_BACKSLASH = re.compile(r"[\a\b\f\v][a-z]+|\t(?:imes|ext|heta|an|frac)\b|\r(?:ight|ho)\b")
 
@@ -33,15 +33,16 @@ class Maths(KillableGrader):
         gold = _gold(row)
         if not gold.strip("$. ") or last_box(f"\\boxed{{{gold}}}") != gold:
             raise BadInput(f"expected_answer is empty or its braces do not match, so no box can hold it: {gold!r:.80}")
-        if self._judge is None and len(_WORD.findall(gold)) > _MOST_WORDS:
+        if self._judge is None and len(_WORD.findall(gold)) > _MAX_WORDS:
             raise BadInput(
                 f"expected_answer is prose with no final answer after #### or in \\boxed{{}}, which only a `judge` can "
                 f"compare with: {gold!r:.80}"
             )
 
     def check_gold(self, row: Row) -> None:
-        """The gold's own text is always paid. This finds the golds that no sound reply would spell so."""
-        gold, written = _gold(row), str(row["expected_answer"])
+        """A copy of the gold always earns the reward. This finds golds that no correct reply would spell that way."""
+        gold = _gold(row)
+        written = str(row["expected_answer"])
         # Trimming the gold takes off such a character at its start.
         lost = _LOST_BACKSLASH.search(written if written.strip() == gold else gold)
         if lost:
@@ -53,13 +54,14 @@ class Maths(KillableGrader):
         return [Form.BOX]
 
     async def score(self, episode: Episode) -> Score:
-        expected, box = _gold(episode.row), (last_box(episode.answer) or "").strip()
+        expected = _gold(episode.row)
+        box = (last_box(episode.answer) or "").strip()
         score = await self.grade(box, expected) if box else Score(0.0, metrics={"grader_timeouts": 0})
-        reward, metrics = score.reward, {**score.metrics, "library_reward": score.reward or 0.0}
+        reward = score.reward
+        metrics = {**score.metrics, "library_reward": score.reward or 0.0}
         if self._judge is not None and score.details.get("undecided"):
-            reward = metrics["judge_accuracy"] = await self._judge.agrees(
-                question_of(episode), expected, box, swap=True
-            )
+            reward = await self._judge.agrees(question_of(episode), expected, box, swap=True)
+            metrics["judge_accuracy"] = reward
         details = {"expected_answer": expected, "extracted_answer": score.details.get("extracted_answer")}
         return replace(score, reward=reward, metrics=metrics, details=details)
 
@@ -70,7 +72,7 @@ class Maths(KillableGrader):
 
 
 def _gold(row: Row) -> str:
-    """Of a worked solution, its final answer."""
+    """If the row holds a worked solution, the gold is its final answer."""
     text = required_text(row, "expected_answer")
     conclusion = _CONCLUSION.search(text)
     return (last_box(text) or marked_answer(text) or (conclusion[1] if conclusion else text)).strip()

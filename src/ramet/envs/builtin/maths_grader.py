@@ -27,7 +27,8 @@ sys.set_int_max_str_digits(0)
 
 def grade(answer: str, expected: str) -> Score:
     """`details["undecided"]` is set for a wrong answer that is not plainly another number."""
-    (answer, our_unit), (expected, their_unit) = value_and_unit(answer), value_and_unit(expected)
+    answer, our_unit = value_and_unit(answer)
+    expected, their_unit = value_and_unit(expected)
     other_unit = units_differ(our_unit, their_unit)
     if answer.split() == expected.split() and not other_unit:
         return Score(1.0, details={"extracted_answer": _shown(answer), "undecided": False})
@@ -51,7 +52,7 @@ def grade(answer: str, expected: str) -> Score:
 
 
 def _items(latex: str) -> list[str]:
-    """Of a list of plain values, sorted. Anything with brackets has none."""
+    """The sorted items of a list of plain values. Anything with brackets has none."""
     return [] if re.search(r"[(\[]", latex) else sorted(bare(latex).replace("\\", "").split(","))
 
 

@@ -1,6 +1,7 @@
 """Rewrites the ways in which people write a quantity into LaTeX that the parser reads as they mean it."""
 
 import re
+import string
 import unicodedata
 
 from ramet.envs.builtin.markup import STYLE, SWITCH, unwrapped
@@ -63,7 +64,8 @@ _MORE_THAN_A_UNIT = re.compile(
 def value_and_unit(latex: str) -> tuple[str, str]:
     """The unit is in lower case, and empty if there is none."""
     latex = _respelled(latex)
-    styled, plain = _STYLED_UNIT.search(latex), _PLAIN_UNIT.search(latex)
+    styled = _STYLED_UNIT.search(latex)
+    plain = _PLAIN_UNIT.search(latex)
     if styled:
         value = re.sub(rf"{_GAP}{{1,8}}$", "", latex[: styled.start()])
         if re.search(r"(?:[\d})%]|\\pi|\\circ)$", value):
@@ -118,13 +120,12 @@ def _as_fraction(repeating: re.Match[str]) -> str:
 
 
 def _is_word(letters: str) -> bool:
-    """Rather than a product of variables, such as ab or xyz."""
+    """Whether these are a word rather than a product of variables, such as ab or xyz."""
     if letters.lower() in _ABBREVIATIONS or re.fullmatch("[A-Z]{2,}s", letters):  # Such as TVs.
         return True
     letters = letters.lower()
-    return (
-        len(letters) > 2 and re.search("[aeiou]", letters) is not None and letters not in "abcdefghijklmnopqrstuvwxyz"
-    )
+    has_vowel = re.search("[aeiou]", letters) is not None
+    return len(letters) > 2 and has_vowel and letters not in string.ascii_lowercase
 
 
 def _unit(latex: str) -> str:

@@ -16,10 +16,7 @@ from ramet.records import Row, Score
 
 class Mcqa(KillableGrader):
     grader = "mcqa:grade"
-
-    def __init__(self, settings: McqaSettings) -> None:
-        super().__init__(settings)
-        self._mode = settings.grading_mode
+    settings: McqaSettings
 
     def check_row(self, row: Row) -> None:
         expected = required_text(row, "expected_answer")
@@ -31,26 +28,29 @@ class Mcqa(KillableGrader):
             raise BadInput(f"grading_mode should be one of {get_args(GradingMode)}, not {row['grading_mode']!r}")
 
     def check_gold(self, row: Row) -> None:
-        options, expected = _options(row), required_text(row, "expected_answer").upper()
+        options = _options(row)
+        expected = required_text(row, "expected_answer").upper()
         if options and expected not in options:
             raise BadInput(f"expected_answer is {expected}, but the options are {', '.join(options)}")
-        for pattern in () if options else _patterns(row):
-            re.compile(pattern)  # Without options, no mode can stand in for a broken one.
+        if not options:
+            for pattern in _patterns(row):
+                re.compile(pattern)  # Without options, no grading mode can replace a broken pattern.
 
     def forms(self, row: Row) -> list[Form]:
         if _patterns(row):
             return []
-        return [Form.COLON] if "colon" in _mode(row, self._mode) else [Form.BOX]
+        return [Form.COLON] if "colon" in _mode(row, self.settings.grading_mode) else [Form.BOX]
 
     async def score(self, episode: Episode) -> Score:
-        # Only a row's own pattern can run away.
+        # Only a row's own pattern can hang.
         if _patterns(episode.row):
-            return await self.grade(episode.answer, episode.row, self._mode)
-        return grade(episode.answer, episode.row, self._mode)
+            return await self.grade(episode.answer, episode.row, self.settings.grading_mode)
+        return grade(episode.answer, episode.row, self.settings.grading_mode)
 
 
 def grade(text: str, row: Row, mode: str | None) -> Score:
-    options, expected = _options(row), required_text(row, "expected_answer").upper()
+    options = _options(row)
+    expected = required_text(row, "expected_answer").upper()
     extract = MODES[_mode(row, mode)]
     letter = by_pattern(text, _patterns(row), options)
     if letter is None:
@@ -64,8 +64,8 @@ def _mode(row: Row, configured: str | None) -> str:
 
 def _options(row: Row) -> Options:
     given = unquoted(row.get("options") or [], "options")
-    entries = [entry for entry in (given if isinstance(given, list) else [given]) if isinstance(entry, dict)]
-    pairs = (pair for entry in entries for pair in entry.items())
+    entries = given if isinstance(given, list) else [given]
+    pairs = (pair for entry in entries if isinstance(entry, dict) for pair in entry.items())
     return {key.upper(): str(text) for key, text in pairs if len(key) == 1 and key.isalpha() and text is not None}
 
 

@@ -1,4 +1,4 @@
-"""Python programs, graded by unit tests. Each test has a sandbox of its own, and its verdict is reached outside."""
+"""Python programs, graded by unit tests. Each test has its own sandbox, and its output is compared outside."""
 
 import asyncio
 import base64
@@ -51,7 +51,8 @@ class Code(Runner):
     async def score(self, episode: Episode) -> Score:
         tests, function = _tests(episode.row)
         results: list[bool | int] = []
-        if code := program_in(episode.answer, function):
+        code = program_in(episode.answer, function)
+        if code:
             async with self._slots:
                 for given, expected in tests:
                     results.append(await self._test(code, function, given, expected))

@@ -122,7 +122,8 @@ def _reward_in_fork(answer: str, entry: Entry, pipes: tuple[BinaryIO, ...], isol
 
 def main() -> None:
     # The pipes move out of the way of whatever a scorer reads and prints.
-    requests, results = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
+    requests = os.fdopen(os.dup(0), "rb")
+    results = os.fdopen(os.dup(1), "wb", buffering=0)
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
     os.dup2(nothing, 1)

@@ -17,7 +17,7 @@ from ramet.envs.builtin.sandbox import SCRATCH, python_command, spare_user
 from ramet.errors import BadInput, Outage
 
 _LOADING_TIMEOUT_S = 120
-_LEAST_GOLD_TIMEOUT_S = 30
+_MIN_GOLD_TIMEOUT_S = 30
 
 
 class ScorerProcess:
@@ -61,7 +61,7 @@ class ScorerProcess:
                 raise Outage(f"reasoning-gym did not load in its sandbox: {output}") from error
 
     def kill(self) -> None:
-        """From any thread."""
+        """Any thread may call this."""
         process = self._process
         if process is not None and process.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
@@ -78,7 +78,7 @@ class ScorerProcess:
         self._send((entry, answer))
         task = entry["metadata"]["source_dataset"]
         try:
-            problem = self._receive(max(self._timeout_s, _LEAST_GOLD_TIMEOUT_S))
+            problem = self._receive(max(self._timeout_s, _MIN_GOLD_TIMEOUT_S))
         except TimeoutError as error:
             raise BadInput(f"the scorer of {task} does not finish on the row's own answer") from error
         except EOFError as error:
@@ -89,7 +89,7 @@ class ScorerProcess:
     def _send(self, request: object) -> None:
         assert self._process is not None and self._process.stdin is not None
         data = pickle.dumps(request)
-        with suppress(BrokenPipeError):  # The reply's absence tells.
+        with suppress(BrokenPipeError):  # The missing reply reports it.
             while data:
                 data = data[self._process.stdin.write(data) :]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,7 +11,7 @@ from ramet.chat.messages import mapping_of
 from ramet.envs.base import Episode
 from ramet.envs.builtin.base import require_packages
 from ramet.envs.builtin.forms import Form
-from ramet.envs.builtin.golds import TimeBudget, required_text
+from ramet.envs.builtin.golds import required_text
 from ramet.envs.builtin.markup import last_box, unwrapped
 from ramet.envs.builtin.reasoning_process import ScorerProcess
 from ramet.envs.builtin.sandbox import require_bubblewrap
@@ -20,6 +21,7 @@ from ramet.errors import BadInput, ConfigError, NotScored, Outage
 from ramet.records import Row, Score
 
 _CHECK_SECONDS_FOR_A_TASK = 3.0
+_CHECK_SECONDS_FOR_A_ROW = 0.0002
 
 
 class ReasoningGym(Runner):
@@ -38,23 +40,30 @@ class ReasoningGym(Runner):
         except Outage as error:
             raise ConfigError(f"cannot run: {error}") from error
         self._threads = ThreadPoolExecutor(count, "reasoning-gym")
-        self._budgets: dict[str, TimeBudget] = defaultdict(lambda: TimeBudget(_CHECK_SECONDS_FOR_A_TASK))
+        self._seconds_left: dict[str, float] = defaultdict(lambda: _CHECK_SECONDS_FOR_A_TASK)
 
     def check_row(self, row: Row) -> None:
         _entry(row)
 
     def check_gold(self, row: Row) -> None:
-        entry, process = _entry(row), self._idle[-1]
-        budget = self._budgets[entry["metadata"]["source_dataset"]]
-        if budget.admits_row():
-            with budget.spending():
-                process.check(entry)
+        """Rows beyond a task's time budget are skipped. Scoring makes the same check, so a bad gold never pays."""
+        entry = _entry(row)
+        task = entry["metadata"]["source_dataset"]
+        self._seconds_left[task] += _CHECK_SECONDS_FOR_A_ROW
+        if self._seconds_left[task] <= 0:
+            return
+        started = time.perf_counter()
+        try:
+            self._idle[-1].check(entry)
+        finally:
+            self._seconds_left[task] -= time.perf_counter() - started
 
     def forms(self, row: Row) -> list[Form]:
         return [Form.TAGS, Form.BOX, Form.BARE]
 
     async def score(self, episode: Episode) -> Score:
-        entry, answer = _entry(episode.row), _answer(episode.answer)
+        entry = _entry(episode.row)
+        answer = _answer(episode.answer)
         reward = await asyncio.get_running_loop().run_in_executor(self._threads, self._reward, entry, answer)
         details = {"task_name": entry["metadata"]["source_dataset"], "extracted_answer": answer or None}
         return Score(reward or 0.0, metrics={"grader_timeouts": int(reward is None)}, details=details)

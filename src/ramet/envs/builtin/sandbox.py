@@ -32,7 +32,7 @@ class Execution:
 
 
 class Sandbox:
-    """Refuses to be made if bubblewrap is wanted and does not work here."""
+    """Raises `ConfigError` if bubblewrap is wanted and does not work here."""
 
     def __init__(self, settings: CodeSettings) -> None:
         self._settings = settings
@@ -48,7 +48,8 @@ class Sandbox:
             *self._command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env={}, cwd="/", start_new_session=True
         )
         assert process.stdin is not None and process.stdout is not None
-        output, late = bytearray(), False
+        output = bytearray()
+        late = False
         try:
             async with asyncio.timeout(3 * self._settings.unit_test_timeout_secs):
                 process.stdin.write(self._job(code, function) + given.encode(errors="replace"))
@@ -110,7 +111,8 @@ def _framed(job: dict[str, object]) -> bytes:
 
 
 def _bubblewrap(packages: Sequence[Path]) -> list[str]:
-    if (program := shutil.which("bwrap")) is None:
+    program = shutil.which("bwrap")
+    if program is None:
         raise _no_sandbox("there is no `bwrap` on the PATH")
     command = [program, "--die-with-parent", "--new-session"]
     command += [f"--unshare-{kind}" for kind in ("net", "pid", "ipc", "uts", "cgroup-try")]

@@ -84,11 +84,9 @@ def main() -> None:
     result_file = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     exec(job["code"], names)
-    function = (
-        names.get(job["function"]) if "Solution" not in names else getattr(names["Solution"](), job["function"], None)
-    )
+    method = getattr(names["Solution"](), job["function"], None) if "Solution" in names else None
     with result_file:
-        json.dump((function or names[job["function"]])(*arguments), result_file)
+        json.dump((method or names[job["function"]])(*arguments), result_file)
 
 
 if __name__ == "__main__":

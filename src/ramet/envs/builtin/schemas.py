@@ -110,7 +110,8 @@ def _closed(schema: Any, require_all: bool) -> Any:
     if schema.get("additionalProperties") == "false":
         schema["additionalProperties"] = False
     # A definition that `allOf` extends must stay open.
-    for key in ("properties",) if "allOf" in str(schema) else ("properties", "$defs", "definitions"):
+    keys = ("properties",) if "allOf" in str(schema) else ("properties", "$defs", "definitions")
+    for key in keys:
         if isinstance(schema.get(key), dict):
             schema[key] = {name: _closed(part, require_all) for name, part in schema[key].items()}
     if isinstance(schema.get("properties"), dict):

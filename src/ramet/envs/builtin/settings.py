@@ -15,37 +15,38 @@ class JudgeSettings(Settings):
     base_url: Url
     """An OpenAI-style endpoint, up to and including `/v1`."""
     model: str
-    """The model's name there."""
+    """The name of the judge model at that endpoint."""
     api_key: str | None = None
-    """Sent as a bearer token."""
+    """The API key, which is sent as a bearer token."""
     max_new_tokens: PositiveInt = 2048
-    """The most tokens in a verdict, reasoning included."""
+    """The maximum number of tokens in a verdict, including its reasoning."""
     temperature: NonNegativeFloat = 0.0
     """The judge's sampling temperature."""
     max_connections: PositiveInt = 64
-    """The most calls at once."""
+    """The maximum number of concurrent requests."""
     extra_body: Keywords = Field(default_factory=dict)
-    """Laid over each request."""
+    """Extra fields that are merged into the body of each request."""
 
 
 class GraderSettings(Settings):
     grader_timeout_s: PositiveFloat = 10.0
-    """Grading one answer is killed after this long. The answer then gets 0, and counts in `grader_timeouts`."""
+    """The timeout for grading one answer. The grader is then killed, the answer gets 0, and it counts in
+    `grader_timeouts`."""
 
 
 class McqaSettings(GraderSettings):
     grading_mode: GradingMode | None = None
-    """How the letter is found. Null takes the row's mode, or else `strict_single_letter_boxed`."""
+    """How the chosen letter is extracted. Null uses the row's mode, or else `strict_single_letter_boxed`."""
 
 
 class MathSettings(GraderSettings):
     judge: JudgeSettings | None = None
-    """Asked, in both orders, about an answer that the symbolic check can neither accept nor rule out."""
+    """An LLM judge for answers that the symbolic check can neither accept nor rule out. It is asked in both orders."""
 
 
 class StringMatchSettings(Settings):
     relative_tolerance: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """How far a number may be from the expected one."""
+    """How far a number may be from the expected one, as a fraction of it."""
 
 
 class StructuredOutputsSettings(GraderSettings):
@@ -56,15 +57,15 @@ class StructuredOutputsSettings(GraderSettings):
 class LlmJudgeSettings(GraderSettings):
     judge: JudgeSettings
     prompt_template: FilePath | None = None
-    """A text that replaces our prompt. It has `{question}`, `{expected_answer}` and `{generated_answer}`."""
+    """A file that replaces the prompt. It has `{question}`, `{expected_answer}` and `{generated_answer}`."""
     equal_label: Annotated[str, Field(min_length=1)] = "[[A=B]]"
-    """The verdict for a right answer."""
+    """The judge's verdict for a correct answer."""
     not_equal_label: Annotated[str, Field(min_length=1)] = "[[A!=B]]"
-    """The verdict for a wrong one."""
+    """The judge's verdict for a wrong answer."""
     check_twice_swap: bool = False
-    """Ask again with the two answers swapped, and pay only if both verdicts agree."""
+    """Ask again with the two answers swapped, and give the reward only if both verdicts call them equal."""
     response_extract_regex: Pattern | None = None
-    """Show the judge only the last match. A row's `template_metadata.output_regex` replaces it."""
+    """Show the judge only the last match of this pattern. A row's `template_metadata.output_regex` overrides it."""
 
 
 class ReasoningGymSettings(GraderSettings):
@@ -76,13 +77,13 @@ class CodeSettings(Settings):
     sandbox: Literal["bubblewrap", "none"] = "bubblewrap"
     """With `none`, the model's code runs as you, with your files and your network."""
     unit_test_timeout_secs: PositiveInt = 10
-    """The processor time of one test. It may take three times as long by the clock."""
+    """The CPU time limit of one test. Its wall-clock limit is three times as long."""
     memory_mib: PositiveInt = 2048
-    """The address space of each process."""
+    """The limit on the address space of each process."""
     max_processes: PositiveInt = 16
-    """The processes and threads of one test."""
+    """The maximum number of processes and threads in one test."""
     num_processes: PositiveInt | None = None
-    """The programs that run at once. Null is one for each processor."""
+    """The number of programs that run at once. Null means one for each CPU."""
 
     def conflicts(self) -> Conflicts:
         if self.sandbox == "none":

@@ -14,7 +14,7 @@ from ramet.envs.runner import Runner
 from ramet.errors import BadInput
 from ramet.records import Row, Score
 
-_DRESS = re.compile(r"\\(?:boxed|fbox|text(?:bf|it|tt)?|math(?:rm|bf|it|sf|bb|cal)|emph|url)\s*\{([^{}]*)\}")
+_STYLING = re.compile(r"\\(?:boxed|fbox|text(?:bf|it|tt)?|math(?:rm|bf|it|sf|bb|cal)|emph|url)\s*\{([^{}]*)\}")
 _SPELLINGS = (
     (r"\\[()\[\],;! ]|(?<!\\)\$(?!\d[^$]*$)", " "),
     (r"\\([$%])", r"\1"),
@@ -45,7 +45,8 @@ class StringMatch(Runner):
         self._tolerance = Decimal(str(settings.relative_tolerance))
 
     def check_row(self, row: Row) -> None:
-        gold, mode = _gold(row), _mode(row)
+        gold = _gold(row)
+        mode = _mode(row)
         if mode not in _EXTRACTORS:
             raise BadInput(f"extraction_mode should be one of {list(_EXTRACTORS)}, not {mode!r}")
         reply = {"final_answer": f"Answer: {gold}", "boxed": f"\\boxed{{{gold}}}"}.get(mode, gold)
@@ -58,7 +59,8 @@ class StringMatch(Runner):
 
     def score(self, episode: Episode) -> Score:
         row = episode.row
-        gold, found = _gold(row), _EXTRACTORS[_mode(row)](episode.answer) or None
+        gold = _gold(row)
+        found = _EXTRACTORS[_mode(row)](episode.answer) or None
         right = self._is_right(found, gold, row)
         return Score(float(right), details={"expected_answer": gold, "extracted_answer": found})
 
@@ -111,7 +113,7 @@ def _plain(text: str) -> str:
         text = text[1:-1]
     text = re.sub(r"(?<!\d)\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
     for _ in range(4):
-        text = _DRESS.sub(r"\1", text)
+        text = _STYLING.sub(r"\1", text)
     text = text.lower()
     for pattern, replacement in _SPELLINGS:
         text = re.sub(pattern, replacement, text)

@@ -34,7 +34,8 @@ def grade(text: str, calls: list[dict[str, str]], row: Row, require_all: bool) -
     schema = validator.schema
     try:
         value = _payload(calls, row) if row.get("response_mode") == "tool_call" else _parsed(text, row, schema)
-        if error := next(validator.iter_errors(value), None):
+        error = next(validator.iter_errors(value), None)
+        if error:
             raise _Wrong("validation_error", error.message)
         if golds and not any(same_json(value, gold) for gold in golds):
             raise _Wrong("wrong_value", "it fits the schema, but is not the row's expected_value")
@@ -46,25 +47,21 @@ def grade(text: str, calls: list[dict[str, str]], row: Row, require_all: bool) -
 
 
 def read_row(row: Row, require_all: bool) -> tuple[Any, list[Any]]:
-    """Its validator, and the readings of its `expected_value` that fit. Raises `BadInput` if no reply could be paid."""
+    """Its validator, and the valid readings of its `expected_value`. Raises `BadInput` if no reply could pass."""
     text = row["schema_str"]
     validator = validator_of(text if isinstance(text, str) else json.dumps(mapping_of(text, "schema_str")), require_all)
-    kind, allowed = row.get("schema_type") or "json", _kinds(validator.schema)
-    if (
-        row.get("response_mode") != "tool_call"
-        and kind in _ROOT_TYPES
-        and allowed
-        and _ROOT_TYPES[kind].isdisjoint(allowed)
-    ):
+    kind = row.get("schema_type") or "json"
+    allowed = _kinds(validator.schema)
+    is_text = row.get("response_mode") != "tool_call"
+    if is_text and kind in _ROOT_TYPES and allowed and _ROOT_TYPES[kind].isdisjoint(allowed):
         raise BadInput(f"a reply in {kind} cannot have the type {' or '.join(allowed)} that schema_str asks for")
     if row.get("expected_value") is None:
         return validator, []
     readings = _readings(row["expected_value"])
     golds = [value for value in readings if validator.is_valid(value)]
     if not golds:
-        raise BadInput(
-            f"expected_value does not fit schema_str: {next(validator.iter_errors(readings[-1])).message:.200}"
-        )
+        error = next(validator.iter_errors(readings[-1]))
+        raise BadInput(f"expected_value does not fit schema_str: {error.message:.200}")
     return validator, golds
 
 
@@ -97,7 +94,8 @@ def _payload(calls: list[dict[str, str]], row: Row) -> Any:
         raise _Wrong("tool_arguments_parse_error", call["arguments"])
     if call["name"] != (row.get("tool_name") or call["name"]):
         raise _Wrong("wrong_tool_name", f"it calls {call['name']}")
-    arguments, key = json.loads(call["arguments"]), row.get("tool_payload_key")
+    arguments = json.loads(call["arguments"])
+    key = row.get("tool_payload_key")
     if key and key not in arguments:
         raise _Wrong("missing_tool_payload_key", f"the arguments have no {key}")
     return arguments[key] if key else arguments
@@ -137,12 +135,14 @@ def _typed(value: Any, schema: Any, root: dict[str, Any]) -> Any:
         return _typed_by_branch(value, branches, root)
     kinds = _kinds(schema) or [_JSON_TYPES.get(type(each)) for each in schema.get("enum", [schema.get("const", 0)])]
     if value in (None, ""):
-        return None if "null" in kinds else "" if "string" in kinds else [] if "array" in kinds else value
+        blanks: dict[str, Any] = {"null": None, "string": "", "array": []}
+        return next((blank for kind, blank in blanks.items() if kind in kinds), value)
     if "array" in kinds:
         item = schema["items"] if isinstance(schema.get("items"), dict) else {}
         if isinstance(value, dict) and len(value) == 1 and not value.keys() <= (item.get("properties") or {}).keys():
             (value,) = value.values()
-        return [_typed(each, item, root) for each in (value if isinstance(value, list) else [value])]
+        values = value if isinstance(value, list) else [value]
+        return [_typed(each, item, root) for each in values]
     if isinstance(value, dict):
         return {key: _typed(each, (schema.get("properties") or {}).get(key), root) for key, each in value.items()}
     return _scalar(value, kinds) if isinstance(value, str) and "string" not in kinds else value

@@ -14,10 +14,7 @@ _CHOICES = {"schema_type": ("json", "yaml", "xml", "toml", "csv"), "response_mod
 class StructuredOutputs(KillableGrader):
     grader = "structured_grader:grade"
     packages = ("jsonschema", "xmltodict")
-
-    def __init__(self, settings: StructuredOutputsSettings) -> None:
-        super().__init__(settings)
-        self._require_all = settings.require_all_properties
+    settings: StructuredOutputsSettings
 
     def check_row(self, row: Row) -> None:
         if not mapping_of(row.get("schema_str"), "schema_str"):
@@ -31,7 +28,7 @@ class StructuredOutputs(KillableGrader):
         from ramet.envs.builtin.schemas import asks_nothing
         from ramet.envs.builtin.structured_grader import read_row
 
-        validator, golds = read_row(row, self._require_all)
+        validator, golds = read_row(row, self.settings.require_all_properties)
         if not golds and validator.schema and asks_nothing(validator):
             keys = list(validator.schema)
             raise BadInput(f"schema_str would pay any reply, as it has no keyword such as `type`, only {keys!r:.100}")
@@ -41,4 +38,4 @@ class StructuredOutputs(KillableGrader):
 
     async def score(self, episode: Episode) -> Score:
         calls = [call["function"] for call in episode.messages[-1].get("tool_calls", ())]
-        return await self.grade(episode.answer, calls, episode.row, self._require_all)
+        return await self.grade(episode.answer, calls, episode.row, self.settings.require_all_properties)

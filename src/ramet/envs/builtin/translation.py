@@ -1,4 +1,4 @@
-"""Translation, paid by the sentence's chrF against a reference."""
+"""Translation, rewarded with the sentence-level chrF against a reference."""
 
 from ramet.envs.builtin.base import KillableGrader
 from ramet.envs.builtin.forms import Form

@@ -2,7 +2,7 @@
 
 The call that has hung or crashed the host is named, and is not made again. A call that had not begun is sent to the new
 host. If several were scoring, each is made again alone, which shows whose fault it was. The episode of any other is
-played anew. So is every episode for which the lost host may have held state.
+played again. So is every episode for which the lost host may have held state.
 """
 
 import asyncio
@@ -29,10 +29,9 @@ from ramet.runtime.coroutines import cancel, within
 logger = logging.getLogger(__name__)
 
 Operation: TypeAlias = Callable[..., Awaitable[Any]]
-Answerer: TypeAlias = Callable[..., Awaitable[Any]]
 
-_RELOADING_S = 1800
-_ANSWERING_S = 3
+_RELOAD_TIMEOUT_S = 1800
+_PING_TIMEOUT_S = 3
 
 
 class CodeHost:
@@ -48,12 +47,12 @@ class CodeHost:
 
     @property
     def process(self) -> HostProcess:
-        if self._process is None or self._process.loss is not None:
+        if self._process is None or self._process.failure is not None:
             if self._process is not None:
-                logger.warning("The environments' code is loaded again, because %s.", self._process.loss)
+                logger.warning("The environments' code is loaded again, because %s.", self._process.failure)
             self._process = HostProcess()
             for arguments in self._loads:
-                self._process.start_call(HostCall(Limit("", _RELOADING_S), lambda _: None), worker.load, arguments)
+                self._process.start_call(HostCall(Limit("", _RELOAD_TIMEOUT_S), lambda _: None), worker.load, arguments)
         return self._process
 
     def load(self, key: str, reference: str, build: Callable[..., Any], *arguments: Any) -> tuple[int, Any]:
@@ -77,8 +76,8 @@ class CodeHost:
             if kind == "lost":
                 raise Outage(str(payload))
 
-    async def call(self, limit: Limit, operation: Operation, *arguments: Any, answer: Answerer | None = None) -> Any:
-        """The caller's deadlines bound it, once it runs. `answer` replies to what the host asks meanwhile."""
+    async def call(self, limit: Limit, operation: Operation, *arguments: Any, answer: Operation | None = None) -> Any:
+        """The caller's timeouts apply once the call runs. `answer` replies to what the host asks meanwhile."""
         while True:
             call, outcome = await self._exchange(limit, operation, arguments, answer, scores=False)
             if not isinstance(outcome, HostFailure):
@@ -91,10 +90,10 @@ class CodeHost:
         limit: Limit,
         operation: Operation,
         *arguments: Any,
-        answer: Answerer | None = None,
+        answer: Operation | None = None,
         seed: int | None = None,
     ) -> Any:
-        """`limit` alone bounds it. By its episode's `seed`, a suspect is known again once it has been played anew."""
+        """Only `limit` applies. A suspect is recognised by its episode's `seed` after it has been played again."""
         is_suspect = seed in self._suspects
         with deadlines_paused():
             while True:
@@ -110,11 +109,11 @@ class CodeHost:
                     self._suspects.add(seed)
 
     async def call_to_close(self, limit: Limit, operation: Operation, *arguments: Any) -> None:
-        """Not in a host that is lost or stuck, or else Ctrl-C would wait for a deadline."""
-        if self._process is None or self._process.loss is not None:
+        """The call is skipped if the host is lost or stuck, or else Ctrl-C would wait for a timeout."""
+        if self._process is None or self._process.failure is not None:
             return
         try:
-            await within(_ANSWERING_S, self.call(limit, worker.ping))
+            await within(_PING_TIMEOUT_S, self.call(limit, worker.ping))
         except (TimeoutError, NotScored):
             return
         await self.call(limit, operation, *arguments)
@@ -155,9 +154,10 @@ class CodeHost:
         stack.callback(ended.set_result, None)
 
     async def _exchange(
-        self, limit: Limit, operation: Operation, arguments: tuple[Any, ...], answer: Answerer | None, *, scores: bool
+        self, limit: Limit, operation: Operation, arguments: tuple[Any, ...], answer: Operation | None, *, scores: bool
     ) -> tuple[HostCall, bytes | HostFailure]:
-        loop, process = asyncio.get_running_loop(), self.process
+        loop = asyncio.get_running_loop()
+        process = self.process
         events: asyncio.Queue[Event] = asyncio.Queue()
 
         def deliver(event: Event) -> None:
@@ -174,10 +174,11 @@ class CodeHost:
             raise
 
 
-async def _follow(process: HostProcess, events: asyncio.Queue[Event], answer: Answerer | None) -> bytes | HostFailure:
+async def _follow(process: HostProcess, events: asyncio.Queue[Event], answer: Operation | None) -> bytes | HostFailure:
     """The caller's deadlines are paused until the call runs, and whenever it waits for a thread."""
     replies: dict[int, asyncio.Task[None]] = {}
-    pause, waits = ExitStack(), 1
+    pause = ExitStack()
+    waits = 1
     pause.enter_context(deadlines_paused())
     try:
         while True:
@@ -203,5 +204,5 @@ async def _follow(process: HostProcess, events: asyncio.Queue[Event], answer: An
         await cancel(list(replies.values()))
 
 
-async def _reply(process: HostProcess, answer: Answerer, number: int, question: bytes) -> None:
+async def _reply(process: HostProcess, answer: Operation, number: int, question: bytes) -> None:
     process.send("reply", number, pickle.dumps(await answer(*pickle.loads(question))))

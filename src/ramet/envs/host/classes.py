@@ -1,4 +1,4 @@
-"""What the code host does with tools and `Environment` subclasses, which are handed copies of the run's episodes."""
+"""What the code host does with tools and `Environment` subclasses, which are given copies of the run's episodes."""
 
 import inspect
 from collections.abc import AsyncIterator, Sequence
@@ -20,6 +20,12 @@ from ramet.runtime.clock import Clock
 class EpisodeCopy:
     """As much of a `ManagedEpisode` as a user's code and a `ClassRunner` need. It holds the `state`."""
 
+    answer: str
+    tool_errors: int
+    started: bool
+    played: bool
+    closed: bool
+
     def __init__(self, runner: Runner, snapshot: Snapshot, limit: Limit) -> None:
         self.runner = runner
         self.row = snapshot.row
@@ -30,7 +36,6 @@ class EpisodeCopy:
         self._key = snapshot.key
         self._limit = limit
         self._clock = Clock()
-        self.update(snapshot)
 
     def update(self, snapshot: Snapshot) -> None:
         # In place, since the user's code may hold on to a list or a message, or have put objects of its own there.
@@ -39,15 +44,8 @@ class EpisodeCopy:
         self.messages += snapshot.messages[len(self.messages) :]
         if plain(list(self.tools)) != snapshot.tools:
             self.tools[:] = snapshot.tools
-        self.index = snapshot.index
-        self.answer = snapshot.answer
-        self.end_reason = snapshot.end_reason
-        self.truncated = snapshot.truncated
-        self.tool_errors = snapshot.tool_errors
         self.replies = range(snapshot.num_replies)
-        self.started = snapshot.started
-        self.closed = snapshot.closed
-        self.played = snapshot.played
+        vars(self).update(snapshot.status)
 
     def changes(self) -> Changes:
         is_for_function = not isinstance(self.runner, ClassRunner)
@@ -98,11 +96,6 @@ def build_environment(worker: Worker, reference: str, arguments: dict[str, Any])
     return runner, (runner.toolbox.schemas, runner.overridden)
 
 
-async def check_rows(request: HostRequest, handle: int, method: str, rows: Any) -> Any:
-    request.announce()
-    return getattr(request.worker.loaded(handle), method)(rows)
-
-
 async def release(request: HostRequest, handle: int, limit: Limit, snapshot: Snapshot) -> None:
     request.announce()
     episode = request.worker.episodes.get(snapshot.key)
@@ -142,9 +135,8 @@ async def _call(
 
 
 def _copy_of(worker: Worker, runner: Runner, snapshot: Snapshot, limit: Limit) -> EpisodeCopy:
-    if snapshot.key in worker.episodes:
-        episode: EpisodeCopy = worker.episodes[snapshot.key]
-        episode.update(snapshot)
-    else:
-        episode = worker.episodes[snapshot.key] = EpisodeCopy(runner, snapshot, limit)
+    if snapshot.key not in worker.episodes:
+        worker.episodes[snapshot.key] = EpisodeCopy(runner, snapshot, limit)
+    episode: EpisodeCopy = worker.episodes[snapshot.key]
+    episode.update(snapshot)
     return episode

@@ -1,49 +1,31 @@
 """Keeps an episode in the run in sync with its copy in the code host."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from ramet.envs.runner import ManagedEpisode
 from ramet.envs.tool_faults import SuspectCalls
 from ramet.errors import Outage
-from ramet.records import EndReason, Message, Row, Tool
+from ramet.records import Message, Row, Tool
+
+_STATUS = ("index", "answer", "end_reason", "truncated", "tool_errors", "started", "closed", "played")
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """An episode as the run has it."""
+    """An episode as the run has it. `status` holds the attributes that the copy takes over as they are."""
 
     key: int
     row: Row
-    index: int
     messages: list[Message]
     tools: list[Tool]
-    answer: str
-    end_reason: EndReason
-    truncated: bool
-    tool_errors: int
     num_replies: int
-    started: bool
-    closed: bool
-    played: bool
+    status: dict[str, Any]
 
     @classmethod
     def of(cls, key: int, episode: ManagedEpisode) -> Self:
-        return cls(
-            key,
-            episode.row,
-            episode.index,
-            episode.messages,
-            episode.tools,
-            episode.answer,
-            episode.end_reason,
-            episode.truncated,
-            episode.tool_errors,
-            len(episode.replies),
-            episode.started,
-            episode.closed,
-            episode.played,
-        )
+        status = {name: getattr(episode, name) for name in _STATUS}
+        return cls(key, episode.row, episode.messages, episode.tools, len(episode.replies), status)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""What the code host does with rewards, agents and judges. None of it imports more than they do."""
+"""What the code host does with reward functions, agents and judges. It imports no more than they need."""
 
 import asyncio
 import inspect
@@ -55,6 +55,7 @@ async def compare(request: HostRequest, handle: int, conversation: Any, response
     return plain(result)
 
 
-async def close(request: HostRequest, handle: int) -> None:
+async def call_method(request: HostRequest, handle: int, method: str, *arguments: Any) -> Any:
     request.announce()
-    await request.worker.loaded(handle).close()
+    result = getattr(request.worker.loaded(handle), method)(*arguments)
+    return plain(await result) if inspect.isawaitable(result) else result

@@ -1,4 +1,4 @@
-"""One life of the code host, as the run sees it.
+"""One process of the code host, as the run sees it.
 
 Every call that is sent ends with a `done` or a `lost` event. A host that stays silent past the deadlines of its calls
 is stuck where nothing can interrupt it, and is killed. Threads do the reading and the writing, so a stuck host never
@@ -31,7 +31,8 @@ from ramet.redaction import hidden, masked
 from ramet.runtime.processes.child import Command, under_reaper
 
 _POLL_S = 0.1
-_LEAST_GRACE_S, _MOST_GRACE_S = 0.5, 2
+_MIN_GRACE_S = 0.5
+_MAX_GRACE_S = 2
 _EXIT_S = 5
 
 
@@ -51,9 +52,9 @@ class HostFailure:
 
     suspects: list[HostCall]
     exit: str | None
-    """None if it was killed for its silence."""
+    """How it ended, or None if it was killed because it stopped answering."""
     only_waited: bool
-    """As async code does that calls a server with a blocking client."""
+    """Whether it was blocked without using the CPU, like async code that calls a server with a blocking client."""
 
     def error_for(self, call: HostCall | None, message: str) -> NotScored:
         """A call that scores is made again alone, so the culprit among several such suspects will be found."""
@@ -73,7 +74,7 @@ class HostFailure:
 
 class HostProcess:
     def __init__(self) -> None:
-        self.loss: HostFailure | None = None
+        self.failure: HostFailure | None = None
         self._calls: dict[int, HostCall] = {}
         self._numbers = count()
         self._lock = threading.RLock()
@@ -104,8 +105,8 @@ class HostProcess:
         payload = pickle.dumps((operation, arguments, hidden()))
         with self._lock:
             number = next(self._numbers)
-            if self.loss is not None:
-                call.deliver(("lost", self.loss))
+            if self.failure is not None:
+                call.deliver(("lost", self.failure))
             else:
                 self._calls[number] = call
                 self.send("call", number, payload)
@@ -153,10 +154,10 @@ class HostProcess:
             suspects = self._suspects()
             (waited_s,) = WAITED.unpack_from(self._mark, MARK.size)
             only_waited = is_stuck and all(waited_s > call.limit.seconds / 2 for call in suspects)
-            self.loss = HostFailure(suspects, None if is_stuck else _exit_in_words(code), only_waited)
+            self.failure = HostFailure(suspects, None if is_stuck else _describe_exit(code), only_waited)
             calls, self._calls = self._calls, {}
         for call in calls.values():
-            call.deliver(("lost", self.loss))
+            call.deliver(("lost", self.failure))
         self._outbox.put(None)
         self._writer.join()
         self._connection.close()
@@ -186,7 +187,8 @@ class HostProcess:
                 call = self._calls.pop(number, None) if kind == "done" else self._calls.get(number)
             if call is not None:
                 if kind == "running":
-                    call.is_running, call.is_on_loop = True, payload
+                    call.is_running = True
+                    call.is_on_loop = payload
                 call.deliver((kind, payload))
 
     def _kill(self) -> None:
@@ -203,11 +205,11 @@ def _variables() -> dict[str, str]:
 
 def _with_grace(seconds: float) -> float:
     """Time for the host to end the call itself, but short of the group's deadline, which would not name the call."""
-    return seconds + min(max(seconds / 2, _LEAST_GRACE_S), _MOST_GRACE_S)
+    return seconds + min(max(seconds / 2, _MIN_GRACE_S), _MAX_GRACE_S)
 
 
-def _exit_in_words(code: int) -> str:
-    """The keeper passes a signal on as a shell does."""
+def _describe_exit(code: int) -> str:
+    """The reaper reports a signal as a shell does."""
     if code - 128 in set(signal.Signals):
         return f"died of {signal.Signals(code - 128).name}"
     return f"exited with code {code}"

@@ -62,7 +62,7 @@ class HostedObject:
         return result
 
     async def close(self) -> None:
-        await self.host.call_to_close(self.limit, functions.close, self.handle)
+        await self.host.call_to_close(self.limit, functions.call_method, self.handle, "close")
 
 
 async def _answer(episodes: dict[int, ManagedEpisode], action: str, key: int, changes: Changes) -> tuple[Snapshot, Any]:
@@ -101,13 +101,13 @@ class HostedRunner(Runner):
 
     def check_row(self, row: Row) -> None:
         if "check_row" in self._overridden:
-            self._hosted.call_blocking(classes.check_rows, "check_row", row)
+            self._hosted.call_blocking(functions.call_method, "check_row", row)
 
     def problems_of(self, rows: Sequence[Row]) -> list[str | None]:
         if "check_row" not in self._overridden:
             return [None] * len(rows)
         try:
-            return list(self._hosted.call_blocking(classes.check_rows, "problems_of", rows))
+            return list(self._hosted.call_blocking(functions.call_method, "problems_of", rows))
         except NotScored:  # One of them hangs or crashes the code, and is found by going through them one by one.
             return super().problems_of(rows)
 
@@ -140,7 +140,7 @@ class HostedRunner(Runner):
 
     async def release(self, episode: ManagedEpisode) -> None:
         session = self._hosted.host.session(episode)
-        if session.loss is None:
+        if session.failure is None:
             await self._hosted.call(classes.release, self._hosted.limit, Snapshot.of(session.key, episode))
 
     async def close(self) -> None:

@@ -40,20 +40,21 @@ class _Job:
         self.timeout_s = timeout_s
         self.was_interrupted = False
         self.ended: Future[float] = Future()
-        """With the processor time that it took."""
+        """Its result is the CPU time that the call took."""
         self.ended.set_running_or_notify_cancel()
         self._function = function
         self._announce = announce
         self._began: float | None = None
         self._thread: threading.Thread | None = None
-        """While it runs."""
+        """Set only while the call runs."""
 
     def seconds_left(self) -> float:
         return self.timeout_s - (0 if self._began is None else time.monotonic() - self._began)
 
     def run(self) -> Any:
         self._announce()
-        self._began, before = time.monotonic(), time.thread_time()
+        self._began = time.monotonic()
+        before = time.thread_time()
         try:
             self._thread = threading.current_thread()
             return self._function()
@@ -86,7 +87,7 @@ class Scorer:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.has_async_code = False
         self._loop = loop
-        self._turns = _Turns(loop)
+        self._lock = _YieldingLock(loop)
         self._main_jobs: SimpleQueue[tuple[_Job, Future[Outcome]] | None] = SimpleQueue()
         self._has_main_thread = False
 
@@ -109,15 +110,15 @@ class Scorer:
         job = _Job(lambda: function(*arguments), limit.seconds, announce)
         if inspect.iscoroutinefunction(function):
             return await _bounded(job, _awaited(job), limit)
-        if not await self._turns.take():
+        if not await self._lock.acquire():
             return await _bounded(job, call(job.run), limit)
         try:
             return await _bounded(job, call(job.run) if self.has_async_code else self._on_main_thread(job), limit)
         finally:
             if job.ended.done() or self.has_async_code:
-                self._turns.pass_on()
+                self._lock.release()
             else:
-                job.ended.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._turns.pass_on))
+                job.ended.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._lock.release))
 
     async def _on_main_thread(self, job: _Job) -> Any:
         if not self._has_main_thread:
@@ -163,7 +164,7 @@ async def _give_up(job: _Job, limit: Limit) -> NoReturn:
     raise Outage(limit.complaint)
 
 
-class _Turns:
+class _YieldingLock:
     """A lock that turns its waiters away while its holder takes long, or while holder after holder only waits."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -174,7 +175,7 @@ class _Turns:
         self._stalled_ticks = 0
         self._timer: asyncio.TimerHandle | None = None
 
-    async def take(self) -> bool:
+    async def acquire(self) -> bool:
         if not self._is_taken:
             self._is_taken = True
             return True
@@ -188,10 +189,10 @@ class _Turns:
             return await waiter
         except asyncio.CancelledError:
             if not waiter.cancelled() and waiter.result():
-                self.pass_on()
+                self.release()
             raise
 
-    def pass_on(self) -> None:
+    def release(self) -> None:
         self._turn += 1
         while self._waiters:
             waiter = self._waiters.popleft()

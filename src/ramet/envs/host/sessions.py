@@ -13,18 +13,18 @@ SESSION = "code host"
 
 
 class Session:
-    """An episode's stay in the host. It lies in the episode's `state`, and the host forgets the episode with it."""
+    """Ties an episode to the host. It is kept in the episode's `state`, and the host forgets the episode with it."""
 
     def __init__(self, key: int) -> None:
         self.key = key
         self.process: HostProcess | None = None
-        """The first that may hold state for the episode, be that in a module."""
+        """The first process that may hold state for the episode, if only in a module."""
         self.row: bytes | None = None
         """The copy of a row that the host holds."""
 
     @property
-    def loss(self) -> HostFailure | None:
-        return self.process.loss if self.process else None
+    def failure(self) -> HostFailure | None:
+        return self.process.failure if self.process else None
 
 
 def row_to_score(episode: ManagedEpisode) -> Row | HeldRow:
@@ -49,9 +49,9 @@ def state_intact(episodes: Sequence[ManagedEpisode]) -> Iterator[None]:
 
 
 def _refuse_lost(episodes: Sequence[ManagedEpisode]) -> None:
-    lost = [episode for episode in episodes if SESSION in episode.state and episode.state[SESSION].loss]
+    lost = [episode for episode in episodes if SESSION in episode.state and episode.state[SESSION].failure]
     for episode in lost:
         episode.played = False  # So it is played anew, and not only scored again.
     if lost:
-        loss: HostFailure = lost[0].state[SESSION].loss
-        raise loss.error_for(None, f"the episode's state is lost, because {loss}")
+        failure: HostFailure = lost[0].state[SESSION].failure
+        raise failure.error_for(None, f"the episode's state is lost, because {failure}")

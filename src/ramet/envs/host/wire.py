@@ -19,16 +19,16 @@ OWN_PYTHONPATH = "RAMET_OWN_PYTHONPATH"
 Order: TypeAlias = Literal["call", "cancel", "reply", "forget"]
 """The kinds of message that the run sends."""
 Kind: TypeAlias = Literal["running", "waiting", "ask", "withdraw", "done", "lost", "print", "log", "beat"]
-"""Those that it gets."""
+"""The kinds of message that the run receives."""
 Event: TypeAlias = tuple[Kind, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Limit:
-    """The deadline of a call into the user's code."""
+    """The timeout of a call into the user's code."""
 
     name: str
-    """Of that code, as the config has it."""
+    """The reference to that code in the config."""
     seconds: float
     setting: str = "timeout_s"
 
@@ -44,8 +44,9 @@ class Portable:
         self._error = error
 
     def __reduce__(self) -> tuple[Callable[..., BaseException], tuple[Any, ...], dict[str, str] | None]:
-        error, asked = self._error, retry_after_of(self._error)
-        state = None if asked is None else {RETRY_AFTER: asked}
+        error = self._error
+        retry_after = retry_after_of(error)
+        state = None if retry_after is None else {RETRY_AFTER: retry_after}
         if type(error).__module__.startswith("ramet.") and not isinstance(error, Relayed):
             with suppress(Exception):
                 data = pickle.dumps(error)
@@ -57,7 +58,8 @@ class Portable:
 
 def _relayed(name: str, message: str, is_lost: bool, status: int | None, traceback: str) -> Relayed:
     error = _class_named(name, is_lost)(message)
-    error.status, error.traceback = status, traceback
+    error.status = status
+    error.traceback = traceback
     error.add_note(f"It was raised at:\n{traceback}")
     return error
 
@@ -106,7 +108,7 @@ def _itself(value: Any) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class _Unusable:
-    """In place of a value that is no reward. The run's own check then refuses it, for the same reason."""
+    """Stands for a value that is not a reward. The run's own check then refuses it, for the same reason."""
 
     reason: str
 

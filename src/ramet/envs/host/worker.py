@@ -1,7 +1,7 @@
 """The code host's event loop, which answers the run's calls.
 
 A call is a function of this package and its arguments. `running` is sent before any user code runs for it, so the run
-knows whom to suspect if this process falls silent or dies.
+knows which call to suspect if this process falls silent or dies.
 """
 
 import asyncio
@@ -70,7 +70,7 @@ class Worker:
         self.scorer.run_loop()
 
     def send(self, kind: Kind, number: int = 0, payload: Any = None) -> None:
-        with self._sending, suppress(OSError):  # The run is gone, and the keeper is about to end this process.
+        with self._sending, suppress(OSError):  # The run is gone, and the reaper is about to end this process.
             self._connection.send((kind, number, payload))
 
     def load(self, handle: int, build: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -78,7 +78,8 @@ class Worker:
         try:
             self._objects[handle], description = build(self, *arguments)
         finally:
-            self.is_loading, self._missed_beats = False, 0
+            self.is_loading = False
+            self._missed_beats = 0
         return description
 
     def loaded(self, handle: int) -> Any:

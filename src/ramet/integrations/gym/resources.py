@@ -137,10 +137,10 @@ def score_of(reply: Any, row: Row) -> Score:
     if not isinstance(reply, dict) or "reward" not in reply:
         raise Outage(f"the server's reply has no reward: {reply!r:.200}")
     masked = reply.get("mask_sample") or (reply.get("instance_config") or {}).get("mask_sample")
-    if masked or reply.get("_ng_failure_class"):
+    fault = reply.get("_ng_failure_class")
+    if masked or fault:
         keys = ("_ng_failure_class", "failure_kind", "_ng_failure_judge_error", "failure_reason")
         reasons = dict.fromkeys(str(reply[key]) for key in keys if reply.get(key))
-        fault = reply.get("_ng_failure_class")
         message = f"the server marks this rollout as unusable: {': '.join(reasons) or 'mask_sample':.300}"
         if reply.get(REWARD_RAISED):
             raise RewardRaised(message, f"{reply.get('failure_reason')}. The server's log has the traceback.")

@@ -19,8 +19,9 @@ from ramet.rollout.replay import replies_in
 ROLLOUT_INDEX = "_ng_rollout_index"
 GROUP_SIZE = "_ramet_group_size"
 
+_STATISTICS: dict[str, Any] = {"mean": fmean, "max": max, "min": min, "median": median}
 _MALFORMED = "malformed_replies"
-"""They are text in the output. The metadata says how they were played, for a rescoring to go on as the episode did."""
+"""Malformed calls are text in the output. This metadata key lets rescoring play them as the episode did."""
 
 
 def group_fields(episode: ManagedEpisode) -> dict[str, Any]:
@@ -39,7 +40,8 @@ def gym_response(completion: Completion, task: Task, model: str) -> dict[str, An
     tools = task.prompt.tools
     response = responses.response(output, completion.replies, model=model, tools=tools, cut_short=completion.truncated)
     metadata: dict[str, str] = {"end_reason": completion.end_reason}
-    if malformed := _malformed_replies(completion.replies):
+    malformed = _malformed_replies(completion.replies)
+    if malformed:
         metadata[_MALFORMED] = json.dumps(malformed)
     return response | {"metadata": metadata}
 
@@ -58,10 +60,8 @@ def _malformed_replies(replies: Sequence[Reply]) -> list[list[Any]]:
 def _with_malformed_calls(replies: list[Reply], noted: Any) -> list[Reply]:
     try:
         for index, content, functions in json.loads(noted):
-            message, invalid = (
-                replies[index].message,
-                {"error": "a malformed call", "text": replies[index].message["content"]},
-            )
+            message = replies[index].message
+            invalid = {"error": "a malformed call", "text": message["content"]}
             functions = [function or {"name": INVALID_CALL, "arguments": json.dumps(invalid)} for function in functions]
             calls = [tool_call(f"call{index:04d}{n}", **function) for n, function in enumerate(functions)]
             replies[index] = Reply(message | {"content": content, "tool_calls": calls}, replies[index].turn)
@@ -95,9 +95,8 @@ def gym_replies(line: dict[str, Any]) -> list[Reply]:
     count = mapping_of(line["response"].get("usage"), "usage").get("output_tokens")
     cut_short = bool(line["response"].get("incomplete_details"))
     replies = replies_in(messages, cut_short=cut_short, num_tokens=count if type(count) is int else 0)
-    return _with_malformed_calls(
-        replies, mapping_of(line["response"].get("metadata"), "metadata").get(_MALFORMED, "[]")
-    )
+    metadata = mapping_of(line["response"].get("metadata"), "metadata")
+    return _with_malformed_calls(replies, metadata.get(_MALFORMED, "[]"))
 
 
 def aggregate(rollouts: Iterable[dict[str, Any]]) -> dict[str, Any]:
@@ -107,7 +106,8 @@ def aggregate(rollouts: Iterable[dict[str, Any]]) -> dict[str, Any]:
         if not rollout.get("mask_sample") and isinstance(rollout.get("reward"), int | float):
             usage = (rollout.get("response") or {}).get("usage") or {}
             numbers = {key: value for key, value in (usage | rollout).items() if isinstance(value, int | float)}
-            tasks[rollout.get(TASK_INDEX, 0)].append(numbers | {"_answer": rollout.get("extracted_answer")})
+            answer = rollout.get("extracted_answer")
+            tasks[rollout.get(TASK_INDEX, 0)].append(numbers | {"_answer": None if answer is None else str(answer)})
     for group in tasks.values():
         group.sort(key=lambda rollout: rollout.get(ROLLOUT_INDEX, 0))
     overall = _statistics([rollout for group in tasks.values() for rollout in group]) | _passes(list(tasks.values()))
@@ -125,17 +125,13 @@ def _statistics(rollouts: Sequence[dict[str, Any]]) -> dict[str, float]:
     for name in dict.fromkeys(key for rollout in rollouts for key in rollout):
         if not name.startswith("_") and name not in ("id", "mask_sample"):
             values = [float(rollout[name]) for rollout in rollouts if name in rollout]
-            found = fmean(values), max(values), min(values), median(values), stdev(values) if len(values) > 1 else 0.0
-            statistics |= zip(
-                (f"{kind}/{name}" for kind in ("mean", "max", "min", "median", "std")), found, strict=True
-            )
+            statistics |= {f"{kind}/{name}": function(values) for kind, function in _STATISTICS.items()}
+            statistics[f"std/{name}"] = stdev(values) if len(values) > 1 else 0.0
     return statistics
 
 
 def _passes(groups: Sequence[Sequence[dict[str, Any]]]) -> dict[str, float]:
-    votes = [
-        [(None if (a := each["_answer"]) is None else str(a), each["reward"]) for each in group] for group in groups
-    ]
+    votes = [[(each["_answer"], each["reward"]) for each in group] for group in groups]
     passes: dict[str, float] = {}
     for k in range(1, max(map(len, groups), default=0) + 1):
         rewards = [[reward for _, reward in group] for group in votes if len(group) >= k]

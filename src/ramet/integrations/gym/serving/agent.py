@@ -47,7 +47,8 @@ class AgentServer:
         return serving(routes, host, port)
 
     async def _run(self, request: web.Request) -> web.Response:
-        manager, body = await self._manager(), await body_of(request)
+        manager = await self._manager()
+        body = await body_of(request)
         task = task_of(manager, self._name, body, secrets.token_hex(8))
         if not manager.routes[self._name].scores_groups:
             return reply(gym_rollout((await self._play([task]))[0], task, self._model))
@@ -62,7 +63,8 @@ class AgentServer:
     async def _respond(self, request: web.Request) -> web.Response:
         row: dict[str, Any] = {"responses_create_params": await body_of(request)}
         task = Task(secrets.token_hex(8), self._name, prompt_of(row), row)
-        if not (completion := (await self._play([task]))[0]).replies:
+        (completion,) = await self._play([task])
+        if not completion.replies:
             raise BadInput(f"the episode cannot be played without its row: {completion.error}")
         return reply(gym_response(completion, task, self._model))
 

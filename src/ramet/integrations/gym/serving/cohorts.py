@@ -55,14 +55,16 @@ class Cohorts(Generic[T, R]):
         """Raises `Outage` if the member cannot be scored with its group."""
         taken = False
         try:
-            size, index = request.get(GROUP_SIZE, self._size), request.get(ROLLOUT_INDEX)
+            size = request.get(GROUP_SIZE, self._size)
+            index = request.get(ROLLOUT_INDEX)
             if type(size) is not int or size < 1 or not (index is None or (type(index) is int and 0 <= index < size)):
                 raise HttpError(422, f"{ROLLOUT_INDEX} should be a whole number below the size of a group, {size}")
             name = content if index is None else index
             cohort = self._find(request, name, content, size)
             if cohort.contents.setdefault(name, content) != content:
                 raise HttpError(409, f"this group already has another rollout with the index {index}")
-            if taken := name not in cohort.members and not cohort.full.is_set():
+            taken = name not in cohort.members and not cohort.full.is_set()
+            if taken:
                 cohort.members[name] = member
                 if len(cohort.members) == cohort.size:
                     self._close(group_key(request), cohort)
@@ -77,7 +79,8 @@ class Cohorts(Generic[T, R]):
 
     def _find(self, request: dict[str, Any], name: Hashable, content: Hashable, size: int) -> _Cohort[T, R]:
         key = group_key(request)
-        if (closed := self._closed.get(key)) is not None:
+        closed = self._closed.get(key)
+        if closed is not None:
             # Without an id, the same key comes again with the prompt's next group.
             if request.get(GROUP_ID) is None:
                 if key not in self._open and closed.contents.get(name) == content:

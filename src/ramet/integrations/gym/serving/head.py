@@ -40,12 +40,12 @@ def head_server(instances: Sequence[dict[str, Any]], host: str, port: int) -> Ab
 
     async def config(request: web.Request) -> web.Response:
         tree: dict[str, Any] = {"head_server": {"host": request.url.host, "port": request.url.port}, "dry_run": False}
-        for each in (_as_seen(each, request) for each in instances):
-            name, kind = each["process_name"], each["server_type"]
-            address = {key: each[key] for key in ("entrypoint", "host", "port")}
-            tree[name] = {
-                kind: {"ramet": address | ({"domain": "other"} if kind == RESOURCES else {}) | each["fields"]}
-            }
+        for each in instances:
+            name = each["process_name"]
+            kind = each["server_type"]
+            address = {key: _as_seen(each, request)[key] for key in ("entrypoint", "host", "port")}
+            domain = {"domain": "other"} if kind == RESOURCES else {}
+            tree[name] = {kind: {"ramet": address | domain | each["fields"]}}
             if kind == AGENTS:
                 # Gym's collector reaches an agent through such a relay, whose routes the agent has itself.
                 relay = address | {"agent_server": {"type": AGENTS, "name": name}}

@@ -82,9 +82,7 @@ class ResourcesServer:
             web.post("/{tool}", self._tool),
         ]
         try:
-            async with serving(
-                routes, host, port, cookie=lambda r: f"{self._cookie}={self._id(r)}; Path=/; HttpOnly"
-            ) as url:
+            async with serving(routes, host, port, cookie=self._set_cookie) as url:
                 yield url
         finally:
             await self._cohorts.close()
@@ -94,10 +92,11 @@ class ResourcesServer:
 
     def _id(self, request: web.Request) -> str:
         given = request.cookies.get(self._cookie, "")
-        key: str = request.setdefault(
-            "session", given if given.isalnum() and len(given) == 32 else secrets.token_hex(16)
-        )
-        return key
+        is_valid = given.isalnum() and len(given) == 32
+        return str(request.setdefault("session", given if is_valid else secrets.token_hex(16)))
+
+    def _set_cookie(self, request: web.Request) -> str:
+        return f"{self._cookie}={self._id(request)}; Path=/; HttpOnly"
 
     async def _seed(self, request: web.Request) -> web.Response:
         task = task_of(self._manager, self._name, await body_of(request))
@@ -118,8 +117,10 @@ class ResourcesServer:
         return reply({"ramet_tools": episode.tools, "ramet_groups": self._route.scores_groups})
 
     async def _tool(self, request: web.Request) -> web.Response:
-        name, key = request.match_info["tool"], self._id(request)
-        if (session := self._sessions.get(key)) is None:
+        name = request.match_info["tool"]
+        key = self._id(request)
+        session = self._sessions.get(key)
+        if session is None:
             if not self._runner.runs_tools:
                 raise HttpError(404, f"there is no tool {name!r:.60}")
             raise HttpError(408, "this session was never seeded, or has ended")
@@ -137,11 +138,11 @@ class ResourcesServer:
     async def _verify(self, request: web.Request) -> web.Response:
         body = await body_of(request)
         replies = gym_replies(body)
-        if (session := self._take(self._id(request))) is None:
+        session = self._take(self._id(request))
+        if session is None:
             row = {key: value for key, value in body.items() if key != "response"}
-            group, (episode,) = self._manager.begin(
-                task_of(self._manager, self._name, row), [Replay(replies)], Sampling()
-            )
+            task = task_of(self._manager, self._name, row)
+            group, (episode,) = self._manager.begin(task, [Replay(replies)], Sampling())
             session = _Session(group, episode)
         else:
             session.episode.adopt(replies)
@@ -185,7 +186,8 @@ class ResourcesServer:
         return session
 
     def _drop(self, key: str) -> None:
-        if (session := self._take(key)) is not None:
+        session = self._take(key)
+        if session is not None:
             self._release(session)
 
     def _release(self, session: _Session) -> None:
