@@ -5,6 +5,8 @@ import json
 
 from ramet.chat.format import ChatFormat
 from ramet.engines.settings import GenerationSettings
+from ramet.envs.base import Environment
+from ramet.envs.class_runner import ClassRunner
 from ramet.records import Prompt, Sampling, Task
 from ramet.rollout.barrier import BatchBarrier
 from ramet.rollout.episode import Route
@@ -28,6 +30,8 @@ def model_for(engine=None, *, tokenizer=None, context=CONTEXT, patience=20.0, **
 
 
 def manager_for(environment, engine=None, *, timeout_s=20.0, max_turns=8, seed=0, **model):
+    if isinstance(environment, Environment):
+        environment = ClassRunner(environment)
     return RolloutManager(
         {"main": Route(environment, model_for(engine, **model), max_turns, timeout_s)},
         seed,

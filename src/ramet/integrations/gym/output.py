@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ramet.chat.groups import OPPONENT, ROLLOUT_INDEX, TASK_INDEX
+from ramet.chat.groups import OPPONENT, TASK_INDEX
 from ramet.integrations.gym.entries import AGENTS
-from ramet.integrations.gym.rollouts import aggregate, gym_rollout
+from ramet.integrations.gym.rollouts import ROLLOUT_INDEX, aggregate, gym_rollout
 from ramet.records import Task
 from ramet.redaction import masked
 from ramet.runs.saved_rollouts import completion_of, read_lines, saved_row

@@ -12,8 +12,7 @@ from typing import Any
 
 from aiohttp import web
 
-from ramet.chat.groups import GROUP_ID, GROUP_SIZE
-from ramet.envs.base import Episode, managed
+from ramet.envs.runner import ManagedEpisode
 from ramet.errors import Outage, RunError, ShardSetupError
 from ramet.integrations.shards.instance import Instance, InstanceSpec, Report
 from ramet.integrations.shards.routing import Dispatcher
@@ -75,16 +74,16 @@ class Cluster:
         finally:
             await uninterrupted(cancel(supervisors))
 
-    async def instance_for(self, route: str, episodes: Sequence[Episode]) -> Instance:
+    async def instance_for(self, route: str, episodes: Sequence[ManagedEpisode]) -> Instance:
         """Rollouts that are played again stay with their siblings' instance, unless they are the whole group."""
-        place = managed(episodes[0]).place
-        if len(episodes) < place[GROUP_SIZE] and (home := self._homes.get(place[GROUP_ID])):
+        group_id, _, group_size = episodes[0].attempt
+        if len(episodes) < group_size and (home := self._homes.get(group_id)):
             # An instance that has lost a call is in doubt until its next report.
             await self._until(lambda: home.up or not home.started or bool(home.report and home.report.down), episodes)
             if home.up:
                 return home
         label = await self._until(lambda: self._dispatcher.pick(route, self._load), episodes)
-        self._homes[place[GROUP_ID]] = self.instances[label]
+        self._homes[group_id] = self.instances[label]
         if len(self._homes) > _REMEMBERED_GROUPS:
             self._homes.popitem(last=False)
         return self.instances[label]
@@ -105,12 +104,12 @@ class Cluster:
             each.seconds = 0.0
         return metrics
 
-    async def _until(self, find: Callable[[], Any], episodes: Sequence[Episode]) -> Any:
+    async def _until(self, find: Callable[[], Any], episodes: Sequence[ManagedEpisode]) -> Any:
         if found := find():
             return found
         with ExitStack() as waiting:
             for episode in episodes:
-                waiting.enter_context(managed(episode).away())
+                waiting.enter_context(episode.away())
             while self._failure is None:
                 await self._change.wait()
                 if found := find():

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ramet.envs.base import Episode, Reward
+from ramet.envs.runner import ManagedEpisode, Results
 from ramet.errors import ConfigError, Outage
 from ramet.gateway.services import Services
 from ramet.integrations.shards.parts import ShardEnvironments
@@ -100,14 +100,14 @@ class Instance:
         life = self._life
         return self.started and not life.suspect and life.report is not None and not life.report.down
 
-    async def play(self, name: str, episodes: Sequence[Episode]) -> tuple[Sequence[Reward | BaseException], bool]:
+    async def play(self, name: str, episodes: Sequence[ManagedEpisode]) -> tuple[Results, bool]:
         """The results, and whether they depend on each other. A lost node sends no word, so its death is raced."""
         life, started = self._life, asyncio.get_running_loop().time()
         assert life.parts is not None
         environment = life.parts.environments[name]
         playing = asyncio.ensure_future(environment.run_rollouts(episodes))
         self.in_flight += len(episodes)
-        results: Sequence[Reward | BaseException]
+        results: Results
         try:
             waited: list[asyncio.Future[Any]] = [playing, life.ended]
             await asyncio.wait(waited, return_when=asyncio.FIRST_COMPLETED)
