@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ramet.envs.base import Episode, managed
 from ramet.envs.host.process import HostFailure, HostProcess
 from ramet.envs.host.worker import HeldRow
+from ramet.envs.runner import ManagedEpisode
 from ramet.errors import Runaway
 from ramet.records import Row
 
@@ -13,21 +13,21 @@ SESSION = "code host"
 
 
 class Session:
-    """An episode's stay in the host. It lies in the episode's `state`, and the host forgets the episode with it."""
+    """Ties an episode to the host. It is kept in the episode's `state`, and the host forgets the episode with it."""
 
     def __init__(self, key: int) -> None:
         self.key = key
         self.process: HostProcess | None = None
-        """The first that may hold state for the episode, be that in a module."""
+        """The first process that may hold state for the episode, if only in a module."""
         self.row: bytes | None = None
         """The copy of a row that the host holds."""
 
     @property
-    def loss(self) -> HostFailure | None:
-        return self.process.loss if self.process else None
+    def failure(self) -> HostFailure | None:
+        return self.process.failure if self.process else None
 
 
-def row_to_score(episode: Episode) -> Row | HeldRow:
+def row_to_score(episode: ManagedEpisode) -> Row | HeldRow:
     session: Session | None = episode.state.get(SESSION)
     if session is None or session.row is None:
         return episode.row
@@ -35,7 +35,7 @@ def row_to_score(episode: Episode) -> Row | HeldRow:
 
 
 @contextmanager
-def state_intact(episodes: Sequence[Episode]) -> Iterator[None]:
+def state_intact(episodes: Sequence[ManagedEpisode]) -> Iterator[None]:
     """The block's result counts only if nothing that playing these episodes has left in the host was lost."""
     _refuse_lost(episodes)
     try:
@@ -48,10 +48,10 @@ def state_intact(episodes: Sequence[Episode]) -> Iterator[None]:
     _refuse_lost(episodes)
 
 
-def _refuse_lost(episodes: Sequence[Episode]) -> None:
-    lost = [episode for episode in episodes if SESSION in episode.state and episode.state[SESSION].loss]
+def _refuse_lost(episodes: Sequence[ManagedEpisode]) -> None:
+    lost = [episode for episode in episodes if SESSION in episode.state and episode.state[SESSION].failure]
     for episode in lost:
-        managed(episode).played = False  # So it is played anew, and not only scored again.
+        episode.played = False  # So it is played anew, and not only scored again.
     if lost:
-        loss: HostFailure = lost[0].state[SESSION].loss
-        raise loss.error_for(None, f"the episode's state is lost, because {loss}")
+        failure: HostFailure = lost[0].state[SESSION].failure
+        raise failure.error_for(None, f"the episode's state is lost, because {failure}")

@@ -16,12 +16,11 @@ from typing import Any
 from aiohttp import web
 
 from ramet.chat import responses
-from ramet.chat.groups import ROLLOUT_INDEX
 from ramet.chat.messages import without_token_fields
 from ramet.data.rows import prompt_of
 from ramet.envs.tools import ToolError
 from ramet.errors import BadInput, Outage, complaint
-from ramet.integrations.gym.rollouts import aggregate, gym_replies, verdict
+from ramet.integrations.gym.rollouts import ROLLOUT_INDEX, aggregate, gym_replies, verdict
 from ramet.integrations.gym.serving.cohorts import Cohorts
 from ramet.integrations.gym.serving.compare import compare
 from ramet.records import Completion, Sampling, Score, Task
@@ -66,7 +65,7 @@ class ResourcesServer:
         self._name = name
         self._manager = manager
         self._route = manager.routes[name]
-        self._environment = self._route.environment
+        self._runner = self._route.environment
         self._cookie = f"ramet_{secrets.token_hex(4)}"
         self._sessions: dict[str, _Session] = {}
         self._releases: set[asyncio.Task[None]] = set()
@@ -83,9 +82,7 @@ class ResourcesServer:
             web.post("/{tool}", self._tool),
         ]
         try:
-            async with serving(
-                routes, host, port, cookie=lambda r: f"{self._cookie}={self._id(r)}; Path=/; HttpOnly"
-            ) as url:
+            async with serving(routes, host, port, cookie=self._set_cookie) as url:
                 yield url
         finally:
             await self._cohorts.close()
@@ -95,14 +92,15 @@ class ResourcesServer:
 
     def _id(self, request: web.Request) -> str:
         given = request.cookies.get(self._cookie, "")
-        key: str = request.setdefault(
-            "session", given if given.isalnum() and len(given) == 32 else secrets.token_hex(16)
-        )
-        return key
+        is_valid = given.isalnum() and len(given) == 32
+        return str(request.setdefault("session", given if is_valid else secrets.token_hex(16)))
+
+    def _set_cookie(self, request: web.Request) -> str:
+        return f"{self._cookie}={self._id(request)}; Path=/; HttpOnly"
 
     async def _seed(self, request: web.Request) -> web.Response:
         task = task_of(self._manager, self._name, await body_of(request))
-        if not self._environment._runs_tools:
+        if not self._runner.runs_tools:
             return reply({"ramet_groups": self._route.scores_groups})
         if len(self._sessions) >= MAX_SESSIONS:
             raise HttpError(503, f"{MAX_SESSIONS} sessions are open already")
@@ -112,16 +110,18 @@ class ResourcesServer:
         session = self._sessions[key] = _Session(group, episode)
         self._keep(key, session)
         try:
-            await self._environment._begin(episode)
+            await self._runner.begin(episode)
         except BaseException:
             self._drop(key)
             raise
         return reply({"ramet_tools": episode.tools, "ramet_groups": self._route.scores_groups})
 
     async def _tool(self, request: web.Request) -> web.Response:
-        name, key = request.match_info["tool"], self._id(request)
-        if (session := self._sessions.get(key)) is None:
-            if not self._environment._runs_tools:
+        name = request.match_info["tool"]
+        key = self._id(request)
+        session = self._sessions.get(key)
+        if session is None:
+            if not self._runner.runs_tools:
                 raise HttpError(404, f"there is no tool {name!r:.60}")
             raise HttpError(408, "this session was never seeded, or has ended")
         self._keep(key, session)
@@ -129,7 +129,7 @@ class ResourcesServer:
         try:
             if name not in declared:
                 raise ToolError(f"there is no tool {name!r:.60}; the tools are {', '.join(declared)}")
-            text = await self._environment._call_tool(session.episode, name, await body_of(request))
+            text = await self._runner.call_tool(session.episode, name, await body_of(request))
         except ToolError as error:
             session.episode.tool_errors += 1
             return web.Response(text=error.for_model(), status=422 if name in declared else 404)
@@ -138,11 +138,11 @@ class ResourcesServer:
     async def _verify(self, request: web.Request) -> web.Response:
         body = await body_of(request)
         replies = gym_replies(body)
-        if (session := self._take(self._id(request))) is None:
+        session = self._take(self._id(request))
+        if session is None:
             row = {key: value for key, value in body.items() if key != "response"}
-            group, (episode,) = self._manager.begin(
-                task_of(self._manager, self._name, row), [Replay(replies)], Sampling()
-            )
+            task = task_of(self._manager, self._name, row)
+            group, (episode,) = self._manager.begin(task, [Replay(replies)], Sampling())
             session = _Session(group, episode)
         else:
             session.episode.adopt(replies)
@@ -186,7 +186,8 @@ class ResourcesServer:
         return session
 
     def _drop(self, key: str) -> None:
-        if (session := self._take(key)) is not None:
+        session = self._take(key)
+        if session is not None:
             self._release(session)
 
     def _release(self, session: _Session) -> None:
