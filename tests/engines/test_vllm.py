@@ -19,9 +19,10 @@ from ramet.engines.vllm import nccl
 from ramet.engines.vllm.nccl import Nccl
 from ramet.engines.vllm.replica import Replica, Weights
 from ramet.engines.vllm.tied_head import spell_out_head
+from ramet.errors import Unreachable
 from ramet.model.source import Gpu, PolicySource, gpus_at
 from ramet.records import Sampling
-from ramet.runtime.http.client import Client, Unreachable
+from ramet.runtime.http.client import Client
 from ramet.runtime.http.server import serving
 from ramet.training.batch import Batch
 from ramet.training.collector import Collector

@@ -12,8 +12,9 @@ from ramet import RunError
 from ramet.engines.base import Request
 from ramet.engines.vllm.engine import VllmEngine
 from ramet.engines.vllm.replica import Replica, Weights
+from ramet.errors import Unreachable
 from ramet.records import Sampling
-from ramet.runtime.http.client import Client, Unreachable
+from ramet.runtime.http.client import Client
 from ramet.runtime.http.relay import Relay
 from ramet.runtime.http.server import serving
 from support.vllm import events
@@ -53,7 +54,7 @@ def against(script, calls, *, relayed=False):
             routes = [web.post("/v1/completions", complete), web.route("*", "/{_:.+}", obey)]
             url = behind = await stack.enter_async_context(serving(routes))
             if relayed:
-                stack.push_async_callback((relay := Relay()).close)
+                stack.push_async_callback((relay := Relay()).aclose)
 
                 async def pass_on(incoming):
                     return await relay.stream(incoming, behind + incoming.raw_path)

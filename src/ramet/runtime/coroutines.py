@@ -58,6 +58,14 @@ async def until_terminated(run: Coroutine[Any, Any, T]) -> T:
             loop.remove_signal_handler(number)
 
 
+def stop_signal() -> asyncio.Event:
+    """From now on, SIGINT and SIGTERM only set this event."""
+    stopped = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    return stopped
+
+
 @cache
 def _spare_forks() -> None:
     """A fork would pass its own signals on to this process's event loop, as when `multiprocessing` ends a pool."""

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Protocol
 
-from ramet.errors import NotScored
+from ramet.errors import RequestFailed
 from ramet.runtime.coroutines import uninterrupted, within
 from ramet.runtime.gpus import share_out
 from ramet.runtime.http.client import Client
@@ -71,15 +71,15 @@ class _RayPlacement:
     async def run(self, slot: str, module: str, variables: Mapping[str, str], output: Output) -> str:
         try:
             request = {"slot": slot, "module": module, "variables": {**self.variables, **variables}}
-            ended = (await self.client.post("/run", request)).json()
-        except NotScored as error:
+            how, lines = (await self.client.post("/run", request)).json()
+        except RequestFailed as error:
             return f"was lost with Ray's client: {error}"
         except asyncio.CancelledError:
-            with suppress(NotScored, TimeoutError):
+            with suppress(RequestFailed, TimeoutError):
                 await uninterrupted(within(3 * GRACE_S, self.client.post("/stop", {"slot": slot})))
             raise
-        output.write(ended["lines"])
-        return f"{ended['how']}. {output.tail()}"
+        output.write(lines)
+        return f"{how}. {output.tail()}"
 
 
 @asynccontextmanager
@@ -90,7 +90,7 @@ async def on_ray(slots: Mapping[str, Slot], request: RayRequest, output: Output)
     async with ray_job("ramet.runtime.ray.client", job, request.address, request.timeout_s, output, gpus) as client:
         try:
             placed = (await client.post("/place", {})).json()
-        except NotScored as error:
+        except RequestFailed as error:
             raise NotPlaced(f"{error}. {output.tail()}") from error
         if "error" in placed:
             raise NotPlaced(f"{placed['error']}.")

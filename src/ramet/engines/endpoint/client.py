@@ -12,10 +12,20 @@ from ramet.engines.base import ChatClient, ChatModel, LabelProbabilities
 from ramet.engines.endpoint.api_dialect import ApiDialect
 from ramet.engines.endpoint.served_template import ServedTemplate
 from ramet.engines.settings import GenerationSettings
-from ramet.errors import BadInput, Declined, EpisodeOver, NotScored, OutOfContext, RunError, describe
+from ramet.errors import (
+    BadInput,
+    Declined,
+    EpisodeOver,
+    Outage,
+    OutOfContext,
+    RequestFailed,
+    RunError,
+    as_not_scored,
+    describe,
+)
 from ramet.records import FinishReason, Message, Prompt, Reply, Sampling, Turn
 from ramet.runtime.coroutines import all_of
-from ramet.runtime.http.client import Client, HttpResponse, Unreachable
+from ramet.runtime.http.client import Client, HttpResponse
 
 _LIKELIEST = 20
 _TRIAL_TOKENS = 2048
@@ -38,6 +48,12 @@ class Endpoint(ChatClient, ChatModel):
         return self
 
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
+        try:
+            return await self._reply(prompt, sampling, seed)
+        except RequestFailed as error:
+            raise as_not_scored(error) from error
+
+    async def _reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
         path = "/chat/completions" if prompt.raw is None else "/completions"
         answer = await self._post(path, self.template.with_options(self._request(prompt, sampling, seed)))
         _check_status(answer)
@@ -48,7 +64,7 @@ class Endpoint(ChatClient, ChatModel):
             _check_answered(said, choice)
             return Reply(await self._message(said, choice, prompt), _turn(body, choice, said))
         except (LookupError, TypeError, AttributeError, BadInput) as error:
-            raise Unreachable(f"{answer.complaint()}, which is no completion ({describe(error)})") from error
+            raise Outage(f"{answer.complaint()}, which is no completion ({describe(error)})") from error
 
     async def label_probabilities(
         self, prompts: Sequence[Prompt], labels: Sequence[str]
@@ -62,7 +78,9 @@ class Endpoint(ChatClient, ChatModel):
             answer = await self._post("/chat/completions", {"logprobs": True, "top_logprobs": _LIKELIEST} | request)
             _check_status(answer)
             body = answer.json()
-        except (NotScored, EpisodeOver) as error:
+        except RequestFailed as error:
+            return as_not_scored(error)
+        except (Declined, EpisodeOver) as error:
             return error
         try:
             likeliest = body["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
@@ -71,7 +89,7 @@ class Endpoint(ChatClient, ChatModel):
             ]
             return LabelProbabilities(tuple(chances), int((body.get("usage") or {}).get("prompt_tokens") or 0))
         except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
-            return Unreachable(f"{answer.complaint()}, which has no top_logprobs")
+            return Outage(f"{answer.complaint()}, which has no top_logprobs")
 
     async def _post(self, path: str, request: dict[str, Any]) -> HttpResponse:
         while True:

@@ -12,7 +12,6 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,19 +24,17 @@ from ramet.engines.local.engine import LocalEngine
 from ramet.errors import RametError, RunError, describe
 from ramet.records import Turn
 from ramet.runtime.garbage import collect_old_garbage_rarely
-from ramet.runtime.http.channel import Channel
+from ramet.runtime.processes.rpc import Caller, Channel, serve_calls
 
 
 class EngineProcess:
-    """A `Receiver`."""
+    """A `WeightReceiver`."""
 
     def __init__(self, channel: Channel, process: asyncio.subprocess.Process, folder: str) -> None:
         self.busy_seconds = 0.0
-        self._channel = channel
+        self._caller = Caller(channel)
         self._process = process
-        self._parcel = Path(folder, "weights.safetensors")
-        self._numbers = count()
-        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._weights_file = Path(folder, "weights.safetensors")
         self._failure: RunError | None = None
 
     @classmethod
@@ -54,7 +51,8 @@ class EngineProcess:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,
             )
-        engine = cls(channel := Channel(*await asyncio.open_connection(sock=ours)), process, folder)
+        channel = Channel(*await asyncio.open_connection(sock=ours))
+        engine = cls(channel, process, folder)
         listening = asyncio.create_task(engine._listen())
         try:
             await engine._call("build", build)
@@ -76,69 +74,45 @@ class EngineProcess:
     async def load(self, version: int, weights: Mapping[str, Tensor] | None) -> int:
         if weights is None:
             return int(await self._call("load", version, None))
+        path = self._weights_file
         try:
-            await asyncio.to_thread(
-                save_file, {name: each.contiguous() for name, each in weights.items()}, self._parcel
-            )
+            await asyncio.to_thread(save_file, {name: each.contiguous() for name, each in weights.items()}, path)
         except (OSError, SafetensorError) as error:
-            raise RunError(
-                f"cannot hand the weights to the sampler in {self._parcel} (TMPDIR moves it): {error}"
-            ) from error
-        return int(await self._call("load", version, self._parcel))
+            raise RunError(f"cannot hand the weights to the sampler in {path} (TMPDIR moves it): {error}") from error
+        return int(await self._call("load", version, path))
 
     async def _call(self, method: str, *arguments: Any) -> Any:
-        if self._failure is not None:
-            raise self._failure
-        result = self._calls[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
-        self._channel.send((number, method, arguments))
-        try:
-            return await result
-        finally:
-            del self._calls[number]
-            if result.cancelled():
-                self._channel.send((number, "cancel", ()))
+        answer = self._failure or await self._caller.call((method, arguments))
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     async def _listen(self) -> None:
-        async for number, value, self.busy_seconds in self._channel.messages():  # noqa: B020
-            if (call := self._calls.get(number)) is not None and not call.done():
-                call.set_exception(value) if isinstance(value, Exception) else call.set_result(value)
+        async for _, busy_seconds in self._caller.listen():
+            self.busy_seconds = busy_seconds
         self._failure = RunError(f"the sampler's process has died, with code {await self._process.wait()}")
-        for call in self._calls.values():
-            if not call.done():
-                call.set_exception(self._failure)
-
-
-class _Child:
-    engine: LocalEngine | None = None
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._jobs: dict[int, asyncio.Task[None]] = {}
-
-    async def serve(self) -> None:
-        async for number, method, arguments in self._channel.messages():
-            if method != "cancel":
-                self._jobs[number] = asyncio.create_task(self._answer(number, method, arguments))
-            elif job := self._jobs.pop(number, None):
-                job.cancel()
-
-    async def _answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
-        value: Any = None
-        try:
-            if self.engine is None:
-                self.engine = await asyncio.to_thread(arguments[0])
-            elif method == "load":
-                value = await self.engine.load(arguments[0], arguments[1] and load_file(arguments[1]))
-            else:
-                value = await getattr(self.engine, method)(*arguments)
-        except Exception as error:
-            value = error if isinstance(error, RametError) else RunError(f"the sampler failed: {describe(error)}")
-        self._jobs.pop(number, None)
-        self._channel.send((number, value, self.engine.busy_seconds if self.engine else 0.0))
+        self._caller.fail_pending(self._failure)
 
 
 async def _main(descriptor: int, folder: str) -> None:
-    await _Child(Channel(*await asyncio.open_connection(sock=socket.socket(fileno=descriptor)))).serve()
+    engine: LocalEngine | None = None
+
+    async def handle(request: tuple[str, tuple[Any, ...]]) -> Any:
+        nonlocal engine
+        method, arguments = request
+        try:
+            if engine is None:
+                engine = await asyncio.to_thread(*arguments)
+                return None
+            if method == "load":
+                version, path = arguments
+                return await engine.load(version, path and load_file(path))
+            return await getattr(engine, method)(*arguments)
+        except Exception as error:
+            return error if isinstance(error, RametError) else RunError(f"the sampler failed: {describe(error)}")
+
+    channel = Channel(*await asyncio.open_connection(sock=socket.socket(fileno=descriptor)))
+    await serve_calls(channel, handle, lambda: engine.busy_seconds if engine else 0.0)
     shutil.rmtree(folder, ignore_errors=True)  # The run may have been killed.
     os._exit(0)  # Without waiting for a forward pass.
 

@@ -19,9 +19,8 @@ from torch import Tensor
 from ramet.engines.vllm.adapter import CONFIG_FILE, WEIGHTS_FILE, Key
 from ramet.engines.vllm.replica import Replica, Weights
 from ramet.engines.vllm.weight_check import distance
-from ramet.errors import ConfigError, RunError
+from ramet.errors import ConfigError, RunError, Unreachable
 from ramet.runtime.coroutines import all_of
-from ramet.runtime.http.client import Unreachable
 
 _NOISE_FACTOR = 4
 

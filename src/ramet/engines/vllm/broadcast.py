@@ -15,9 +15,8 @@ from torch import Tensor
 
 from ramet.engines.vllm.nccl import Nccl, use_library
 from ramet.engines.vllm.replica import Replica
-from ramet.errors import RametError, RunError, describe
+from ramet.errors import RametError, RunError, Unreachable, describe
 from ramet.model.source import WeightSource
-from ramet.runtime.http.client import Unreachable
 
 _LONGEST_CALL_S = 120
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from ramet.errors import RunError, describe
+from ramet.errors import RunError, Unreachable, describe
 from ramet.records import FinishReason
-from ramet.runtime.http.client import HttpResponse, Unreachable
+from ramet.runtime.http.client import HttpResponse
 
 _EVENT = b"data:"
 

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
-from ramet.runtime.http.client import Unreachable
+from ramet.errors import Unreachable
 
 
 @dataclass(slots=True, eq=False)

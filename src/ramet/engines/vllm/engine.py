@@ -19,10 +19,9 @@ from typing import TypeVar
 from ramet.engines.base import Request
 from ramet.engines.vllm.replica import Replica, Weights
 from ramet.engines.vllm.weight_sync import WeightSync
-from ramet.errors import NotScored, RunError
+from ramet.errors import RequestFailed, RunError, Unreachable
 from ramet.records import Turn
 from ramet.runtime.coroutines import all_of
-from ramet.runtime.http.client import Unreachable
 
 T = TypeVar("T")
 
@@ -106,7 +105,7 @@ class VllmEngine:
             try:
                 await self._bring_up_to_date(replica)
                 return await call(replica)
-            except NotScored as error:
+            except RequestFailed as error:
                 replica.forget()
                 if attempt == _ATTEMPTS or not isinstance(error, Unreachable):
                     raise RunError(f"sampling failed: {error}") from error

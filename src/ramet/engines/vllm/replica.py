@@ -14,10 +14,10 @@ from typing import Any
 from ramet.engines.base import Request
 from ramet.engines.vllm.completions import choices_in, is_keep_alive, sampled
 from ramet.engines.vllm.deadlines import Deadlines
-from ramet.errors import RunError
+from ramet.errors import RunError, Unreachable
 from ramet.records import Turn
 from ramet.runtime.coroutines import all_of, uninterrupted
-from ramet.runtime.http.client import Client, HttpResponse, Unreachable
+from ramet.runtime.http.client import Client, HttpResponse
 
 TRAINED = "ramet"
 """The weight version of a server that a run has given weights to. One that starts anew has another."""

@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from ramet.envs.base import Episode, Reward
-from ramet.errors import ConfigError, Outage
+from ramet.errors import ConfigError, Outage, Unreachable
 from ramet.gateway.services import Services
 from ramet.integrations.shards.parts import ShardEnvironments
 from ramet.runtime.coroutines import cancel, uninterrupted, within
-from ramet.runtime.http.client import Unreachable
 from ramet.runtime.processes.child import Output
 from ramet.runtime.servers.launcher import Fleet, log_file
 
@@ -121,7 +120,7 @@ class Instance:
             if not playing.done():
                 await cancel([playing])
         life.suspect |= any(isinstance(result, Unreachable) for result in results)
-        self.counts.update(groups=1, outages=int(any(isinstance(result, Outage) for result in results)))
+        self.counts.update(groups=1, outages=int(any(isinstance(result, Outage | Unreachable) for result in results)))
         self.seconds += asyncio.get_running_loop().time() - started
         return results, environment.scores_together
 

@@ -29,44 +29,35 @@ from ramet.model.loading import load_skeleton, pick_device, precision_of
 from ramet.model.policy import Policy
 from ramet.model.source import Gpu, gpus_at
 from ramet.runtime.garbage import collect_old_garbage_rarely
-from ramet.runtime.http.channel import Channel
 from ramet.runtime.http.server import LOCAL_NODE, NODE_VARIABLE
+from ramet.runtime.processes.rpc import Channel, serve_calls
 
 logger = logging.getLogger(__name__)
 
-_PULSE_S = 1.0
+_HEARTBEAT_S = 1.0
 _GET_ADDRESS = 0x8915  # SIOCGIFADDR
 
 
 class _Rank:
-    def __init__(self, ticket: Ticket, channel: Channel) -> None:
+    def __init__(self, ticket: Ticket) -> None:
         self.is_dismissed = False
         self._ticket = ticket
-        self._channel = channel
         self._policy: Policy | None = None
         self._turn = asyncio.Lock()
 
-    async def serve(self) -> None:
-        tasks = {asyncio.create_task(self._pulse())}
-        async for number, call in self._channel.messages():
-            tasks.add(task := asyncio.create_task(self._answer(number, call)))
-            task.add_done_callback(tasks.discard)
+    def progress(self) -> int:
+        return self._policy.calls if self._policy else 0
 
-    async def _pulse(self) -> None:
-        while True:
-            await asyncio.sleep(_PULSE_S)
-            self._channel.send((None, self._policy.calls if self._policy else 0))
-
-    async def _answer(self, number: int, call: bytes) -> None:
+    async def answer(self, request: bytes) -> Any:
         async with self._turn:
             try:
-                method, arguments, keywords = pickle.loads(call)
+                method, arguments, keywords = pickle.loads(request)
                 value = await self._run(method, *arguments, **keywords)
-                # All ranks find the same, so only the first says what.
-                self._channel.send((number, value if method == "start" or not self._ticket.rank else None))
             except Exception as error:
                 logger.exception("A call has failed.")
-                self._channel.send((number, _in_words(error, self._ticket.rank)))
+                return _in_words(error, self._ticket.rank)
+        # All ranks get the same result, so only the first sends it.
+        return value if method == "start" or self._ticket.rank == 0 else None
 
     async def _run(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         if self._policy is None:
@@ -153,7 +144,8 @@ async def _serve(ticket: Ticket, linger_s: float) -> None:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, interface)
     writer.write(GREETING.pack(ticket.token.encode(), ticket.rank))
-    await (rank := _Rank(ticket, Channel(reader, writer))).serve()
+    rank = _Rank(ticket)
+    await serve_calls(Channel(reader, writer), rank.answer, rank.progress, _HEARTBEAT_S)
     await asyncio.sleep(0 if rank.is_dismissed else linger_s)
     os._exit(not rank.is_dismissed)  # Without waiting for a collective that will never end.
 

@@ -12,9 +12,7 @@ import shutil
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any, Self, TypeAlias, TypeVar, cast
 
@@ -30,7 +28,7 @@ from ramet.model.source import Gpu
 from ramet.model.stored import Stored
 from ramet.records import Sample
 from ramet.runtime.coroutines import cancel, within
-from ramet.runtime.http.channel import Channel
+from ramet.runtime.processes.rpc import Caller, Channel
 
 T = TypeVar("T")
 
@@ -40,14 +38,8 @@ Start: TypeAlias = Callable[[Ticket, int], Awaitable[str]]
 _CAUSE_S = 2.0
 
 
-@dataclass(slots=True)
-class _Call:
-    answers: dict[int, Any] = field(default_factory=dict)
-    done: asyncio.Event = field(default_factory=asyncio.Event)
-
-
 class Ranks:
-    """A `Learner`, and a `Source` of its weights. `calls` rises while the ranks compute."""
+    """A `Learner`, and a `WeightSource` of its weights. `calls` rises while the ranks compute."""
 
     def __init__(self, job: LearnerJob) -> None:
         self.is_adapter = job.model.lora is not None
@@ -57,12 +49,9 @@ class Ranks:
         self._timeout_s = job.learner.dtensor_v2_cfg.timeout_s
         self._copy = job.run_dir / "sampler"
         self._token = secrets.token_hex(16)
-        self._channels: dict[int, Channel] = {}
-        self._joined = _Call()
-        self._open = {0: self._joined}
-        self._numbers = count(1)
-        self._failure: RametError | None = None
-        self._endings: list[asyncio.Task[None]] = []
+        self._callers: dict[int, Caller] = {}
+        self._joined: asyncio.Future[None] = asyncio.Future()
+        self._failure: asyncio.Future[RametError] = asyncio.Future()
 
     @classmethod
     @asynccontextmanager
@@ -79,11 +68,11 @@ class Ranks:
             stack.callback(ranks._hang_up)
             store = _store_at(host)
             try:
-                await within(timeout_s, ranks._answers(ranks._joined))
+                await within(timeout_s, ranks._unless_failed(ranks._joined))
                 server.close()
                 ranks.gpus = [gpu for own in await ranks._ask_all("start", job, store.port) for gpu in own]
             except TimeoutError as error:
-                absent = sorted(set(range(ranks._size)) - ranks._channels.keys())
+                absent = sorted(set(range(ranks._size)) - ranks._callers.keys())
                 raise RunError(f"the learner's ranks {absent} did not start within {timeout_s:g} s") from error
             except LearnerLost as error:
                 raise RunError(f"the learner could not start: {error}") from None
@@ -131,19 +120,22 @@ class Ranks:
         return (await self._ask_all(method, *arguments, **keywords))[0]
 
     async def _ask_all(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
-        if self._failure is not None:
-            raise self._failure
-        message = (number := next(self._numbers)), pickle.dumps((method, arguments, keywords))
-        call = self._open[number] = _Call()
-        for channel in self._channels.values():
-            channel.send(message)
-        return await self._answers(call)
+        if self._failure.done():
+            raise self._failure.result()
+        request = pickle.dumps((method, arguments, keywords))
+        calls = [self._callers[rank].call(request) for rank in range(self._size)]
+        answers = await self._unless_failed(asyncio.gather(*calls))
+        if any(isinstance(answer, RametError) for answer in answers):
+            raise await asyncio.shield(self._failure)
+        return answers
 
-    async def _answers(self, call: _Call) -> list[Any]:
-        await call.done.wait()
-        if self._failure is not None:
-            raise self._failure
-        return [call.answers[rank] for rank in range(self._size)]
+    async def _unless_failed(self, result: "asyncio.Future[T]") -> T:
+        """Cancelling this cancels no call, since the ranks must stay in step."""
+        waited: list[asyncio.Future[Any]] = [result, self._failure]
+        await asyncio.wait(waited, return_when=asyncio.FIRST_COMPLETED)
+        if self._failure.done():
+            raise self._failure.result()
+        return result.result()
 
     async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(TimeoutError, asyncio.IncompleteReadError, OSError):
@@ -153,27 +145,20 @@ class Ranks:
         writer.close()
 
     async def _listen(self, rank: int, channel: Channel) -> None:
-        self._channels[rank] = channel
-        self._note(0, rank, None)
+        self._callers[rank] = Caller(channel)
+        if len(self._callers) == self._size:
+            self._joined.set_result(None)
         silence = LearnerLost(f"rank {rank} of the learner has been silent for {self._timeout_s:g} s")
         set_alarm = partial(asyncio.get_running_loop().call_later, self._timeout_s, self._fail, silence)
         alarm = set_alarm()
-        async for number, value in channel.messages():
+        async for answer, calls in self._callers[rank].listen():
             alarm.cancel()
             alarm = set_alarm()
-            if number is None:
-                self.calls = max(self.calls, value)
-            elif isinstance(value, RametError):
-                self._fail(value, 2 * _CAUSE_S if isinstance(value, LearnerLost) else 0)
-            else:
-                self._note(number, rank, value)
+            self.calls = max(self.calls, calls)
+            if isinstance(answer, RametError):
+                self._fail(answer, 2 * _CAUSE_S if isinstance(answer, LearnerLost) else 0)
         alarm.cancel()
         self._fail(LearnerLost(f"rank {rank} of the learner has died"), _CAUSE_S)
-
-    def _note(self, number: int, rank: int, value: Any) -> None:
-        (call := self._open[number]).answers[rank] = value
-        if len(call.answers) == self._size:
-            self._open.pop(number).done.set()
 
     async def _live(self, rank: int, life: Awaitable[str]) -> None:
         self._fail(LearnerLost(f"rank {rank} of the learner {await life}"))
@@ -182,14 +167,12 @@ class Ranks:
         """One fault shows in many ways. Those that tell less wait, so that the one that names the cause comes first."""
         if after_s:
             asyncio.get_running_loop().call_later(after_s, self._fail, failure)
-            return
-        self._failure = self._failure or failure
-        for call in self._open.values():
-            call.done.set()
+        elif not self._failure.done():
+            self._failure.set_result(failure)
 
     def _hang_up(self) -> None:
-        for channel in self._channels.values():
-            channel.writer.transport.abort()
+        for caller in self._callers.values():
+            caller.channel.writer.transport.abort()
 
 
 def _result(outcome: Outcome[T]) -> T:

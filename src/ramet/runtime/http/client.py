@@ -11,7 +11,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from ramet.errors import ASKING_TO_WAIT, BadInput, ConfigError, NotScored, Outage, describe, is_passing
+from ramet.errors import ASKING_TO_WAIT, BadInput, ConfigError, RequestFailed, Unreachable, describe, is_passing
 from ramet.redaction import MASK
 from ramet.runtime.clock import deadlines_paused
 from ramet.runtime.encoding import dumps, loads_reply
@@ -22,10 +22,6 @@ MAX_REPLY_BYTES = 256 << 20
 _BACKOFF_S = 0.25
 # Below the 5 s after which uvicorn closes an idle connection, as a request sent into that moment is lost.
 _KEEPALIVE_S = 4
-
-
-class Unreachable(Outage):
-    """A call brought no usable reply."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +40,8 @@ class HttpResponse:
 
     def json(self) -> Any:
         if self.status >= 300:
-            raise (Unreachable if is_passing(self.status) else NotScored)(self.complaint())
+            kind = Unreachable if is_passing(self.status) else RequestFailed
+            raise kind(self.complaint(), self.status)
         try:
             return loads_reply(self.body)
         except BadInput as error:

@@ -35,7 +35,7 @@ class Relay:
                     request.transport.close()
             return response
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._session.close()
 
     @asynccontextmanager

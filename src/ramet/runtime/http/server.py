@@ -1,19 +1,27 @@
 """Servers that bind first and then tell their address, and refuse what is too large, too deep or unauthorised."""
 
 import asyncio
-import hmac
 import ipaddress
 import logging
 import os
-import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, TypeAlias
 
 from aiohttp import web
 
-from ramet.errors import BadInput, ConfigError, EpisodeOver, NotScored, OutOfContext, RametError, describe
+from ramet.errors import (
+    BadInput,
+    ConfigError,
+    EpisodeOver,
+    NotScored,
+    OutOfContext,
+    RametError,
+    RequestFailed,
+    describe,
+)
 from ramet.runtime.encoding import dumps, loads
+from ramet.runtime.http.listener import bind, has_token, is_from_web_page, listening
 
 logger = logging.getLogger(__name__)
 
@@ -87,19 +95,10 @@ async def serving(
     """
     app = web.Application(middlewares=[_guard(token or token_for(host), cookie)], client_max_size=MAX_BODY_BYTES)
     app.add_routes([*(web.get(path, _alive) for path in HEALTH_PATHS), *routes])
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=4096)
-    except (OSError, OverflowError) as error:
-        raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from error
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
-    with listener:
-        await runner.setup()
-        try:
-            await web.SockSite(runner, listener, backlog=4096).start()
-            yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        finally:
-            await runner.cleanup()
+    with bind(host, port) as listener:
+        async with listening(app, listener):
+            name = f"[{host}]" if ":" in host else host
+            yield f"http://{name}:{listener.getsockname()[1]}"
 
 
 async def _alive(_: web.Request) -> web.Response:
@@ -123,15 +122,10 @@ def _guard(token: str | None, cookie: Callable[[web.Request], str] | None) -> An
 
 def _admit(request: web.Request, token: str | None) -> None:
     if token is None:
-        # A web page can post to loopback too, but a browser then says where the page is from.
-        if "Origin" in request.headers:
+        if is_from_web_page(request):
             raise HttpError(403, "requests from web pages are refused")
-    elif request.path not in HEALTH_PATHS:
-        given = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if not hmac.compare_digest(given.encode(errors="replace"), token.encode(errors="replace")):
-            raise HttpError(
-                401, f"this server needs the header `Authorization: Bearer` with its token ({TOKEN_VARIABLE})"
-            )
+    elif request.path not in HEALTH_PATHS and not has_token(request, token):
+        raise HttpError(401, f"this server needs the header `Authorization: Bearer` with its token ({TOKEN_VARIABLE})")
 
 
 def _refusal(error: Exception, request: web.Request) -> HttpError:
@@ -146,7 +140,7 @@ def _refusal(error: Exception, request: web.Request) -> HttpError:
             return HttpError(400, str(error), "max_turns_exceeded")
         case BadInput():
             return HttpError(400, str(error))
-        case NotScored() | RametError():
+        case NotScored() | RequestFailed() | RametError():
             return HttpError(502, str(error))
     logger.warning("%s %s raised %s.", request.method, request.path, describe(error), exc_info=error)
     return HttpError(500, describe(error))

@@ -8,7 +8,6 @@ import asyncio
 import os
 import pickle
 import signal
-import struct
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -16,8 +15,8 @@ from typing import Any
 
 from ramet.errors import NotScored, Outage, RewardRaised
 from ramet.runtime.coroutines import within
+from ramet.runtime.processes.rpc import read_pickle
 
-_HEADER = struct.Struct("!Q")
 _LOADING_TIMEOUT_S = 120
 
 
@@ -78,8 +77,7 @@ async def _exchange(worker: asyncio.subprocess.Process, request: object) -> Any:
     assert worker.stdin is not None and worker.stdout is not None
     worker.stdin.write(pickle.dumps(request))
     await worker.stdin.drain()
-    (size,) = _HEADER.unpack(await worker.stdout.readexactly(_HEADER.size))
-    return pickle.loads(await worker.stdout.readexactly(size))
+    return await read_pickle(worker.stdout)
 
 
 async def _end(worker: asyncio.subprocess.Process, wait_s: float = 0) -> int:

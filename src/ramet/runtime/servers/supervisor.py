@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from ramet.errors import ConfigError, RametError, RunError
+from ramet.errors import ConfigError, RametError, RunError, Unreachable
 from ramet.runtime import venvs
-from ramet.runtime.http.client import Client, Unreachable
+from ramet.runtime.http.client import Client
 from ramet.runtime.processes.child import Command, Output, Process, Write, running
 
 logger = logging.getLogger(__name__)

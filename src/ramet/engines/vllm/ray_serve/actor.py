@@ -7,8 +7,9 @@ import ray
 from ray import serve
 from ray.serve._private import replica
 
-from ramet.engines.vllm.ray_serve.replica_agent import Orphaned, ReplicaAgent
+from ramet.engines.vllm.ray_serve.replica_agent import ReplicaAgent
 from ramet.runtime.coroutines import cancel
+from ramet.runtime.servers.agent import Orphaned
 
 
 class VllmReplica:
@@ -35,7 +36,8 @@ class VllmReplica:
 
 def _confine_grpc(address: str) -> None:
     """Serve opens a port on every interface once a replica is built, and has no setting for it."""
-    if (add_port := getattr(replica, "add_port_to_grpc_server", None)) is not None:
+    add_port = getattr(replica, "add_port_to_grpc_server", None)
+    if add_port is not None:
 
         def on_address(server: Any, where: str) -> Any:
             return add_port(server, where.replace("[::]", f"[{address}]" if ":" in address else address))

@@ -3,22 +3,21 @@
 import asyncio
 import secrets
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ray
-from aiohttp import web
 from ray import serve
 
 from ramet.engines.vllm.ray_serve.actor import VllmReplica
 from ramet.engines.vllm.ray_serve.deployment import ANY_NODE, THIS_NODE
-from ramet.runtime.http.server import body_of, reply
 from ramet.runtime.processes.jobs import given_job
-from ramet.runtime.ray.job import init_options, serve_job
+from ramet.runtime.ray.driver import NODE_ID_LABEL, drive
 
 _CONTROLLER = {"name": "SERVE_CONTROLLER_ACTOR", "namespace": "serve"}
 
 
-class _Job:
+class _ServeDriver:
     """`nodes` has the number of replicas for each choice of node. Each choice is one application."""
 
     def __init__(self, nodes: dict[str, int], gpus: int, is_shared: bool) -> None:
@@ -27,16 +26,8 @@ class _Job:
         self._is_shared = is_shared
         self._names = {node: f"ramet-{secrets.token_hex(4)}" for node in nodes}
         self._deployed = self._started_serve = False
-
-    async def address(self, _: web.Request) -> web.Response:
-        return reply({"address": ray.util.get_node_ip_address()})
-
-    async def deploy(self, request: web.Request) -> web.Response:
-        await asyncio.to_thread(self._deploy, **await body_of(request))
-        return reply({})
-
-    async def status(self, _: web.Request) -> web.Response:
-        return reply(await asyncio.to_thread(self._status))
+        in_thread: Any = asyncio.to_thread
+        self.calls = {"/deploy": partial(in_thread, self._deploy), "/status": partial(in_thread, self._status)}
 
     def close(self) -> None:
         if not self._deployed:
@@ -62,7 +53,7 @@ class _Job:
         options: dict[str, Any] = {"num_cpus": 0}
         if node != ANY_NODE:
             here = ray.get_runtime_context().get_node_id()
-            options["label_selector"] = {"ray.io/node-id": here if node == THIS_NODE else node}
+            options["label_selector"] = {NODE_ID_LABEL: here if node == THIS_NODE else node}
         if ray.cluster_resources().get("GPU"):
             options["num_gpus"] = self._gpus
         return serve.deployment(
@@ -77,7 +68,8 @@ class _Job:
 
     def _status(self) -> dict[str, Any]:
         ours = [each for name, each in serve.status().applications.items() if name in self._names.values()]
-        if failed := [each for each in ours if each.status == "DEPLOY_FAILED"]:
+        failed = [each for each in ours if each.status == "DEPLOY_FAILED"]
+        if failed:
             told = [failed[0].message, *(each.message for each in failed[0].deployments.values())]
             return {"failed": True, "message": " ".join(told)[-1500:]}
         wanted = f"{sum(self._nodes.values())} replicas with {self._gpus} GPUs each, on one node"
@@ -91,20 +83,7 @@ def _is_serve_running() -> bool:
     return False
 
 
-def main() -> None:
-    given = given_job()
-    # Serve would otherwise print the output of every job on the cluster here.
-    ray.init(log_to_driver=False, **init_options(given["address"]))
-    job = _Job(given["nodes"], given["gpus"], is_shared=bool(given["address"]))
-    routes = [web.post("/address", job.address), web.post("/deploy", job.deploy), web.post("/status", job.status)]
-    try:
-        asyncio.run(serve_job(routes, given["token"]))
-    finally:
-        try:
-            job.close()
-        finally:
-            ray.shutdown()
-
-
 if __name__ == "__main__":
-    main()
+    job = given_job()
+    # Serve would otherwise print the output of every job on the cluster here.
+    drive(_ServeDriver(job["nodes"], job["gpus"], is_shared=bool(job["address"])), job, log_to_driver=False)

@@ -15,11 +15,12 @@ from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from aiohttp import web
 
 from ramet.engines.vllm.command import VllmServer
-from ramet.errors import ConfigError, NotScored, RunError
+from ramet.errors import ConfigError, RequestFailed, RunError
 from ramet.runtime.coroutines import within
 from ramet.runtime.http.client import Client
 from ramet.runtime.http.server import HttpError, body_of, reply, serving
@@ -77,7 +78,7 @@ class _Seating:
         if (slot := next((slot for slot in self.slots if slot.holder == body["id"]), None)) is None:
             raise HttpError(410, "another replica has taken this one's seat")
         slot.heard = time.monotonic()
-        slot.output.write(body["lines"])
+        slot.output.write(line for _, line in body["lines"])
         if body["failure"]:
             slot.holder, message = None, slot.output.masked(body["failure"])
             self.failure = (ConfigError if body["is_config_error"] else RunError)(message)
@@ -131,12 +132,11 @@ async def deployed(
         raise ConfigError("policy.generation.vllm_cfg.ray_serve: needs Ramet's 'ray' extra, which brings Ray Serve")
     token, seating = secrets.token_hex(16), _Seating(slots, cluster, startup_timeout_s, gpus_free)
     address, gpus = cluster.ray_address, gpus_each * len(slots)
-    job = {"address": address, "gpus": gpus_each, "nodes": Counter(slot.node for slot in slots)}
-    async with ray_job(
-        "ramet.engines.vllm.ray_serve.client", job, address, cluster.placement_timeout_s, output, gpus
-    ) as ray:
+    job = {"gpus": gpus_each, "nodes": Counter(slot.node for slot in slots)}
+    module = "ramet.engines.vllm.ray_serve.client"
+    async with ray_job(module, job, address, cluster.placement_timeout_s, output, gpus) as ray:
         routes = [web.post("/claim", seating.claim), web.post("/report", seating.report)]
-        async with serving(routes, (await _ask(ray, "/address"))["address"], token=token) as url:
+        async with serving(routes, await _ask(ray, "/address"), token=token) as url:
             await _ask(ray, "/deploy", url=url, token=token)
             await seating.wait_until_up(ray)
             try:
@@ -145,10 +145,9 @@ async def deployed(
                 await asyncio.sleep(2 * REPORT_PERIOD_S)  # For the last lines of the logs.
 
 
-async def _ask(ray: Client, path: str, **body: str) -> dict[str, str]:
+async def _ask(ray: Client, path: str, **body: str) -> Any:
     try:
-        answer: dict[str, str] = (await within(_CALL_S, ray.post(path, body))).json()
-    except (NotScored, TimeoutError) as error:
+        return (await within(_CALL_S, ray.post(path, body))).json()
+    except (RequestFailed, TimeoutError) as error:
         reason = str(error) or f"Ray did not answer within {_CALL_S} s"
         raise NotPlaced(f"Ray Serve could not start the vLLM servers: {reason}") from error
-    return answer

@@ -1,10 +1,9 @@
-"""What a replica of the deployment does: it claims a seat, runs vLLM on loopback, and relays the run's calls to it."""
+"""A replica of the deployment claims a slot, runs vLLM on loopback, and relays the run's calls to it."""
 
 import asyncio
 import os
 import secrets
-from collections import deque
-from contextlib import AsyncExitStack
+from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,96 +12,71 @@ from aiohttp import web
 
 from ramet.engines.vllm.command import VllmServer
 from ramet.engines.vllm.ray_serve.deployment import REPORT_PERIOD_S
-from ramet.errors import ConfigError, NotScored, RametError
-from ramet.runtime.coroutines import cancel
-from ramet.runtime.http.client import Client, Unreachable
+from ramet.errors import ConfigError, RametError
+from ramet.runtime.http.client import Client
 from ramet.runtime.http.relay import Relay
 from ramet.runtime.http.server import HttpError, serving
-from ramet.runtime.processes.child import Output
-from ramet.runtime.servers.launcher import Fleet, Launcher
-
-_ATTEMPTS = 40
+from ramet.runtime.servers.agent import NodeAgent
+from ramet.runtime.servers.launcher import Launcher
 
 
-class Orphaned(Exception):
-    """The run has gone."""
-
-
-class ReplicaAgent:
-    """`node` is which seats it may take, and `address` where its relay listens, behind the token."""
+class ReplicaAgent(NodeAgent):
+    """`node` says which slots it may claim. Its relay listens at `address`, and demands the token."""
 
     def __init__(self, run_url: str, token: str, node: str, address: str) -> None:
+        super().__init__("replica", REPORT_PERIOD_S, max_misses=40)
         self._run = Client(run_url, "the run", token=token, timeout_s=30)
         self._token = token
-        self._self = {"id": secrets.token_hex(8), "node": node, "address": address}
-        self._fleet = Fleet()
+        self._identity = {"id": secrets.token_hex(8), "node": node, "address": address}
         self._may_start = asyncio.Event()
         self._relay_url: str | None = None
-        self._unsent: deque[str] = deque(maxlen=10_000)
 
     async def live(self) -> None:
-        """Returns once it has lost its seat or its server."""
-        async with AsyncExitStack() as stack:
-            stack.push_async_callback(self._run.close)
-            while (job := await self._tell("/claim", {})) is None:
+        """Raises once it has lost its slot, its server or its run."""
+        try:
+            while (job := await self.until_answered(partial(self._post, "/claim"))) is None:
                 await asyncio.sleep(REPORT_PERIOD_S)
             os.environ.update(job["variables"])
-            hosting = asyncio.create_task(self._host(job))
-            stack.push_async_callback(cancel, [hosting])
-            while not hosting.done():
-                await asyncio.wait([hosting], timeout=REPORT_PERIOD_S)
-                failure = hosting.exception() if hosting.done() else None
-                try:
-                    if (await self._tell("/report", self._news(failure)))["may_start"]:
-                        self._may_start.set()
-                except NotScored:
-                    return
+            self._job = job
+            await self.host()
+        finally:
+            await self._run.close()
 
-    def _news(self, failure: BaseException | None) -> dict[str, Any]:
-        lines = list(self._unsent)
-        self._unsent.clear()
-        return {
-            "url": f"{self._relay_url}/{self._fleet.deaths}" if self._relay_url and not self._fleet.down else None,
-            "lines": lines,
-            "failure": failure and (str(failure) if isinstance(failure, RametError) else repr(failure)),
-            "is_config_error": isinstance(failure, ConfigError),
-        }
+    async def report(self, lines: list[tuple[str, str]], failure: Exception | None) -> None:
+        url = message = None
+        if self._relay_url and not self.fleet.down:
+            url = f"{self._relay_url}/{self.fleet.deaths}"
+        if failure is not None:
+            message = str(failure) if isinstance(failure, RametError) else repr(failure)
+        is_config_error = isinstance(failure, ConfigError)
+        answer = await self._post("/report", url=url, lines=lines, failure=message, is_config_error=is_config_error)
+        if answer["may_start"]:
+            self._may_start.set()
 
-    async def _host(self, job: dict[str, Any]) -> None:
+    async def serve(self) -> None:
+        timeout_s = self._job["startup_timeout_s"]
         launcher = Launcher(
-            Path(),
-            startup_timeout_s=job["startup_timeout_s"],
-            fleet=self._fleet,
-            output=partial(Output, quiet=True, forward=self._unsent.extend),
-            before_restart=self._permission,
+            Path(), startup_timeout_s=timeout_s, fleet=self.fleet, output=self.output, before_restart=self._permission
         )
-        async with AsyncExitStack() as stack:
-            entry = VllmServer(**job["server"]).entry(job["name"])
-            servers = await stack.enter_async_context(launcher.running([entry]))
-            stack.push_async_callback((relay := Relay()).close)
+        entry = VllmServer(**self._job["server"]).entry(self._job["name"])
+        async with launcher.running([entry]) as servers, aclosing(Relay()) as relay:
 
             async def pass_on(request: web.Request) -> web.StreamResponse:
                 _, life, path = request.raw_path.split("/", 2)
-                if life != str(self._fleet.deaths):
+                if life != str(self.fleet.deaths):
                     raise HttpError(503, "this server has died")
                 return await relay.stream(request, f"{servers[entry.name].url}/{path}")
 
             routes = [web.route("*", r"/{life:\d+}/{path:.*}", pass_on)]
-            self._relay_url = await stack.enter_async_context(serving(routes, self._self["address"], token=self._token))
-            await self._fleet.failed()
+            async with serving(routes, self._identity["address"], token=self._token) as self._relay_url:
+                try:
+                    await self.fleet.failed()
+                finally:
+                    self._relay_url = None
 
     async def _permission(self) -> None:
         self._may_start.clear()
         await self._may_start.wait()
 
-    async def _tell(self, path: str, body: dict[str, Any]) -> Any:
-        """Attempts are counted, not timed, so a run that is only busy has far longer than one that has gone."""
-        for _ in range(_ATTEMPTS):
-            try:
-                answer = await self._run.post(path, self._self | body)
-                if answer.status != 401:  # Its port may have gone to another server.
-                    return answer.json()
-            except Unreachable:
-                pass
-            await asyncio.sleep(REPORT_PERIOD_S)
-        raise Orphaned
+    async def _post(self, path: str, **body: Any) -> Any:
+        return (await self._run.post(path, self._identity | body)).json()

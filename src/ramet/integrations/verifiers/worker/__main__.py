@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import random
-import signal
 import socket
 import sys
 import traceback
@@ -23,6 +22,8 @@ from ramet.errors import ConfigError, describe
 from ramet.integrations.verifiers.worker import files
 from ramet.integrations.verifiers.worker.base import Adapter, Rollout, WorkerGroup, WorkerJob, failed
 from ramet.integrations.verifiers.worker.loading import load
+from ramet.runtime.coroutines import stop_signal
+from ramet.runtime.http.listener import bind, is_from_web_page, listening
 from ramet.runtime.processes.jobs import run_job
 
 _LOOPBACK = "127.0.0.1"
@@ -101,9 +102,7 @@ def _as_json(row: dict[str, Any], value: object) -> str:
 
 
 async def _serve(adapter: Adapter, own: socket.socket, port: int, gateway_url: str) -> None:
-    stopped = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):  # In place of the handlers that a classic environment installs.
-        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    stopped = stop_signal()  # In place of the handlers that a classic environment installs.
     async with AsyncExitStack() as stack:
         # Below the gateway's own limit on idle connections.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
@@ -125,17 +124,13 @@ async def _serve(adapter: Adapter, own: socket.socket, port: int, gateway_url: s
         app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[_not_from_browsers])
         routes = await stack.enter_async_context(adapter.serving(http, gateway_url))
         app.add_routes([web.post("/run_group", run_group), *routes])
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.2)
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, own, backlog=4096).start()
-        await web.TCPSite(runner, _LOOPBACK, port, backlog=4096).start()
-        await stopped.wait()
+        async with listening(app, own, stack.enter_context(bind(_LOOPBACK, port))):
+            await stopped.wait()
 
 
 @web.middleware
 async def _not_from_browsers(request: web.Request, handler: Any) -> Any:
-    if "Origin" in request.headers:
+    if is_from_web_page(request):
         raise web.HTTPForbidden(text="requests from web pages are refused")
     return await handler(request)
 
