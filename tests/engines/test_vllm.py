@@ -172,13 +172,14 @@ def test_a_wrong_setting_is_refused(project, servers, override, words):
 
 def test_a_launched_server_that_dies_is_replaced_and_given_the_current_weights(project):
     vllm.install(project)
-    (ninja := project.write("vllm/bin/ninja", "")).chmod(0o755)
+    ninja = project.write("vllm/bin/ninja", "")
+    ninja.chmod(0o755)
     source = """
         import psutil
 
         def custom(answer, row, done=[]):
             if row["id"] == 3 and not done:
-                run = psutil.Process().parents()[1]  # Beyond the code host's keeper.
+                run = psutil.Process().parents()[1]  # Beyond the code host's reaper.
                 done += [p.kill() for p in run.children(recursive=True) if p.cmdline()[2:3] == ["serve"]]
             return sum(answer.encode()) % 97 / 97
     """
@@ -204,7 +205,7 @@ def over_nccl(servers, monkeypatch):
     def pickling(method):
         return lambda source, function: method(source, pickle.loads(pickle.dumps(function)))
 
-    for name in ("call", "hand"):
+    for name in ("call", "stream_weights"):
         monkeypatch.setattr(PolicySource, name, pickling(getattr(PolicySource, name)))
     yield servers
     assert not vllm.Wire.groups
@@ -224,8 +225,8 @@ def test_nccl_sends_every_tensor_to_a_paused_server(project, over_nccl, monkeypa
         torch.testing.assert_close(server.received[-1], saved, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("lag", [0, 1])
-def test_a_server_that_dies_in_a_transfer_gets_a_new_nccl_group(project, over_nccl, monkeypatch, lag):
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_server_that_dies_in_a_transfer_gets_a_new_nccl_group(project, over_nccl, monkeypatch, staleness):
     (server, other), receive = over_nccl, vllm.Wire.receive
 
     def die_once(wire, *entry):
@@ -236,9 +237,9 @@ def test_a_server_that_dies_in_a_transfer_gets_a_new_nccl_group(project, over_nc
 
     monkeypatch.setattr(vllm.Wire, "receive", die_once)
     monkeypatch.setattr("ramet.engines.vllm.broadcast._LONGEST_CALL_S", 1)
-    run = project.train(FAST, NCCL, f"grpo={{max_trajectory_age_steps: {lag}, max_num_steps: 3}}")
+    run = project.train(FAST, NCCL, f"grpo={{max_trajectory_age_steps: {staleness}, max_num_steps: 3}}")
     assert [each.orders.count("/init_weight_transfer_engine") for each in over_nccl] == [2, 1]
-    assert len(run.accounted()) == 9 and (lag or max(run.column("token_mult_prob_error")) < 1.001)
+    assert len(run.accounted()) == 9 and (staleness or max(run.column("token_mult_prob_error")) < 1.001)
     torch.testing.assert_close(server.received, other.received, rtol=0, atol=0)
 
 
@@ -334,7 +335,7 @@ async def exchange(url, folder):
         }.items():
             found[name] = await replica.generate(Request(prompt, 3, Sampling(0), 1, **options), frozenset([2]))
         found |= {
-            "chances": await replica.chances(prompt, [7042, 1]),
+            "next_token_probs": await replica.next_token_probs(prompt, [7042, 1]),
             "logprobs": await replica.logprobs((*prompt, 7042)),
         }
         await replica.load(Weights(1, folder, is_adapter=False))
@@ -362,13 +363,14 @@ def replayed(recorded):
 
 
 def test_recorded_replies_are_read_right():
-    found = replayed(recorded := json.loads(REPLIES.read_text()))
+    recorded = json.loads(REPLIES.read_text())
+    found = replayed(recorded)
     turns = [found[name] for name in ("limit", "string", "end")]
     assert [(turn.token_ids[:2], turn.finish_reason) for turn in turns] == [
         ((7042, 30), reason) for reason in ("length", "stop_string", "end_token")
     ]
     assert [len(turn.logprobs) for turn in turns] == [3, 2, 2] and found["length"] == 512 and not recorded
-    assert found["chances"] == [pytest.approx(2.718281828 ** found["logprobs"][-1], rel=1e-3), 0]
+    assert found["next_token_probs"] == [pytest.approx(2.718281828 ** found["logprobs"][-1], rel=1e-3), 0]
 
 
 @pytest.mark.parametrize(

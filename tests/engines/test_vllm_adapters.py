@@ -86,7 +86,8 @@ def test_vllm_adds_to_each_layer_what_peft_does(tmp_path, cases):
         form = AdapterFormat(load_skeleton(str(model)), adapter)
         form.convert(adapter)
         jobs.append({"model": str(model), "adapter": str(adapter), "flags": form.flags(), "fused": form.has_experts})
-    (path := tmp_path / "jobs.json").write_text(json.dumps(jobs))
+    path = tmp_path / "jobs.json"
+    path.write_text(json.dumps(jobs))
     python, script = (
         Path(os.environ["RAMET_VLLM_VENV"], "bin", "python"),
         Path(support.__file__).with_name("vllm_adapters.py"),

@@ -54,13 +54,15 @@ def against(script, calls, *, relayed=False):
             routes = [web.post("/v1/completions", complete), web.route("*", "/{_:.+}", obey)]
             url = behind = await stack.enter_async_context(serving(routes))
             if relayed:
-                stack.push_async_callback((relay := Relay()).aclose)
+                relay = Relay()
+                stack.push_async_callback(relay.aclose)
 
                 async def pass_on(incoming):
                     return await relay.stream(incoming, behind + incoming.raw_path)
 
                 url = await stack.enter_async_context(serving([web.route("*", "/{_:.+}", pass_on)]))
-            stack.push_async_callback((client := Client(url, "vLLM", timeout_s=SILENCE_S)).close)
+            client = Client(url, "vLLM", timeout_s=SILENCE_S)
+            stack.push_async_callback(client.close)
             return await calls(Replica(client, client, silence_s=SILENCE_S))
 
     return asyncio.run(main()), asked

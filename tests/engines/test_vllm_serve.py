@@ -41,9 +41,11 @@ def starts(project, number):
     log = project.run.path / "logs" / f"vllm{number}.log"
     node, found = None, []
     for line in log.read_text().splitlines() if log.exists() else ():
-        if placed := re.fullmatch(r"Ray Serve has placed it on (.*)\.", line):
+        placed = re.fullmatch(r"Ray Serve has placed it on (.*)\.", line)
+        started = re.fullmatch(r"serve .* on GPUs \[(.*)\] as (\d+)", line)
+        if placed:
             node = placed[1]
-        elif started := re.fullmatch(r"serve .* on GPUs \[(.*)\] as (\d+)", line):
+        elif started:
             found.append((node, started[1], int(started[2])))
     return found
 

@@ -28,7 +28,7 @@ def answers(step):
 
 def first_fault(learner, server, **options):
     check = WeightCheck(on_gpu=True)
-    check.meet(server[0])
+    check.set_baseline(server[0])
     faults = (check.fault(found, expected, **options) for found, expected in zip(server, learner, strict=True))
     return next(((version, fault) for version, fault in enumerate(faults) if fault), (None, ""))
 
@@ -69,8 +69,8 @@ def test_a_lost_update_beyond_the_noise_is_found_at_once():
 def test_a_restarted_server_whose_first_load_is_lost_is_held_to_the_measured_noise():
     learner, server = answers(1e-3)
     check = WeightCheck(on_gpu=True)
-    check.meet(server[0])
+    check.set_baseline(server[0])
     assert check.fault(server[0], learner[0]) is None
     version = next(version for version, each in enumerate(learner) if distance(each, server[0]) > 0.15)
-    check.meet(server[0])
+    check.set_baseline(server[0])
     assert distance(learner[version], server[0]) < 0.25 and "was lost" in check.fault(server[0], learner[version])

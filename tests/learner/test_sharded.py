@@ -154,7 +154,8 @@ EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"
     ids=["missing", "unknown", "misshapen"],
 )
 def test_a_wrong_tensor_is_an_error(moe, change, words):
-    change(tensors := load_file(moe / "model.safetensors"))
+    tensors = load_file(moe / "model.safetensors")
+    change(tensors)
     save_file(tensors, moe / "other.safetensors")
     with pytest.raises(ConfigError, match=words):
         layout.CheckpointReader(load_skeleton(str(moe)), Stored(moe, "other"), "moe")

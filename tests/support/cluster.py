@@ -102,7 +102,8 @@ class Cluster:
         """As when its power fails: its peers are not told."""
         index = ADDRESSES.index(address)
         _ip(f"link set node{index} down")
-        kill_tree((node := self._nodes.pop(index)).pid)
+        node = self._nodes.pop(index)
+        kill_tree(node.pid)
         node.wait()
 
     def stop(self):

@@ -18,8 +18,9 @@ KILLING = """
 
     def custom(answer, row):
         # In the last of four steps, once.
-        if row["id"] == 9 and not (note := Path(__file__).with_name("listening")).exists():
-            run = psutil.Process().parents()[1]  # Beyond the code host's keeper.
+        note = Path(__file__).with_name("listening")
+        if row["id"] == 9 and not note.exists():
+            run = psutil.Process().parents()[1]  # Beyond the code host's reaper.
             everyone = [run, *run.children(recursive=True)]
             listeners = [each for process in everyone for each in process.net_connections() if each.status == "LISTEN"]
             note.write_text(" ".join(each.laddr.ip for each in listeners))

@@ -54,20 +54,21 @@ class Wire:
 
     @classmethod
     def new_id(cls):
-        cls.groups[made := secrets.token_bytes(128)] = threading.Barrier(2), queue.Queue(1)
+        made = secrets.token_bytes(128)
+        cls.groups[made] = threading.Barrier(2), queue.Queue(1)
         return made
 
-    def __init__(self, group_id, size, gpu=None, patience_s=10):
+    def __init__(self, group_id, size, gpu=None, timeout_s=10):
         assert size == 1 + WORKERS
-        self._id, self._patience_s = group_id, patience_s
+        self._id, self._timeout_s = group_id, timeout_s
         joined, self._queue = self.groups[group_id]
-        joined.wait(patience_s)
+        joined.wait(timeout_s)
 
     def send(self, tensor):
-        self._queue.put(tensor.detach().flatten().view(torch.uint8).clone(), timeout=self._patience_s)
+        self._queue.put(tensor.detach().flatten().view(torch.uint8).clone(), timeout=self._timeout_s)
 
     def receive(self, dtype, shape):
-        return self._queue.get(timeout=self._patience_s).view(getattr(torch, dtype)).reshape(shape)
+        return self._queue.get(timeout=self._timeout_s).view(getattr(torch, dtype)).reshape(shape)
 
     def close(self):
         del self.groups[self._id]
@@ -159,8 +160,8 @@ class StandIn(ThreadingHTTPServer):
             case "/finish_weight_update":
                 self.models["base"] = _load(self.started_on)
                 assert not self.models["base"].load_state_dict(self.received[-1], strict=False).unexpected_keys
-            case "/collective_rpc" if not self.withheld(folder := body["kwargs"]["weights_path"]):
-                self.models["base"] = _load(folder)
+            case "/collective_rpc" if not self.withheld(body["kwargs"]["weights_path"]):
+                self.models["base"] = _load(body["kwargs"]["weights_path"])
             case "/reset_prefix_cache":
                 self.cached = self.models["base"]
             case "/v1/load_lora_adapter":

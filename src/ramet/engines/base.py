@@ -27,7 +27,7 @@ class Request:
 class LabelProbabilities:
     """How likely each of some labels is to start the reply to a prompt."""
 
-    chances: tuple[float, ...]
+    probabilities: tuple[float, ...]
     num_prompt: int
 
 
@@ -42,7 +42,7 @@ class Engine(Protocol):
         Raises `RunError` if the engine cannot go on.
         """
 
-    async def chances(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]:
+    async def next_token_probs(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]:
         """For each prompt, how likely each of the tokens is to come next. Other work changes no bit of it."""
 
     def updating(self, version: int) -> AbstractAsyncContextManager[None]:
@@ -84,4 +84,4 @@ class ChatModel(Protocol):
         """For each prompt, the result or what `ChatClient.reply` would raise for it alone."""
 
     def open(self, *, ordered: bool = True) -> ChatClient:
-        """A new dialogue. Deterministic batches wait for the `ordered` ones, and take them in the order of opening."""
+        """A new client. Deterministic batches wait for the `ordered` ones, and take them in the order of opening."""

@@ -11,7 +11,7 @@ _running: ContextVar[tuple[tuple["Clock", asyncio.Timeout], ...]] = ContextVar("
 
 
 class Clock:
-    """Its deadlines stand still during any wait, such as one for the model, and start anew after the last."""
+    """Its timeouts are paused during any wait, such as one for the model, and start anew after the last."""
 
     def __init__(self) -> None:
         self.waits = 0
@@ -40,13 +40,13 @@ class Clock:
     def paused(self) -> Iterator[None]:
         self.waits += 1
         if self.waits == 1:
-            self._reschedule()
+            self._restart(*self._deadlines)
         try:
             yield
         finally:
             self.waits -= 1
             if not self.waits:
-                self._reschedule()
+                self._restart(*self._deadlines)
 
     @contextmanager
     def holding(self, deadline: asyncio.Timeout) -> Iterator[None]:
@@ -59,19 +59,17 @@ class Clock:
             self._held.remove(deadline)
             self._restart(deadline)
 
-    def _reschedule(self) -> None:
-        for deadline in self._deadlines:
-            self._restart(deadline)
-
-    def _restart(self, deadline: asyncio.Timeout) -> None:
-        if deadline in self._deadlines and not deadline.expired():
-            is_paused = self.waits or deadline in self._held
-            deadline.reschedule(None if is_paused else asyncio.get_running_loop().time() + self._deadlines[deadline])
+    def _restart(self, *deadlines: asyncio.Timeout) -> None:
+        for deadline in deadlines:
+            if deadline in self._deadlines and not deadline.expired():
+                is_paused = self.waits or deadline in self._held
+                end = asyncio.get_running_loop().time() + self._deadlines[deadline]
+                deadline.reschedule(None if is_paused else end)
 
 
 @contextmanager
 def deadlines_paused() -> Iterator[None]:
-    """Those that the caller runs under. Its siblings' go on, since it may be waiting for what a hung one holds."""
+    """Pause the caller's timeouts. Its siblings' go on, since it may be waiting for what a hung one holds."""
     with ExitStack() as stack:
         for clock, deadline in _running.get():
             stack.enter_context(clock.holding(deadline))

@@ -34,7 +34,9 @@ async def until_terminated(run: Coroutine[Any, Any, T]) -> T:
     """SIGTERM and SIGHUP cancel the coroutine, as Ctrl-C does. Once it has wound up, the program exits as they ask."""
     if threading.current_thread() is not threading.main_thread():
         return await run
-    loop, task, received = asyncio.get_running_loop(), asyncio.current_task(), list[int]()
+    loop = asyncio.get_running_loop()
+    task = asyncio.current_task()
+    received: list[int] = []
     handled = [number for number in _TERMINATING if signal.getsignal(number) == signal.SIG_DFL]
 
     def terminate(number: int) -> None:
@@ -124,7 +126,8 @@ async def as_finished(jobs: Iterable[Awaitable[T]], limit: int) -> AsyncGenerato
                 started.add_done_callback(finished.put_nowait)
             if not running:
                 return
-            running.remove(job := await finished.get())
+            job = await finished.get()
+            running.remove(job)
             yield job.result()
     finally:
         await cancel(running)
@@ -140,7 +143,8 @@ async def cancel(jobs: Iterable["asyncio.Future[Any]"]) -> None:
 
 async def uninterrupted(job: Coroutine[Any, Any, T], on_cancel: Callable[[], None] = lambda: None) -> T:
     """If the caller is cancelled, the job is still finished before that takes effect."""
-    task, cancelled = asyncio.ensure_future(job), None
+    task = asyncio.ensure_future(job)
+    cancelled = None
     while not task.done():
         try:
             await asyncio.wait([task])

@@ -17,7 +17,9 @@ _BEYOND_MSGSPEC = re.compile(rb"NaN|Infinity|\\u[dD]|\xef\xbb\xbf")
 
 
 def _fallback(value: object) -> object:
-    return dict(value) if isinstance(value, Mapping) else value.tolist() if hasattr(value, "tolist") else str(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 _ENCODER = msgspec.json.Encoder(enc_hook=_fallback)
@@ -31,7 +33,7 @@ def dumps(value: Any) -> bytes:
 
 
 def _writable(value: Any) -> Any:
-    """Without the two things that the encoder refuses: unusual keys, and halves of characters."""
+    """Replace the two things that the encoder refuses: unusual keys, and lone surrogates."""
     if isinstance(value, Mapping):
         return {_writable(str(key)): _writable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -54,7 +56,7 @@ def loads_reply(data: bytes) -> Any:
 
 
 def not_utf8(error: UnicodeDecodeError) -> str:
-    """With the text around the fault, to search for."""
+    """The message quotes the text around the fault, so that the user can search for it."""
     return f"not UTF-8 text, at {error.object[max(0, error.start - 20) : error.end + 20]!r}"
 
 

@@ -58,7 +58,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def naming_a_full_disk() -> Iterator[None]:
-    """Wherever it shows, and whatever a library has made of it."""
+    """Report a full disk as such, whatever error a library has wrapped it in."""
     try:
         yield
     except (ConfigError, RunError):

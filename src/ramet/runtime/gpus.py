@@ -26,9 +26,12 @@ def share_out(wanted: Mapping[str, int]) -> dict[str, dict[str, str]]:
     """
     free = visible_gpus() if any(wanted.values()) else []
     shares: dict[str, dict[str, str]] = {name: {} for name in wanted}
-    for name, count in wanted.items() if free else ():
+    if not free:
+        return shares
+    for name, count in wanted.items():
         if count > len(free):
             raise ConfigError(f"{count} GPUs are needed for {name}, and {len(free)} are left on this machine")
         if count:
-            free, shares[name] = free[:-count], {VISIBLE: ",".join(free[-count:])}
+            shares[name] = {VISIBLE: ",".join(free[-count:])}
+            del free[-count:]
     return shares

@@ -18,7 +18,7 @@ from ramet.runtime.ray.job import NotPlaced, ray_job
 
 ADDRESS_VARIABLE = "RAMET_NODE_ADDRESS"
 GRACE_S = 8
-"""Of a placed command, which stops processes of its own that have less."""
+"""A placed command's grace period. It stops processes of its own, whose grace periods are shorter."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class RayRequest:
 
 class Placement(Protocol):
     address: str
-    """This machine's, as the slots reach it."""
+    """The address at which the slots reach this machine."""
 
     async def run(self, slot: str, module: str, variables: Mapping[str, str], output: Output) -> str:
         """Run a Python module in the slot, and say how it has ended. Cancelling stops it, within a bound."""

@@ -82,9 +82,8 @@ async def interpreter_for(needs: Requirements, cache: Path, output: Output) -> P
                 await _build(needs, venv, output)
                 marker.touch()
     except TimeoutError as error:
-        raise RunError(
-            f"the venv of {output.name} was not ready within {_BUILD_TIMEOUT_S} s. {output.tail()}"
-        ) from error
+        late = f"was not ready within {_BUILD_TIMEOUT_S} s"
+        raise RunError(f"the venv of {output.name} {late}. {output.tail()}") from error
     return python
 
 
@@ -135,7 +134,8 @@ def _lines(path: Path) -> list[str]:
 
 
 def _included(path: Path, seen: set[Path]) -> str:
-    paths = {(path.parent / match[1]).resolve() for line in _lines(path) if (match := _INCLUDE.match(line))} - seen
+    matches = map(_INCLUDE.match, _lines(path))
+    paths = {(path.parent / match[1]).resolve() for match in matches if match} - seen
     return "\n".join("\n".join([*_lines(each), _included(each, seen | paths)]) for each in sorted(paths))
 
 

@@ -17,15 +17,17 @@ _NOT_DECIMAL = re.compile(r"[-+]?(0+[1-7][0-7]+|[1-9]\d*(:[0-5]?\d)+(\.\d*)?)")
 
 
 def read_mapping(path: Path, where: str | None = None, *, decimal: bool = False) -> dict[str, Any]:
-    """With its interpolations unresolved. `where` names the file in errors; `decimal` refuses `misread_numbers`."""
+    """Interpolations stay unresolved. `where` names the file in errors; `decimal` refuses `misread_numbers`."""
     where = where or str(path)
     try:
         text = path.read_text(encoding="utf-8-sig")
-        if line := next(_lines_laid_out_with_no_break_spaces(text), None):
+        line = _first_layout_no_break_space(text)
+        if line:
             raise ConfigError(f"{where}: line {line} has a no-break space, where YAML needs plain spaces")
         if not isinstance(yaml.compose(text), yaml.MappingNode | None):
             raise ConfigError(f"{where}: a config should be a mapping of keys to values")
-        if decimal and (misread := list(misread_numbers(text))):
+        misread = list(misread_numbers(text)) if decimal else []
+        if misread:
             raise ConfigError(*(f"{where}: line {line}: {problem}" for line, problem in misread))
         values: Any = OmegaConf.to_container(OmegaConf.create(text))
     except OSError as error:
@@ -41,7 +43,8 @@ def misread_numbers(text: str) -> Iterator[tuple[int, str]]:
     """Lines with a number that YAML reads in base 8 or 60, as a postcode or a time of day is not meant to be."""
     for token in yaml.scan(text):
         if isinstance(token, yaml.ScalarToken) and token.plain and _NOT_DECIMAL.fullmatch(token.value):
-            base, read = 60 if ":" in token.value else 8, yaml.safe_load(token.value)
+            base = 60 if ":" in token.value else 8
+            read = yaml.safe_load(token.value)
             advice = "put it in quotes, or write the number plainly"
             yield token.start_mark.line + 1, f"YAML reads {token.value} in base {base}, as {read}; {advice}"
 
@@ -73,9 +76,12 @@ def _false_space(text: str, error: Exception) -> str:
     return ""
 
 
-def _lines_laid_out_with_no_break_spaces(text: str) -> Iterator[int]:
-    """Text copied from a web page has them. YAML takes them for letters, and so reads other keys without an error."""
-    for token in yaml.scan(text) if _NO_BREAK in text else ():
+def _first_layout_no_break_space(text: str) -> int | None:
+    """Return its line. Text copied from a web page has them, and YAML reads them as letters of a key."""
+    if _NO_BREAK not in text:
+        return None
+    for token in yaml.scan(text):
         unquoted = token.value if isinstance(token, yaml.ScalarToken) and token.plain else ""
         if unquoted.startswith(_NO_BREAK) or f":{_NO_BREAK}" in unquoted:
-            yield token.start_mark.line + 1
+            return int(token.start_mark.line) + 1
+    return None

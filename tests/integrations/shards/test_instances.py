@@ -179,7 +179,8 @@ def test_gym_python_and_verifiers_environments_run_in_shards_side_by_side(counti
 def test_a_server_that_restarts_while_another_still_starts_is_not_mixed_up_with_it(project, endpoint):
     once = """
         import os, pathlib, threading
-        if (lives := len(list(pathlib.Path().glob("life-*")))) < 2:
+        lives = len(list(pathlib.Path().glob("life-*")))
+        if lives < 2:
             pathlib.Path(f"life-{lives}").touch()
         if not lives:
             threading.Timer(3, os._exit, [9]).start()

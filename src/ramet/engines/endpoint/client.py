@@ -34,7 +34,7 @@ _CONTEXT_PHRASES = ("context_length_exceeded", "context length", "context window
 
 @dataclass(frozen=True, slots=True)
 class Endpoint(ChatClient, ChatModel):
-    """Holds no state of an episode, so it is its own dialogue. `variables` go to the server's chat template."""
+    """Holds no state of an episode, so it is its own chat client. `variables` go to the server's chat template."""
 
     client: Client
     model: str
@@ -84,10 +84,8 @@ class Endpoint(ChatClient, ChatModel):
             return error
         try:
             likeliest = body["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
-            chances = [
-                sum(math.exp(t["logprob"]) for t in likeliest if t["token"].strip() == label) for label in labels
-            ]
-            return LabelProbabilities(tuple(chances), int((body.get("usage") or {}).get("prompt_tokens") or 0))
+            found = [sum(math.exp(t["logprob"]) for t in likeliest if t["token"].strip() == label) for label in labels]
+            return LabelProbabilities(tuple(found), int((body.get("usage") or {}).get("prompt_tokens") or 0))
         except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
             return Outage(f"{answer.complaint()}, which has no top_logprobs")
 
@@ -103,7 +101,7 @@ class Endpoint(ChatClient, ChatModel):
 
     @property
     def _own_keys(self) -> set[str]:
-        """Those that the user's settings need."""
+        """The fields of a request that the user's settings need, and that are never dropped."""
         return {*self.generation.extra_body, *(["stop_token_ids"] if self.generation.stop_token_ids else [])}
 
     def _request(self, prompt: Prompt, sampling: Sampling, seed: int) -> dict[str, Any]:
@@ -118,19 +116,15 @@ class Endpoint(ChatClient, ChatModel):
             "top_k": sampling.top_k,
             "chat_template_kwargs": {**self.variables, **prompt.variables},
         }
-        request = {
-            "model": self.model,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "seed": seed >> 32,
-        }
+        request: dict[str, Any] = {"model": self.model, "temperature": sampling.temperature, "top_p": sampling.top_p}
+        request["seed"] = seed >> 32
         request |= {key: value for key, value in optional.items() if value} | generation.extra_body
         return {key: value for key, value in request.items() if value is not None}
 
     async def _message(self, said: dict[str, Any], choice: dict[str, Any], prompt: Prompt) -> Message:
         """What the server has not parsed is parsed here, and what it has is checked."""
         (given,) = messages_of([without_token_fields(said) | {"role": "assistant"}], "message")
-        reasoning, text, prefix = given.get("reasoning_content"), given["content"], call_prefix(prompt)
+        reasoning, text = given.get("reasoning_content"), given["content"]
         parses_reasoning = reasoning is None and self.generation.parse_reasoning and prompt.raw is None
         reader = self.template.reader
         if reader.parses_reasoning != parses_reasoning:
@@ -147,15 +141,15 @@ class Endpoint(ChatClient, ChatModel):
                 message = reader.message(text, unparsed, prompt_text, cut_off=at_limit)
         if reasoning:
             message["reasoning_content"] = reasoning
-        if calls := given.get("tool_calls"):
+        if given.get("tool_calls"):
             message["tool_calls"] = [
-                rechecked(call["id"] or f"{prefix}{index}", call["function"], prompt.tools)
-                for index, call in enumerate(calls)
+                rechecked(call["id"] or f"{call_prefix(prompt)}{index}", call["function"], prompt.tools)
+                for index, call in enumerate(given["tool_calls"])
             ]
         return message
 
     async def _whole_text(self, prompt: Prompt) -> str:
-        """Of a reply that the run's own limits do not cut short. It is empty if the server refuses."""
+        """The text of a reply that the run's own limits do not cut short. It is empty if the server refuses."""
         request = self._request(prompt, Sampling(), 0)
         request |= dict.fromkeys(request.keys() & {"max_tokens", "max_completion_tokens"}, _TRIAL_TOKENS)
         request.pop("stop", None)
@@ -184,7 +178,7 @@ def _check_answered(said: dict[str, Any], choice: dict[str, Any]) -> None:
 
 
 def _turn(body: dict[str, Any], choice: dict[str, Any], said: dict[str, Any]) -> Turn:
-    """With the tokens, if they came in Gym's fields or in vLLM's."""
+    """The turn has the tokens if they came in Gym's fields or in vLLM's."""
     reason: FinishReason = "length" if choice.get("finish_reason") == "length" else "end_token"
     if choice.get("finish_reason") in ("abort", "error"):
         raise BadInput(f"its finish_reason is {choice['finish_reason']}")
@@ -195,6 +189,5 @@ def _turn(body: dict[str, Any], choice: dict[str, Any], said: dict[str, Any]) ->
     if prompt_ids and token_ids:
         return Turn(tuple(prompt_ids), tuple(token_ids), tuple(logprobs or ()), (), reason)
     usage = body.get("usage") or {}
-    return Turn(
-        (), (), (), (), reason, (int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0))
-    )
+    counts = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
+    return Turn((), (), (), (), reason, counts)

@@ -32,7 +32,8 @@ class Node:
 
     def path(self) -> Indices:
         """The slots from the root to its end."""
-        parts, node = [], self
+        parts = []
+        node = self
         while node.parent is not None:
             parts.append(node.slots)
             node = node.parent

@@ -1,4 +1,4 @@
-"""An engine with its own copy of the weights, which samples on while the learner changes them."""
+"""An engine with its own copy of the weights, which samples on, off-policy, while the learner changes them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -20,7 +20,9 @@ class WeightReceiver(Protocol):
 
     async def generate(self, request: Request) -> Turn: ...
 
-    async def chances(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]: ...
+    async def next_token_probs(
+        self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]
+    ) -> list[list[float]]: ...
 
     async def load(self, version: int, weights: Mapping[str, Tensor] | None) -> int:
         """Sample as `version` from now on, with these weights if any are given. Returns the checksum of all it has."""
@@ -32,7 +34,7 @@ class WeightSender(Protocol):
 
 
 class SeparateEngine:
-    """An `Engine`. Sampling stops only while the weights are copied, and a version counts only once they match."""
+    """An `Engine`. Sampling stops only for the weight sync, and a version counts only once they match."""
 
     def __init__(self, receiver: WeightReceiver, original: WeightSender) -> None:
         self.receiver = receiver
@@ -47,8 +49,8 @@ class SeparateEngine:
     async def generate(self, request: Request) -> Turn:
         return await self.receiver.generate(request)
 
-    async def chances(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]:
-        return await self.receiver.chances(prompts, token_ids)
+    async def next_token_probs(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]:
+        return await self.receiver.next_token_probs(prompts, token_ids)
 
     @asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
@@ -59,7 +61,6 @@ class SeparateEngine:
             self._checksum = await asyncio.to_thread(checksum, weights)
         # Both were loaded from one folder, so the first version needs no copy.
         if self._checksum != await self.receiver.load(version, None if self._version is None else weights):
-            raise RunError(
-                f"the sampler does not hold the learner's weights of version {version}, so its update was lost"
-            )
+            fault = f"the sampler does not hold the learner's weights of version {version}"
+            raise RunError(f"{fault}, so its update was lost")
         self._version = version

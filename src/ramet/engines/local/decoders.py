@@ -133,7 +133,8 @@ class PlainDecoder:
         token_ids = self._network.tensor(sequence.tokens[seen:])
         hidden, output = self._network.on_sequence(token_ids, use_cache=True, **cache)
         # Models differ in what they call their cache, but take it back under the name that they return it by.
-        if cache := {name: value for name, value in output.items() if isinstance(value, Cache)}:
+        cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
+        if cache:
             self._states[sequence] = (len(sequence.tokens), cache)
         self.computed_tokens += len(token_ids)
         return hidden[-1]

@@ -14,6 +14,7 @@ from collections import abc
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
@@ -43,8 +44,8 @@ T = TypeVar("T")
 class LocalEngine:
     """An `Engine` for sequences of up to `context_length` tokens. `decode` serves to find stop strings.
 
-    It shares the policy's weights with whoever else holds them, or is a `Receiver` if nobody does. `memory` is the
-    bytes of a GPU that it may take beside the weights, and gives back for the length of each update.
+    It shares the policy's weights with whoever else holds them, or is a `WeightReceiver` if nobody does. `memory` is
+    the bytes of a GPU that it may take beside the weights, and gives back for the length of each update.
     """
 
     def __init__(
@@ -99,14 +100,23 @@ class LocalEngine:
             self._driver = asyncio.create_task(self._drive())
         return await self._pending[sequence]
 
-    async def chances(self, prompts: abc.Sequence[tuple[int, ...]], token_ids: abc.Sequence[int]) -> list[list[float]]:
+    async def next_token_probs(
+        self, prompts: abc.Sequence[tuple[int, ...]], token_ids: abc.Sequence[int]
+    ) -> list[list[float]]:
         sequences = [Sequence(Request(prompt, 1, Sampling(), seed=0)) for prompt in prompts]
+        # With a cache of its own, since what others have left in the shared one would change the rounding.
+        compute = partial(self._probabilities_of_all, sequences, list(token_ids))
         try:
             async with self._weights:
-                found = await self._weigh_all(sequences, list(token_ids))
+                try:
+                    return await compute()
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                await self._policy.compute(self._free_memory)
+                return await compute()
         except Exception as error:
             raise RunError(f"reading probabilities failed: {describe(error)}") from error
-        return [found[sequence] for sequence in sequences]
 
     @asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
@@ -133,7 +143,8 @@ class LocalEngine:
         try:
             while True:
                 async with self._weights:
-                    if not (batch := self._batch()):
+                    batch = self._batch()
+                    if not batch:
                         return
                     started = time.perf_counter()
                     await self._step(batch)
@@ -164,23 +175,12 @@ class LocalEngine:
             self._decoder.release(sequence)
         return list(islice(self._pending, self.limits.sequences))
 
-    async def _weigh_all(self, sequences: list[Sequence], token_ids: list[int]) -> dict[Sequence, list[float]]:
-        """With a cache of its own, since what others have left in the shared one would change the rounding."""
-        try:
-            return await self._weigh_with(self._new_decoder(self.limits), sequences, token_ids)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        await self._policy.compute(self._free_memory)
-        return await self._weigh_with(self._new_decoder(self.limits), sequences, token_ids)
-
-    async def _weigh_with(
-        self, decoder: Decoder, sequences: list[Sequence], token_ids: list[int]
-    ) -> dict[Sequence, list[float]]:
+    async def _probabilities_of_all(self, sequences: list[Sequence], token_ids: list[int]) -> list[list[float]]:
+        decoder = self._new_decoder(self.limits)
         found: dict[Sequence, list[float]] = {}
         while waiting := [sequence for sequence in sequences if sequence not in found]:
-            found |= await self._policy.compute(self._in_pass, self._label_probabilities, decoder, waiting, token_ids)
-        return found
+            found |= await self._policy.compute(self._in_pass, self._probabilities, decoder, waiting, token_ids)
+        return [found[sequence] for sequence in sequences]
 
     # The rest runs on the policy's thread.
 
@@ -197,7 +197,7 @@ class LocalEngine:
         self._sampler.clear()
         self._packed.clear()
 
-    def _label_probabilities(
+    def _probabilities(
         self, decoder: Decoder, batch: list[Sequence], token_ids: list[int]
     ) -> dict[Sequence, list[float]]:
         hidden, ready = decoder.advance(batch)

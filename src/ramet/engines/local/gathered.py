@@ -70,16 +70,16 @@ class _Call:
         places = torch.arange(ends.max(), device=table.device).repeat(blocks, 1)
         owners = torch.searchsorted(block_ends, places, right=True).clamp_(max=size - 1)
         self._depths = places + (self._lengths - block_ends).gather(1, owners)  # [blocks, keys]
-        self._visible = self._depths[:, None] < upload(reach, table.device).gather(
-            2, owners[:, None].expand(-1, size, -1)
-        )
+        reach_by_key = upload(reach, table.device).gather(2, owners[:, None].expand(-1, size, -1))
+        self._visible = self._depths[:, None] < reach_by_key
         # Padding lies beyond the last row's end, where nobody sees it.
         depths = torch.where(places < block_ends[:, -1:], self._depths, 0)
         self._slots = table[table_rows.gather(1, owners), depths].flatten()
         self._masks: dict[tuple[int | None, int], Tensor] = {}
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None) -> Tensor:
-        (blocks, size), heads, kv_heads = self._rows.shape, query.shape[1], keys.shape[1]
+        blocks, size = self._rows.shape
+        heads, kv_heads = query.shape[1], keys.shape[1]
         group = heads // kv_heads
         key, value = (
             pool.index_select(0, self._slots).view(blocks, -1, *pool.shape[1:]).transpose(1, 2)

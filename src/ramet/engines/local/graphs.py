@@ -27,14 +27,16 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    """Of `forward`, which may depend on nothing that changes but the values of tensors."""
+    """The graphs of `forward`, which may depend on nothing that changes but the values of tensors."""
 
     def __init__(self, forward: Callable[[Tensor], Tensor], padding: Callable[[int], Tensor], max_rows: int) -> None:
         self._graphs: dict[int, _Graph] = {}
-        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        memory = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream()
         # The largest goes first, so that the others fit in its memory.
         for bucket in sorted({bucket_for(rows) for rows in range(1, max_rows + 1)}, reverse=True):
-            inputs, graph = padding(bucket), torch.cuda.CUDAGraph()
+            inputs = padding(bucket)
+            graph = torch.cuda.CUDAGraph()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 forward(inputs)  # Kernels are compiled, and cuBLAS takes its workspace.

@@ -11,11 +11,11 @@ from ramet.model.footprint import Footprint
 
 _CPU_CACHE_GIB = 4
 _BATCH_SHARE = 0.05
-"""Of the engine's memory, for the logits of a decoding pass, and as much for the activations of a prefill."""
+"""The share of the engine's memory for the logits of a decoding pass, and as much for the activations of a prefill."""
 _GPU_SEQUENCES = 8, 1024
 _GPU_TOKENS = 256, 8192
 _BYTES_PER_LOGIT = 14
-"""With top-k or top-p."""
+"""That is the worst case, with top-k or top-p."""
 _FEWEST_TOKENS = 64
 
 
@@ -26,18 +26,15 @@ class Limits:
     batch_tokens: int
 
     def with_smaller_batch(self) -> Self:
-        """After a pass has run out of memory."""
+        """The limits to go on with after a pass has run out of memory."""
         batch_tokens = max(self.batch_tokens // 2, min(self.batch_tokens, _FEWEST_TOKENS))
         return replace(self, sequences=min(max(1, self.sequences // 2), batch_tokens), batch_tokens=batch_tokens)
 
 
 def limits_for(settings: GenerationSettings, model: Footprint, context_length: int, memory: int | None) -> Limits:
     """What the settings leave open follows from the bytes of GPU `memory` that the engine has, if that is known."""
-    sequences, batch_tokens, cache_bytes = (
-        CPU_BATCH_SEQUENCES,
-        CPU_BATCH_TOKENS,
-        (settings.kv_cache_gib or _CPU_CACHE_GIB) * GIB,
-    )
+    sequences, batch_tokens = CPU_BATCH_SEQUENCES, CPU_BATCH_TOKENS
+    cache_bytes = (settings.kv_cache_gib or _CPU_CACHE_GIB) * GIB
     sequence_bytes = _BYTES_PER_LOGIT * model.vocabulary + table_bytes(1, context_length)
     if memory is not None:
         sequences = _power_of_two(_BATCH_SHARE * memory / sequence_bytes, *_GPU_SEQUENCES)

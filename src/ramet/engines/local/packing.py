@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ramet.model.layers import Forwards, computing_with, is_linear, is_rms_norm,
 from ramet.model.network import Network
 
 _SMALLEST = 1 << 16
-"""In weights. Below that, oneDNN's call costs more than it saves."""
+"""For a layer with fewer weights, oneDNN's call costs more than it saves."""
 _MAX_BYTES = 4 << 30
 
 
@@ -25,10 +26,9 @@ class PackedWeights:
     def __init__(self, network: Network) -> None:
         plain = plain_layers(network.module)
         layers = [each for each in plain if is_linear(each) and each.weight.numel() >= _SMALLEST]
-        self._families, size = [], 0
-        for family in _families(network, layers) if layers and products.HAS_ONEDNN else ():
-            if (size := size + sum(layer.weight.nbytes for layer in family)) <= _MAX_BYTES:
-                self._families.append(family)
+        families = _families(network, layers) if layers and products.HAS_ONEDNN else []
+        totals = accumulate(sum(layer.weight.nbytes for layer in family) for family in families)
+        self._families = [family for family, total in zip(families, totals, strict=True) if total <= _MAX_BYTES]
         self._norms = list(filter(is_rms_norm, plain))
         self._forwards: dict[Module, Callable[..., Tensor]] = {}
 
@@ -45,9 +45,10 @@ class PackedWeights:
 
 
 def _norm_of(layer: Any) -> Callable[[Tensor], Tensor]:
-    """In half the usual number of calls, which on a few rows are all that it costs."""
+    """An RMS norm in half the usual number of calls, which on a few rows are all that it costs."""
     root = len(layer.weight) ** 0.5
-    weight, floor = layer.weight * root, torch.tensor(layer.variance_epsilon**0.5 * root)
+    weight = layer.weight * root
+    floor = torch.tensor(layer.variance_epsilon**0.5 * root)
     return lambda rows: (rows / torch.linalg.vector_norm(rows, dim=-1, keepdim=True).hypot_(floor)).mul_(weight)
 
 

@@ -70,7 +70,8 @@ def _padding(rows: int) -> Indices:  # [fields, rows]
 
 def describe(plan: Decode, rows: int, group: int) -> Indices:  # [fields, rows]
     """The plan, padded to so many rows. At most `group` query heads share a key head."""
-    inputs, used = _padding(rows), len(plan.lengths)
+    inputs = _padding(rows)
+    used = len(plan.lengths)
     inputs[:5, :used] = plan.token_ids, plan.lengths - 1, plan.slots, plan.table_rows, plan.lengths
     own_spans, shared_spans = inputs[5:9, :used], inputs[9:]
     own_spans[0], own_spans[1], own_spans[3] = np.arange(used), 1, plan.lengths

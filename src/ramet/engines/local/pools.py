@@ -27,7 +27,7 @@ class Pools:
     def __init__(self, shapes: Sequence[AttentionShape], device: torch.device) -> None:
         self.addresses = torch.zeros(len(shapes), 2, dtype=torch.long, device=device)
         self.size = 0
-        """In slots. After `free` they come back at this size, which saves growing again."""
+        """The number of slots. After `free` they come back at this size, which saves growing again."""
         self._device = device
         self._layouts = [
             (each.kv_heads, width, each.dtype) for each in shapes for width in (each.width, each.value_width)
@@ -52,7 +52,7 @@ class Pools:
         return_cached_memory(self._device)
 
     def store_at(self, slots: Tensor) -> Store:
-        """For one pass, whose rows go to these slots."""
+        """The store of one pass, whose rows go to these slots."""
         places = count(step=2)
 
         def store(_: object, key: Tensor, value: Tensor) -> KeyValues:

@@ -68,8 +68,8 @@ class EngineProcess:
         turn: Turn = await self._call("generate", request)
         return turn
 
-    async def chances(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]:
-        return list(await self._call("chances", prompts, token_ids))
+    async def next_token_probs(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]:
+        return list(await self._call("next_token_probs", prompts, token_ids))
 
     async def load(self, version: int, weights: Mapping[str, Tensor] | None) -> int:
         if weights is None:

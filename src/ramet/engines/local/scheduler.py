@@ -174,7 +174,8 @@ class Scheduler:
 
     def _advance(self, holder: _Holder, plan: Prefill) -> bool:
         """Plan as many of the sequence's missing tokens as fit, and tell whether it is then ready."""
-        tokens, room = holder.sequence.tokens, self._max_tokens - len(plan.token_ids)
+        tokens = holder.sequence.tokens
+        room = self._max_tokens - len(plan.token_ids)
         missing = tokens[holder.length : holder.length + room]
         if missing:
             holder.node = self.cache.extend(holder.node, missing)
@@ -206,14 +207,17 @@ class Scheduler:
         """Give each of these holders' tokens its slot."""
         rows: list[tuple[int, ...]] = []
         row_of_slot: dict[int, int] = {}
-        ready, entries, shared = {}, [], 0
+        ready = {}
+        entries = []
+        shared = 0
         for holder in self._decoding:
             shared = min(shared, holder.shared)
             token = tokens.get(holder)
             if token is None:
                 continue
             holder.node = self.cache.step(holder.node, token)
-            slot, table_row = holder.node.slots[-1], holder.table_row or 0
+            slot = holder.node.slots[-1]
+            table_row = holder.table_row or 0
             entries.append((table_row, holder.length, slot))
             holder.length += 1
             if slot not in row_of_slot:
@@ -230,8 +234,7 @@ class Scheduler:
         index = bisect(self._decoding, holder.opening, key=attrgetter("opening"))
         self._decoding.insert(index, holder)
         for first, second in pairwise(self._decoding[max(0, index - 1) : index + 2]):
-            second.shared = common_length(
-                np.frombuffer(first.opening, np.int64), np.frombuffer(second.opening, np.int64)
-            )
+            openings = np.frombuffer(first.opening, np.int64), np.frombuffer(second.opening, np.int64)
+            second.shared = common_length(*openings)
         holder.table_row = self._free_table_rows.pop()
         return holder.table_row

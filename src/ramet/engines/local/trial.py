@@ -68,7 +68,7 @@ def _sequences(prompts: abc.Iterable[abc.Sequence[int]]) -> list[Sequence]:
 
 
 def _attention_errors(network: Network, shapes: abc.Sequence[AttentionShape]) -> Iterator[float]:
-    """On a cache of random values, for a group that shares a long prefix and for a sequence on its own."""
+    """The kernel's errors on random values, for a group that shares a long prefix and for a sequence on its own."""
     from ramet.engines.local.paged import PagedAttention, describe
 
     prefix = [0] * _PROMPT_LENGTH
@@ -79,7 +79,10 @@ def _attention_errors(network: Network, shapes: abc.Sequence[AttentionShape]) ->
         sequence.append(0, 0.0, 0)
     plan = scheduler.plan(sequences)
     assert isinstance(plan, Decode)
-    device, size, rows = network.device, scheduler.cache.size, len(sequences)
+    device = network.device
+    size = scheduler.cache.size
+    rows = len(sequences)
+    bucket = bucket_for(rows)
     table = torch.zeros(rows, size, dtype=torch.int32, device=device)
     write_entries(table, plan)
 
@@ -93,11 +96,8 @@ def _attention_errors(network: Network, shapes: abc.Sequence[AttentionShape]) ->
         for pools, contents in ((fast_pools, cached), (plain_pools, [each.float() for each in cached])):
             pools.reserve(size, size)
             pools.store_at(network.tensor(range(size)))(None, *contents)
-        new = [
-            random((bucket_for(rows), shape.heads, shape.width), seed=2),
-            *(each[: bucket_for(rows)] for each in cached),
-        ]
-        inputs = network.tensor(describe(plan, bucket_for(rows), shape.heads // shape.kv_heads))
+        new = [random((bucket, shape.heads, shape.width), seed=2), *(each[:bucket] for each in cached)]
+        inputs = network.tensor(describe(plan, bucket, shape.heads // shape.kv_heads))
         for window in (None, 50):
             scale = 0.7 * shape.width**-0.5
             query, key, value = new

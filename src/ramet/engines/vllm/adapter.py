@@ -43,7 +43,7 @@ class Key(NamedTuple):
 
 
 class AdapterFormat:
-    """For all versions of the adapter in `folder`. `module` is its base model, and need not have weights."""
+    """The form of all versions of the adapter in `folder`. `module` is its base model, and need not have weights."""
 
     def __init__(self, module: Any, folder: Path) -> None:
         config = json.loads((folder / CONFIG_FILE).read_bytes())
@@ -65,7 +65,7 @@ class AdapterFormat:
             )
 
     def flags(self) -> list[str]:
-        """For `vllm serve`."""
+        """The flags that `vllm serve` needs for this adapter."""
         flags = ["--enable-lora", f"--max-lora-rank={next(rank for rank in _RANKS if rank >= self._rank)}"]
         if self.has_experts:
             flags.append("--enable-mixed-moe-lora-format")
@@ -74,7 +74,7 @@ class AdapterFormat:
         return flags
 
     def convert(self, folder: Path) -> None:
-        """In place."""
+        """Rewrite the adapter in place."""
         if not self._unpaired and all(name == stored for name, stored in self._names.items()):
             return
         tensors = {Key.of(name): tensor for name, tensor in load_file(folder / WEIGHTS_FILE).items()}

@@ -47,7 +47,7 @@ class AdapterTrial:
                 raise ConfigError(self._complaint(replica, ignored, set(kinds).difference(ignored)))
 
     async def _answers(self, replicas: Sequence[Replica], kind: str, *, shaken: bool) -> list[list[float]]:
-        """Each has a name of its own, since the prefix cache goes by that."""
+        """Each trial adapter has a name of its own, since the prefix cache goes by that."""
         original = self._weights.folder
         trial = replace(self._weights, folder=original.with_name(f"{original.name}.{next(self._numbers)}"))
         try:
@@ -62,8 +62,9 @@ class AdapterTrial:
             shutil.rmtree(trial.folder, ignore_errors=True)
 
     def _write(self, trial: Weights, kind: str, *, shaken: bool) -> None:
-        """With zeros for the other layers of its block, as vLLM packs some of them into one."""
-        random, tensors = torch.Generator().manual_seed(0), {}
+        """The other layers of its block get zeros, as vLLM packs some of them into one."""
+        random = torch.Generator().manual_seed(0)
+        tensors = {}
         for key, tensor in self._tensors.items():
             if shaken and _kind(key) == kind:
                 tensors[str(key)] = _random_like(tensor, random)

@@ -21,21 +21,21 @@ from ramet.model.source import WeightSource
 _LONGEST_CALL_S = 120
 
 _GROUPS: dict[bytes, Nccl] = {}
-"""In the learner's first process."""
+"""The open groups, which exist only in the learner's first process."""
 
 
 class Broadcast:
     """The servers' NCCL library is the one that is named, or else that of their `venv`, if that is known."""
 
-    def __init__(self, source: WeightSource, patience_s: float, library: str | None, venv: Path | None) -> None:
+    def __init__(self, source: WeightSource, timeout_s: float, library: str | None, venv: Path | None) -> None:
         self._source = source
         self._use_library = partial(use_library, library, venv)
-        self._patience_s = min(patience_s, _LONGEST_CALL_S)
+        self._timeout_s = min(timeout_s, _LONGEST_CALL_S)
         self._groups: dict[Replica, bytes] = {}
         self._turn = asyncio.Lock()
 
     async def send(self, replica: Replica) -> None:
-        """To a server that is paused."""
+        """The server must be paused."""
         async with self._turn:
             if replica not in self._groups:
                 await self._connect(replica)
@@ -43,14 +43,14 @@ class Broadcast:
             await replica.order("/start_weight_update")
             await _both(
                 replica.order("/update_weights", update_info={"names": names, "dtype_names": dtypes, "shapes": shapes}),
-                self._source.hand(partial(_send, self._groups[replica])),
+                self._source.stream_weights(partial(_send, self._groups[replica])),
                 f"the weights could not be sent to {replica.name}",
             )
             await replica.order("/finish_weight_update")
 
     async def disconnect(self, replica: Replica) -> None:
-        if (group := self._groups.pop(replica, None)) is not None:
-            await self._source.call(partial(_leave, group))
+        if replica in self._groups:
+            await self._source.call(partial(_leave, self._groups.pop(replica)))
 
     async def close(self) -> None:
         with suppress(RametError):  # A learner that has died took its groups with it.
@@ -62,7 +62,7 @@ class Broadcast:
         await self._source.call(self._use_library)  # Only now, as a venv is built when its server starts.
         group = self._groups[replica] = await self._source.call(Nccl.new_id)
         info = {"nccl_unique_id_b64": base64.b64encode(group).decode(), "rank_offset": 1, "world_size": size}
-        join = partial(Nccl, group, size, self._source.gpus[0].name, self._patience_s)
+        join = partial(Nccl, group, size, self._source.gpus[0].name, self._timeout_s)
         await _both(
             replica.order("/init_weight_transfer_engine", init_info=info | {"packed": False}),
             self._source.call(partial(_enter, group, join)),

@@ -52,12 +52,13 @@ class Deadlines:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """While the server loads weights, which has a deadline of its own."""
+        """Pause all timeouts during a weight sync, which has a timeout of its own."""
         self._is_paused = True
         try:
             yield
         finally:
-            self._is_paused, self._resumed = False, time.monotonic()
+            self._is_paused = False
+            self._resumed = time.monotonic()
 
     async def _expire(self, request: _Request, limit: asyncio.Timeout) -> None:
         silence = 0.0

@@ -25,12 +25,13 @@ from ramet.runtime.coroutines import all_of
 
 T = TypeVar("T")
 
-_ATTEMPTS, _PAUSE_S = 3, 0.5
+_ATTEMPTS = 3
+_PAUSE_S = 0.5
 _REMEMBERED_FAMILIES = 1 << 16
 
 
 class VllmEngine:
-    """Without a `publisher`, the servers keep the weights that they have. `patience_s` is for one to come back.
+    """Without a `weight_sync`, the servers keep the weights that they have. One has `timeout_s` to come back.
 
     Servers that share the learner's GPUs come with `gpus_free`. It is clear while they sleep, and none may start then.
     """
@@ -40,14 +41,14 @@ class VllmEngine:
         replicas: Sequence[Replica],
         end_ids: frozenset[int],
         weight_sync: WeightSync | None,
-        patience_s: float,
+        timeout_s: float,
         gpus_free: asyncio.Event | None,
     ) -> None:
         self.busy_seconds = 0.0
         self._replicas = replicas
         self._end_ids = end_ids
         self._weight_sync = weight_sync
-        self._patience_s = patience_s
+        self._timeout_s = timeout_s
         self._gpus_free = gpus_free
         self._latest: Weights | None = None
         self._turns = cycle(replicas)
@@ -68,11 +69,9 @@ class VllmEngine:
         finally:
             self._count(-1)
 
-    async def chances(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]:
-        def label_probabilities(prompt: tuple[int, ...]) -> Awaitable[list[float]]:
-            return self._on(next(self._turns), lambda replica: replica.chances(prompt, token_ids))
-
-        return await all_of(map(label_probabilities, prompts))
+    async def next_token_probs(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]:
+        calls = (partial(Replica.next_token_probs, prompt=each, token_ids=token_ids) for each in prompts)
+        return await all_of(self._on(next(self._turns), call) for call in calls)
 
     @asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
@@ -85,7 +84,7 @@ class VllmEngine:
             self._latest = await weight_sync.publish(version)
             if self._gpus_free:
                 await weight_sync.source.free_memory()
-        await all_of(self._on(replica, _nothing) for replica in self._replicas)
+        await all_of(self._on(replica, self._bring_up_to_date) for replica in self._replicas)  # With retries.
         weight_sync.remove_old(lambda weights: any(each.uses(weights) for each in self._replicas))
 
     @asynccontextmanager
@@ -96,12 +95,15 @@ class VllmEngine:
                 await all_of(self._on(replica, sleep) for replica in self._replicas)
                 self._gpus_free.clear()
                 stack.callback(self._gpus_free.set)
-            for replica in self._replicas if self._gpus_free or weight_sync.broadcast else ():
-                await stack.enter_async_context(replica.lock)
+            if self._gpus_free or weight_sync.broadcast:
+                for replica in self._replicas:
+                    await stack.enter_async_context(replica.lock)
             yield
 
     async def _on(self, replica: Replica, call: Callable[[Replica], Awaitable[T]]) -> T:
-        for attempt in range(1, _ATTEMPTS + 1):
+        attempt = 0
+        while True:
+            attempt += 1
             try:
                 await self._bring_up_to_date(replica)
                 return await call(replica)
@@ -110,21 +112,22 @@ class VllmEngine:
                 if attempt == _ATTEMPTS or not isinstance(error, Unreachable):
                     raise RunError(f"sampling failed: {error}") from error
             await asyncio.sleep(attempt * _PAUSE_S)
-        raise AssertionError
 
     async def _bring_up_to_date(self, replica: Replica) -> None:
         while not self._is_ready(replica):
             async with replica.lock:
                 if self._is_ready(replica):
                     return
-                if unknown := replica.holds is None:
-                    await replica.wait_until_up(self._patience_s)
+                may_be_new = replica.holds is None
+                if may_be_new:
+                    await replica.wait_until_up(self._timeout_s)
                     replica.is_asleep = bool(self._gpus_free) and (await replica.ask("/is_sleeping"))["is_sleeping"]
-                weights, deaths = self._latest, replica.deaths()
+                weights = self._latest
+                deaths = replica.deaths()
                 if weights and self._weight_sync:
-                    if unknown:
-                        await self._weight_sync.meet(replica)
-                    await self._weight_sync.give(replica, weights)
+                    if may_be_new:
+                        await self._weight_sync.reconnect(replica)
+                    await self._weight_sync.sync(replica, weights)
                 replica.confirm(weights.version if weights else 0, deaths)
 
     def _is_ready(self, replica: Replica) -> bool:
@@ -133,8 +136,5 @@ class VllmEngine:
     def _count(self, change: int) -> None:
         now = time.perf_counter()
         self.busy_seconds += (now - self._counted_until) * bool(self._in_flight)
-        self._in_flight, self._counted_until = self._in_flight + change, now
-
-
-async def _nothing(_: Replica) -> None:
-    return
+        self._in_flight += change
+        self._counted_until = now

@@ -35,23 +35,24 @@ class _Id(ctypes.Structure):
 
 
 class Nccl:
-    """Rank 0 of a group of `size`, on the GPU that `CUDA_VISIBLE_DEVICES` calls `gpu`. A call has `patience_s`."""
+    """Rank 0 of a group of `size`, on the GPU that `CUDA_VISIBLE_DEVICES` calls `gpu`. A call has `timeout_s`."""
 
     @staticmethod
     def new_id() -> bytes:
-        _call("ncclGetUniqueId", ctypes.byref(made := _Id()))
+        made = _Id()
+        _call("ncclGetUniqueId", ctypes.byref(made))
         return bytes(made)
 
-    def __init__(self, group_id: bytes, size: int, gpu: str, patience_s: float) -> None:
+    def __init__(self, group_id: bytes, size: int, gpu: str, timeout_s: float) -> None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._device = torch.device("cuda", visible.split(",").index(gpu) if visible else int(gpu))
-        self._patience_s = patience_s
+        self._timeout_s = timeout_s
         self._handle = ctypes.c_void_p()
         self._closed = threading.Lock()
         # Until it has joined there is nothing to abort, so a thread that is never answered is left behind.
         joined: Future[None] = Future()
         threading.Thread(target=self._join, args=(group_id, size, joined), daemon=True).start()
-        joined.result(patience_s)
+        joined.result(timeout_s)
         # vLLM's workers greet a new group with this.
         zero = torch.zeros(1, dtype=torch.float32, device=self._device)
         self._run("ncclAllReduce", zero, 1, _FLOAT32, _SUM)
@@ -72,10 +73,11 @@ class Nccl:
             joined.set_exception(error)
 
     def _run(self, collective: str, tensor: Tensor, count: int, *options: int) -> None:
-        """In place, and to its end."""
+        """Run the collective in place, and wait for it."""
         if not self._closed.locked():
-            data, stream = ctypes.c_void_p(tensor.data_ptr()), torch.cuda.current_stream(self._device)
-            watchdog = threading.Timer(self._patience_s, self.close)
+            data = ctypes.c_void_p(tensor.data_ptr())
+            stream = torch.cuda.current_stream(self._device)
+            watchdog = threading.Timer(self._timeout_s, self.close)
             watchdog.start()
             try:
                 with torch.cuda.device(self._device):
@@ -85,17 +87,18 @@ class Nccl:
             finally:
                 watchdog.cancel()
         if self._closed.locked():
-            raise TimeoutError(f"{collective} was not answered within {self._patience_s:g} s")
+            raise TimeoutError(f"{collective} was not answered within {self._timeout_s:g} s")
 
 
 def use_library(named: str | None, venv: Path | None) -> None:
-    """For the groups to come: the one that is named, or else the venv's, or else torch's."""
+    """Choose the NCCL library of later groups: the one that is named, or else the venv's, or else torch's."""
     in_venv = sorted(map(str, venv.glob(_IN_VENV))) if venv else []
     _Chosen.path = named or next(iter(in_venv), _OF_TORCH)
 
 
 def version() -> str:
-    _library().ncclGetVersion(ctypes.byref(code := ctypes.c_int()))
+    code = ctypes.c_int()
+    _library().ncclGetVersion(ctypes.byref(code))
     return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
 
 

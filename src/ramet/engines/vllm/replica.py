@@ -62,7 +62,7 @@ class Replica:
         self._client = client
         self._control = control
         self._deadlines = Deadlines(self.name, silence_s)
-        self._base = self._model = ""
+        self._model = ""
         self._holds: tuple[int, int] | None = None
         self._adapters: set[str] = set()
         self._in_use: Counter[str] = Counter()
@@ -75,7 +75,7 @@ class Replica:
         return self._holds[0] if self._holds and self._holds[1] == self.deaths() else None
 
     def confirm(self, version: int, deaths: int) -> None:
-        """For the process that ran after so many deaths."""
+        """Record the version of the process that ran after so many deaths."""
         self._holds = version, deaths
 
     def forget(self) -> None:
@@ -83,11 +83,12 @@ class Replica:
         self._holds = None
 
     def move(self, url: str) -> None:
-        """To its replacement. Open calls fail now: a node that has died may never answer, and none may go on to a
-        server that has the weights that it was started on."""
+        """Turn to the server's replacement. Open calls fail now: a node that has died may never answer, and none may
+        go on to a server that still has its initial weights."""
         self._client.url = self._control.url = url
-        for call in (call for call in self._calls if not call.expired()):
-            call.reschedule(0)
+        for call in self._calls:
+            if not call.expired():
+                call.reschedule(0)
 
     async def wait_until_up(self, seconds: float) -> int | None:
         """Returns its context length."""
@@ -95,7 +96,8 @@ class Replica:
         while True:
             try:
                 # The server outlives a crash of its engine for a moment, and lists its models all the same.
-                if (health := await self._call(self._control.get("/health"))).status >= 500:
+                health = await self._call(self._control.get("/health"))
+                if health.status >= 500:
                     raise Unreachable(health.complaint())
                 cards = (await self._call(self._control.get("/v1/models"))).json()["data"]
                 break
@@ -103,8 +105,9 @@ class Replica:
                 if time.monotonic() > deadline:
                     raise RunError(f"{self.name} was not up within {seconds:g} s: {error}") from error
                 await asyncio.sleep(0.5)
-        self._base, self._adapters = cards[0]["id"], {card["id"] for card in cards if card.get("parent")}
-        self._model = self._model if self._model in self._adapters else self._base
+        self._adapters = {card["id"] for card in cards if card.get("parent")}
+        if self._model not in self._adapters:
+            self._model = cards[0]["id"]
         self.started_on = str(cards[0].get("root"))
         length: int | None = cards[0].get("max_model_len")
         return length
@@ -114,7 +117,8 @@ class Replica:
     ) -> Turn:
         """All its tokens count as of the version at its start, although an update may come in between."""
         await self._notice_a_restart()
-        sampling, version = request.sampling, self.holds or 0
+        sampling = request.sampling
+        version = self.holds or 0
         choices = await self._complete(
             on_tokens=on_tokens,
             prompt=request.prompt_ids,
@@ -135,14 +139,14 @@ class Replica:
             raise RunError(f"{self.name} gave {len(ids)} tokens with the log-probabilities {logprobs!r:.100}")
         return Turn(request.prompt_ids, ids, logprobs, (version,) * len(ids), reason)
 
-    async def chances(self, prompt: tuple[int, ...], token_ids: Sequence[int]) -> list[float]:
+    async def next_token_probs(self, prompt: tuple[int, ...], token_ids: Sequence[int]) -> list[float]:
         """A token that is not among the likeliest gets 0."""
         await self._notice_a_restart()
         likeliest = await self._next_token(prompt)
         return [math.exp(likeliest.get(f"token_id:{token}", -math.inf)) for token in token_ids]
 
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
-        """Of each token after the first."""
+        """The log-probability of each token after the first."""
         (choice,) = await self._complete(prompt=token_ids, prompt_logprobs=0, client=self._control)
         found = choice["prompt_logprobs"]
         return [each[str(token)]["logprob"] for token, each in zip(token_ids[1:], found[1:], strict=True)]
@@ -190,28 +194,23 @@ class Replica:
     async def load(self, weights: Weights, send: Callable[[], Awaitable[None]] | None = None) -> None:
         """`send` takes the place of the folder."""
         with self._deadlines.paused():
-            await uninterrupted(self._load(weights, send or partial(self._read, weights.folder)))
+            if weights.is_adapter:
+                await uninterrupted(self._load_adapter(weights))
+            else:
+                await uninterrupted(self._load_model(send or partial(self._read, weights.folder)))
 
-    async def _load(self, weights: Weights, fill: Callable[[], Awaitable[None]]) -> None:
-        if weights.is_adapter:
-            if self.is_asleep:
-                await self.order("/wake_up")
-            await self._load_adapter(weights)
-            self.is_asleep = False
-            return
+    async def _load_model(self, fill: Callable[[], Awaitable[None]]) -> None:
         answer = await self._call(self._control.post("/update_weight_version", {"new_version": TRAINED}))
-        self._is_marked, self._has_restarted = answer.status == 200, False
+        self._is_marked = answer.status == 200
+        self._has_restarted = False
         if self.is_asleep:
             # The cache comes last, which leaves room for the loading. With it, the server resumes.
             await self.order("/wake_up?tags=weights")
             await fill()
             await self._empty_cache()
             await self.order("/wake_up?tags=kv_cache")
-        else:
-            await self._reload(fill)
-        self.is_asleep = False
-
-    async def _reload(self, fill: Callable[[], Awaitable[None]]) -> None:
+            self.is_asleep = False
+            return
         # A plain pause would abort the running requests, which then come back cut short with the status 200.
         await self.order("/pause?mode=keep")
         try:
@@ -227,19 +226,24 @@ class Replica:
         await self.order("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(folder)})
 
     async def _empty_cache(self) -> None:
-        """It does not know which weights filled it."""
+        """The prefix cache does not know which weights filled it."""
         if not (await self.order("/reset_prefix_cache?reset_running_requests=true")).json()["success"]:
             raise RunError(f"{self.name} could not empty its prefix cache, which holds state of the old weights")
 
     async def _load_adapter(self, weights: Weights) -> None:
         """Each version has a name of its own, so no request is paused and no cached state is mistaken."""
-        if (name := weights.folder.name) not in self._adapters:
+        if self.is_asleep:
+            await self.order("/wake_up")
+        name = weights.folder.name
+        if name not in self._adapters:
             await self._add_adapter(weights)
         self._adapters.add(name)
-        self._model, run = name, name.rpartition("-")[0]
+        self._model = name
+        run = name.rpartition("-")[0]
         for old in [each for each in self._adapters - {name} if each.startswith(run) and not self._in_use[each]]:
             self._adapters.remove(old)
             await self.order("/v1/unload_lora_adapter", lora_name=old)
+        self.is_asleep = False
 
     async def _add_adapter(self, weights: Weights) -> None:
         place = {"lora_name": weights.folder.name, "lora_path": str(weights.folder)}

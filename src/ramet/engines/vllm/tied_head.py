@@ -12,7 +12,7 @@ _HEADS = {
     "model.language_model.embed_tokens.weight": "lm_head.weight",
     "language_model.model.embed_tokens.weight": "language_model.lm_head.weight",
 }
-"""By the embedding's name: in a text model, and in the two layouts of a vision-language model."""
+"""The head's name by the embedding's: in a text model, and in the two layouts of a vision-language model."""
 
 
 def spell_out_head(folder: Path) -> None:
@@ -26,7 +26,8 @@ def spell_out_head(folder: Path) -> None:
         return
     with safe_open(homes[embedding], "pt") as file:
         save_file({_HEADS[embedding]: file.get_tensor(embedding)}, folder / _FILE, {"format": "pt"})
-    if (path := folder / "model.safetensors.index.json").exists():
+    path = folder / "model.safetensors.index.json"
+    if path.exists():
         index = json.loads(path.read_text(encoding="utf-8"))
         index["weight_map"][_HEADS[embedding]] = _FILE
         path.write_text(json.dumps(index), encoding="utf-8")

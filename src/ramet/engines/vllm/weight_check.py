@@ -33,7 +33,7 @@ _UNCHANGED_LOADS = 3
 
 
 class WeightCheck:
-    """For one server, through all its restarts. Arguments are the probe's log-probabilities."""
+    """Checks one server, through all its restarts. Arguments are the probe's log-probabilities."""
 
     def __init__(self, *, on_gpu: bool) -> None:
         self._assumed_noise = _OTHER_MODEL if on_gpu else _CPU_ROUNDING
@@ -43,12 +43,12 @@ class WeightCheck:
         self.unchanged_loads = 0
         """How often the learner's answer has changed since the server's did."""
 
-    def meet(self, found: Sequence[float]) -> None:
-        """What a process that may be new says, before it is given weights."""
+    def set_baseline(self, found: Sequence[float]) -> None:
+        """Record what a process that may be new says, before it is given weights."""
         self._old = found
 
     def fault(self, found: Sequence[float], expected: Sequence[float], *, repeatable: bool = True) -> str | None:
-        """After a load, by what the server and the learner say. A `repeatable` learner's goes by its weights alone."""
+        """What is wrong after a weight sync, if anything. A `repeatable` learner is deterministic."""
         return self._too_far(found, expected) or self._stuck(found, expected, repeatable=repeatable)
 
     def _stuck(self, found: Sequence[float], expected: Sequence[float], *, repeatable: bool) -> str | None:

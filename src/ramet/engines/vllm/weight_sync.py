@@ -1,4 +1,4 @@
-"""Gives the servers the learner's weights, in the form that they take, and has each confirm that it runs them."""
+"""Weight sync: sends the servers the learner's weights in the form that they take, and checks that each runs them."""
 
 import asyncio
 import secrets
@@ -40,14 +40,14 @@ class WeightSync:
         self._probe = self._probe[: context_length - 1]
 
     async def inspect_adapter(self, module: Any) -> None:
-        """Before any server starts, since its flags depend on it. `module` is the base model."""
+        """Must run before any server starts, since their flags depend on the adapter. `module` is the base model."""
         folder = self._weights(0, ".trial").folder
         await self._write(folder)
         self.adapter = AdapterFormat(module, folder)
         await asyncio.to_thread(self.adapter.convert, folder)
 
     async def try_adapter(self, replicas: Sequence[Replica]) -> None:
-        """The one that was inspected."""
+        """Check that every layer of the inspected adapter has an effect on the servers."""
         assert self.adapter is not None
         weights = self._weights(0, ".trial")
         await AdapterTrial(weights, self.adapter.flags(), self._probe).run(replicas)
@@ -82,15 +82,15 @@ class WeightSync:
         if not any(path.stat().st_size for path in folder.glob("*.safetensors")):
             raise RunError(f"{folder} holds no weights for the sampler")
 
-    async def meet(self, replica: Replica) -> None:
-        """For a server that may be a new process."""
+    async def reconnect(self, replica: Replica) -> None:
+        """Start afresh with a server that may be a new process."""
         if self.broadcast:
             await self.broadcast.disconnect(replica)
         check = self._checks.setdefault(replica, WeightCheck(on_gpu=bool(self.source.gpus)))
         if not replica.is_asleep:
-            check.meet(await self._ask(replica))
+            check.set_baseline(await self._ask(replica))
 
-    async def give(self, replica: Replica, weights: Weights) -> None:
+    async def sync(self, replica: Replica, weights: Weights) -> None:
         await replica.load(weights, partial(self.broadcast.send, replica) if self.broadcast else None)
         found, expected = await self._ask(replica), self._expected[weights.version]
         fault = self._checks[replica].fault(found, expected, repeatable=self._is_repeatable)

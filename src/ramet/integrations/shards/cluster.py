@@ -44,12 +44,13 @@ class Cluster:
 
         def instance_of(request: web.Request) -> Instance:
             life = request.match_info["life"]
-            if (found := next((each for each in self.instances.values() if each.life_id == life), None)) is None:
-                raise HttpError(404, "this instance has been replaced")
-            return found
+            for instance in self.instances.values():
+                if instance.life_id == life:
+                    return instance
+            raise HttpError(404, "this instance has been replaced")
 
         async def job(request: web.Request) -> web.Response:
-            return reply(instance_of(request).blueprint.job)
+            return reply(instance_of(request).spec.job)
 
         async def report(request: web.Request) -> web.Response:
             body = await body_of(request)
@@ -59,16 +60,17 @@ class Cluster:
         return [web.get("/instances/{life}/job", job), web.post("/instances/{life}/report", report)]
 
     @asynccontextmanager
-    async def running(self, blueprints: Mapping[str, InstanceSpec]) -> AsyncIterator[None]:
-        self.instances = {label: Instance(label, each, self._changed) for label, each in blueprints.items()}
+    async def running(self, specs: Mapping[str, InstanceSpec]) -> AsyncIterator[None]:
+        self.instances = {label: Instance(label, each, self._changed) for label, each in specs.items()}
         supervisors = [asyncio.create_task(each.supervise()) for each in self.instances.values()]
         for supervisor in supervisors:
             supervisor.add_done_callback(self._supervisor_ended)
         try:
             while not all(each.started for each in self.instances.values()):
                 await self._change.wait()
-                for each in (each for each in self.instances.values() if each.cause):
-                    raise ShardSetupError(f"the instance {each.label} {each.cause} [start_failed]")
+                for each in self.instances.values():
+                    if each.cause:
+                        raise ShardSetupError(f"the instance {each.label} {each.cause} [start_failed]")
                 if self._failure is not None:
                     raise self._failure
             yield
@@ -78,7 +80,8 @@ class Cluster:
     async def instance_for(self, route: str, episodes: Sequence[Episode]) -> Instance:
         """Rollouts that are played again stay with their siblings' instance, unless they are the whole group."""
         place = managed(episodes[0]).place
-        if len(episodes) < place[GROUP_SIZE] and (home := self._homes.get(place[GROUP_ID])):
+        home = self._homes.get(place[GROUP_ID])
+        if home and len(episodes) < place[GROUP_SIZE]:
             # An instance that has lost a call is in doubt until its next report.
             await self._until(lambda: home.up or not home.started or bool(home.report and home.report.down), episodes)
             if home.up:
@@ -90,30 +93,30 @@ class Cluster:
         return self.instances[label]
 
     def take_metrics(self) -> Metrics:
-        """Each instance's figures since the last call."""
+        """Each instance's metrics since the last call."""
         metrics: Metrics = {}
         for label, each in self.instances.items():
             groups = each.counts["groups"]
             metrics[f"timing/rollout/routing/groups/{label}"] = groups
             metrics[f"timing/rollout/shard/{label}/group_seconds"] = each.seconds / groups if groups else None
             metrics[f"shard/{label}/up"] = float(each.started)
-            metrics |= {
-                f"shard/{label}/num_{name}": each.counts[name]
-                for name in ("outages", "server_restarts", "replacements")
-            }
+            for name in ("outages", "server_restarts", "replacements"):
+                metrics[f"shard/{label}/num_{name}"] = each.counts[name]
             each.counts.clear()
             each.seconds = 0.0
         return metrics
 
     async def _until(self, find: Callable[[], Any], episodes: Sequence[Episode]) -> Any:
-        if found := find():
+        found = find()
+        if found:
             return found
         with ExitStack() as waiting:
             for episode in episodes:
                 waiting.enter_context(managed(episode).away())
             while self._failure is None:
                 await self._change.wait()
-                if found := find():
+                found = find()
+                if found:
                     return found
         raise Outage(str(self._failure))
 

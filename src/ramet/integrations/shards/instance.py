@@ -8,6 +8,7 @@ death, so an episode whose session is gone always finds out.
 import asyncio
 import logging
 import secrets
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -69,14 +70,14 @@ class _Life:
 class Instance:
     """`changed` is called whenever it goes up or down, or may have."""
 
-    def __init__(self, label: str, blueprint: InstanceSpec, changed: Callable[[], None]) -> None:
+    def __init__(self, label: str, spec: InstanceSpec, changed: Callable[[], None]) -> None:
         self.label = label
-        self.blueprint = blueprint
+        self.spec = spec
         self.in_flight = 0
         self.counts: Counter[str] = Counter()
         self.seconds = 0.0
         self.failed_starts = 0
-        """In a row, each with its `cause`."""
+        """How many starts in a row have failed. `cause` says why the last process ended."""
         self.cause = ""
         self._changed = changed
         self._life = _Life(asyncio.get_running_loop().create_future())
@@ -101,7 +102,8 @@ class Instance:
 
     async def play(self, name: str, episodes: Sequence[Episode]) -> tuple[Sequence[Reward | BaseException], bool]:
         """The results, and whether they depend on each other. A lost node sends no word, so its death is raced."""
-        life, started = self._life, asyncio.get_running_loop().time()
+        life = self._life
+        started = time.monotonic()
         assert life.parts is not None
         environment = life.parts.environments[name]
         playing = asyncio.ensure_future(environment.run_rollouts(episodes))
@@ -121,20 +123,22 @@ class Instance:
                 await cancel([playing])
         life.suspect |= any(isinstance(result, Unreachable) for result in results)
         self.counts.update(groups=1, outages=int(any(isinstance(result, Outage | Unreachable) for result in results)))
-        self.seconds += asyncio.get_running_loop().time() - started
+        self.seconds += time.monotonic() - started
         return results, environment.scores_together
 
     def hear(self, report: Report) -> None:
-        life, before = self._life, self._life.report
+        life = self._life
+        before = life.report
         for name, line in report.lines:
             self._output(name).write([line])
         if report.deaths > life.fleet.deaths:
-            logger.warning(
-                "In the instance %s, %s is being restarted.", self.label, ", ".join(report.down) or "a server"
-            )
+            down = ", ".join(report.down) or "a server"
+            logger.warning("In the instance %s, %s is being restarted.", self.label, down)
             self.counts["server_restarts"] += report.deaths - life.fleet.deaths
         news = life.suspect or before is None or (before.down, before.servers) != (report.down, report.servers)
-        life.report, life.fleet.deaths, life.suspect = report, report.deaths, False
+        life.report = report
+        life.fleet.deaths = report.deaths
+        life.suspect = False
         life.heard.set()
         if news:
             self._changed()
@@ -152,9 +156,9 @@ class Instance:
 
     async def _live(self, life: _Life) -> str:
         output = self._output("instance")
-        running = asyncio.ensure_future(self.blueprint.run(life.id, output))
+        running = asyncio.ensure_future(self.spec.run(life.id, output))
         running.add_done_callback(lambda _: life.heard.set())
-        parts = self.blueprint.parts()
+        parts = self.spec.parts()
         try:
             return await self._follow(life, running, parts, output)
         finally:
@@ -167,32 +171,35 @@ class Instance:
     async def _follow(
         self, life: _Life, running: "asyncio.Future[str]", parts: ShardEnvironments, output: Output
     ) -> str:
-        blueprint, now = self.blueprint, asyncio.get_running_loop().time
+        spec = self.spec
+        deadline = time.monotonic() + spec.startup_timeout_s
         # Periods are counted, not timed, so that a run that was itself held up does not blame its instances.
-        silences, deadline = 0, now() + blueprint.startup_timeout_s
+        silences = 0
         while not running.done():
             life.heard.clear()
             if life.parts is None and life.report and life.report.servers:
                 try:
                     urls = {name: url for name, (url, _) in life.report.servers.items()}
-                    await parts.connect(blueprint.services(urls, life.fleet))
+                    await parts.connect(spec.services(urls, life.fleet))
                 except ConfigError as error:
                     return f"cannot be reached: {error}"
-                life.parts, self.failed_starts = parts, 0
+                life.parts = parts
+                self.failed_starts = 0
                 self._changed()
-            if life.parts is None and now() > deadline:
-                return f"did not start within {blueprint.startup_timeout_s:g} s. {output.tail()}"
+            if life.parts is None and time.monotonic() > deadline:
+                return f"did not start within {spec.startup_timeout_s:g} s. {output.tail()}"
             try:
                 await within(2 * REPORT_PERIOD_S, life.heard.wait())
                 silences = 0
             except TimeoutError:
-                silences, life.suspect = silences + (life.report is not None), True
-                if 2 * silences * REPORT_PERIOD_S >= blueprint.silence_timeout_s:
-                    return f"has not reported for {blueprint.silence_timeout_s:g} s"
+                life.suspect = True
+                silences += life.report is not None
+                if 2 * silences * REPORT_PERIOD_S >= spec.silence_timeout_s:
+                    return f"has not reported for {spec.silence_timeout_s:g} s"
         return f"failed: {life.report.failure}" if life.report and life.report.failure else running.result()
 
     def _output(self, server: str) -> Output:
         if server not in self._outputs:
-            path = log_file(self.blueprint.log_dir, server)
+            path = log_file(self.spec.log_dir, server)
             self._outputs[server] = Output(f"{self.label}:{server}", path)
         return self._outputs[server]

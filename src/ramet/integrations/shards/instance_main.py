@@ -29,7 +29,8 @@ from ramet.runtime.placement import ADDRESS_VARIABLE
 from ramet.runtime.servers.agent import NodeAgent
 from ramet.runtime.servers.launcher import Server
 
-RUN_VARIABLE, RUN_TOKEN_VARIABLE = "RAMET_RUN_URL", "RAMET_RUN_TOKEN"
+RUN_VARIABLE = "RAMET_RUN_URL"
+RUN_TOKEN_VARIABLE = "RAMET_RUN_TOKEN"
 
 
 class _InstanceAgent(NodeAgent):

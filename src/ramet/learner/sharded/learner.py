@@ -55,7 +55,8 @@ class _ShardOptimizer(Optimizer):
             for name, weight in self._weights.items()
             if weight.grad is not None
         ]
-        dist.all_reduce(total := torch.stack(squares).sum())
+        total = torch.stack(squares).sum()
+        dist.all_reduce(total)
         return total.sqrt().float()
 
 

@@ -20,11 +20,12 @@ from ramet.model.stored import Stored
 def load_shard(
     settings: ModelSettings, name: str, mesh: Mesh, *, trainable: bool, merged: Path | None = None
 ) -> Policy:
-    """As `load_policy` does. The policy's `masters` are this rank's shards.
+    """The sharded form of `load_policy`. The policy's `masters` are this rank's shards.
 
     `merged` has the whole weights of the configured model, if that is an adapter.
     """
-    base, dtype = settings.model_name if settings.lora else name, getattr(torch, precision_of(settings, mesh.device))
+    dtype = getattr(torch, precision_of(settings, mesh.device))
+    base = settings.model_name if settings.lora else name
     if merged and base == settings.model_name:
         base = str(merged)
     module = load_skeleton(base)
@@ -46,7 +47,8 @@ def load_shard(
     for key, buffer in buffers.items():
         replace_tensor(module, key, buffer.to(mesh.device))
     for key, tensor in module.state_dict().items():
-        if (part := own_part(tensor)).numel():
+        part = own_part(tensor)
+        if part.numel():
             region = region_of(tensor)
             part.copy_(given[key][region] if key in given else reader.read(lora.name_in_base(key), region))
 
@@ -55,8 +57,8 @@ def load_shard(
     if not network.shares or not network.head_is_last:
         obstacle = "it changes its logits after the output head" if network.shares else "it cannot run on a prefix tree"
         raise ConfigError(f"{KEY}: {type(module).__name__} cannot be sharded, as {obstacle}")
-    stored, kernels = torch.float32 if trainable else dtype, mesh.settings.keeps_layers_whole
-    policy = Policy(network, stored, trainable=trainable, adapter=adapter, kernels=kernels)
+    stored = torch.float32 if trainable else dtype
+    policy = Policy(network, stored, trainable=trainable, adapter=adapter, kernels=mesh.settings.keeps_layers_whole)
     module.reshard()
     return policy
 

@@ -37,7 +37,7 @@ class Mesh:
 
 
 def make_mesh(settings: ShardingSettings, device: torch.device) -> Mesh:
-    """In every rank of the process group. The axes have the names that `transformers` looks for."""
+    """Every rank must call this. The axes have the names that `transformers` looks for."""
     data, tensor, experts = settings.data_parallel_size, settings.tensor_parallel_size, settings.expert_parallel_size
 
     def with_axes(**sizes: int) -> DeviceMesh:
@@ -54,7 +54,8 @@ def make_mesh(settings: ShardingSettings, device: torch.device) -> Mesh:
 
 def check_fit(module: Any, settings: ShardingSettings) -> None:
     """Refuse a mesh that the model cannot be spread over."""
-    config, kind = module.config.get_text_config(), type(module).__name__
+    config = module.config.get_text_config()
+    kind = type(module).__name__
     experts = [each.num_experts for each in _experts_of(module)]
     heads = {name: getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads")}
     axes = {
@@ -63,7 +64,8 @@ def check_fit(module: Any, settings: ShardingSettings) -> None:
     }
     problems = []
     for key, (plan, counts) in axes.items():
-        if (size := getattr(settings, key)) == 1:
+        size = getattr(settings, key)
+        if size == 1:
             continue
         if Version(transformers.__version__) < Version(_PLANS_SINCE):
             problems.append(f"{KEY}.{key}: needs transformers {_PLANS_SINCE} or later")
@@ -88,8 +90,9 @@ def spread(module: Any, mesh: Mesh, dtype: torch.dtype) -> None:
     options: dict[str, Any] = {"mp_policy": MixedPrecisionPolicy(dtype, torch.float32), "offload_policy": offload}
     # Also on one data rank: FSDP2 keeps the float32 weights, and gives each pass fresh gradients. The plans' hooks add
     # a norm's gradient up across ranks after every pass, and would count an accumulated one again each time.
-    for experts in _experts_of(module) if settings.expert_parallel_size > 1 else ():
-        fully_shard(experts, mesh=mesh.experts["efsdp"], reshard_after_forward=True, **options)
+    if settings.expert_parallel_size > 1:
+        for experts in _experts_of(module):
+            fully_shard(experts, mesh=mesh.experts["efsdp"], reshard_after_forward=True, **options)
     for layer in [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]:
         fully_shard(layer, mesh=mesh.dense["fsdp"], reshard_after_forward=True, **options)
     # The output head stays whole after the forward pass, as ranks call it on their own, each as often as it needs to.

@@ -73,20 +73,23 @@ class _Rank:
         return value
 
     def _start(self, job: LearnerJob, store_port: int) -> list[Gpu]:
-        ticket, settings = self._ticket, job.learner.dtensor_v2_cfg
+        ticket = self._ticket
+        settings = job.learner.dtensor_v2_cfg
         if not job.run_dir.is_dir():
             raise ConfigError(f"run_dir: {socket.gethostname()} has no {job.run_dir}, which every rank must share")
-        device, backend = pick_device(job.model), "gloo"
+        device = pick_device(job.model)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if device.type == "cuda":
-            torch.cuda.set_device(device := torch.device("cuda", ticket.gpu))
-            backend = "cpu:gloo,cuda:nccl"
+            device = torch.device("cuda", ticket.gpu)
+            torch.cuda.set_device(device)
         timeout = timedelta(seconds=settings.timeout_s)
         store = dist.TCPStore(ticket.host, store_port, timeout=timeout)  # type: ignore[attr-defined]
         dist.init_process_group(backend, store=store, rank=ticket.rank, world_size=settings.world_size, timeout=timeout)
 
         mesh = make_mesh(settings, device)
         activations = _fitted(job, device) if is_gpu(device) else None
-        policy, reference = load_shard(job.model, job.weights, mesh, trainable=True, merged=job.merged), None
+        policy = load_shard(job.model, job.weights, mesh, trainable=True, merged=job.merged)
+        reference = None
         if job.needs_reference:
             reference = load_shard(job.model, job.model.model_name, mesh, trainable=False, merged=job.merged).network
         objective = Objective(job.loss, job.sampling, reference)
@@ -100,7 +103,7 @@ class _Rank:
 
 
 def _fitted(job: LearnerJob, device: torch.device) -> Activations:
-    """To the GPU with the least memory, since all ranks must cut a batch alike."""
+    """Fit the activations to the GPU with the least memory, since all ranks must cut a batch alike."""
     free = torch.tensor(free_bytes(device))
     dist.all_reduce(free, dist.ReduceOp.MIN)
     module = load_skeleton(job.weights)
@@ -140,7 +143,8 @@ def _interface_with(address: str) -> str | None:
 async def _serve(ticket: Ticket, linger_s: float) -> None:
     reader, writer = await asyncio.open_connection(ticket.host, ticket.port)
     # The ranks listen only where they reach the run, which on one machine is loopback.
-    if interface := _interface_with(writer.get_extra_info("sockname")[0]):
+    interface = _interface_with(writer.get_extra_info("sockname")[0])
+    if interface:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, interface)
     writer.write(GREETING.pack(ticket.token.encode(), ticket.rank))

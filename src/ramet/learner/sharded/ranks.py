@@ -22,7 +22,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from ramet.errors import LearnerLost, RametError, RunError
 from ramet.learner.base import Update
 from ramet.learner.sharded.job import GREETING, LearnerJob, Ticket
-from ramet.learner.sharded.source import COPY_STEM, Outcome
+from ramet.learner.sharded.source import COPY_STEM
 from ramet.model.layout import TensorMapping
 from ramet.model.source import Gpu
 from ramet.model.stored import Stored
@@ -57,7 +57,8 @@ class Ranks:
     @asynccontextmanager
     async def running(cls, job: LearnerJob, host: str, start: Start) -> AsyncIterator[Self]:
         """`host` is the address at which the ranks reach this machine."""
-        ranks, timeout_s = cls(job), job.learner.dtensor_v2_cfg.timeout_s
+        ranks = cls(job)
+        timeout_s = ranks._timeout_s
         async with AsyncExitStack() as stack:
             stack.callback(shutil.rmtree, ranks._copy, ignore_errors=True)
             server = await asyncio.start_server(ranks._admit, host, 0, backlog=4096)
@@ -99,13 +100,11 @@ class Ranks:
     async def manifest(self) -> list[TensorMapping]:
         return list(await self._ask("manifest"))
 
-    async def hand(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
-        outcome: Outcome[T] = await self._ask("hand", taker)
-        return _result(outcome)
+    async def stream_weights(self, consumer: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
+        return cast(T, await self._ask_first("stream_weights", consumer))
 
     async def call(self, function: Callable[[], T]) -> T:
-        outcome: Outcome[T] = await self._ask("call", function)
-        return _result(outcome)
+        return cast(T, await self._ask_first("call", function))
 
     async def free_memory(self) -> None:
         await self._ask("free_memory")
@@ -118,6 +117,13 @@ class Ranks:
 
     async def _ask(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         return (await self._ask_all(method, *arguments, **keywords))[0]
+
+    async def _ask_first(self, method: str, function: Callable[..., object]) -> object:
+        """The first rank runs the function. Its error is raised here, and does not count against the ranks."""
+        result, error = await self._ask(method, function)
+        if error is not None:
+            raise error
+        return result
 
     async def _ask_all(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
         if self._failure.done():
@@ -173,12 +179,6 @@ class Ranks:
     def _hang_up(self) -> None:
         for caller in self._callers.values():
             caller.channel.writer.transport.abort()
-
-
-def _result(outcome: Outcome[T]) -> T:
-    if outcome[1] is not None:
-        raise outcome[1]
-    return cast(T, outcome[0])
 
 
 def _store_at(host: str) -> Any:

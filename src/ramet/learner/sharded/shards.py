@@ -62,11 +62,12 @@ def write(
     dtype: torch.dtype | None = None,
     convert: Callable[[Named], Named] = lambda tensors: tensors,
 ) -> None:
-    """In every rank. They take turns to keep a file's tensors and then all write at once, so none holds them all.
+    """Every rank must call this. Each keeps one file's tensors in turn, then all write at once, so none holds all.
 
     If a rank cannot write, all raise its error.
     """
-    ranks, rank, groups = dist.get_world_size(), dist.get_rank(), _groups(tensors)
+    ranks, rank = dist.get_world_size(), dist.get_rank()
+    groups = _groups(tensors)
     files: dict[str, str] = {}
     total_bytes = 0
     for first in range(0, len(groups), ranks):
@@ -90,8 +91,8 @@ def together(function: Callable[..., object] | None, *arguments: object) -> None
     except Exception as error:
         errors[dist.get_rank()] = OSError(str(error))
     dist.all_gather_object(errors, errors[dist.get_rank()])
-    if failure := next(filter(None, errors), None):
-        raise failure
+    if any(errors):
+        raise next(filter(None, errors))
 
 
 def _write_file(tensors: dict[str, Tensor], folder: Path, files: Mapping[str, str]) -> None:

@@ -22,7 +22,7 @@ COPY_STEM = "weights"
 
 
 class RankSource:
-    """The calls of a `Source`, as every rank runs them on the model's thread. The first rank's result counts."""
+    """The calls of a `WeightSource`, as every rank runs them on the model's thread. The first rank's result counts."""
 
     def __init__(self, policy: Policy, dtype: torch.dtype) -> None:
         self._policy = policy
@@ -43,17 +43,18 @@ class RankSource:
         dtype = str(self._dtype).removeprefix("torch.")
         return [entry._replace(dtype=dtype) for entry in layout.manifest(self._module, self._policy.masters.items())]
 
-    def hand(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> Outcome[T]:
+    def stream_weights(self, consumer: Callable[[Iterator[tuple[str, Tensor]]], T]) -> Outcome[T]:
         failures = []
 
         def gather() -> Iterator[tuple[str, Tensor]]:
-            """Its own error is the learner's, and must not pass for the taker's."""
+            """Its own error is the learner's, and must not pass for the consumer's."""
             try:
                 yield from shards.gathered(self._policy.masters.items(), self._dtype)
             except Exception as error:
                 failures.append(error)
 
-        outcome = self.call(partial(taker, layout.published(self._module, whole := gather())))
+        whole = gather()
+        outcome = self.call(partial(consumer, layout.published(self._module, whole)))
         deque(whole, maxlen=0)  # The other ranks gather all of them, however many were taken.
         if failures:
             raise failures[0]
@@ -71,8 +72,9 @@ class RankSource:
 
 
 def write_model(policy: Policy, folder: Path, dtype: torch.dtype) -> None:
-    """In every rank: the model in the Hugging Face layout, or its adapter."""
-    module, first = policy.network.module, dist.get_rank() == 0
+    """Write the model in the Hugging Face layout, or its adapter. Every rank must call this."""
+    module = policy.network.module
+    first = dist.get_rank() == 0
     if policy.adapter is not None:
         weights = {name: whole.cpu() for name, whole in shards.gathered(policy.masters.items(), dtype)}
         shards.together(lora.save_adapter if first else None, policy.adapter, folder, weights)

@@ -14,7 +14,7 @@ from ramet.runtime.http.server import LOOPBACK
 
 _VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # The run may take long over its environments. If it fails there, torchrun ends the ranks that wait.
-_PATIENCE = timedelta(days=1)
+_TIMEOUT = timedelta(days=1)
 # Once a rank fails, torchrun ends the run, which should first have said why.
 _LINGER_S = 15
 _KEY = "ramet/ticket"
@@ -39,7 +39,7 @@ def joined() -> Iterator[Torchrun | None]:
         return
     from torch.distributed.rendezvous import rendezvous
 
-    store, rank, world_size = next(rendezvous("env://", timeout=_PATIENCE))
+    store, rank, world_size = next(rendezvous("env://", timeout=_TIMEOUT))
     own = {name: os.environ.pop(name) for name in list(os.environ) if name in _VARIABLES or "TORCHELASTIC" in name}
     if rank:
         _be_rank(store, rank, int(own["LOCAL_RANK"]))
@@ -51,7 +51,8 @@ def joined() -> Iterator[Torchrun | None]:
 
 
 def _address_of(master: str) -> str:
-    if (address := socket.gethostbyname(master)).startswith("127.") and address != LOOPBACK:
+    address = socket.gethostbyname(master)
+    if address.startswith("127.") and address != LOOPBACK:
         raise ConfigError(
             f"torchrun's first node calls itself {master}, which here is {address} and so out of the other nodes' "
             "reach. Give its address with --master-addr or --local-addr"
@@ -64,9 +65,11 @@ def _be_rank(store: Any, rank: int, gpu: int) -> NoReturn:
     from ramet.learner.sharded.rank import main
 
     # After a restart, the store holds the ticket of a run that has gone until the new one replaces it.
-    deadline = time.monotonic() + _PATIENCE.total_seconds()
-    while not _answers((ticket := Ticket.read(store.get(_KEY))).host, ticket.port) and time.monotonic() < deadline:
+    deadline = time.monotonic() + _TIMEOUT.total_seconds()
+    ticket = Ticket.read(store.get(_KEY))
+    while not _answers(ticket.host, ticket.port) and time.monotonic() < deadline:
         time.sleep(1)
+        ticket = Ticket.read(store.get(_KEY))
     main(replace(ticket, rank=rank, gpu=gpu), _LINGER_S)
 
 

@@ -1,1 +1,1 @@
-"""HTTP with limits: the one server and the one client that all of Ramet uses."""
+"""HTTP with limits: servers, a client, and a relay between them."""

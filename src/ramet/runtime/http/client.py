@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -49,20 +50,20 @@ class HttpResponse:
 
 
 def within_file_limit(wanted: int, files_each: float = 1, share: float = 0.25) -> int:
-    """So many connections or processes as fit in a share of the limit on open files, which other pools need too."""
+    """How many connections or processes fit in a share of the limit on open files, which other pools need too."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return wanted if soft == resource.RLIM_INFINITY else max(1, min(wanted, int(share * soft / files_each)))
 
 
 def raise_file_limit() -> None:
-    """As far as the system allows. Ramet's pools are bounded either way, but many instances need many."""
+    """Raise it to the hard limit. Ramet's pools are bounded either way, but many instances need many files."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def open_session(token: str | None, headers: Mapping[str, str]) -> aiohttp.ClientSession:
-    """Without cookies, and without limits, which are its user's to set."""
+    """The session keeps no cookies, and leaves connection limits and timeouts to its user."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
         headers={**headers, **({"Authorization": f"Bearer {token}"} if token else {})},
@@ -104,7 +105,8 @@ class Client:
         data = dumps(body)
         for attempt in range(1, attempts):
             try:
-                if not is_passing((answer := await self._send("POST", path, data, cookies or {})).status):
+                answer = await self._send("POST", path, data, cookies or {})
+                if not is_passing(answer.status):
                     return answer
             except Unreachable as error:
                 if isinstance(error.__cause__, TimeoutError):
@@ -138,15 +140,16 @@ class Client:
     ) -> HttpResponse:
         where = f"{self.name} ({method} {path})"
         headers = {"Cookie": "; ".join(f"{key}={value}" for key, value in cookies.items())} if cookies else None
+        if self._session is None:
+            self._session = open_session(self._token, {"Content-Type": "application/json"})
+        request = partial(self._session.request, method, data=data, headers=headers, allow_redirects=False)
         try:
             async with self._slots:
-                await self._wait_out_pause()
-                async with (
-                    asyncio.timeout(None if on_data else self._timeout_s),
-                    self._open().request(
-                        method, URL(self.url + path), data=data, headers=headers, allow_redirects=False
-                    ) as response,
-                ):
+                if throttle.is_paused(self._server):
+                    with deadlines_paused():
+                        await throttle.wait_for(self._server)
+                timeout = asyncio.timeout(None if on_data else self._timeout_s)
+                async with timeout, request(URL(self.url + path)) as response:
                     if response.status in ASKING_TO_WAIT:
                         throttle.pause(self._server, response.headers.get("Retry-After", ""))
                     body = await _read(response, where, on_data)
@@ -159,23 +162,15 @@ class Client:
         pairs = (line.partition(";")[0].partition("=") for line in response.headers.getall("Set-Cookie", ()))
         return HttpResponse(where, response.status, body, {key.strip(): value for key, _, value in pairs})
 
-    async def _wait_out_pause(self) -> None:
-        if throttle.is_paused(self._server):
-            with deadlines_paused():
-                await throttle.wait_for(self._server)
-
-    def _open(self) -> aiohttp.ClientSession:
-        if self._session is None:
-            self._session = open_session(self._token, {"Content-Type": "application/json"})
-        return self._session
-
 
 async def _read(response: aiohttp.ClientResponse, where: str, on_data: Callable[[bytes], None] | None) -> bytes:
-    chunks, size = [], 0
+    chunks = []
+    size = 0
     async for chunk in response.content.iter_any():
         chunks.append(chunk)
         if on_data:
             on_data(chunk)
-        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+        size += len(chunk)
+        if size > MAX_REPLY_BYTES:
             raise Unreachable(f"{where} answered with more than {MAX_REPLY_BYTES >> 20} MiB")
     return b"".join(chunks)

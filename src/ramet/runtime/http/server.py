@@ -5,7 +5,7 @@ import ipaddress
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
 from aiohttp import web
@@ -27,8 +27,9 @@ logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 TOKEN_VARIABLE = "RAMET_TOKEN"
-NODE_VARIABLE, LOCAL_NODE = "RAMET_NODE", "local"
-"""Tells a placed process the id of its Ray node, or that it has none."""
+NODE_VARIABLE = "RAMET_NODE"
+"""Tells a placed process the id of its Ray node, or `LOCAL_NODE` if it has none."""
+LOCAL_NODE = "local"
 MAX_BODY_BYTES = 32 << 20
 HEALTH_PATHS = ("/", "/health", "/healthz", "/livez", "/readyz")
 
@@ -42,7 +43,8 @@ class HttpError(Exception):
 
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status = status
+        self.code = code
 
     def response(self) -> web.Response:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -63,19 +65,19 @@ async def body_of(request: web.Request) -> dict[str, Any]:
         raise HttpError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB") from error
     except TimeoutError as error:
         raise HttpError(408, f"the body did not arrive within {_BODY_TIMEOUT_S} s") from error
-    if not isinstance(body := loads(data or b"{}"), dict):
+    body = loads(data or b"{}")
+    if not isinstance(body, dict):
         raise BadInput("the body should be a JSON object")
     return body
 
 
 def token_for(host: str) -> str | None:
     """The token that a server on this host demands: none on loopback, and one from the environment anywhere else."""
-    try:
+    with suppress(ValueError):
         if host == "localhost" or ipaddress.ip_address(host).is_loopback:
             return None
-    except ValueError:
-        pass
-    if not (token := os.environ.get(TOKEN_VARIABLE)):
+    token = os.environ.get(TOKEN_VARIABLE)
+    if not token:
         raise ConfigError(f"other machines could reach {host}, so set the variable {TOKEN_VARIABLE} to a secret token")
     return token
 

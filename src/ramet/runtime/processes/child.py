@@ -1,4 +1,4 @@
-"""A child process under a keeper, whose output goes line by line to a log."""
+"""A child process under a reaper, whose output goes line by line to a log."""
 
 import asyncio
 import logging
@@ -59,8 +59,9 @@ class Output:
         lines = list(map(self.masked, lines))
         self.last_lines += lines
         self.forward(lines)
-        for line in () if self.quiet else lines:
-            logger.info("(%s) %s", self.name, line)
+        if not self.quiet:
+            for line in lines:
+                logger.info("(%s) %s", self.name, line)
         if self.path is not None:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a", encoding="utf-8") as file:
@@ -78,7 +79,7 @@ class Output:
 @dataclass(frozen=True, slots=True)
 class Process:
     pid: int
-    """The keeper's."""
+    """The reaper's."""
     exited: "asyncio.Task[int]"
     """Gives the exit code, once every descendant has ended and all output has been read."""
 
@@ -121,7 +122,8 @@ async def _follow(reaper: asyncio.subprocess.Process, write: Write) -> int:
     while chunk := await reaper.stdout.read(_LONGEST_LINE):
         *lines, unfinished = (unfinished + chunk).split(b"\n")
         if len(unfinished) > _LONGEST_LINE:
-            lines, unfinished = [*lines, unfinished], b""
+            lines.append(unfinished)
+            unfinished = b""
         # A full disk must not stop the reading, or the process would block on its next line.
         with suppress(OSError):
             write([line.decode(errors="replace").rstrip() for line in lines])

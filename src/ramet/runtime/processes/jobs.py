@@ -19,7 +19,7 @@ def job_variable(job: Mapping[str, Any]) -> dict[str, str]:
 
 
 def given_job() -> dict[str, Any]:
-    """In the job's process, once, as its own children are not to see it."""
+    """The job of this process. It can be read only once, since the process's own children must not see it."""
     job: dict[str, Any] = json.loads(os.environ.pop(_VARIABLE))
     return job
 

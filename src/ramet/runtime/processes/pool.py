@@ -29,7 +29,7 @@ class Died(Outage):
 
 
 class WorkerPool:
-    """Each calls `function`, which is `module:name` or `file.py:name`. They start as they are needed."""
+    """Each worker calls `function`, which is `module:name` or `file.py:name`. They start as they are needed."""
 
     def __init__(self, function: str, timeout_s: float, count: int | None = None) -> None:
         self._function = function

@@ -1,4 +1,4 @@
-"""The other end of `Workers`: reads calls from standard input until that closes. Run as a script."""
+"""The other end of `WorkerPool`: reads calls from standard input until that closes. Run as a script."""
 
 import asyncio
 import importlib

@@ -14,7 +14,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_SET_PARENT_DEATH_SIGNAL = 1
+_SET_CHILD_SUBREAPER = 36
 
 
 def main(grace_s: float, command: list[str]) -> int:

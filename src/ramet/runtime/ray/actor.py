@@ -1,4 +1,4 @@
-"""The actor of one slot. Its command runs under a keeper, and so ends with all its children when the actor dies."""
+"""The actor of one slot. Its command runs under a reaper, and so ends with all its children when the actor dies."""
 
 import asyncio
 from collections.abc import Mapping
@@ -21,13 +21,13 @@ class CommandActor:
     async def run(self, module: str, variables: Mapping[str, str]) -> tuple[int, list[str]]:
         """The exit code, and the last lines."""
         gpus = {VISIBLE: ",".join(map(str, ray.get_gpu_ids()))}
-        node, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        node = ray.get_runtime_context().get_node_id()
+        command = command_for(module, {**variables, **gpus}, node, ray.util.get_node_ip_address())
         output = Output(module, quiet=True)
-        self._running = [
-            asyncio.create_task(run(command_for(module, {**variables, **gpus}, node, address), output.write))
-        ]
+        task = asyncio.create_task(run(command, output.write))
+        self._running = [task]
         await asyncio.wait(self._running)
-        return -1 if self._running[0].cancelled() else self._running[0].result(), list(output.last_lines)
+        return -1 if task.cancelled() else task.result(), list(output.last_lines)
 
     async def stop(self) -> None:
         await cancel(self._running)

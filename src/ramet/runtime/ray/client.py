@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,28 +15,23 @@ from ramet.runtime.coroutines import all_of, within
 from ramet.runtime.placement import GRACE_S, RayRequest, Slot
 from ramet.runtime.processes.jobs import given_job
 from ramet.runtime.ray.actor import CommandActor
-from ramet.runtime.ray.driver import NODE_ID_LABEL, drive
+from ramet.runtime.ray.driver import NODE_ID_LABEL, Calls, drive
 
 
-class _PlacementDriver:
+class _PlacementGroup:
     def __init__(self, request: RayRequest, slots: dict[str, Slot]) -> None:
         self._request = request
         self._slots = slots
         self._group: Any = None
         self._bundles = list(range(len(slots)))
         self._actors: dict[str, Any] = {}
-        self.calls: dict[str, Callable[..., Awaitable[Any]]] = {
-            "/place": self._place,
-            "/run": self._run,
-            "/stop": self._stop,
-        }
 
     def close(self) -> None:
-        asyncio.run(all_of(map(self._stop, list(self._actors))))
+        asyncio.run(all_of(map(self.stop, list(self._actors))))
         if self._group is not None:
             remove_placement_group(self._group)
 
-    async def _place(self) -> dict[str, str]:
+    async def place(self) -> dict[str, str]:
         request = self._request
         deadline = time.monotonic() + request.timeout_s
         while unknown := [name for name, found in self._gpu_nodes().items() if not found]:
@@ -60,12 +54,12 @@ class _PlacementDriver:
             self._bundles.sort(key=placement_group_table(self._group)["bundles_to_node_id"].get)
         return {"address": ray.util.get_node_ip_address()}
 
-    async def _run(self, slot: str, module: str, variables: dict[str, str]) -> tuple[str, list[str]]:
+    async def run(self, slot: str, module: str, variables: dict[str, str]) -> tuple[str, list[str]]:
         """Return how the module has ended, and its last lines."""
         needs = self._slots[slot]
         where = PlacementGroupSchedulingStrategy(self._group, self._bundles[list(self._slots).index(slot)])
         options = {"num_cpus": needs.cpus, "num_gpus": needs.gpus, "scheduling_strategy": where}
-        await self._stop(slot)
+        await self.stop(slot)
         actor = self._actors[slot] = ray.remote(CommandActor).options(**options).remote()
         try:
             # After a node has died, Ray moves its bundle to another that has room, and the actor waits for that.
@@ -77,7 +71,7 @@ class _PlacementDriver:
         except RayError as error:
             return f"died with its actor or its node ({' '.join(describe(error).split()):.300})", []
 
-    async def _stop(self, slot: str) -> None:
+    async def stop(self, slot: str) -> None:
         actor = self._actors.pop(slot, None)
         if actor is not None:
             with suppress(RayError, TimeoutError):
@@ -115,4 +109,6 @@ if __name__ == "__main__":
     job = given_job()
     request = RayRequest(**job["request"])
     slots = {name: Slot(**slot) for name, slot in job["slots"].items()}
-    drive(_PlacementDriver(request, slots), job, namespace=request.namespace)
+    group = _PlacementGroup(request, slots)
+    calls: Calls = {"/place": group.place, "/run": group.run, "/stop": group.stop}
+    drive(job, calls, group.close, namespace=request.namespace)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 import ray
 from aiohttp import web
@@ -15,31 +15,25 @@ from ramet.runtime.ray.job import READY
 
 NODE_ID_LABEL = "ray.io/node-id"
 
-
-class Driver(Protocol):
-    @property
-    def calls(self) -> Mapping[str, Callable[..., Awaitable[Any]]]:
-        """By their paths. Each takes the fields of a request's body as keywords, and returns the reply's body."""
-
-    def close(self) -> None:
-        """Free what it holds on the cluster. No call is running by then."""
+Calls: TypeAlias = Mapping[str, Callable[..., Awaitable[Any]]]
+"""The handler of each path. It takes the fields of a request's body as keywords, and returns the reply's body."""
 
 
-def drive(driver: Driver, job: Mapping[str, Any], **options: Any) -> None:
-    """`job` is the process's `given_job`, and `options` go to `ray.init`. A cluster of its own is kept small."""
-    if not job["address"]:
+def drive(job: Mapping[str, Any], calls: Calls, close: Callable[[], None], **options: Any) -> None:
+    """`job` is the process's `given_job`, and `options` go to `ray.init`. `close` runs once no call does any more."""
+    if not job["address"]:  # A cluster of its own is kept small.
         options |= {"include_dashboard": False, "object_store_memory": 100 << 20}
     ray.init(address=job["address"] or "local", logging_level=logging.WARNING, **options)
     try:
-        asyncio.run(_serve({"/address": _address, **driver.calls}, job["token"]))
+        asyncio.run(_serve({"/address": _address, **calls}, job["token"]))
     finally:
         try:
-            driver.close()
+            close()
         finally:
             ray.shutdown()
 
 
-async def _serve(calls: Mapping[str, Callable[..., Awaitable[Any]]], token: str) -> None:
+async def _serve(calls: Calls, token: str) -> None:
     async def answer(path: str, request: web.Request) -> web.Response:
         return reply(await calls[path](**await body_of(request)))
 

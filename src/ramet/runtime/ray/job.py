@@ -1,6 +1,6 @@
 """A Ray job in a process of its own, which the run calls over loopback.
 
-That process runs under a keeper. So the run imports no Ray and keeps its signal handlers, and when it ends in whatever
+That process runs under a reaper. So the run imports no Ray and keeps its signal handlers, and when it ends in whatever
 way, the job ends too and Ray frees all that it held.
 """
 

@@ -5,12 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import (
-    AsyncExitStack,
-    aclosing,
-    asynccontextmanager,
-    contextmanager,
-)
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -36,7 +31,7 @@ class Server:
 
 
 class Fleet:
-    """How the launched servers are. `deaths` rises before a server comes back without the sessions that it held."""
+    """The health of the launched servers. `deaths` rises before one comes back without the sessions that it held."""
 
     def __init__(self) -> None:
         self.deaths = 0

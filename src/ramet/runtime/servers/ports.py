@@ -26,14 +26,14 @@ RAY_PORTS = (
 
 @dataclass(frozen=True, slots=True)
 class PortRange:
-    """By default between the ports of Ray's workers and those that Linux hands to outgoing connections."""
+    """By default it lies between the ports of Ray's workers and those that Linux hands to outgoing connections."""
 
     low: int = 20000
     high: int = 32767
     disallowed: Collection[int] = ()
 
     def candidates(self) -> list[int]:
-        """In random order. Ray's ports are left out, unless the range lies wholly among them."""
+        """The ports in random order. Ray's ports are left out, unless the range lies wholly among them."""
         ports = [port for port in range(self.low, self.high + 1) if port not in self.disallowed]
         random.Random().shuffle(ports)
         clear = [port for port in ports if not any(port in taken for taken in RAY_PORTS)]

@@ -27,7 +27,7 @@ class PrewarmedProcess:
 
     @asynccontextmanager
     async def running(self, command: Command, write: Write) -> AsyncIterator[Process]:
-        """For `Entry.run`. The command is run only if no process is waiting any more."""
+        """Serves as a `ServerSpec.run`. The command is run only if no process is waiting any more."""
         process, self._waiting = self._waiting, None
         async with self._stack.pop_all() as stack:
             if process is None or process.exited.done():

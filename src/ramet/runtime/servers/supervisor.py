@@ -1,4 +1,4 @@
-"""One server on loopback: how it is run, and how its start and its death are told."""
+"""One server on loopback: how it is run, and how its start and its death are detected."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 
 Ports: TypeAlias = Mapping[str, int]
 
-_RESTARTS, _RESTART_PAUSE_S = 3, 0.5
+_RESTARTS = 3
+_RESTART_PAUSE_S = 0.5
 _PROBES = 4
 
 
@@ -27,14 +28,14 @@ _PROBES = 4
 class ServerSpec:
     """`command` is given its interpreter and every entry's port.
 
-    With `patience_s`, a server that answers nothing for so long counts as dead.
+    A server that answers nothing for `silence_timeout_s` counts as dead.
     """
 
     name: str
     command: Callable[[Path, Ports], Command]
     python: Path | venvs.Requirements = Path(sys.executable)
     port: int | None = None
-    patience_s: float | None = None
+    silence_timeout_s: float | None = None
     gpus: int = 0
     run: Callable[[Command, Write], AbstractAsyncContextManager[Process]] = running
 
@@ -43,44 +44,46 @@ class PortTaken(RunError):
     """Another program has taken a port that was chosen for a server."""
 
 
+@dataclass(frozen=True, slots=True)
 class ServerSupervisor:
     """An entry's processes, one after another. All have one URL, so that nobody has to learn a new address."""
 
-    def __init__(self, entry: ServerSpec, command: Command, url: str, output: Output, startup_timeout_s: float) -> None:
-        self._entry = entry
-        self._command = command
-        self._url = url
-        self._output = output
-        self._startup_timeout_s = startup_timeout_s
-        self._stack = AsyncExitStack()
+    entry: ServerSpec
+    command: Command
+    url: str
+    output: Output
+    startup_timeout_s: float
+    _stack: AsyncExitStack = field(default_factory=AsyncExitStack)
 
     async def start(self) -> Process:
         """Returns once it answers."""
         await self.aclose()
-        entry, output = self._entry, self._output
-        process = await self._stack.enter_async_context(entry.run(self._command, output.write))
-        deadline = time.monotonic() + self._startup_timeout_s
-        while not await answers(self._url):
+        entry, output = self.entry, self.output
+        process = await self._stack.enter_async_context(entry.run(self.command, output.write))
+        deadline = time.monotonic() + self.startup_timeout_s
+        while not await answers(self.url):
             if (await asyncio.wait([process.exited], timeout=0.05))[0]:
                 code = process.exited.result()
                 taken = entry.port is None and "address already in use" in "".join(output.last_lines).lower()
                 # Like Ramet itself, most programs exit with 2 when they were told something wrong.
-                kind = PortTaken if taken else ConfigError if code == 2 else RunError
-                raise kind(f"the server {entry.name} exited with code {code} as it started. {output.tail()}")
+                kind = ConfigError if code == 2 else RunError
+                message = f"the server {entry.name} exited with code {code} as it started. {output.tail()}"
+                raise PortTaken(message) if taken else kind(message)
             if time.monotonic() > deadline:
-                late = f"did not answer within {self._startup_timeout_s:g} s"
+                late = f"did not answer within {self.startup_timeout_s:g} s"
                 raise RunError(f"the server {entry.name} {late}. {output.tail()}")
         return process
 
     async def death_of(self, process: Process) -> str:
-        """Wait for it, and say how it came."""
+        """Wait until the server dies, and say how it did."""
         # Probes are counted, not timed, so that a suspended machine does not wake up to dead servers.
-        patience_s, silences = self._entry.patience_s, 0
-        while not (await asyncio.wait([process.exited], timeout=patience_s and patience_s / _PROBES))[0]:
-            silences = 0 if await answers(self._url) else silences + 1
+        timeout_s = self.entry.silence_timeout_s
+        silences = 0
+        while not (await asyncio.wait([process.exited], timeout=timeout_s and timeout_s / _PROBES))[0]:
+            silences = 0 if await answers(self.url) else silences + 1
             if silences > _PROBES:
-                return f"has not answered for {patience_s:g} s. {self._output.tail()}"
-        return f"exited with code {process.exited.result()}. {self._output.tail()}"
+                return f"has not answered for {timeout_s:g} s. {self.output.tail()}"
+        return f"exited with code {process.exited.result()}. {self.output.tail()}"
 
     async def restart(self, death: str) -> Process:
         for attempt in range(_RESTARTS):
@@ -89,10 +92,10 @@ class ServerSupervisor:
                 return await self.start()
             except (RametError, OSError) as error:
                 logger.warning("A restart has failed: %s", error)
-        raise RunError(f"the server {self._entry.name} cannot be restarted. It had {death}")
+        raise RunError(f"the server {self.entry.name} cannot be restarted. It had {death}")
 
     async def aclose(self) -> None:
-        """End the present one."""
+        """End the current process."""
         await self._stack.aclose()
 
 

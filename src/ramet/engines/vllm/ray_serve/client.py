@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import ray
@@ -17,7 +16,7 @@ from ramet.runtime.ray.driver import NODE_ID_LABEL, drive
 _CONTROLLER = {"name": "SERVE_CONTROLLER_ACTOR", "namespace": "serve"}
 
 
-class _ServeDriver:
+class _Applications:
     """`nodes` has the number of replicas for each choice of node. Each choice is one application."""
 
     def __init__(self, nodes: dict[str, int], gpus: int, is_shared: bool) -> None:
@@ -26,8 +25,12 @@ class _ServeDriver:
         self._is_shared = is_shared
         self._names = {node: f"ramet-{secrets.token_hex(4)}" for node in nodes}
         self._deployed = self._started_serve = False
-        in_thread: Any = asyncio.to_thread
-        self.calls = {"/deploy": partial(in_thread, self._deploy), "/status": partial(in_thread, self._status)}
+
+    async def deploy(self, url: str, token: str) -> None:
+        await asyncio.to_thread(self._deploy, url, token)
+
+    async def status(self) -> dict[str, Any]:
+        return await asyncio.to_thread(self._status)
 
     def close(self) -> None:
         if not self._deployed:
@@ -85,5 +88,6 @@ def _is_serve_running() -> bool:
 
 if __name__ == "__main__":
     job = given_job()
+    apps = _Applications(job["nodes"], job["gpus"], is_shared=bool(job["address"]))
     # Serve would otherwise print the output of every job on the cluster here.
-    drive(_ServeDriver(job["nodes"], job["gpus"], is_shared=bool(job["address"])), job, log_to_driver=False)
+    drive(job, {"/deploy": apps.deploy, "/status": apps.status}, apps.close, log_to_driver=False)

@@ -1,7 +1,7 @@
 """vLLM servers as the replicas of a Ray Serve deployment, as the run sees them.
 
 Serve decides where a replica runs, and replaces one that dies. Its proxy is not used, because weights go to every
-replica and a group's requests to one. So each replica claims one of the run's seats, and reports the URL at which it
+replica and a group's requests to one. So each replica claims one of the run's slots, and reports the URL at which it
 answers. A URL stands for one process of vLLM: whoever holds it can never reach a server that was started later.
 """
 
@@ -33,7 +33,10 @@ logger = logging.getLogger(__name__)
 ANY_NODE, THIS_NODE = "any", "here"
 REPORT_PERIOD_S = 0.25
 
-_SILENCE_S, _CALL_S, _BUILD_S = 3, 180, 3600
+_CLIENT = "ramet.engines.vllm.ray_serve.client"
+_SILENCE_S = 3
+_CALL_S = 180
+_BUILD_S = 3600
 
 
 @dataclass(slots=True)
@@ -51,7 +54,7 @@ class ReplicaSlot:
 
 
 @dataclass(slots=True)
-class _Seating:
+class _SlotRegistry:
     slots: Sequence[ReplicaSlot]
     cluster: ClusterSettings
     startup_timeout_s: float
@@ -66,21 +69,24 @@ class _Seating:
         is_held = slot.holder not in (None, body["id"]) and time.monotonic() - slot.heard < _SILENCE_S
         if is_held or not self._may_start():
             return reply(None)
-        slot.holder, slot.heard = body["id"], time.monotonic()
+        slot.holder = body["id"]
+        slot.heard = time.monotonic()
         slot.output.write([f"Ray Serve has placed it on {body['address']}."])
         # The run's own cluster has a temporary home folder, which holds neither venvs nor models.
-        own = {"HOME": str(Path.home())}
+        variables = {} if self.cluster.ray_address else {"HOME": str(Path.home())}
         job = {"name": slot.output.name, "server": asdict(slot.server), "startup_timeout_s": self.startup_timeout_s}
-        return reply(job | {"variables": {} if self.cluster.ray_address else own})
+        return reply(job | {"variables": variables})
 
     async def report(self, request: web.Request) -> web.Response:
         body = await body_of(request)
-        if (slot := next((slot for slot in self.slots if slot.holder == body["id"]), None)) is None:
-            raise HttpError(410, "another replica has taken this one's seat")
+        slot = next((slot for slot in self.slots if slot.holder == body["id"]), None)
+        if slot is None:
+            raise HttpError(410, "another replica has taken this one's slot")
         slot.heard = time.monotonic()
         slot.output.write(line for _, line in body["lines"])
         if body["failure"]:
-            slot.holder, message = None, slot.output.masked(body["failure"])
+            slot.holder = None
+            message = slot.output.masked(body["failure"])
             self.failure = (ConfigError if body["is_config_error"] else RunError)(message)
             if slot.url:
                 logger.warning("Ray Serve is to replace %s: %s", slot.output.name, message)
@@ -93,7 +99,8 @@ class _Seating:
         return reply({"may_start": self._may_start()})
 
     async def wait_until_up(self, ray: Client) -> None:
-        started, placed = time.monotonic(), None
+        started = time.monotonic()
+        placed = None
         limit = self.startup_timeout_s + (30 if all(slot.server.venv for slot in self.slots) else _BUILD_S)
         while missing := [slot for slot in self.slots if not slot.url]:
             if self.failure:
@@ -107,7 +114,8 @@ class _Seating:
             await asyncio.sleep(0.25)
 
     async def _check_placement(self, ray: Client, waited_s: float) -> None:
-        status, limit = await _ask(ray, "/status"), self.cluster.placement_timeout_s
+        status = await _ask(ray, "/status")
+        limit = self.cluster.placement_timeout_s
         if status["failed"]:
             raise NotPlaced(f"Ray Serve could not start the vLLM servers: {status['message']}")
         if waited_s > limit:
@@ -127,18 +135,18 @@ async def deployed(
     startup_timeout_s: float,
     gpus_free: asyncio.Event | None,
 ) -> AsyncIterator[str]:
-    """Every seat has a URL during the block. Gives the token for them. No server starts unless `gpus_free` is set."""
+    """Every slot has a URL during the block. Gives the token for them. No server starts unless `gpus_free` is set."""
     if find_spec("ray") is None or find_spec("grpc") is None:
         raise ConfigError("policy.generation.vllm_cfg.ray_serve: needs Ramet's 'ray' extra, which brings Ray Serve")
-    token, seating = secrets.token_hex(16), _Seating(slots, cluster, startup_timeout_s, gpus_free)
-    address, gpus = cluster.ray_address, gpus_each * len(slots)
+    token = secrets.token_hex(16)
+    registry = _SlotRegistry(slots, cluster, startup_timeout_s, gpus_free)
     job = {"gpus": gpus_each, "nodes": Counter(slot.node for slot in slots)}
-    module = "ramet.engines.vllm.ray_serve.client"
-    async with ray_job(module, job, address, cluster.placement_timeout_s, output, gpus) as ray:
-        routes = [web.post("/claim", seating.claim), web.post("/report", seating.report)]
+    gpus = gpus_each * len(slots)
+    async with ray_job(_CLIENT, job, cluster.ray_address, cluster.placement_timeout_s, output, gpus) as ray:
+        routes = [web.post("/claim", registry.claim), web.post("/report", registry.report)]
         async with serving(routes, await _ask(ray, "/address"), token=token) as url:
             await _ask(ray, "/deploy", url=url, token=token)
-            await seating.wait_until_up(ray)
+            await registry.wait_until_up(ray)
             try:
                 yield token
             finally:

@@ -8,7 +8,7 @@ import socket
 import sys
 import traceback
 from collections import Counter, defaultdict
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from datetime import date, time
 from functools import partial
 from pathlib import Path
@@ -34,22 +34,24 @@ def main(given: dict[str, Any]) -> None:
     # The library is told this address as it loads, which may be before the launcher has chosen a port.
     with socket.socket() as own:
         own.bind((_LOOPBACK, 0))
-        job = WorkerJob(
-            given["name"], given["tokenizer"], given["settings"], f"http://{_LOOPBACK}:{own.getsockname()[1]}"
-        )
+        own_url = f"http://{_LOOPBACK}:{own.getsockname()[1]}"
+        job = WorkerJob(given["name"], given["tokenizer"], given["settings"], own_url)
         _seed(0)
         if "folder" in given:
-            adapter = _described(job, folder := Path(given["folder"]))
+            folder = Path(given["folder"])
+            adapter = _described(job, folder)
             place = _once_written(folder / files.PLACE)
         else:
-            adapter, place = load(job), os.environ.pop(files.PLACE_VARIABLE)
+            adapter = load(job)
+            place = os.environ.pop(files.PLACE_VARIABLE)
         _seed(None)
         asyncio.run(_serve(adapter, own, *json.loads(place)))
 
 
 def _described(job: WorkerJob, folder: Path) -> Adapter:
     try:
-        members = _describe(adapter := load(job), folder)
+        adapter = load(job)
+        members = _describe(adapter, folder)
     except (Exception, SystemExit) as error:
         files.publish(folder / files.ERROR, json.dumps(_explained(error)))
         sys.exit(2)
@@ -66,11 +68,10 @@ def _once_written(path: Path) -> str:
 def _seed(seed: int | None) -> None:
     """Rows that an environment draws at random as it loads are then the same in every process."""
     random.seed(seed)
-    try:
+    with suppress(ImportError):
         import numpy
-    except ImportError:
-        return
-    numpy.random.seed(seed)
+
+        numpy.random.seed(seed)
 
 
 def _explained(error: BaseException) -> str:
@@ -106,9 +107,8 @@ async def _serve(adapter: Adapter, own: socket.socket, port: int, gateway_url: s
     async with AsyncExitStack() as stack:
         # Below the gateway's own limit on idle connections.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
-        http = await stack.enter_async_context(
-            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
-        )
+        http = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+        await stack.enter_async_context(http)
 
         async def run_group(request: web.Request) -> web.Response:
             body = await request.json()

@@ -72,7 +72,7 @@ class Adapter(Protocol):
     """For each environment, whether it scores a group `together`, and the `required_fields` of its rows."""
 
     def rows(self, split: str) -> Iterator[tuple[str, Row]]:
-        """Those of `train` or `eval`, each with its member."""
+        """The rows of `train` or `eval`, each with its member."""
 
     def serving(
         self, http: aiohttp.ClientSession, gateway_url: str

@@ -75,11 +75,10 @@ class Classic:
     def __init__(self, job: WorkerJob, module: str, factory: str) -> None:
         arguments = job.settings["environment_config"]
         self._job = job
-        self._root = (
-            getattr(importlib.import_module(module), factory)(**arguments)
-            if factory
-            else vf.load_environment(module, **arguments)
-        )
+        if factory:
+            self._root = getattr(importlib.import_module(module), factory)(**arguments)
+        else:
+            self._root = vf.load_environment(module, **arguments)
         if not isinstance(self._root, vf.Environment):
             raise ConfigError(f"it gave a {type(self._root).__name__}, which is no classic environment")
         self._leaves = dict(_leaves(job.name, self._root))
@@ -96,7 +95,8 @@ class Classic:
 
     def rows(self, split: str) -> Iterator[tuple[str, Row]]:
         dataset = self._root.build_dataset() if split == "train" else self._root.build_eval_dataset()
-        limit, counts = self._job.settings[f"max_{split}_rows"] or math.inf, Counter[str]()
+        limit = self._job.settings[f"max_{split}_rows"] or math.inf
+        counts = Counter[str]()
         for row in dataset or ():
             member = "/".join([self._job.name, *(_route_of(row) if isinstance(self._root, vf.EnvGroup) else ())])
             counts[member] += 1
@@ -129,7 +129,8 @@ class Classic:
         states = [state for state in played if not isinstance(state, BaseException)]
         try:
             for outcome in played:
-                if error := outcome if isinstance(outcome, BaseException) else _fault(outcome):
+                error = outcome if isinstance(outcome, BaseException) else _fault(outcome)
+                if error:
                     raise error
             with rubrics.watching(leaf.rubric) as failures:
                 async with deadline(self._job, clock):
@@ -151,7 +152,8 @@ class Classic:
         finally:
             client.recorded = None
             rollout.close()
-        if outage := suspect_calls.outage():
+        outage = suspect_calls.outage()
+        if outage:
             state["error"] = vf.InfraError(str(outage))
         elif state.get("timed_out") and client.was_cut_off:
             state["error"] = vf.InfraError("the environment's timeout_seconds ran out while it waited for the model")
@@ -202,18 +204,20 @@ def _leaves(name: str, environment: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _info(row: Row) -> dict[str, Any]:
-    return dict(json.loads(info) if isinstance(info := row.get("info") or {}, str) else info)
+    info = row.get("info") or {}
+    return dict(json.loads(info) if isinstance(info, str) else info)
 
 
 def _route_of(row: Row) -> list[str]:
-    return [route] if isinstance(route := _info(row).get(_ROUTE) or [], str) else list(map(str, route))
+    route = _info(row).get(_ROUTE) or []
+    return [route] if isinstance(route, str) else list(map(str, route))
 
 
 def _input(group: WorkerGroup, leaf: Any, *, in_group: bool) -> Row:
     """The row as the library would hand it over, also if it comes from a file of the user's."""
     row = {"example_id": 0} | {key: value for key, value in group.row.items() if key != "task_source"}
-    if in_group and (info := _info(row)):
-        row["info"] = {key: value for key, value in info.items() if key != _ROUTE}
+    if in_group and _info(row):
+        row["info"] = {key: value for key, value in _info(row).items() if key != _ROUTE}
     prompt = row.get("prompt")
     if prompt or "prompt" not in row:
         system = [{"role": "system", "content": leaf.system_prompt}] if leaf.system_prompt else []
@@ -225,7 +229,8 @@ def _input(group: WorkerGroup, leaf: Any, *, in_group: bool) -> Row:
 
 def _fault(state: Any) -> Exception | None:
     """What has ended the episode, unless that was the model's doing."""
-    if (error := state.get("error")) is None:
+    error = state.get("error")
+    if error is None:
         return None
     causes = [error, *([error.__cause__] if getattr(error, "__cause__", None) else [])]
     by_the_model = isinstance(error, vf.EmptyModelResponseError | vf.ToolError)

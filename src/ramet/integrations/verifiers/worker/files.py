@@ -14,6 +14,7 @@ def rows_file(folder: Path, split: str) -> Path:
 
 
 def publish(path: Path, text: str) -> None:
-    """In one step, as the other side reads the file once it exists."""
-    (draft := path.with_suffix(".tmp")).write_text(text, encoding="utf-8")
+    """Write the file atomically, as the other side reads the file once it exists."""
+    draft = path.with_suffix(".tmp")
+    draft.write_text(text, encoding="utf-8")
     draft.replace(path)

@@ -53,20 +53,21 @@ class InProcessHarness(NullHarness):  # type: ignore[misc]
         data: Any,
         tool_interception_url: str | None = None,
     ) -> Any:
-        program, (system, prompt) = _program(), self.resolve_prompt(data)
+        program = _program()
+        system, prompt = self.resolve_prompt(data)
         messages = [{"role": "system", "content": system}] if system else []
-        messages += (
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else map(message_to_wire, prompt or ())
-        )
+        if isinstance(prompt, str):
+            messages.append({"role": "user", "content": prompt})
+        else:
+            messages += map(message_to_wire, prompt or ())
         servers = {name: {"url": url, "timeout": self.config.tool_timeout} for name, url in mcp_urls.items()}
         options = Namespace(
             api_key=secret, tool_interception_url=tool_interception_url, bash=False, edit=False, search=False
         )
         try:
             async with AsyncExitStack() as stack:
-                http = await stack.enter_async_context(
-                    httpx.AsyncClient(verify=_no_tls(), timeout=None, trust_env=False)
-                )
+                http = httpx.AsyncClient(verify=_no_tls(), timeout=None, trust_env=False)
+                await stack.enter_async_context(http)
                 client = AsyncOpenAI(base_url=endpoint, api_key=secret, http_client=http, timeout=None, max_retries=0)
                 tools, dispatch, connections = await program.connect_mcp({"mcpServers": servers}, stack)
                 model = program.Compactor(client, ctx.model, tools, False, None)

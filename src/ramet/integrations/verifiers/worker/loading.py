@@ -33,8 +33,9 @@ def load(job: WorkerJob) -> Adapter:
     if not hasattr(importlib.import_module(module), factory or "load_environment"):
         advice = "" if factory else ". A v1 taskset needs verifiers 0.4"
         raise ConfigError(f"{module} has no {factory or 'load_environment'}{advice}")
-    if unusable := [name for name, default in _V1_ONLY.items() if job.settings[name] != default]:
-        raise ConfigError(f"{unusable[0]} has no effect on a classic environment")
+    for name, default in _V1_ONLY.items():
+        if job.settings[name] != default:
+            raise ConfigError(f"{name} has no effect on a classic environment")
     from ramet.integrations.verifiers.worker.classic import Classic
 
     return Classic(job, module, factory)
@@ -59,6 +60,5 @@ def _is_classic(module: str) -> bool:
         if (error.name or "").startswith("verifiers") or "'verifiers'" in str(error):
             return True
         raise
-    return hasattr(loaded, "load_environment") and "load_environment" in getattr(
-        loaded, "__all__", ["load_environment"]
-    )
+    exported = getattr(loaded, "__all__", ["load_environment"])
+    return hasattr(loaded, "load_environment") and "load_environment" in exported

@@ -25,8 +25,9 @@ _failures: ContextVar[list[tuple[Any, Failure]]] = ContextVar("failures")
 
 def rubrics_in(rubric: Any) -> Iterator[Any]:
     yield rubric
-    for inner in rubric.rubrics if isinstance(rubric, vf.RubricGroup) else ():
-        yield from rubrics_in(inner)
+    if isinstance(rubric, vf.RubricGroup):
+        for inner in rubric.rubrics:
+            yield from rubrics_in(inner)
 
 
 def scores_groups(rubric: Any) -> bool:
@@ -34,18 +35,14 @@ def scores_groups(rubric: Any) -> bool:
     return any(each.has_group_rewards or type(each).score_group not in plain for each in rubrics_in(rubric))
 
 
-def scores_singly(rubric: Any) -> bool:
-    """Whether it has a `score_rollout` of its own, which the library's `score_group` would pass by."""
-    plain = (vf.Rubric.score_rollout, vf.RubricGroup.score_rollout)
-    return not scores_groups(rubric) and any(type(each).score_rollout not in plain for each in rubrics_in(rubric))
-
-
 async def score(rubric: Any, states: list[Any]) -> None:
-    if not scores_singly(rubric):
+    """The library's `score_group` would pass by a rubric's own `score_rollout`."""
+    plain = (vf.Rubric.score_rollout, vf.RubricGroup.score_rollout)
+    if scores_groups(rubric) or all(type(each).score_rollout in plain for each in rubrics_in(rubric)):
         await rubric.score_group(states)
-        return
-    (state,) = states
-    await rubric.score_rollout(state)
+    else:
+        (state,) = states
+        await rubric.score_rollout(state)
 
 
 def reads_reasoning(environment: Any) -> bool:
@@ -79,23 +76,23 @@ def watching(rubric: Any) -> Iterator[list[tuple[Any, Failure]]]:
 
 def _watched(function: Callable[..., Any], weight: float, of_group: bool) -> Callable[..., Any]:
     """The library passes what a signature names. This one also asks for the state, to know whose score is lost."""
-    signature, name = inspect.signature(function), getattr(function, "__name__", repr(function))
+    signature = inspect.signature(function)
+    name = getattr(function, "__name__", repr(function))
     parameters = list(signature.parameters.values())
     adds_state = not of_group and not any(p.name == "state" or p.kind == p.VAR_KEYWORD for p in parameters)
 
     @functools.wraps(function)
     def watched(*arguments: Any, **keywords: Any) -> Any:
-        state = keywords.pop("state", None) if adds_state else None if of_group else keywords.get("state")
-
-        def note(error: Exception) -> None:
-            _failures.get([]).append((state, Failure(name, weight, error)))
+        state = None if of_group else keywords.get("state")
+        if adds_state:
+            keywords.pop("state", None)
 
         @contextmanager
         def noting() -> Iterator[None]:
             try:
                 yield
             except Exception as error:
-                note(error)
+                _failures.get([]).append((state, Failure(name, weight, error)))
                 raise
 
         def checked(result: Any) -> Any:

@@ -62,7 +62,8 @@ class _Episode:
 class V1:
     def __init__(self, job: WorkerJob, module: str) -> None:
         settings = job.settings
-        self._job, self._module = job, module
+        self._job = job
+        self._module = module
         self._per_episode: int = settings["rollouts_per_episode"]
         self._env = vf.load_environment(resolve(module, settings["environment_config"]))
         self._task_type = type(self._env.taskset).task_type()
@@ -84,13 +85,17 @@ class V1:
         self.members = {job.name: {"together": self._per_episode > 1, "required_fields": required}}
 
     def rows(self, split: str) -> Iterator[tuple[str, Row]]:
-        settings, taskset, start = self._job.settings, self._env.taskset, 0
+        settings = self._job.settings
+        taskset = self._env.taskset
+        start = 0
         limit = settings[f"max_{split}_rows"]
         if settings["eval_taskset"] is not None and split == "eval":
             config = resolve(self._module, settings["environment_config"], settings["eval_taskset"])
             taskset = vf.load_taskset(config.taskset)
+        elif settings["eval_taskset"] is None and split == "train":  # The first tasks are held out.
+            start = settings["max_eval_rows"] or 0
         elif settings["eval_taskset"] is None:
-            start, limit = (settings["max_eval_rows"] or 0, limit) if split == "train" else (0, limit or 0)
+            limit = limit or 0
         if limit is None and not taskset.bounded:
             raise ConfigError(f"max_{split}_rows: is required, because the taskset has no end")
         for task in islice(taskset, start, None if limit is None else start + limit):
@@ -98,9 +103,8 @@ class V1:
 
     def _row(self, task: Any) -> Row:
         data = task.data
-        row: Row = data.model_dump(mode="json", exclude_defaults=True) | {
-            "prompt": data.model_dump(mode="json")["prompt"]
-        }
+        row: Row = data.model_dump(mode="json", exclude_defaults=True)
+        row["prompt"] = data.model_dump(mode="json")["prompt"]
         if type(task) is not self._task_type:
             row[_TASK_TYPE] = type(task).__qualname__
         if self._task(row).data != data:
@@ -120,7 +124,8 @@ class V1:
 
     @asynccontextmanager
     async def serving(self, http: aiohttp.ClientSession, gateway_url: str) -> AsyncIterator[Sequence[web.RouteDef]]:
-        self._http, self._gateway_url = http, gateway_url
+        self._http = http
+        self._gateway_url = gateway_url
         async with self._env.serving():
             yield [
                 web.route("*", "/model/{path:.*}", self._pass_on),
@@ -145,7 +150,8 @@ class V1:
         try:
             async with deadline(self._job, episode.clock):
                 played = await self._env.run_episode(task, vf.ModelContext(MODEL, self._client), on_trace=admit)
-            if outage := episode.suspect_calls.outage():
+            outage = episode.suspect_calls.outage()
+            if outage:
                 raise outage
             if len(episode.trained) > self._per_episode:
                 raise NotScored(
@@ -180,11 +186,11 @@ class V1:
         if not trace.ok:
             return failed(self._failure([trace], []))
         # Time that ran out on the agent itself is a limit like any other, unless it was waiting for the model.
-        if trace.is_timeout and (
-            trace.stop_condition != "agent_timeout" or any(call.error for call in trace.calls[-1:])
-        ):
+        was_waiting = any(call.error for call in trace.calls[-1:])
+        if trace.is_timeout and (trace.stop_condition != "agent_timeout" or was_waiting):
             return failed(Outage(f"the episode has ended with {trace.stop_condition}"))
-        if missing := [name for name, reward in trace.rewards.items() if reward is None]:
+        missing = [name for name, reward in trace.rewards.items() if reward is None]
+        if missing:
             return failed(NotScored(f"{missing[0]} has given no reward"))
         scores = {name: reward.score for name, reward in trace.rewards.items()}
         parts = {name: reward.value for name, reward in trace.rewards.items() if reward.weight}
@@ -240,7 +246,7 @@ def _with_prompt(group: WorkerGroup) -> Row:
 
 
 def _kept_exceptions() -> dict[str, BaseException]:
-    """From now on, the first that each trace records, by the trace's id."""
+    """From now on, keep the first exception that each trace records, by the trace's id."""
     kept: dict[str, BaseException] = {}
     record_error = vf.Trace.record_error
 

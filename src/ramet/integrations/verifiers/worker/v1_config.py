@@ -27,7 +27,7 @@ def resolve(module: str, given: dict[str, Any], taskset: dict[str, Any] | None =
             values[name] = _local_agent(name, agent, values.get(name) or {}, vf.default_agent_harness(module))
     config = _validated(values)
     for path, section in _sections(config, ()):
-        key = ".".join(["environment_config", *map(str, path)])
+        key = _key(path)
         if isinstance(section, vf.BaseClientConfig) and _is_hosted(section) and not _has(given, (*path, "base_url")):
             raise ConfigError(f"{key}.base_url: is required, since the library's default is a hosted service")
         if isinstance(section, _RUNTIMES) and not runtime_is_local(section) and not _has(given, (*path, "type")):
@@ -61,10 +61,12 @@ def _validated(values: dict[str, Any]) -> Any:
         # Agents of one episode run side by side, so that their calls can share a batch.
         return vf.resolve_env_config({"max_concurrent_agents": None} | deepcopy(values))
     except ValidationError as error:
-        places = (
-            f"{'.'.join(['environment_config', *map(str, each['loc'])])}: {each['msg']}" for each in error.errors()
-        )
-        raise ConfigError("; ".join(places)) from error
+        problems = (f"{_key(each['loc'])}: {each['msg']}" for each in error.errors())
+        raise ConfigError("; ".join(problems)) from error
+
+
+def _key(path: tuple[Any, ...]) -> str:
+    return ".".join(["environment_config", *map(str, path)])
 
 
 def _is_hosted(client: Any) -> bool:
@@ -74,14 +76,19 @@ def _is_hosted(client: Any) -> bool:
 def _sections(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
     if isinstance(value, BaseModel):
         yield path, value
-    if isinstance(value, BaseModel | dict | list):
-        for key, item in enumerate(value) if isinstance(value, list) else dict(value).items():
-            yield from _sections(item, (*path, key))
+    for key, item in _children(value).items():
+        yield from _sections(item, (*path, key))
+
+
+def _children(value: Any) -> dict[Any, Any]:
+    if isinstance(value, list):
+        return dict(enumerate(value))
+    return dict(value) if isinstance(value, BaseModel | dict) else {}
 
 
 def _has(values: Any, path: tuple[Any, ...]) -> bool:
     for key in path:
-        if key not in (range(len(values)) if isinstance(values, list) else values if isinstance(values, dict) else ()):
+        if key not in _children(values):
             return False
-        values = values[key]
+        values = _children(values)[key]
     return True

@@ -16,7 +16,7 @@ _PATH = "/tool_calls"
 
 
 class ToolWatch:
-    """`doubts` has those of each running trace's episode, by the trace's id."""
+    """`suspect_calls` has those of each running trace's episode, by the trace's id."""
 
     def __init__(self, own_url: str) -> None:
         self.suspect_calls: dict[str, SuspectCalls] = {}
@@ -27,7 +27,8 @@ class ToolWatch:
 
     async def _note(self, request: web.Request) -> web.Response:
         call = await request.json()
-        tool, suspect_calls = call["tool"], self.suspect_calls.get(call["trace"], SuspectCalls())
+        tool = call["tool"]
+        suspect_calls = self.suspect_calls.get(call["trace"], SuspectCalls())
         if call["error"] is None:
             self._faults.succeeded(tool)
         elif not self._faults.shows_status(call["status"], tool, call["arguments"], suspect_calls):
