@@ -84,6 +84,18 @@ class BadInput(Exception):
     """A row or a request is wrong. Says how, but not where it is."""
 
 
+class RequestFailed(Exception):
+    """An HTTP request has failed. `status` is the reply's, if that is the reason."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Unreachable(RequestFailed):
+    """The request brought no usable reply, and may succeed later."""
+
+
 class EpisodeOver(Exception):
     """A limit allows no further model call. That is the model's doing, so the episode is still scored."""
 
@@ -145,6 +157,11 @@ def error_of(fault: object, message: str, traceback: str | None = None) -> NotSc
     return {"infrastructure": Outage, "data": NotScored}.get(str(fault), Declined)(message)
 
 
+def as_not_scored(error: RequestFailed) -> NotScored:
+    """The fault of a rollout that needed one of Ramet's own requests."""
+    return Outage(str(error)) if isinstance(error, Unreachable) else NotScored(str(error))
+
+
 def causes(error: BaseException) -> Iterator[BaseException]:
     """The error and what led to it, up to one of Ramet's own. `raise ... from None` ends the chain."""
     cause: BaseException | None = error
@@ -182,7 +199,7 @@ def is_outage(error: BaseException) -> bool:
     """Decided by the first of its causes that tells."""
     for cause in causes(error):
         is_lost = any(kind.__name__ in _LOST for kind in type(cause).__mro__)
-        if is_lost or isinstance(cause, Outage | ConnectionError | TimeoutError):
+        if is_lost or isinstance(cause, Outage | Unreachable | ConnectionError | TimeoutError):
             return True
         if isinstance(cause, OSError) and cause.errno in _EXHAUSTED:
             return True

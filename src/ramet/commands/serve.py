@@ -14,7 +14,7 @@ from typing import Any
 
 from ramet.config.schema import NO_MODEL
 from ramet.envs.settings import EnvironmentSettings
-from ramet.errors import BadInput, ConfigError, NotScored
+from ramet.errors import BadInput, ConfigError, RequestFailed
 from ramet.gateway.server import Caller, Gateway, UnrecordedCaller
 from ramet.integrations.gym.entries import AGENTS, MODELS, POLICY, RESOURCES
 from ramet.integrations.gym.serving.agent import AgentServer
@@ -121,7 +121,7 @@ async def status(where: str) -> list[dict[str, Any]]:
         alive = await asyncio.gather(*map(_is_up, instances))
     except FileNotFoundError as error:
         raise ConfigError(f"{where} lists no servers: no run is in progress there, or it needs none") from error
-    except (NotScored, OSError, BadInput, LookupError, TypeError) as error:
+    except (RequestFailed, OSError, BadInput, LookupError, TypeError) as error:
         raise ConfigError(f"cannot list the servers of {where}: {error}") from error
     return [
         each | {"status": "success" if up else "connection_error"} for each, up in zip(instances, alive, strict=True)

@@ -12,7 +12,7 @@ from ramet.engines.base import ChatClient
 from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.user_code import LocalCode
-from ramet.errors import BadInput, EpisodeOver, OutOfContext, complaint
+from ramet.errors import BadInput, EpisodeOver, OutOfContext, RequestFailed, as_not_scored, complaint
 from ramet.records import Prompt, Reply, Sampling, Task, Turn
 from ramet.rollout.episode import Route
 from ramet.rollout.manager import RolloutManager
@@ -33,12 +33,16 @@ class _Relay(ChatClient):
         self._ordered = ordered
 
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
-        answer = await self._gateway.post(f"{self._path}/call", {"messages": prompt.messages, "tools": prompt.tools})
-        if answer.status == 400:
-            error = json.loads(answer.body)["error"]
-            kinds = {"context_length_exceeded": OutOfContext, "max_turns_exceeded": EpisodeOver}
-            raise kinds.get(error["code"], BadInput)(error["message"])
-        body = answer.json()
+        request = {"messages": prompt.messages, "tools": prompt.tools}
+        try:
+            answer = await self._gateway.post(f"{self._path}/call", request)
+            if answer.status == 400:
+                error = json.loads(answer.body)["error"]
+                kinds = {"context_length_exceeded": OutOfContext, "max_turns_exceeded": EpisodeOver}
+                raise kinds.get(error["code"], BadInput)(error["message"])
+            body = answer.json()
+        except RequestFailed as failure:
+            raise as_not_scored(failure) from failure
         return Reply(body["message"], Turn((), (), (), (), body["finish_reason"], tuple(body["usage"])))
 
     def close(self) -> None:

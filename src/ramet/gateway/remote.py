@@ -37,7 +37,9 @@ class RemoteRunner(Environment):
             return Command([python, "-P", "-m", "ramet.gateway.environment_server"], variables)
 
         return [
-            ServerSpec(self._name, command, self._needs or Path(sys.executable), patience_s=self._settings.timeout_s)
+            ServerSpec(
+                self._name, command, self._needs or Path(sys.executable), silence_timeout_s=self._settings.timeout_s
+            )
         ]
 
     async def connect(self, services: Services) -> None:

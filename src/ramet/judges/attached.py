@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ramet.envs.scores import checked, one_each
-from ramet.errors import NotScored, RunError, describe, is_outage
+from ramet.errors import NotScored, RequestFailed, RunError, as_not_scored, describe, is_outage
 from ramet.judges.base import Comparison, Response, Strategy
 from ramet.judges.settings import GroupJudgeSettings
 from ramet.records import Message, Row, Score, Task
@@ -82,6 +82,8 @@ class Judge:
         except RunError as error:
             raise RunError(f"judges.{self.name}: {error}") from error
         except Exception as error:
+            if isinstance(error, RequestFailed):
+                error = as_not_scored(error)
             throttle.pause_for(caller, error)
             reason = str(error) if isinstance(error, NotScored) else describe(error)
             if deadline.expired():

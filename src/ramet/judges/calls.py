@@ -81,7 +81,7 @@ class JudgeClient:
 
     def _by_chances(self, weighed: LabelProbabilities, counts: Counter[str]) -> Outcome:
         counts["num_prompt_tokens"] += weighed.num_prompt
-        first, second = weighed.chances
+        first, second = weighed.probabilities
         if not first + second > 0:
             return _Malformed("neither A nor B is among its likeliest first tokens")
         return self._scale.of_preference((first - second) / (first + second))

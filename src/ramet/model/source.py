@@ -52,13 +52,13 @@ class WeightSource(Protocol):
         """Of each token after the first."""
 
     async def manifest(self) -> list[layout.TensorMapping]:
-        """What `hand` gives, in its order."""
+        """What `stream_weights` gives, in its order."""
 
-    async def hand(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
+    async def stream_weights(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
         """Call `taker` in the learner's first process, with whole tensors that are on its device one at a time."""
 
     async def call(self, function: Callable[[], T]) -> T:
-        """In the process, and on the thread, that `hand` uses."""
+        """In the process, and on the thread, that `stream_weights` uses."""
 
     async def free_memory(self) -> None:
         """Give back the GPU memory that no tensor is using."""
@@ -81,7 +81,7 @@ class PolicySource:
     async def manifest(self) -> list[layout.TensorMapping]:
         return layout.manifest(self._policy.network.module, self._policy.weights().items())
 
-    async def hand(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
+    async def stream_weights(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
         return await self._policy.compute(
             taker, layout.published(self._policy.network.module, self._policy.weights().items())
         )

@@ -24,8 +24,10 @@ from ramet.errors import (
     Bystander,
     Declined,
     NotScored,
+    RequestFailed,
     RewardRaised,
     Runaway,
+    as_not_scored,
     complaint,
     describe,
     is_outage,
@@ -192,6 +194,8 @@ class RolloutManager:
                 return episode.completion(checked(result))
             except NotScored as reason:
                 return episode.completion(Score(), str(reason) if group.route.needs_reward else None)
+        if isinstance(error, RequestFailed):
+            error = as_not_scored(error)
         throttle.pause_for(_caller(group.task), error)
         is_of_reward = episode.played or episode.reward_failed
         if is_of_reward and not isinstance(error, NotScored) and not is_outage(error):

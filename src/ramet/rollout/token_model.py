@@ -42,7 +42,7 @@ class TokenModel:
                 written.append(error)
         first_tokens = [self.chat.encode(label)[0] for label in labels]
         found = iter(
-            await self.barrier.engine.chances([ids for ids in written if isinstance(ids, tuple)], first_tokens)
+            await self.barrier.engine.next_token_probs([ids for ids in written if isinstance(ids, tuple)], first_tokens)
         )
         return [LabelProbabilities(tuple(next(found)), len(ids)) if isinstance(ids, tuple) else ids for ids in written]
 

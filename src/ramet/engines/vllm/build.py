@@ -19,7 +19,7 @@ from ramet.engines.vllm.nccl import LIBRARY_VARIABLE
 from ramet.engines.vllm.replica import TRAINED, Replica
 from ramet.engines.vllm.weight_check import PROBE, PROBE_TOKENS
 from ramet.engines.vllm.weight_sync import WeightSync
-from ramet.errors import ConfigError, NotScored, RunError
+from ramet.errors import ConfigError, RequestFailed, RunError
 from ramet.model.loading import load_skeleton
 from ramet.model.lora import base_of
 from ramet.model.source import WeightSource
@@ -61,7 +61,7 @@ async def open_engine(
     replicas = replicas or await Launch(config, source, adapter, gpus_free, connect).replicas(model, length, stack)
     try:
         limits = await all_of(replica.wait_until_up(settings.server_timeout) for replica in replicas)
-    except (NotScored, RunError, LookupError) as error:
+    except (RequestFailed, RunError, LookupError) as error:
         raise ConfigError(f"policy.generation.vllm_cfg.urls: {error}") from error
     if (limit := min(limit or length for limit in limits)) < length:
         raise ConfigError(

@@ -13,10 +13,10 @@ from ramet.envs.base import Environment, Episode, ManagedEpisode, Reward, manage
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.tool_faults import ToolFaults
 from ramet.envs.tools import ServerToolError, ToolError
-from ramet.errors import REWARD_RAISED, Outage, RewardRaised, error_of
+from ramet.errors import REWARD_RAISED, Outage, RewardRaised, Unreachable, error_of
 from ramet.gateway.services import DEFAULT_CONCURRENCY
 from ramet.records import Row, Score
-from ramet.runtime.http.client import Client, HttpResponse, Unreachable
+from ramet.runtime.http.client import Client, HttpResponse
 from ramet.runtime.servers.launcher import Fleet
 
 _PROTOCOL_ROUTES = {"verify", "seed_session", "close_session", "aggregate_metrics"}

@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from ramet.errors import ConfigError, NotScored
+from ramet.errors import ConfigError, RequestFailed
 from ramet.integrations.gym.compose import Tree, compose
 from ramet.integrations.gym.launching import Installation
 from ramet.integrations.gym.settings import GymSettings
@@ -24,7 +24,7 @@ async def read_tree(settings: GymSettings, installation: Installation) -> Tree:
     try:
         published = yaml.safe_load((await head.get("/global_config_dict_yaml")).json())
         return compose([], merge(dict(published), overrides), lambda _: None)
-    except (NotScored, yaml.YAMLError, TypeError, ValueError, AttributeError) as error:
+    except (RequestFailed, yaml.YAMLError, TypeError, ValueError, AttributeError) as error:
         raise ConfigError(f"env.nemo_gym.head_url: it gave no Gym config: {error}") from error
     finally:
         await head.close()

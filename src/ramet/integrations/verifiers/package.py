@@ -80,7 +80,11 @@ class VerifiersPackage:
 
         return [
             ServerSpec(
-                self.name, command, self._python(), patience_s=self.settings.timeout_s, run=self._prewarmed.running
+                self.name,
+                command,
+                self._python(),
+                silence_timeout_s=self.settings.timeout_s,
+                run=self._prewarmed.running,
             )
         ]
 

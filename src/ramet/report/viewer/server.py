@@ -1,6 +1,5 @@
 """Serves the page and its questions on loopback, to whoever has its token. It only ever reads."""
 
-import hmac
 import logging
 import re
 import secrets
@@ -15,6 +14,7 @@ from ramet.errors import ConfigError, describe
 from ramet.report.viewer.page import page
 from ramet.report.viewer.runs import Runs, ViewedRun
 from ramet.report.viewer.search import search
+from ramet.runtime.http.listener import has_token, listening
 from ramet.runtime.http.server import LOOPBACK, Handler, HttpError, reply
 
 logger = logging.getLogger(__name__)
@@ -49,14 +49,9 @@ async def serving(runs: Runs, port: int = 0) -> AsyncIterator[str]:
         listener = socket.create_server((LOOPBACK, port))
     except (OSError, OverflowError) as error:
         raise ConfigError(f"--port: cannot listen on port {port}: {error}") from error
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
     with listener:
-        await runner.setup()
-        try:
-            await web.SockSite(runner, listener).start()
+        async with listening(app, listener):
             yield f"http://{LOOPBACK}:{listener.getsockname()[1]}/?token={app[_TOKEN]}"
-        finally:
-            await runner.cleanup()
 
 
 @web.middleware
@@ -82,8 +77,7 @@ def _admit(request: web.Request) -> None:
     if not _OWN_HOST.fullmatch(request.headers.get("Host", "")):
         raise HttpError(403, "the viewer answers only to 127.0.0.1 and localhost")
     # Never from a cookie, which a browser would also send to other users' ports on this machine.
-    given = request.query.get("token") or request.headers.get("Authorization", "").removeprefix("Bearer ")
-    if not hmac.compare_digest(given.encode(errors="replace"), request.app[_TOKEN].encode()):
+    if not has_token(request, request.app[_TOKEN], request.query.get("token")):
         raise HttpError(401, "open the URL that `ramet view` printed, which has a new token at every start")
 
 
