@@ -37,7 +37,7 @@ class RemoteRunner(Runner):
             return Command([python, "-P", "-m", "ramet.gateway.environment_server"], variables)
 
         python = self._needs or Path(sys.executable)
-        return [ServerSpec(self._name, command, python, patience_s=self._settings.timeout_s)]
+        return [ServerSpec(self._name, command, python, silence_timeout_s=self._settings.timeout_s)]
 
     async def connect(self, services: Services) -> None:
         self._server.connect(services)

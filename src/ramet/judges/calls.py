@@ -80,7 +80,7 @@ class JudgeClient:
 
     def _from_labels(self, labels: LabelProbabilities, counts: Counter[str]) -> Outcome:
         counts["num_prompt_tokens"] += labels.num_prompt
-        first, second = labels.chances
+        first, second = labels.probabilities
         if not first + second > 0:
             return _Malformed("neither A nor B is among its likeliest first tokens")
         return self._scale.of_preference((first - second) / (first + second))

@@ -42,7 +42,7 @@ class TokenModel:
                 written.append(error)
         first_tokens = [self.chat.encode(label)[0] for label in labels]
         usable = [ids for ids in written if isinstance(ids, tuple)]
-        found = iter(await self.barrier.engine.chances(usable, first_tokens))
+        found = iter(await self.barrier.engine.next_token_probs(usable, first_tokens))
         return [LabelProbabilities(tuple(next(found)), len(ids)) if isinstance(ids, tuple) else ids for ids in written]
 
     def check_fits(self, ids: tuple[int, ...]) -> tuple[int, ...]:

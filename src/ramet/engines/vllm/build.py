@@ -19,7 +19,7 @@ from ramet.engines.vllm.nccl import LIBRARY_VARIABLE
 from ramet.engines.vllm.replica import TRAINED, Replica
 from ramet.engines.vllm.weight_check import PROBE, PROBE_TOKENS
 from ramet.engines.vllm.weight_sync import WeightSync
-from ramet.errors import ConfigError, NotScored, RunError
+from ramet.errors import ConfigError, RequestFailed, RunError
 from ramet.model.loading import declared_end_ids, load_skeleton
 from ramet.model.lora import base_of
 from ramet.model.source import WeightSource
@@ -56,7 +56,7 @@ async def open_engine(spec: EngineSpec, stack: AsyncExitStack) -> tuple[VllmEngi
     replicas = replicas or await Launch(spec, source, adapter, gpus_free, connect).replicas(model, stack)
     try:
         limits = await all_of(replica.wait_until_up(settings.server_timeout) for replica in replicas)
-    except (NotScored, RunError, LookupError) as error:
+    except (RequestFailed, RunError, LookupError) as error:
         raise ConfigError(f"policy.generation.vllm_cfg.urls: {error}") from error
     limit = min(limit or length for limit in limits)
     if limit < length:

@@ -29,44 +29,35 @@ from ramet.model.loading import load_skeleton, pick_device, precision_of
 from ramet.model.policy import Policy
 from ramet.model.source import Gpu, gpus_at
 from ramet.runtime.garbage import collect_old_garbage_rarely
-from ramet.runtime.http.channel import Channel
 from ramet.runtime.http.server import LOCAL_NODE, NODE_VARIABLE
+from ramet.runtime.processes.rpc import Channel, serve_calls
 
 logger = logging.getLogger(__name__)
 
-_PULSE_S = 1.0
+_HEARTBEAT_S = 1.0
 _GET_ADDRESS = 0x8915  # SIOCGIFADDR
 
 
 class _Rank:
-    def __init__(self, ticket: Ticket, channel: Channel) -> None:
+    def __init__(self, ticket: Ticket) -> None:
         self.is_dismissed = False
         self._ticket = ticket
-        self._channel = channel
         self._policy: Policy | None = None
         self._turn = asyncio.Lock()
 
-    async def serve(self) -> None:
-        tasks = {asyncio.create_task(self._pulse())}
-        async for number, call in self._channel.messages():
-            tasks.add(task := asyncio.create_task(self._answer(number, call)))
-            task.add_done_callback(tasks.discard)
+    def progress(self) -> int:
+        return self._policy.calls if self._policy else 0
 
-    async def _pulse(self) -> None:
-        while True:
-            await asyncio.sleep(_PULSE_S)
-            self._channel.send((None, self._policy.calls if self._policy else 0))
-
-    async def _answer(self, number: int, call: bytes) -> None:
+    async def answer(self, request: bytes) -> Any:
         async with self._turn:
             try:
-                method, arguments, keywords = pickle.loads(call)
+                method, arguments, keywords = pickle.loads(request)
                 value = await self._run(method, *arguments, **keywords)
-                # All ranks find the same, so only the first says what.
-                self._channel.send((number, value if method == "start" or not self._ticket.rank else None))
             except Exception as error:
                 logger.exception("A call has failed.")
-                self._channel.send((number, _in_words(error, self._ticket.rank)))
+                return _in_words(error, self._ticket.rank)
+        # All ranks get the same result, so only the first sends it.
+        return value if method == "start" or self._ticket.rank == 0 else None
 
     async def _run(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         if self._policy is None:
@@ -82,20 +73,23 @@ class _Rank:
         return value
 
     def _start(self, job: LearnerJob, store_port: int) -> list[Gpu]:
-        ticket, settings = self._ticket, job.learner.dtensor_v2_cfg
+        ticket = self._ticket
+        settings = job.learner.dtensor_v2_cfg
         if not job.run_dir.is_dir():
             raise ConfigError(f"run_dir: {socket.gethostname()} has no {job.run_dir}, which every rank must share")
-        device, backend = pick_device(job.model), "gloo"
+        device = pick_device(job.model)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if device.type == "cuda":
-            torch.cuda.set_device(device := torch.device("cuda", ticket.gpu))
-            backend = "cpu:gloo,cuda:nccl"
+            device = torch.device("cuda", ticket.gpu)
+            torch.cuda.set_device(device)
         timeout = timedelta(seconds=settings.timeout_s)
         store = dist.TCPStore(ticket.host, store_port, timeout=timeout)  # type: ignore[attr-defined]
         dist.init_process_group(backend, store=store, rank=ticket.rank, world_size=settings.world_size, timeout=timeout)
 
         mesh = make_mesh(settings, device)
         activations = _fitted(job, device) if is_gpu(device) else None
-        policy, reference = load_shard(job.model, job.weights, mesh, trainable=True, merged=job.merged), None
+        policy = load_shard(job.model, job.weights, mesh, trainable=True, merged=job.merged)
+        reference = None
         if job.needs_reference:
             reference = load_shard(job.model, job.model.model_name, mesh, trainable=False, merged=job.merged).network
         objective = Objective(job.loss, job.sampling, reference)
@@ -109,7 +103,7 @@ class _Rank:
 
 
 def _fitted(job: LearnerJob, device: torch.device) -> Activations:
-    """To the GPU with the least memory, since all ranks must cut a batch alike."""
+    """Fit the activations to the GPU with the least memory, since all ranks must cut a batch alike."""
     free = torch.tensor(free_bytes(device))
     dist.all_reduce(free, dist.ReduceOp.MIN)
     module = load_skeleton(job.weights)
@@ -149,11 +143,13 @@ def _interface_with(address: str) -> str | None:
 async def _serve(ticket: Ticket, linger_s: float) -> None:
     reader, writer = await asyncio.open_connection(ticket.host, ticket.port)
     # The ranks listen only where they reach the run, which on one machine is loopback.
-    if interface := _interface_with(writer.get_extra_info("sockname")[0]):
+    interface = _interface_with(writer.get_extra_info("sockname")[0])
+    if interface:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, interface)
     writer.write(GREETING.pack(ticket.token.encode(), ticket.rank))
-    await (rank := _Rank(ticket, Channel(reader, writer))).serve()
+    rank = _Rank(ticket)
+    await serve_calls(Channel(reader, writer), rank.answer, rank.progress, _HEARTBEAT_S)
     await asyncio.sleep(0 if rank.is_dismissed else linger_s)
     os._exit(not rank.is_dismissed)  # Without waiting for a collective that will never end.
 

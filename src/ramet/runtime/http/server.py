@@ -1,26 +1,35 @@
 """Servers that bind first and then tell their address, and refuse what is too large, too deep or unauthorised."""
 
 import asyncio
-import hmac
 import ipaddress
 import logging
 import os
-import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
 from aiohttp import web
 
-from ramet.errors import BadInput, ConfigError, EpisodeOver, NotScored, OutOfContext, RametError, describe
+from ramet.errors import (
+    BadInput,
+    ConfigError,
+    EpisodeOver,
+    NotScored,
+    OutOfContext,
+    RametError,
+    RequestFailed,
+    describe,
+)
 from ramet.runtime.encoding import dumps, loads
+from ramet.runtime.http.listener import bind, has_token, is_from_web_page, listening
 
 logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 TOKEN_VARIABLE = "RAMET_TOKEN"
-NODE_VARIABLE, LOCAL_NODE = "RAMET_NODE", "local"
-"""Tells a placed process the id of its Ray node, or that it has none."""
+NODE_VARIABLE = "RAMET_NODE"
+"""Tells a placed process the id of its Ray node, or `LOCAL_NODE` if it has none."""
+LOCAL_NODE = "local"
 MAX_BODY_BYTES = 32 << 20
 HEALTH_PATHS = ("/", "/health", "/healthz", "/livez", "/readyz")
 
@@ -34,7 +43,8 @@ class HttpError(Exception):
 
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status = status
+        self.code = code
 
     def response(self) -> web.Response:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -55,19 +65,19 @@ async def body_of(request: web.Request) -> dict[str, Any]:
         raise HttpError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB") from error
     except TimeoutError as error:
         raise HttpError(408, f"the body did not arrive within {_BODY_TIMEOUT_S} s") from error
-    if not isinstance(body := loads(data or b"{}"), dict):
+    body = loads(data or b"{}")
+    if not isinstance(body, dict):
         raise BadInput("the body should be a JSON object")
     return body
 
 
 def token_for(host: str) -> str | None:
     """The token that a server on this host demands: none on loopback, and one from the environment anywhere else."""
-    try:
+    with suppress(ValueError):
         if host == "localhost" or ipaddress.ip_address(host).is_loopback:
             return None
-    except ValueError:
-        pass
-    if not (token := os.environ.get(TOKEN_VARIABLE)):
+    token = os.environ.get(TOKEN_VARIABLE)
+    if not token:
         raise ConfigError(f"other machines could reach {host}, so set the variable {TOKEN_VARIABLE} to a secret token")
     return token
 
@@ -87,19 +97,10 @@ async def serving(
     """
     app = web.Application(middlewares=[_guard(token or token_for(host), cookie)], client_max_size=MAX_BODY_BYTES)
     app.add_routes([*(web.get(path, _alive) for path in HEALTH_PATHS), *routes])
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=4096)
-    except (OSError, OverflowError) as error:
-        raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from error
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
-    with listener:
-        await runner.setup()
-        try:
-            await web.SockSite(runner, listener, backlog=4096).start()
-            yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        finally:
-            await runner.cleanup()
+    with bind(host, port) as listener:
+        async with listening(app, listener):
+            name = f"[{host}]" if ":" in host else host
+            yield f"http://{name}:{listener.getsockname()[1]}"
 
 
 async def _alive(_: web.Request) -> web.Response:
@@ -123,15 +124,10 @@ def _guard(token: str | None, cookie: Callable[[web.Request], str] | None) -> An
 
 def _admit(request: web.Request, token: str | None) -> None:
     if token is None:
-        # A web page can post to loopback too, but a browser then says where the page is from.
-        if "Origin" in request.headers:
+        if is_from_web_page(request):
             raise HttpError(403, "requests from web pages are refused")
-    elif request.path not in HEALTH_PATHS:
-        given = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if not hmac.compare_digest(given.encode(errors="replace"), token.encode(errors="replace")):
-            raise HttpError(
-                401, f"this server needs the header `Authorization: Bearer` with its token ({TOKEN_VARIABLE})"
-            )
+    elif request.path not in HEALTH_PATHS and not has_token(request, token):
+        raise HttpError(401, f"this server needs the header `Authorization: Bearer` with its token ({TOKEN_VARIABLE})")
 
 
 def _refusal(error: Exception, request: web.Request) -> HttpError:
@@ -146,7 +142,7 @@ def _refusal(error: Exception, request: web.Request) -> HttpError:
             return HttpError(400, str(error), "max_turns_exceeded")
         case BadInput():
             return HttpError(400, str(error))
-        case NotScored() | RametError():
+        case NotScored() | RequestFailed() | RametError():
             return HttpError(502, str(error))
     logger.warning("%s %s raised %s.", request.method, request.path, describe(error), exc_info=error)
     return HttpError(500, describe(error))

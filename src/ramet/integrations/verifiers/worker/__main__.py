@@ -4,12 +4,11 @@ import asyncio
 import json
 import os
 import random
-import signal
 import socket
 import sys
 import traceback
 from collections import Counter, defaultdict
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from datetime import date, time
 from functools import partial
 from pathlib import Path
@@ -23,6 +22,8 @@ from ramet.errors import ConfigError, describe
 from ramet.integrations.verifiers.worker import files
 from ramet.integrations.verifiers.worker.base import Adapter, Rollout, WorkerGroup, WorkerJob, failed
 from ramet.integrations.verifiers.worker.loading import load
+from ramet.runtime.coroutines import stop_signal
+from ramet.runtime.http.listener import bind, is_from_web_page, listening
 from ramet.runtime.processes.jobs import run_job
 
 _LOOPBACK = "127.0.0.1"
@@ -33,22 +34,24 @@ def main(given: dict[str, Any]) -> None:
     # The library is told this address as it loads, which may be before the launcher has chosen a port.
     with socket.socket() as own:
         own.bind((_LOOPBACK, 0))
-        job = WorkerJob(
-            given["name"], given["tokenizer"], given["settings"], f"http://{_LOOPBACK}:{own.getsockname()[1]}"
-        )
+        own_url = f"http://{_LOOPBACK}:{own.getsockname()[1]}"
+        job = WorkerJob(given["name"], given["tokenizer"], given["settings"], own_url)
         _seed(0)
         if "folder" in given:
-            adapter = _described(job, folder := Path(given["folder"]))
+            folder = Path(given["folder"])
+            adapter = _described(job, folder)
             place = _once_written(folder / files.PLACE)
         else:
-            adapter, place = load(job), os.environ.pop(files.PLACE_VARIABLE)
+            adapter = load(job)
+            place = os.environ.pop(files.PLACE_VARIABLE)
         _seed(None)
         asyncio.run(_serve(adapter, own, *json.loads(place)))
 
 
 def _described(job: WorkerJob, folder: Path) -> Adapter:
     try:
-        members = _describe(adapter := load(job), folder)
+        adapter = load(job)
+        members = _describe(adapter, folder)
     except (Exception, SystemExit) as error:
         files.publish(folder / files.ERROR, json.dumps(_explained(error)))
         sys.exit(2)
@@ -65,11 +68,10 @@ def _once_written(path: Path) -> str:
 def _seed(seed: int | None) -> None:
     """Rows that an environment draws at random as it loads are then the same in every process."""
     random.seed(seed)
-    try:
+    with suppress(ImportError):
         import numpy
-    except ImportError:
-        return
-    numpy.random.seed(seed)
+
+        numpy.random.seed(seed)
 
 
 def _explained(error: BaseException) -> str:
@@ -101,15 +103,12 @@ def _as_json(row: dict[str, Any], value: object) -> str:
 
 
 async def _serve(adapter: Adapter, own: socket.socket, port: int, gateway_url: str) -> None:
-    stopped = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):  # In place of the handlers that a classic environment installs.
-        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    stopped = stop_signal()  # In place of the handlers that a classic environment installs.
     async with AsyncExitStack() as stack:
         # Below the gateway's own limit on idle connections.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
-        http = await stack.enter_async_context(
-            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
-        )
+        http = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+        await stack.enter_async_context(http)
 
         async def run_group(request: web.Request) -> web.Response:
             body = await request.json()
@@ -125,17 +124,13 @@ async def _serve(adapter: Adapter, own: socket.socket, port: int, gateway_url: s
         app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[_not_from_browsers])
         routes = await stack.enter_async_context(adapter.serving(http, gateway_url))
         app.add_routes([web.post("/run_group", run_group), *routes])
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.2)
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, own, backlog=4096).start()
-        await web.TCPSite(runner, _LOOPBACK, port, backlog=4096).start()
-        await stopped.wait()
+        async with listening(app, own, stack.enter_context(bind(_LOOPBACK, port))):
+            await stopped.wait()
 
 
 @web.middleware
 async def _not_from_browsers(request: web.Request, handler: Any) -> Any:
-    if "Origin" in request.headers:
+    if is_from_web_page(request):
         raise web.HTTPForbidden(text="requests from web pages are refused")
     return await handler(request)
 
