@@ -4,22 +4,34 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from ramet.config.keys import ANY_NAME, fields, section_of
+from ramet.config.schema import Config
+from ramet.config.validate import validate
 from ramet.errors import ConfigError
 from ramet.integrations.nemo_rl import conversion
 from ramet.integrations.nemo_rl.report import report
+from ramet.integrations.nemo_rl.schema import Schema
 from ramet.integrations.nemo_rl.writing import as_yaml
 from ramet.runtime.files import replace_file
 from ramet.runtime.terminal import printable
 
 
 def convert(recipe: Path, overrides: Iterable[str], output: Path | None) -> None:
-    converted = conversion.convert(recipe, overrides)
+    converted = conversion.convert(recipe, overrides, schema())
     if output is None:
         print(as_yaml(converted, None), end="", flush=True)
         print(f"\n{printable(report(converted))}", file=sys.stderr)
     else:
         _create(output, as_yaml(converted, output.resolve().parent))
         print(f"{printable(report(converted))}\nWrote {output}.")
+
+
+def schema() -> Schema:
+    """A recipe has a single `verifiers` environment, whose keys stand directly under `env.vf`."""
+    named = {key.replace(f"env.vf.{ANY_NAME}", "env.vf"): field for key, field in fields(Config)}
+    fixed = {key: field for key, field in named.items() if ANY_NAME not in key}
+    sections = {key for key, field in fixed.items() if section_of(field.annotation)}
+    return Schema(fixed, sections, lambda values: validate(values, "train")[1])
 
 
 def _create(path: Path, text: str) -> None:

@@ -14,7 +14,7 @@ from ramet.commands.app import app
 from ramet.config.keys import fields
 from ramet.config.load import read_config
 from ramet.config.schema import Config
-from ramet.integrations.nemo_rl.conversion import convert
+from ramet.integrations.nemo_rl.conversion import convert as convert_with_schema
 from ramet.integrations.nemo_rl.draft import nested
 from ramet.integrations.nemo_rl.report import report
 from ramet.integrations.nemo_rl.table import RULES, Kind
@@ -45,6 +45,10 @@ env:
   nemo_gym: {config_paths: [resources_servers/quiz/configs/quiz.yaml]}
 """
 LOST = "Not carried over, which may change what is learned"
+
+
+def convert(recipe, overrides=()):
+    return convert_with_schema(recipe, overrides, convert_command.schema())
 
 
 class Checkout:

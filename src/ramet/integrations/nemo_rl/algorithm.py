@@ -4,35 +4,27 @@ import re
 
 from ramet.integrations.nemo_rl.draft import Draft
 
-_LAG = "grpo.max_trajectory_age_steps"
+_STALENESS = "grpo.max_trajectory_age_steps"
 _EFFORT = "env.nemo_gym.effort_levels"
 _KL = "loss_fn.reference_policy_kl_penalty"
 _TRUNCATION = "loss_fn.truncated_importance_sampling_"
 _SAMPLER = "async_rl.sampler"
-_FAULTS_OF_FORM = ("invalid_tool_call", "malformed_thinking")
 
 
 def translate(draft: Draft) -> None:
     _estimator(draft)
     _loss(draft)
-    _lag(draft)
+    _staleness(draft)
     _batch(draft)
     _validation(draft)
-    if (folder := draft.get("checkpointing.checkpoint_dir")) is not None:
-        draft.derive("run_dir", draft.path(folder), "checkpointing.checkpoint_dir")
-    weight = draft.get(f"{_EFFORT}.low_weight", 0)
-    if not draft.get(f"{_EFFORT}.low_string") or (isinstance(weight, int | float) and weight <= 0):
-        draft.needless("it is switched off", _EFFORT)
-    for fault in _FAULTS_OF_FORM:
-        switch, advantage = f"grpo.penalize_{fault}", f"grpo.{fault}_advantage"
-        if draft.get(switch) is False:
-            draft.needless("it is switched off", switch, advantage)
-        elif draft.get(advantage) is not None:
-            draft.derive(f"shaping.{fault}_advantage", draft.get(advantage), switch, advantage)
+    _shaping(draft)
+    key = "checkpointing.checkpoint_dir"
+    if draft.get(key) is not None:
+        draft.derive("run_dir", draft.path(draft.get(key)), key)
 
 
 def pin(draft: Draft) -> None:
-    """Those that turn out to have no effect are withdrawn later."""
+    """Set NeMo RL's defaults. Those that turn out to have no effect are withdrawn later."""
     draft.pin(_KL, 0.01, "NeMo RL's default")
     if draft.value("grpo.adv_estimator.use_leave_one_out_baseline", True):
         draft.pin("grpo.adv_estimator.use_leave_one_out_std", True, "as in NeMo RL; false is more stable")
@@ -66,39 +58,54 @@ def _loss(draft: Draft) -> None:
         draft.pin(f"{_TRUNCATION}type", "tis", "the recipe has a bound but no type, so it is taken as a clamp")
 
 
-def _lag(draft: Draft) -> None:
+def _staleness(draft: Draft) -> None:
     if draft.get("grpo.async_grpo.enabled"):
         key = "grpo.async_grpo.max_trajectory_age_steps"
-        draft.derive(_LAG, draft.get(key, 1), key, "grpo.async_grpo.enabled")
+        draft.derive(_STALENESS, draft.get(key, 1), key, "grpo.async_grpo.enabled")
     elif draft.get("async_rl"):
         in_order = draft.get(f"{_SAMPLER}.name", "in_order") == "in_order"
         if not in_order:
             draft.lose(f"{_SAMPLER}.name", "a group is drawn for one step, and only a straggler goes to a later")
         key = f"{_SAMPLER}.max_{'lookahead' if in_order else 'staleness'}_versions"
-        key = key if draft.get(key) is not None else "async_rl.max_weight_staleness_versions"
-        draft.derive(_LAG, draft.get(key, 1), key, f"{_SAMPLER}.name")
+        if draft.get(key) is None:
+            key = "async_rl.max_weight_staleness_versions"
+        draft.derive(_STALENESS, draft.get(key, 1), key, f"{_SAMPLER}.name")
         if not in_order:
             return
     elif draft.get("loss_fn.use_importance_sampling_correction") is False:
-        draft.needless("that is the default without a lag", "loss_fn.use_importance_sampling_correction")
+        draft.needless("that is the default in synchronous training", "loss_fn.use_importance_sampling_correction")
     draft.pin("grpo.straggler_factor", None, "as in NeMo RL, a step waits for its slowest group")
 
 
 def _batch(draft: Draft) -> None:
-    sizes = (draft.get("grpo.num_prompts_per_step", 32), draft.get("grpo.num_generations_per_prompt", 16))
-    if all(isinstance(size, int) for size in sizes) and draft.get("policy.train_global_batch_size") == (
-        sizes[0] * sizes[1]
-    ):
+    prompts = draft.get("grpo.num_prompts_per_step", 32)
+    group_size = draft.get("grpo.num_generations_per_prompt", 16)
+    are_known = isinstance(prompts, int) and isinstance(group_size, int)
+    if are_known and draft.get("policy.train_global_batch_size") == prompts * group_size:
         draft.needless("one update for each step is the default", "policy.train_global_batch_size")
 
 
 def _validation(draft: Draft) -> None:
-    if isinstance(period := draft.get("grpo.val_period"), int):
+    period = draft.get("grpo.val_period")
+    if isinstance(period, int):
         draft.derive("grpo.val_period", max(period, 0), "grpo.val_period")
-    repeats = draft.get("grpo.val_num_generations_per_prompt", draft.get("grpo.num_val_generations_per_prompt", 1))
-    names = {"accuracy": "reward", "pass_k": f"pass@{repeats}", "avg_length": "gen_tokens_per_sample/mean"}
+    pass_at_k = f"pass@{draft.validation_repeats}"
+    names = {"accuracy": "reward", "pass_k": pass_at_k, "avg_length": "gen_tokens_per_sample/mean"}
     for key in ("checkpointing.metric_name", "grpo.stop_at_validation_metric"):
-        if isinstance(given := draft.get(key), str):
+        given = draft.get(key)
+        if isinstance(given, str):
             split, colon, name = ("val:accuracy" if given == "val_reward" else given).rpartition(":")
             name = re.sub(r"^([^/]+)/reward/(?=\w+$)", r"env/\1/total_reward/", name)
             draft.derive(key, split + colon + names.get(name, name), key)
+
+
+def _shaping(draft: Draft) -> None:
+    weight = draft.get(f"{_EFFORT}.low_weight", 0)
+    if not draft.get(f"{_EFFORT}.low_string") or (isinstance(weight, int | float) and weight <= 0):
+        draft.switched_off(_EFFORT)
+    for fault in ("invalid_tool_call", "malformed_thinking"):
+        switch, advantage = f"grpo.penalize_{fault}", f"grpo.{fault}_advantage"
+        if draft.get(switch) is False:
+            draft.switched_off(switch, advantage)
+        elif draft.get(advantage) is not None:
+            draft.derive(f"shaping.{fault}_advantage", draft.get(advantage), switch, advantage)

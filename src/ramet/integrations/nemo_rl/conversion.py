@@ -2,23 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from types import NoneType
 from typing import Any, get_args
 
-from pydantic.fields import FieldInfo
-
-from ramet.config.keys import ANY_NAME, fields, section_of
-from ramet.config.schema import Config
 from ramet.errors import ConfigError
 from ramet.integrations.nemo_rl import algorithm, checks, environments, genrm, hardware, learner
 from ramet.integrations.nemo_rl.differences import differences
 from ramet.integrations.nemo_rl.draft import Draft, Fate, Key, as_key, dotted, is_within, nested
 from ramet.integrations.nemo_rl.recipe import is_open, read_recipe
+from ramet.integrations.nemo_rl.schema import Schema
 from ramet.integrations.nemo_rl.table import Kind, Rule, rule_at
 
-_OFF = "it is switched off"
 _OFF_BY_DEFAULT = ("grpo.reward_scaling", "grpo.reward_shaping", "grpo.async_grpo")
 # Their `enabled` is a setting here too, or belongs to another program.
 _NOT_SWITCHES = (
@@ -48,8 +43,8 @@ class Conversion:
     to_do: list[str]
 
 
-def convert(recipe: Path, overrides: Iterable[str] = ()) -> Conversion:
-    draft = Draft(read_recipe(recipe, overrides), recipe)
+def convert(recipe: Path, overrides: Iterable[str], schema: Schema) -> Conversion:
+    draft = Draft(read_recipe(recipe, overrides), recipe, schema)
     _switched_off(draft)
     for part in (learner, hardware, environments, genrm, algorithm):
         part.translate(draft)
@@ -58,7 +53,8 @@ def convert(recipe: Path, overrides: Iterable[str] = ()) -> Conversion:
     algorithm.pin(draft)
     checks.withdraw_refused(draft)
     variables = checks.keep_secrets_out(draft)
-    draft.values = {key: value for key, value in _in_order(draft.values) if not _goes_without_saying(key, value)}
+    written = [key for key, value in draft.values.items() if not _is_default(schema, key, value)]
+    draft.values = {key: draft.values[key] for key in _in_reference_order(schema, written)}
     pins = {key: reason for key, reason in draft.pins.items() if key in draft.values}
     to_do = checks.left_to_do(draft, variables)
     return Conversion(nested(draft.values), pins, draft.given, draft.fates, list(differences(draft)), to_do)
@@ -70,16 +66,22 @@ def _switched_off(draft: Draft) -> None:
         if is_open(value) and (is_switch or dotted(key) in _OTHER_SWITCHES):
             raise ConfigError(f"{dotted(key)}: the conversion needs true or false here; give one as {dotted(key)}=...")
         if is_switch and value is False:
-            draft.needless(_OFF, key[:-1])
-    draft.needless(_OFF, *(section for section in _OFF_BY_DEFAULT if not draft.get(f"{section}.enabled")))
-    switches = {name: f"{name}_enabled" for name in ("wandb", "mlflow", "swanlab")} | {"gpu_monitoring": "monitor_gpus"}
-    draft.needless(_OFF, *(f"logger.{name}" for name, switch in switches.items() if not draft.get(f"logger.{switch}")))
+            draft.switched_off(key[:-1])
+    for section in _OFF_BY_DEFAULT:
+        if not draft.get(f"{section}.enabled"):
+            draft.switched_off(section)
+    for logger in ("wandb", "mlflow", "swanlab"):
+        if not draft.get(f"logger.{logger}_enabled"):
+            draft.switched_off(f"logger.{logger}")
+    if not draft.get("logger.monitor_gpus"):
+        draft.switched_off("logger.gpu_monitoring")
 
 
 def _by_table(draft: Draft, key: Key) -> Fate:
-    value, (rule, rest) = draft.given[key], _rule_for(key)
+    value = draft.given[key]
+    rule, rest = _rule_for(draft.schema, key)
     target = (*as_key(rule.target), *rest)
-    if rule.kind is Kind.MOVED and _says_something(target, value):
+    if rule.kind is Kind.MOVED and _is_meaningful(draft.schema, target, value):
         draft.values[target] = value
         draft.pins.pop(target, None)
         return Fate(Kind.MOVED, target)
@@ -92,52 +94,45 @@ def _by_table(draft: Draft, key: Key) -> Fate:
     return Fate(rule.kind, reason=rule.reason)
 
 
-def _rule_for(key: Key) -> tuple[Rule, Key]:
+def _rule_for(schema: Schema, key: Key) -> tuple[Rule, Key]:
     """The rule of the nearest key above that has one or is a setting here, and the path beneath that key."""
     for depth in range(len(key), 0, -1):
         above, rest = key[:depth], key[depth:]
-        field = _settings().get(dotted(above))
-        if field and not section_of(field.annotation):
-            return Rule(Kind.MOVED, dotted(above)), rest
-        if rule := rule_at(above):
+        name = dotted(above)
+        if name in schema.fields and name not in schema.sections:
+            return Rule(Kind.MOVED, name), rest
+        rule = rule_at(above)
+        if rule:
             return rule, rest
     if is_within(key, "env.nemo_gym"):
         return Rule(Kind.MOVED, "env.nemo_gym"), key[2:]
     return Rule(Kind.LOST, reason="there is no such key here", neutral=({}, [])), ()
 
 
-def _says_something(target: Key, value: Any) -> bool:
+def _is_meaningful(schema: Schema, target: Key, value: Any) -> bool:
     """An empty value matters where null is a setting's value, and within another program's config."""
     if value is not None and value != {}:
         return True
-    field = _settings().get(dotted(target))
+    field = schema.fields.get(dotted(target))
     if field is None:
         return not is_within(target, "shaping")
-    return value is None and NoneType in get_args(field.annotation) and not section_of(field.annotation)
+    return value is None and NoneType in get_args(field.annotation) and dotted(target) not in schema.sections
 
 
-def _goes_without_saying(key: Key, value: Any) -> bool:
-    field = _settings().get(dotted(key))
+def _is_default(schema: Schema, key: Key, value: Any) -> bool:
+    field = schema.fields.get(dotted(key))
     if field is None or field.is_required() or dotted(key) in _ALWAYS_WRITTEN:
         return False
     default = field.get_default(call_default_factory=True)
     return bool(value == default) and isinstance(value, bool) == isinstance(default, bool)
 
 
-def _in_order(values: dict[Key, Any]) -> list[tuple[Key, Any]]:
-    """As in the reference. What the schema does not know follows in its section, as it came."""
-    ranks = {name: rank for rank, name in enumerate(_settings())}
+def _in_reference_order(schema: Schema, keys: list[Key]) -> list[Key]:
+    """A key that the schema does not know comes last in its section."""
+    ranks = {name: rank for rank, name in enumerate(schema.fields)}
 
     def place(key: Key) -> list[int]:
-        return [ranks.get(dotted(key[: depth + 1]), len(ranks)) for depth in range(len(key))]
+        names = [dotted(key[: depth + 1]) for depth in range(len(key))]
+        return [*(ranks[name] for name in names if name in ranks), len(ranks)]
 
-    return sorted(
-        values.items(), key=lambda pair: [rank for rank in place(pair[0]) if rank < len(ranks)] + [len(ranks)]
-    )
-
-
-@cache
-def _settings() -> dict[str, FieldInfo]:
-    """Our keys, with those of a single `verifiers` environment as a recipe writes them."""
-    named = ((key.replace(f"env.vf.{ANY_NAME}", "env.vf"), field) for key, field in fields(Config))
-    return {key: field for key, field in named if ANY_NAME not in key}
+    return sorted(keys, key=place)

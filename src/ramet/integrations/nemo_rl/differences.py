@@ -14,16 +14,16 @@ _ALWAYS = (
 
 # By the key or the section that brings the difference about.
 _WITH = {
-    "grpo.max_trajectory_age_steps": "New weights are loaded while sampling goes on, and the loss corrects for it.",
+    "grpo.max_trajectory_age_steps": "Weights are synced while sampling goes on, and the loss corrects for it.",
     "grpo.use_dynamic_sampling": "Dynamic sampling keeps whole groups, and at its limit trains on what it has.",
     "grpo.overlong_filtering": "A rollout counts as truncated by its finish reason, and not by its length.",
     "loss_fn.positive_example_nll_weight": "The NLL term is averaged over an update, and not over each micro-batch.",
     "shaping": (
-        "Shaping holds with any lag and environment, and reaches reward components. "
+        "Shaping holds at any staleness and in any environment, and reaches reward components. "
         "Validation reports raw rewards, and ranks checkpoints by them."
     ),
     "shaping.effort_levels": "Effort counts the tokens of all turns, and its bonus leaves a negative reward alone.",
-    "shaping.reward_penalties": "A penalty of form does not raise a negative reward to 0.",
+    "shaping.reward_penalties": "A format penalty does not raise a negative reward to 0.",
     "shaping.reward_shaping.stop_properly_penalty_coef": "A truncated rollout keeps all of a negative reward.",
     "shaping.reward_shaping.overlong_buffer_penalty": (
         "DAPO's penalty counts the tokens of all turns, and stops at overlong_buffer_penalty."

@@ -1,4 +1,4 @@
-"""A config in the making, with the account of what has become of each leaf of the recipe."""
+"""The config being built, with a record of what has become of each leaf of the recipe."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from ramet.errors import ConfigError
 from ramet.integrations.nemo_rl.recipe import is_open
+from ramet.integrations.nemo_rl.schema import Schema
 from ramet.integrations.nemo_rl.table import Kind
 
 Key: TypeAlias = tuple[Any, ...]
@@ -38,8 +39,10 @@ def is_within(key: Key, section: str | Key) -> bool:
 
 def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
     """A list is one leaf, unless it holds data sources."""
-    if value and (isinstance(value, dict) or (isinstance(value, list) and key in _SOURCE_LISTS)):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+    if isinstance(value, list) and key in _SOURCE_LISTS:
+        value = dict(enumerate(value)) or value
+    if value and isinstance(value, dict):
+        for name, item in value.items():
             yield from leaves(item, (*key, name))
     else:
         yield key, value
@@ -48,7 +51,8 @@ def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
 class Draft:
     """A leaf's first fate stands. `pins` are the keys that are set only because NeMo RL's default differs."""
 
-    def __init__(self, recipe: dict[str, Any], path: Path) -> None:
+    def __init__(self, recipe: dict[str, Any], path: Path, schema: Schema) -> None:
+        self.schema = schema
         self.given = dict(leaves(recipe))
         self.fates: dict[Key, Fate] = {}
         self.values: dict[Key, Any] = {}
@@ -62,6 +66,14 @@ class Draft:
     @property
     def validates(self) -> bool:
         return self.holds_out or self.has("data.validation")
+
+    @property
+    def uses_gym(self) -> bool:
+        return bool(self.get("env.should_use_nemo_gym", self.get("env.nemo_gym")))
+
+    @property
+    def validation_repeats(self) -> Any:
+        return self.get("grpo.val_num_generations_per_prompt", self.get("grpo.num_val_generations_per_prompt", 1))
 
     def get(self, key: str | Key, default: Any = None) -> Any:
         """The recipe's value, or the default where that is absent or null."""
@@ -81,7 +93,8 @@ class Draft:
         return value
 
     def count(self, key: str, default: int) -> int:
-        if not isinstance(value := self.number(key, default), int) or value < 1:
+        value = self.number(key, default)
+        if not isinstance(value, int) or value < 1:
             raise ConfigError(f"{key}: should be a whole number from 1, not {value}")
         return value
 
@@ -94,6 +107,9 @@ class Draft:
     def needless(self, reason: str, *sections: str | Key) -> None:
         for section in sections:
             self.settle(section, Fate(Kind.NEEDLESS, reason=reason))
+
+    def switched_off(self, *sections: str | Key) -> None:
+        self.needless("it is switched off", *sections)
 
     def lose(self, section: str | Key, reason: str, kind: Kind = Kind.LOST) -> None:
         self.settle(section, Fate(kind, reason=reason))
@@ -128,7 +144,8 @@ class Draft:
         if not isinstance(name, str) or not name or is_open(name):
             return None
         try:
-            return next((path for root in self._roots if (path := root / Path(name).expanduser()).exists()), None)
+            candidates = [root / Path(name).expanduser() for root in self._roots]
+            return next(filter(Path.exists, candidates), None)
         except (OSError, RuntimeError):
             return None
 

@@ -18,20 +18,21 @@ _GYM_CHECKOUT = "3rdparty/Gym-workspace/Gym"
 _TURNS = "grpo.max_rollout_turns"
 _ENOUGH_TURNS = 10_000
 _POLICY_OVERRIDE = "policy_model is Ramet's gateway, so set this under policy.generation or policy.tokenizer"
-_DEADLINE = "async_rl.rollout_failure.nemo_gym.rollout_timeout_s"
+_TIMEOUT = "async_rl.rollout_failure.nemo_gym.rollout_timeout_s"
 
 
 def translate(draft: Draft) -> None:
     if draft.get("env.vf"):
         used = _verifiers(draft)
-    elif draft.get("env.should_use_nemo_gym", draft.get(_GYM)):
+    elif draft.uses_gym:
         used = _gym(draft)
     else:
         used = _own(draft)
-    draft.needless("Gym is not in use", _DEADLINE)
-    for name, section in draft.get("env", {}).items() if isinstance(draft.get("env"), dict) else ():
-        if name not in used and isinstance(section, dict):
-            draft.needless("no rows go to this environment", ("env", name))
+    draft.needless("Gym is not in use", _TIMEOUT)
+    sections = draft.get("env")
+    if isinstance(sections, dict):
+        unused = [("env", name) for name in sections if name not in used and isinstance(sections[name], dict)]
+        draft.needless("no rows go to this environment", *unused)
 
 
 def _verifiers(draft: Draft) -> list[str]:
@@ -48,16 +49,14 @@ def _verifiers(draft: Draft) -> list[str]:
 def _own(draft: Draft) -> list[str]:
     names = sources.translate(draft, for_gym=False)
     for name in names:
+        section = ("env", name)
         if name in ("math", "math_default"):
-            draft.derive(("env", name, "type"), "math")
-            draft.differences.append(
-                f"env.{name} grades the last \\boxed{{}} of an answer, so prompts must ask for one."
-            )
+            draft.derive((*section, "type"), "math")
+            grading = f"env.{name} grades the last \\boxed{{}} of an answer, so prompts must ask for one."
+            draft.differences.append(grading)
         else:
-            draft.lose(
-                ("env", name), "this environment is NeMo RL's own code; write it as a reward function or a class"
-            )
-            draft.derive(("env", name, "reward"), MISSING)
+            draft.lose(section, "this environment is NeMo RL's own code; write it as a reward function or a class")
+            draft.derive((*section, "reward"), MISSING)
     draft.pin("policy.generation.parse_reasoning", False, "as in NeMo RL, the whole reply is graded")
     draft.pin(_TURNS, 1, "NeMo RL's default")
     return names
@@ -69,12 +68,14 @@ def _gym(draft: Draft) -> list[str]:
     _gym_paths(draft)
     if draft.get(f"{_GYM}.shards"):
         draft.pin(f"{_GYM}.routing", "round_robin", "as in NeMo RL; least_in_flight minds the load")
-    if (seconds := draft.get(_DEADLINE)) is not None:
+    seconds = draft.get(_TIMEOUT)
+    if seconds is not None:
         draft.derive(f"{_GYM}.timeout_s", seconds)
-        draft.derive(f"{_GYM}.group_timeout_s", seconds, _DEADLINE)
+        draft.derive(f"{_GYM}.group_timeout_s", seconds, _TIMEOUT)
     draft.lose(f"{_GYM}.common_overrides.{POLICY}", _POLICY_OVERRIDE)
     key = f"{_GYM}.common_inherited_overlays"
-    if isinstance(names := draft.get(key), list) and POLICY in names:
+    names = draft.get(key)
+    if isinstance(names, list) and POLICY in names:
         draft.derive(key, _without_policy(names), key)
         if names == [POLICY]:
             draft.withdraw(key, Fate(Kind.NEEDLESS, reason="policy_model is Ramet's gateway"))
@@ -89,19 +90,22 @@ def _leave_turns_to_environment(draft: Draft) -> None:
 
 def _gym_paths(draft: Draft) -> None:
     _paths(draft, _GYM, lists=("config_paths", "search_dirs"), single=("nemo_gym_log_dir", "venv", "vllm_venv"))
-    if isinstance(shards := draft.get(f"{_GYM}.shards"), list):
-        draft.derive(f"{_GYM}.shards", [_shard(draft, shard) for shard in shards], f"{_GYM}.shards")
-    if checkout := draft.found(_GYM_CHECKOUT):
+    key = f"{_GYM}.shards"
+    if isinstance(draft.get(key), list):
+        draft.derive(key, [_shard(draft, shard) for shard in draft.get(key)], key)
+    checkout = draft.found(_GYM_CHECKOUT)
+    if checkout:
         draft.pin(f"{_GYM}.search_dirs", [checkout], "NeMo RL's checkout of Gym")
 
 
 def _paths(draft: Draft, section: str, *, lists: Sequence[str], single: Sequence[str]) -> None:
-    for key in (f"{section}.{name}" for name in lists):
-        if isinstance(paths := draft.get(key), list):
-            draft.derive(key, _located(draft, paths), key)
-    for key in (f"{section}.{name}" for name in single):
-        if path := draft.get(key):
-            draft.derive(key, draft.path(path), key)
+    for name in (*lists, *single):
+        key = f"{section}.{name}"
+        value = draft.get(key)
+        if name in lists and isinstance(value, list):
+            draft.derive(key, _located(draft, value), key)
+        elif name in single and value:
+            draft.derive(key, draft.path(value), key)
 
 
 def _located(draft: Draft, paths: list[Any]) -> list[Any]:
@@ -112,12 +116,12 @@ def _located(draft: Draft, paths: list[Any]) -> list[Any]:
 def _shard(draft: Draft, shard: Any) -> Any:
     if not isinstance(shard, dict):
         return shard
-    if isinstance(overrides := shard.get("overrides"), dict) and POLICY in overrides:
+    if isinstance(shard.get("overrides"), dict) and POLICY in shard["overrides"]:
         draft.to_do.append(f"{_GYM}.shards: {shard.get('name')} overrides {POLICY} in vain; {_POLICY_OVERRIDE}")
-    if isinstance(paths := shard.get("config_paths"), list):
-        shard = shard | {"config_paths": _located(draft, paths)}
-    if isinstance(names := shard.get("inherited_overlays"), list):
-        shard = shard | {"inherited_overlays": _without_policy(names)}
+    if isinstance(shard.get("config_paths"), list):
+        shard = shard | {"config_paths": _located(draft, shard["config_paths"])}
+    if isinstance(shard.get("inherited_overlays"), list):
+        shard = shard | {"inherited_overlays": _without_policy(shard["inherited_overlays"])}
     return shard
 
 
@@ -125,19 +129,21 @@ def _without_policy(names: list[Any]) -> list[Any]:
     return [name for name in names if name != POLICY]
 
 
-def gym_problems(gym: dict[str, Any]) -> Iterator[str]:
+def gym_problems(gym: dict[str, Any]) -> Iterator[object]:
     """What `train` would say of the converted `env.nemo_gym`, as far as that shows without Gym's files."""
     try:
         planned = plan(gym)
     except ConfigError as error:
         yield from error.problems
         return
-    for config in [shard.config for shard in planned.shards] if planned else [gym]:
+    configs = [shard.config for shard in planned.shards] if planned else [gym]
+    for config in configs:
         variables = [str(name) for name, value in config.items() if not isinstance(value, dict)]
         for name in unused_keys(variables, repr(config), ()):
             yield f"{_GYM}.{name}: remove it, unless one of Gym's files interpolates it"
-        for name in (name for name, entry in config.items() if _is_stray(name, entry, config.get("config_paths"))):
-            yield f"{_GYM}.{name}: remove it, unless one of config_paths defines this entry"
+        for name, entry in config.items():
+            if _is_stray(name, entry, config.get("config_paths")):
+                yield f"{_GYM}.{name}: remove it, unless one of config_paths defines this entry"
 
 
 def _is_stray(name: str, entry: Any, paths: Any) -> bool:

@@ -7,7 +7,9 @@ from ramet.integrations.nemo_rl.draft import Draft, Key, dotted
 from ramet.integrations.nemo_rl.recipe import MISSING
 from ramet.judges.settings import GENRM, GenrmSettings
 
-_SWITCH, _AGENTS, _SERVER = _KEYS = ("env.use_genrm_compare", "env.genrm_agent_names", "env.genrm_compare_server_name")
+_SWITCH = "env.use_genrm_compare"
+_AGENTS = "env.genrm_agent_names"
+_SERVER = "env.genrm_compare_server_name"
 _GYM = ("env", "nemo_gym")
 _GROUP_SIZE = "num_rollouts_per_prompt"
 _SAME = (*GenrmSettings.model_fields, "comparison_strategy", "num_judges_per_comparison", "default_principle")
@@ -30,17 +32,16 @@ _GYMS_RULES = {
 
 
 def translate(draft: Draft) -> None:
-    keys = (key for key in draft.pending(_GYM) if key[-1] == _GROUP_SIZE)
-    sizes = {key: draft.given[key] for key in keys if draft.given[key] not in (None, 0, 1)}
-    repeats = draft.get("grpo.val_num_generations_per_prompt", draft.get("grpo.num_val_generations_per_prompt", 1))
-    for key in (key for key, size in sizes.items() if size != repeats and draft.has("data.validation")):
-        draft.to_do.append(
-            f"grpo.val_num_generations_per_prompt: must equal {dotted(key)}, if validation rows go to that server"
-        )
-    if not (draft.get(_SWITCH) and draft.get(_AGENTS, True) and draft.get("env.should_use_nemo_gym", draft.get(_GYM))):
-        draft.needless("it is switched off", *_KEYS)
+    sizes = [key for key in draft.pending(_GYM) if key[-1] == _GROUP_SIZE and draft.given[key] not in (None, 0, 1)]
+    for key in sizes:
+        if draft.given[key] != draft.validation_repeats and draft.has("data.validation"):
+            draft.to_do.append(
+                f"grpo.val_num_generations_per_prompt: must equal {dotted(key)}, if validation rows go to that server"
+            )
+    if not (draft.get(_SWITCH) and draft.get(_AGENTS, True) and draft.uses_gym):
+        draft.switched_off(_SWITCH, _AGENTS, _SERVER)
     elif any(GENRM in key for key in sizes):
-        draft.needless("Gym's server compares each group in /verify", *_KEYS)
+        draft.needless("Gym's server compares each group in /verify", _SWITCH, _AGENTS, _SERVER)
     else:
         _judge(draft, str(draft.get(_SERVER, GENRM)))
 
@@ -63,8 +64,8 @@ def _judge(draft: Draft, name: str) -> None:
             draft.derive(f"judges.{GENRM}.{key}", value)
     for key, value in _GYMS_RULES.items():
         draft.pin(f"judges.{GENRM}.{key}", value, "as in Gym")
-    for source, key in ((_SWITCH, "type"), (_SERVER, "type"), (_AGENTS, "agent_names")):
-        draft.derive(f"judges.{GENRM}.{key}", settings[key], source)
+    draft.derive(f"judges.{GENRM}.type", GENRM, _SWITCH, _SERVER)
+    draft.derive(f"judges.{GENRM}.agent_names", settings["agent_names"], _AGENTS)
     if not url:
         draft.to_do.append(f"judges.{GENRM}.base_url: give one, or the judge is loaded here, beside Gym's own copy")
     draft.differences.append("A comparison without a verdict is left out, and validation gives the judge's win rate.")

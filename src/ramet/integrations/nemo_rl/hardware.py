@@ -26,7 +26,7 @@ def translate(draft: Draft) -> None:
 
 def _limits(draft: Draft) -> None:
     total, engine = "policy.max_total_sequence_length", f"{_VLLM}.max_model_len"
-    lengths = [length for key in (total, engine) if isinstance(length := draft.get(key), int)]
+    lengths = [length for length in (draft.get(total), draft.get(engine)) if isinstance(length, int)]
     if len(lengths) == 2 or (lengths and draft.get(total) is None):
         draft.derive(total, min(lengths), total, engine)
     for key in (engine, f"{_GENERATION}.max_new_tokens", "data.max_input_seq_length"):
@@ -34,7 +34,7 @@ def _limits(draft: Draft) -> None:
         if value == draft.get(total) or (lengths and isinstance(value, int) and value >= min(lengths)):
             draft.needless(f"{total} is the limit", key)
     if draft.get(f"{_GENERATION}.top_k") in (0, -1):
-        draft.needless("it is switched off", f"{_GENERATION}.top_k")
+        draft.switched_off(f"{_GENERATION}.top_k")
     for name in ("temperature", "top_p", "top_k"):
         if draft.get(f"{_GENERATION}.val_{name}") == draft.get(f"{_GENERATION}.{name}"):
             draft.needless("validation samples as training does", f"{_GENERATION}.val_{name}")
@@ -70,9 +70,10 @@ def _sampler(draft: Draft, nodes: int, per_node: int) -> int:
 
 def _flags(draft: Draft) -> None:
     eager, key = f"{_VLLM}.enforce_eager", f"{_VLLM}.extra_cli_args"
-    if draft.get(eager) and isinstance(flags := draft.get(key, []), list):
+    flags = draft.get(key, [])
+    if draft.get(eager) and isinstance(flags, list):
         draft.derive(key, [*flags, "--enforce-eager"], key, eager)
-    draft.needless("it is switched off", eager)
+    draft.switched_off(eager)
 
 
 def _mesh(draft: Draft, gpus: int) -> None:

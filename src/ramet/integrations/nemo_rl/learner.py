@@ -34,8 +34,8 @@ def translate(draft: Draft) -> None:
         draft.needless("Megatron has an optimiser of its own", "policy.optimizer", _SCHEDULE)
         _megatron_optimizer(draft)
         _megatron_schedule(draft)
-    elif stages := draft.get(_SCHEDULE):
-        _torch_schedule(draft, stages if isinstance(stages, list) else [stages])
+    elif draft.get(_SCHEDULE):
+        _torch_schedule(draft)
 
 
 def _model(draft: Draft) -> None:
@@ -67,7 +67,7 @@ def _chat_template(draft: Draft) -> None:
 
 def _lora(draft: Draft, section: str) -> None:
     if not draft.get(f"{section}.enabled"):
-        draft.needless("it is switched off", section)
+        draft.switched_off(section)
         return
     draft.derive("policy.lora.dim", draft.get(f"{section}.dim", 8), f"{section}.dim", f"{section}.enabled")
     draft.derive("policy.lora.alpha", draft.get(f"{section}.alpha", 32), f"{section}.alpha")
@@ -83,7 +83,8 @@ def _lora(draft: Draft, section: str) -> None:
 
 def _layers(pattern: str) -> list[str]:
     fused = [layer for name in fnmatch.filter(_MEGATRON_LAYERS, pattern) for layer in _MEGATRON_LAYERS[name]]
-    return fnmatch.filter(_USUAL_LAYERS, pattern) + fused or ([] if "*" in pattern else [pattern])
+    matches = fnmatch.filter(_USUAL_LAYERS, pattern) + fused
+    return matches if matches or "*" in pattern else [pattern]
 
 
 def _megatron_optimizer(draft: Draft) -> None:
@@ -96,14 +97,17 @@ def _megatron_optimizer(draft: Draft) -> None:
     own = f"{MEGATRON}.optimizer.weight_decay"
     # Megatron's scheduler overwrites the optimiser's weight decay at every step.
     decay = draft.get(end, draft.get(own, 0.01))
-    draft.derive("policy.optimizer.weight_decay", decay, own, end, *([start] if draft.get(start) == decay else []))
+    draft.derive("policy.optimizer.weight_decay", decay, own, end)
+    if draft.get(start) == decay:
+        draft.derive("policy.optimizer.weight_decay", decay, start)
     if decay:
         draft.differences.append("Weight decay acts on every parameter, where Megatron spares biases and norms.")
 
 
 def _megatron_schedule(draft: Draft) -> None:
     style, length = f"{MEGATRON}.scheduler.lr_decay_style", f"{MEGATRON}.scheduler.lr_decay_iters"
-    floor, name = f"{MEGATRON}.optimizer.min_lr", draft.get(style, "constant")
+    floor = f"{MEGATRON}.optimizer.min_lr"
+    name = draft.get(style, "constant")
     if name in ("linear", "cosine"):
         peak = draft.number(f"{MEGATRON}.optimizer.lr", 0)
         draft.derive(f"{_SCHEDULE}.name", name, style, length)
@@ -117,7 +121,9 @@ def _megatron_schedule(draft: Draft) -> None:
         draft.needless("there is no warm-up", f"{MEGATRON}.scheduler.lr_warmup_init")
 
 
-def _torch_schedule(draft: Draft, entries: list[Any]) -> None:
+def _torch_schedule(draft: Draft) -> None:
+    given = draft.get(_SCHEDULE)
+    entries = given if isinstance(given, list) else [given]
     try:
         schedule, length = _as_schedule(entries, draft.get("policy.optimizer.kwargs.lr", 0))
     except (ValueError, TypeError, KeyError, AttributeError):

@@ -10,10 +10,10 @@ from typing import Any
 import omegaconf
 from omegaconf import OmegaConf
 
-from ramet.config.layers import layered, resolve
 from ramet.errors import ConfigError
 from ramet.integrations.nemo_rl.advice import OVERRIDE_MARKER
 from ramet.runtime.yaml_files import merge
+from ramet.runtime.yaml_layers import layered, resolve
 from ramet.settings import map_leaves
 
 MISSING = "???"

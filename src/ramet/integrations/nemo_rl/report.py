@@ -14,7 +14,6 @@ _WIDTH = 120
 
 
 def report(conversion: Conversion) -> str:
-    carried = {key: fate for key, fate in conversion.fates.items() if fate.target}
     same = [key for key in conversion.given if conversion.fates[key].target == key]
     sections = {
         "Not carried over, which may change what is learned": _by_reason(conversion, Kind.LOST),
@@ -25,8 +24,8 @@ def report(conversion: Conversion) -> str:
         "Not needed": _by_reason(conversion, Kind.NEEDLESS),
         "Carried over, and written unless it is the default": _by_section(same),
     }
-    parts = [f"{title}:\n{text}" for title, lines in sections.items() if (text := "\n".join(map(_item, lines)))]
-    return "\n\n".join([*parts, _summary(conversion, len(carried))])
+    parts = ["\n".join([f"{title}:", *map(_item, lines)]) for title, lines in sections.items() if lines]
+    return "\n\n".join([*parts, _summary(conversion)])
 
 
 def _item(line: str) -> str:
@@ -35,7 +34,8 @@ def _item(line: str) -> str:
     )
 
 
-def _summary(conversion: Conversion, carried: int) -> str:
+def _summary(conversion: Conversion) -> str:
+    carried = sum(bool(fate.target) for fate in conversion.fates.values())
     kinds = [fate.kind for fate in conversion.fates.values()]
     lost, minor = kinds.count(Kind.LOST), kinds.count(Kind.MINOR)
     return (
@@ -74,7 +74,8 @@ def _destination(key: Key, fate: Fate) -> str:
     """The section, for a key that keeps its name."""
     if fate.target in ((), key):
         return ""
-    return f"{dotted(fate.target[:-1])}.*" if fate.target[-1] == key[-1] and fate.target[:-1] else dotted(fate.target)
+    section = fate.target[:-1]
+    return f"{dotted(section)}.*" if section and fate.target[-1] == key[-1] else dotted(fate.target)
 
 
 def _names(conversion: Conversion, keys: list[Key]) -> Iterator[str]:

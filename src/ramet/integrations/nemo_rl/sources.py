@@ -29,7 +29,9 @@ class _Source:
     """A key is looked for in the source's own section, then under `data.default`, and last directly under `data`."""
 
     def __init__(self, draft: Draft, split: str, section: Key) -> None:
-        self._draft, self._split, self._section = draft, split, section
+        self._draft = draft
+        self._split = split
+        self._section = section
 
     def key(self, name: str) -> Key:
         flat = [("data", each) for each in _FLAT_NAMES[self._split].get(name, (name,))]
@@ -68,24 +70,25 @@ class _Source:
         dataset, split, prompt, answer = _NAMED[self.take("dataset_name")]
         if name == "AIME2024" and self.get("repeat") is None:
             self._draft.differences.append("Each AIME2024 problem is there once, where NeMo RL repeats it 16 times.")
-        columns = {
-            "prompt": prompt,
-            "expected_answer": self.take("output_key", answer) if name == _OPEN_MATH else answer,
-        }
+        if name == _OPEN_MATH:
+            answer = self.take("output_key", answer)
+        columns = {"prompt": prompt, "expected_answer": answer}
         return {"dataset": dataset, "split": self.take("split", split), "columns": columns}
 
     def _location(self) -> dict[str, Any]:
         name = self.take("data_path", MISSING)
         if not isinstance(name, str) or is_open(name) or name.endswith(_FILE_ENDINGS):
             return {"path": self._draft.path(name)}
-        chosen = {key: value for key in ("subset", "split") if (value := self.take(key)) is not None}
+        chosen = {key: self.take(key) for key in ("subset", "split") if self.get(key) is not None}
         return {"dataset": self._draft.found(name) or name, **chosen}
 
     def _prompt_file(self) -> dict[str, Any]:
-        if not (name := self.take("prompt_file")):
+        name = self.take("prompt_file")
+        if not name:
             return {}
+        path = self._draft.found(name)
         try:
-            if path := self._draft.found(name):
+            if path:
                 read_template(path)
         except BadInput as problem:
             self._draft.to_do.append(f"data.{self._split}: {problem}")
@@ -134,7 +137,8 @@ def translate(draft: Draft, *, for_gym: bool) -> list[str]:
 
 def _sources(draft: Draft, split: str) -> list[_Source]:
     section = as_key(f"data.{split}")
-    if isinstance(given := draft.get(section), list):
+    given = draft.get(section)
+    if isinstance(given, list):
         return [_Source(draft, split, (*section, index)) for index in range(len(given))]
     source = _Source(draft, split, section)
     flat = any(draft.get(("data", name)) for name in _FLAT_NAMES[split]["data_path"])

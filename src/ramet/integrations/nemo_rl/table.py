@@ -63,7 +63,7 @@ _SOURCE = "data{,.default,.train,.validation}"
 _POLICY_ENTRY = "env.nemo_gym.policy_model.responses_api_models"
 _FAILURE = "async_rl.rollout_failure"
 _LEARNERS = "policy.{dtensor_cfg,dtensor_v2_cfg,automodel_cfg,megatron_cfg}"
-_LAG = "grpo.max_trajectory_age_steps"
+_STALENESS = "grpo.max_trajectory_age_steps"
 _GATEWAY = _needless("policy_model is Ramet's gateway")
 _AS_FLAGS = _minor(f"give what is still needed as flags, in {_VLLM}.extra_cli_args", {})
 
@@ -85,13 +85,15 @@ _ALGORITHM = {
 }
 
 _LOOP = {
-    "grpo.async_grpo{,.enabled,.max_trajectory_age_steps}": _derived(_LAG),
+    "grpo.async_grpo{,.enabled,.max_trajectory_age_steps}": _derived(_STALENESS),
     "grpo.async_grpo.in_flight_weight_updates": _lost("new weights are always loaded while sampling goes on", True),
     "grpo.async_grpo.recompute_kv_cache_after_weight_updates": _lost("a running call keeps its KV cache"),
     "grpo.async_grpo.max_generation_failures": _needless("failures are retried by group, under rollout_failure"),
-    "async_rl.sampler{,.name,.max_lookahead_versions,.max_staleness_versions}": _derived(_LAG),
-    "async_rl.max_weight_staleness_versions": _derived(_LAG),
-    "async_rl.{max_inflight_prompts,max_buffered_rollouts}": _needless(f"{_LAG} bounds the prompts that are open"),
+    "async_rl.sampler{,.name,.max_lookahead_versions,.max_staleness_versions}": _derived(_STALENESS),
+    "async_rl.max_weight_staleness_versions": _derived(_STALENESS),
+    "async_rl.{max_inflight_prompts,max_buffered_rollouts}": _needless(
+        f"{_STALENESS} bounds the prompts that are open"
+    ),
     _FAILURE + ".{max_infra_attempts_per_prompt,max_data_attempts_per_prompt}": _moved("rollout_failure."),
     _FAILURE + ".{backoff_base_s,max_backoff_s}": _moved("rollout_failure."),
     _FAILURE + ".nemo_gym.rollout_timeout_s": _derived("env.nemo_gym.group_timeout_s"),
@@ -258,14 +260,15 @@ _INNERMOST_CHOICE = re.compile(r"\{([^{}]*)\}")
 
 def _expanded(pattern: str) -> Iterator[str]:
     """`a.{b,c}` stands for `a.b` and `a.c`."""
-    if not (found := _INNERMOST_CHOICE.search(pattern)):
+    found = _INNERMOST_CHOICE.search(pattern)
+    if not found:
         yield pattern
         return
     for choice in found[1].split(","):
         yield from _expanded(pattern[: found.start()] + choice + pattern[found.end() :])
 
 
-def _for(key: str, rule: Rule) -> Rule:
+def _with_full_target(key: str, rule: Rule) -> Rule:
     target = rule.target + key.rpartition(".")[2] if rule.target.endswith(".") else rule.target
     if key.startswith("data.validation."):
         target = target.replace("data.train", "data.validation")
@@ -273,7 +276,7 @@ def _for(key: str, rule: Rule) -> Rule:
 
 
 RULES = {
-    key: _for(key, rule)
+    key: _with_full_target(key, rule)
     for part in (_ALGORITHM, _LOOP, _LEARNER, _SAMPLER, _DATA, _ENVIRONMENTS)
     for pattern, rule in part.items()
     for key in _expanded(pattern)

@@ -55,6 +55,7 @@ def _written(path: Path, folder: Path | None) -> str:
 
 
 def _lines_of(node: yaml.Node | None, key: Key) -> Iterator[tuple[Key, int]]:
-    for name, value in node.value if isinstance(node, yaml.MappingNode) else ():
-        yield (*key, name.value), name.start_mark.line
-        yield from _lines_of(value, (*key, name.value))
+    if isinstance(node, yaml.MappingNode):
+        for name, value in node.value:
+            yield (*key, name.value), name.start_mark.line
+            yield from _lines_of(value, (*key, name.value))

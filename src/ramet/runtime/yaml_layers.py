@@ -1,4 +1,4 @@
-"""Merges a config's files and overrides into plain values, with interpolations resolved.
+"""Merges a YAML file, the files that its `defaults` name, and overrides into plain values, and resolves interpolations.
 
 Every string comes out `Anchored` at the folder of the file that gave it, or at the working directory.
 """
@@ -6,35 +6,53 @@ Every string comes out `Anchored` at the folder of the file that gave it, or at 
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ramet.errors import ConfigError
-from ramet.integrations.nemo_rl.advice import SEE_CONVERT
-from ramet.runs.folder import has_records
 from ramet.runtime.yaml_files import explain, merge, misread_numbers, read_mapping
 from ramet.settings import Anchored, folder_of, map_leaves, unanchored
 
 _LEADING_REFERENCE = re.compile(r"\$\{(\w[\w.-]*)\}")
-_NEMO_RESOLVER = re.compile(r"Unsupported interpolation type (add|sub|mul|div|max)$")
-
-Merge: TypeAlias = Callable[[Any, Any], Any]
+_UNKNOWN_RESOLVER = re.compile(r"Unsupported interpolation type (\w+)$")
 
 
 def layered(
-    source: Path | Mapping[str, Any], overrides: Iterable[str], combine: Merge
+    source: Path | Mapping[str, Any],
+    overrides: Iterable[str],
+    combine: Callable[[Any, Any], Any] = merge,
+    amend: Callable[[Path, dict[str, Any]], None] | None = None,
 ) -> tuple[dict[str, Any], list[str]]:
     """The values before interpolation, and the problems that still allowed the rest to be read.
 
-    `combine` lays a file over those that it inherits from.
+    `combine` lays a file over those that it inherits from. `amend` may change each file's values as they are read.
     """
-    if isinstance(source, Path):
-        values = _file(source.resolve(), (), combine)
-    else:
-        values = _inherit(_anchor(source, Path.cwd()), Path.cwd(), (), combine)
+
+    def read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+        if path in children:
+            raise ConfigError(f"defaults go in a circle: {' -> '.join(map(str, (*children, path)))}")
+        where = f"{path} (in the defaults of {children[-1]})" if children else str(path)
+        values = read_mapping(path, where, decimal=True)
+        if amend:
+            amend(path, values)
+        return inherit(values, path.parent, (*children, path))
+
+    def inherit(written: Mapping[str, Any], folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+        values = _anchor(written, folder)
+        parents = values.pop("defaults", None) or []
+        if not isinstance(parents, list):
+            parents = [parents]
+        inherited: dict[str, Any] = {}
+        for parent in parents:
+            if not isinstance(parent, str):
+                raise ConfigError(f"defaults: should be a path or a list of paths, not {parent!r}")
+            inherited = combine(inherited, read((folder / Path(parent).expanduser()).resolve(), children))
+        return dict(combine(inherited, values))
+
+    values = read(source.resolve(), ()) if isinstance(source, Path) else inherit(source, Path.cwd(), ())
     problems: list[str] = []
     for override in overrides:
         try:
@@ -42,28 +60,6 @@ def layered(
         except ConfigError as error:
             problems += error.problems
     return values, problems
-
-
-def _file(path: Path, children: tuple[Path, ...], combine: Merge) -> dict[str, Any]:
-    if path in children:
-        raise ConfigError(f"defaults go in a circle: {' -> '.join(map(str, (*children, path)))}")
-    where = f"{path} (in the defaults of {children[-1]})" if children else str(path)
-    values = read_mapping(path, where, decimal=True)
-    # A run folder's config means that folder, also once it is copied or moved.
-    if path.name == "config.yaml" and "format_version" in values and has_records(path.parent):
-        values["run_dir"] = str(path.parent)
-    return _inherit(_anchor(values, path.parent), path.parent, (*children, path), combine)
-
-
-def _inherit(values: dict[str, Any], folder: Path, children: tuple[Path, ...], combine: Merge) -> dict[str, Any]:
-    parents = values.pop("defaults", None) or []
-    inherited: dict[str, Any] = {}
-    for parent in parents if isinstance(parents, list) else [parents]:
-        if not isinstance(parent, str):
-            raise ConfigError(f"defaults: should be a path or a list of paths, not {parent!r}")
-        inherited = combine(inherited, _file((folder / Path(parent).expanduser()).resolve(), children, combine))
-    merged: dict[str, Any] = combine(inherited, values)
-    return merged
 
 
 def _anchor(value: Any, folder: Path) -> Any:
@@ -79,13 +75,15 @@ def _override(values: dict[str, Any], override: str) -> None:
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise ConfigError(f"{key}: cannot read the value {text!r}: {explain(error)}") from error
-    if misread := [f"{key}: {problem}" for _, problem in misread_numbers(text)]:
+    misread = [f"{key}: {problem}" for _, problem in misread_numbers(text)]
+    if misread:
         raise ConfigError(*misread)
 
     def put(node: Any, depth: int) -> Any:
         if depth == len(parts):
             return merge(node, _anchor(parsed["value"], Path.cwd()))
-        part, above = parts[depth], ".".join(parts[:depth])
+        part = parts[depth]
+        above = ".".join(parts[:depth])
         if isinstance(node, list):
             if not part.isdigit() or int(part) >= len(node):
                 raise ConfigError(f"{key}: {above} is a list, whose indices go from 0 to {len(node) - 1}")
@@ -97,8 +95,8 @@ def _override(values: dict[str, Any], override: str) -> None:
     values.update(put(values, 0))
 
 
-def resolve(values: dict[str, Any], problems: list[str]) -> dict[str, Any]:
-    """A value that cannot be resolved is reported and left out."""
+def resolve(values: dict[str, Any], problems: list[str], hints: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """A value that cannot be resolved is reported and left out. `hints` explain unknown resolvers, by their names."""
     try:
         root = OmegaConf.create(unanchored(values))
     except OmegaConfBaseException as error:
@@ -106,16 +104,18 @@ def resolve(values: dict[str, Any], problems: list[str]) -> dict[str, Any]:
 
     def walk(raw: Any, node: Any, path: str) -> Any:
         resolved = {}
-        for key, item in raw.items() if isinstance(raw, dict) else enumerate(raw):
+        items = raw.items() if isinstance(raw, dict) else enumerate(raw)
+        for key, item in items:
             try:
                 value = node[key]
                 if isinstance(item, dict | list):
                     resolved[key] = walk(item, value, f"{path}{key}.")
                     continue
-                value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+                if OmegaConf.is_config(value):
+                    value = OmegaConf.to_container(value, resolve=True)
                 resolved[key] = _anchor(value, _origin(item, values))
             except OmegaConfBaseException as error:
-                reason = "has no value yet" if item == "???" else _unresolved(error)
+                reason = "has no value yet" if item == "???" else _unresolved(error, hints or {})
                 problems.append(f"{path}{key}: {reason}")
         return resolved if isinstance(raw, dict) else list(resolved.values())
 
@@ -123,16 +123,18 @@ def resolve(values: dict[str, Any], problems: list[str]) -> dict[str, Any]:
     return resolved
 
 
-def _unresolved(error: Exception) -> str:
+def _unresolved(error: Exception, hints: Mapping[str, str]) -> str:
     reason = str(error).splitlines()[0]
-    if found := _NEMO_RESOLVER.search(reason):
-        return f"{found[1]} is NeMo RL's resolver; write the number {SEE_CONVERT}"
+    resolver = _UNKNOWN_RESOLVER.search(reason)
+    if resolver and resolver[1] in hints:
+        return hints[resolver[1]]
     return reason.rpartition("while resolving interpolation: ")[2]
 
 
 def _origin(value: Any, values: dict[str, Any]) -> Path:
     """A value that starts with `${key}` is relative to whatever that key's value is relative to."""
-    if isinstance(value, str) and (match := _LEADING_REFERENCE.match(value)):
+    match = _LEADING_REFERENCE.match(value) if isinstance(value, str) else None
+    if match:
         target: Any = values
         for key in match[1].split("."):
             target = target.get(key) if isinstance(target, dict) else None
