@@ -152,7 +152,7 @@ class Completion:
     tool_errors: int = 0
     error: str | None = None
     fault: Fault | None = None
-    """The class of the error, if another attempt could mend it."""
+    """The class of the error, if a retry could fix it."""
     shaped: Shaped | None = None
     """What is trained on. Every scored rollout of a record has it."""
 
@@ -174,7 +174,7 @@ class Completion:
 
     @property
     def branches(self) -> int:
-        """How often a prompt did not go on from the turn before it."""
+        """The number of turns whose prompt does not extend the tokens of the turn before."""
         return sum(b.kept_from(a) < len(a.prompt_ids) + len(a.token_ids) for a, b in pairwise(self.turns))
 
     @property
@@ -194,7 +194,7 @@ class PromptGroupRecord:
     completions: tuple[Completion, ...]
     skipped: str | None = None
     figures: Mapping[str, float] = field(default_factory=dict)
-    """The metrics that no rollout holds: the judges', and the counts of retries."""
+    """The metrics of the group as a whole: the judges', and the counts of retries."""
 
     @property
     def rewards(self) -> list[float]:

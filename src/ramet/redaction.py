@@ -20,7 +20,7 @@ MASK = "<secret>"
 
 _SHORTEST = 7
 """A shorter value would match too much other text."""
-_OF_NAMES = ("shaping", "data")
+_WITHOUT_CREDENTIALS = ("shaping", "data")
 """The sections whose keys name rules, sets and columns, and hold no credential."""
 _SECRET_KEY = re.compile(
     r"((api|access|secret|private|subscription|license).?keys?|token|secrets?|pass(words?|wd|phrase)|credentials?"
@@ -53,7 +53,7 @@ class _Registry:
         self.in_errors: tuple[str, ...] = ()
 
     def count(self, secrets: Iterable[str], errors_only: bool, change: int) -> None:
-        self._counts += Counter(dict.fromkeys(((secret, errors_only) for secret in secrets), change))
+        self._counts += Counter({(secret, errors_only): change for secret in secrets})
         self.in_errors = _longest_first(secret for secret, _ in self._counts)
         in_data = (secret for secret, only in self._counts if not only)
         self.in_data = _longest_first(secret for secret in in_data if not _WORD.fullmatch(secret))
@@ -81,14 +81,14 @@ def hiding(secrets: Iterable[str], *, errors_only: bool = False) -> Iterator[Non
 
 
 def hidden() -> list[str]:
-    """For another process to hide."""
+    """The registered secrets, to pass to another process."""
     return list(_registry.in_errors)
 
 
 def masked(value: Any, also: Iterable[str] = ()) -> Any:
     """Text, or nested mappings and lists of it. The value itself is returned if there is nothing to mask."""
     secrets = _longest_first([*_registry.in_data, *also]) if also else _registry.in_data
-    return _map_texts(value, lambda text: _without(text, secrets)) if secrets else value
+    return _map_texts(value, lambda text: _mask(text, secrets)) if secrets else value
 
 
 def masked_json(data: bytes, decode: Callable[[bytes], Any], encode: Callable[[Any], bytes]) -> bytes:
@@ -99,45 +99,41 @@ def masked_json(data: bytes, decode: Callable[[bytes], Any], encode: Callable[[A
 
 
 def masked_error(text: str) -> str:
-    text = _without(text, _registry.in_errors)
-    return _without(text, _longest_first(credentials_in(text)))
+    text = _mask(text, _registry.in_errors)
+    return _mask(text, _longest_first(credentials_in(text)))
 
 
 def masked_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """As `masked_settings`, for a whole config."""
-    named = {
-        key: {name: masked_settings(each) for name, each in config[key].items()} for key in _named_sections(config)
-    }
-    by_value = {key: masked(config[key]) for key in _OF_NAMES if key in config}
-    return {**masked_settings(config), **named, **by_value}
+    result: dict[str, Any] = masked_settings(config)
+    for key in _named_sections(config):
+        result[key] = {name: masked_settings(each) for name, each in config[key].items()}
+    return result | {key: masked(config[key]) for key in _WITHOUT_CREDENTIALS if key in config}
 
 
 def secrets_in_config(config: Mapping[str, Any]) -> set[str]:
     named = _named_sections(config)
-    others = {key: value for key, value in config.items() if key not in (*named, *_OF_NAMES)}
+    others = {key: value for key, value in config.items() if key not in (*named, *_WITHOUT_CREDENTIALS)}
     return secrets_in([others, *(list(config[key].values()) for key in named)])
 
 
 def _named_sections(config: Mapping[str, Any]) -> list[str]:
-    """The name of an environment or a judge is no secret's, whatever it ends in."""
+    """The name of an environment or a judge never marks a secret, even if it ends in `token`."""
     return [key for key in ("env", "judges") if isinstance(config.get(key), Mapping)]
 
 
 def masked_settings(value: Any, *, is_below_secret: bool = False) -> Any:
     """As `masked`, and also by place: there a secret is masked however short or ordinary it is."""
     if isinstance(value, Mapping):
-        return {
-            key: masked(item)
-            if _is_prose(key, item)
-            else masked_settings(item, is_below_secret=is_below_secret or is_secret(key))
-            for key, item in value.items()
-        }
+        result = {}
+        for key, item in value.items():
+            below = is_below_secret or is_secret(key)
+            result[key] = masked(item) if _is_prose(key, item) else masked_settings(item, is_below_secret=below)
+        return result
     if isinstance(value, list):
         in_command = set(_in_command(" ".join(map(str, value))))
-        return [
-            MASK if str(item) in in_command else masked_settings(item, is_below_secret=is_below_secret)
-            for item in value
-        ]
+        items = [masked_settings(item, is_below_secret=is_below_secret) for item in value]
+        return [MASK if str(item) in in_command else safe for item, safe in zip(value, items, strict=True)]
     if is_below_secret and _could_be_secret(value):
         return MASK
     if not isinstance(value, str):
@@ -161,14 +157,14 @@ def looks_generated(value: str) -> bool:
 
 
 def secrets_in(values: Any) -> set[str]:
-    """Of settings, or of environment variables."""
+    """The secrets among settings or environment variables."""
     found = set(_find(values, is_below_secret=False, in_commands=True))
     found |= {unquote(secret) for secret in found}
     return {secret for secret in found if _is_maskable(secret) and not os.path.lexists(secret)}
 
 
 def secrets_in_row(row: Any) -> set[str]:
-    """A game's secret word is none."""
+    """An ordinary word, such as a game's secret word, does not count."""
     found = _find(row, is_below_secret=False, in_commands=False)
     return {secret for secret in found if _is_maskable(secret) and not _WORD.fullmatch(secret)}
 
@@ -198,10 +194,10 @@ def _find(value: Any, *, is_below_secret: bool, in_commands: bool) -> Iterator[s
 
 
 def credentials_in(text: str) -> Iterator[str]:
-    """Those in URLs, bearer tokens, and keys whose prefix says who has issued them."""
+    """Passwords and keys in URLs, bearer tokens, and keys with a known issuer's prefix."""
     found = [secret for pattern in (_URL_PASSWORD, _BEARER) for secret in pattern.findall(text)]
     found += filter(looks_generated, _ISSUED.findall(text))  # A folder may be called `hf_llama3_8b_instruct`.
-    found += [value for name, value in _PARAMETER.findall(text) if _is_secret_parameter(name)]
+    found += [value for name, value in _PARAMETER.findall(text) if is_secret(name) or _SECRET_PARAMETER.search(name)]
     return (secret for secret in found if _is_maskable(secret))
 
 
@@ -210,16 +206,12 @@ def _in_command(text: str) -> Iterator[str]:
     return (value for name, value in pairs if is_secret(name) or name == "key")
 
 
-def _is_secret_parameter(name: str) -> bool:
-    return is_secret(name) or _SECRET_PARAMETER.search(name) is not None
-
-
 def _is_prose(key: object, value: object) -> bool:
     return isinstance(value, str) and not is_secret(key) and _PROSE_KEY.search(str(key)) is not None
 
 
 def _could_be_secret(value: object) -> bool:
-    """`eos_token` and `reward_per_token` are no secrets."""
+    """The values of `eos_token` and `reward_per_token` are not secrets."""
     if isinstance(value, str):
         return not _SPECIAL_TOKEN.fullmatch(value)
     return type(value) is int and len(str(value)) >= _SHORTEST
@@ -229,7 +221,7 @@ def _is_maskable(secret: str) -> bool:
     return len(secret) >= _SHORTEST and _could_be_secret(secret) and MASK not in secret and "${" not in secret
 
 
-def _without(text: str, secrets: Iterable[str]) -> str:
+def _mask(text: str, secrets: Iterable[str]) -> str:
     if len(text) < _SHORTEST:  # Most texts of an export are single tokens.
         return text
     for secret in secrets:

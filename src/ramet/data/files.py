@@ -62,7 +62,7 @@ def _in_number_order(path: Path) -> str:
 
 
 def _shards(folder: Path) -> list[Path]:
-    """A folder has to hold one table, or test rows and metadata would be trained on."""
+    """A folder must hold a single table, or test rows and metadata would be trained on."""
     if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
         raise ValueError(f"{folder} is a saved Hugging Face dataset. Give it as `dataset`, in place of `path`")
     shards = [path for path in _matches(folder, "**/*") if any(each.lower() in FORMATS for each in path.suffixes)]

@@ -24,21 +24,25 @@ class Holdout:
         self._by_prompt, self._by_row = array("q"), array("q")
 
     def add(self, row: Row, prompt: Prompt) -> None:
-        said = [message["content"] for message in prompt.messages]
-        self._by_prompt.append(seed_of([*said, prompt.prefill] if prompt.prefill else said))
+        texts = [message["content"] for message in prompt.messages]
+        self._by_prompt.append(seed_of([*texts, prompt.prefill] if prompt.prefill else texts))
         self._by_row.append(seed_of(row))
 
     def split(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """The indices of the training rows in their order, and those of the others in the order of the hashes."""
-        hashes, size, total = np.asarray(self._by_prompt), self._source.split_validation_size, len(self._by_row)
+        hashes = np.asarray(self._by_prompt)
+        size = self._source.split_validation_size
+        total = len(hashes)
         # As a float, 0.07 of 100 rows would be above 7.
         count = min(total, math.ceil(Fraction(str(size)) * total) if size < 1 else int(size))
         _, places, rows = np.unique(hashes, return_inverse=True, return_counts=True)
         # A prompt that has much of the source would swamp the validation set.
-        may_go = rows[places] <= max(count, total / 10)
-        if not (whole_prompts := may_go.sum() >= count):
-            hashes, may_go = np.asarray(self._by_row), np.ones_like(may_go)
-        is_held = may_go & (hashes <= np.sort(hashes[may_go])[count - 1])
+        eligible = rows[places] <= max(count, total / 10)
+        whole_prompts = eligible.sum() >= count
+        if not whole_prompts:
+            hashes = np.asarray(self._by_row)
+            eligible = np.ones_like(eligible)
+        is_held = eligible & (hashes <= np.sort(hashes[eligible])[count - 1])
         if is_held.all():
             raise BadInput(f"split_validation_size leaves none of its {total:,} rows for training")
         if not whole_prompts:

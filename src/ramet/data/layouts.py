@@ -28,9 +28,10 @@ def with_prompt_field(row: Row, columns: Mapping[str, str], template_fields: Col
         return row
     # A table of rows in several layouts has nulls in the columns of the others.
     has_prompt = row.get("prompt") is not None or row.get("messages") is not None
-    for column in () if has_prompt else CONVERSATION_COLUMNS:
-        if row.get(column) is not None:
-            return row | {"messages": with_system(conversation_in(row[column], column), row)}
+    if not has_prompt:
+        for column in CONVERSATION_COLUMNS:
+            if row.get(column) is not None:
+                return row | {"messages": with_system(conversation_in(row[column], column), row)}
     is_alpaca = columns.get("prompt", "").lower() == "instruction" or (not has_prompt and "instruction" in row)
     if is_alpaca:
         paths = [*columns.values()]
@@ -42,7 +43,7 @@ def with_prompt_field(row: Row, columns: Mapping[str, str], template_fields: Col
 
 
 def conversation_in(value: Any, field: str) -> Any:
-    """With roles, also where it is ShareGPT's or is written as text. What is no conversation is left to its reader."""
+    """Messages with roles, also from ShareGPT's layout or from JSON text. Any other value is returned as it is."""
     if isinstance(value, str):
         value = _parsed(value, field) if _LIST_OF_OBJECTS.match(value) else unquoted(value, field)
     if not is_sharegpt(value):
@@ -51,7 +52,7 @@ def conversation_in(value: Any, field: str) -> Any:
 
 
 def conversation_or_text(text: str) -> Any:
-    """The messages that a `prompt` spells. A question may also start with a list, or be one of other objects."""
+    """The messages that a `prompt` spells out, or else the text. A plain question may also start with a JSON list."""
     wrapped = _WRAPPED_LIST.match(text)
     if not (wrapped or _LIST_OF_OBJECTS.match(text)) or not _SPEAKER_KEY.search(text) or not _TEXT_KEY.search(text):
         return text
@@ -79,7 +80,8 @@ def _parsed(text: str, field: str) -> Any:
 
 
 def _message(turn: dict[str, Any], field: str) -> Message:
-    speaker, text = str(turn["from"]).strip().lower(), turn.get("value")
+    speaker = str(turn["from"]).strip().lower()
+    text = turn.get("value")
     if speaker == "function_call":
         calls = unquoted(text, field)
         return {"role": "assistant", "content": "", "tool_calls": calls if isinstance(calls, list) else [calls]}
@@ -87,7 +89,7 @@ def _message(turn: dict[str, Any], field: str) -> Message:
 
 
 def with_system(messages: Any, row: Row) -> Any:
-    """After the row's `system`, unless they have their own."""
+    """Put the row's `system` column first, unless the messages have a system message already."""
     if not _is_text(row.get("system")) or not isinstance(messages, list):
         return messages
     if any(isinstance(message, dict) and message.get("role") in ("system", "developer") for message in messages):

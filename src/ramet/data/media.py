@@ -29,7 +29,7 @@ def check_for_media(row: Row) -> None:
 
 @lru_cache(maxsize=4096)
 def _files_in(column: str) -> re.Pattern[str] | None:
-    """What stands for a file there. Any address does, in a column that is named for nothing else."""
+    """Matches the values that name a media file in this column. Any URL does, in a column such as `image_url`."""
     if _COLUMN.fullmatch(column):
         return re.compile(f"https?://|{_FILE}", re.IGNORECASE)
     return re.compile(_FILE, re.IGNORECASE) if _OTHER_COLUMN.search(column) else None

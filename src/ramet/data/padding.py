@@ -1,4 +1,4 @@
-"""Takes out of tools and calls the nulls with which a table gives every row the keys of all the others."""
+"""A columnar table pads each row with nulls for the keys of all the others. This removes them from tools and calls."""
 
 from typing import Any
 
@@ -12,9 +12,10 @@ def without_padding(row: Row, *, columnar: bool) -> Row:
         changed["tools"] = _schema(row["tools"], columnar)
     if isinstance(row.get("responses_create_params"), dict):
         changed["responses_create_params"] = without_padding(row["responses_create_params"], columnar=columnar)
-    for field in ("prompt", "messages", "conversation", "conversations", "input") if columnar else ():
-        if isinstance(row.get(field), list):
-            changed[field] = list(map(_message, row[field]))
+    if columnar:
+        for field in ("prompt", "messages", "conversation", "conversations", "input"):
+            if isinstance(row.get(field), list):
+                changed[field] = list(map(_message, row[field]))
     return row | changed
 
 

@@ -9,12 +9,10 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-from ramet.data.arrow import json_decoder
 from ramet.data.delimited import read_delimited
 from ramet.data.fields import steps_of
 from ramet.data.files import files_at, format_of, is_columnar
@@ -25,7 +23,6 @@ from ramet.runtime.encoding import not_utf8
 
 _CHUNK = 1 << 20
 _SPACE = re.compile(r"[ \t\r\n]*")
-
 
 Rows: TypeAlias = Iterator[tuple[int, Any]]
 
@@ -42,26 +39,22 @@ def read(source: SourceSettings, other_columns: Collection[str] = ()) -> Iterato
     mapped = [*paths, *(steps_of(path)[0] for path in paths)]
     header_columns = (mapped or PROMPT_FIELDS, other_columns)
     for path in files_at(source.path):
-        unit = "row" if is_columnar(path) else "line"
-        yield source.name if source.vf else str(path), unit, _file(path, header_columns)
+        name = source.name if source.vf else str(path)
+        if is_columnar(path):
+            yield name, "row", _parquet(path)
+        else:
+            yield name, "line", _text(path, header_columns)
 
 
-def _file(path: Path, header_columns: Sequence[Collection[str]]) -> Rows:
-    readers: dict[str, Callable[[IO[str]], Rows]] = {
-        ".jsonl": _json_lines,
-        ".ndjson": _json_lines,
-        ".json": _json,
-        ".csv": partial(read_delimited, header_columns=header_columns, delimiters=",\t;"),
-        ".tsv": partial(read_delimited, header_columns=header_columns, delimiters="\t,;"),
-    }
-    yield from _parquet(path) if is_columnar(path) else _text(path, readers[format_of(path)])
-
-
-def _text(path: Path, reader: Callable[[IO[str]], Rows]) -> Rows:
+def _text(path: Path, header_columns: Sequence[Collection[str]]) -> Rows:
+    suffix = format_of(path)
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:
-            yield from reader(file)
+            if suffix in (".csv", ".tsv"):
+                yield from read_delimited(file, header_columns, ",\t;" if suffix == ".csv" else "\t,;")
+            else:
+                yield from _json(file) if suffix == ".json" else _json_lines(file)
     except UnicodeDecodeError as error:
         raise BadInput(f"it is {not_utf8(error)}. Save the file as UTF-8") from error
     except (OSError, EOFError, zlib.error) as error:
@@ -151,19 +144,41 @@ def _extra(module: str, extra: str) -> Any:
 
 
 def _parquet(path: Path) -> Rows:
-    arrow, parquet = _extra("pyarrow", "parquet"), _extra("pyarrow.parquet", "parquet")
+    arrow = _extra("pyarrow", "parquet")
+    parquet = _extra("pyarrow.parquet", "parquet")
     try:
         with parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
-            decode = json_decoder(arrow.struct(file.schema_arrow))
+            decode = _json_decoder(arrow.struct(file.schema_arrow))
             yield from enumerate(map(decode, rows) if decode else rows, 1)
     except (OSError, ValueError) as error:
         raise BadInput(describe(error)) from error
 
 
+def _json_decoder(kind: Any) -> Callable[[Any], Any] | None:
+    """Decodes the JSON text that `datasets` writes where rows differ. None if this Arrow type holds no such text."""
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return _or_null(json.loads)
+    if hasattr(kind, "value_field"):
+        item = _json_decoder(kind.value_type)
+        if item is None:
+            return None
+        return _or_null(lambda values: list(map(item, values)))
+    decoders = {field.name: _json_decoder(field.type) for field in getattr(kind, "fields", ())}
+    needed = {name: decode for name, decode in decoders.items() if decode}
+    if not needed:
+        return None
+    return _or_null(lambda struct: struct | {name: decode(struct[name]) for name, decode in needed.items()})
+
+
+def _or_null(decode: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if value is None else decode(value)
+
+
 def _dataset(source: SourceSettings) -> Rows:
     datasets = _extra("datasets", "datasets")
-    folder, split = Path(str(source.dataset)), source.split or "train"
+    folder = Path(str(source.dataset))
+    split = source.split or "train"
     try:
         if (folder / "dataset_dict.json").exists():
             dataset = datasets.load_from_disk(folder)[split]

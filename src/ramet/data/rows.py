@@ -7,7 +7,7 @@ from ramet.chat import responses
 from ramet.chat.last_reply import LastAssistant, with_last_assistant_as
 from ramet.chat.messages import messages_of, tools_of, without_token_fields
 from ramet.data.layouts import conversation_in, conversation_or_text, is_sharegpt, with_system
-from ramet.data.templates import Template
+from ramet.data.prompt_files import Template
 from ramet.errors import BadInput
 from ramet.records import Prompt, Row
 
@@ -37,22 +37,22 @@ def prompt_of(
 ) -> Prompt:
     """The prompt of a Gym row, of a row with `prompt` or `messages`, or what the template makes of any row."""
     if template is None:
-        prompt, usual = _as_written(row)
+        prompt, default = _as_written(row)
     else:
-        messages = messages_of(template.fill(row), "prompt")
-        prompt, usual = Prompt(messages, tools_of(row.get("tools"))), "history"
+        prompt = Prompt(messages_of(template.fill(row), "prompt"), tools_of(row.get("tools")))
+        default = "history"
     # Rows made from rollouts may hold the ids of another model.
     messages = tuple(map(without_token_fields, prompt.messages))
     if messages != prompt.messages:
         prompt = replace(prompt, messages=messages)
-    prompt = with_last_assistant_as(last_assistant or usual, prompt)
+    prompt = with_last_assistant_as(last_assistant or default, prompt)
     if system_prompt is None or prompt.messages[0]["role"] == "system":
         return prompt
     return replace(prompt, messages=({"role": "system", "content": system_prompt}, *prompt.messages))
 
 
 def _as_written(row: Row) -> tuple[Prompt, LastAssistant]:
-    """And what an assistant's message at the end is in that form of row."""
+    """The prompt, and what a final assistant message means by default in this layout."""
     request = row.get("responses_create_params")
     if request is not None:
         return responses.prompt_of(request, "responses_create_params."), "history"

@@ -25,7 +25,8 @@ def sample_of(tables: Sequence[Table], limit: int | None, *, first: bool = False
 
 
 def _preferred_first(table: Table) -> NDArray[np.intp]:
-    hashes, environments = table.row_hashes, table.environments
+    hashes = table.row_hashes
+    environments = table.environments
     # A row's second copy comes after every other row's first.
     order = np.lexsort((hashes, _earlier_equals(hashes)))
     share = _earlier_equals(environments[order]) / np.bincount(environments)[environments[order]]

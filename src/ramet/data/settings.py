@@ -34,24 +34,24 @@ class SourceSettings(Settings):
     """Fields to add to each row, as `field: column`; for example `{prompt: question}`. Dots reach into a column,
     as in `final_answer.0` or `messages.-1.content`."""
     prompt_file: FilePath | None = None
-    """A text to make each prompt from. `{}` stands for the row's `prompt`, and `{name}` for any field. Other braces are
-    doubled."""
+    """A file with a template for each prompt. `{}` stands for the row's `prompt`, and `{name}` for any field. Double
+    every other brace."""
     system_prompt: str | None = None
     """A system message for the rows that have none."""
     last_assistant_message: LastAssistant | None = None
-    """What an assistant's message at the end of a row's conversation is: a `reference` that the model does not see, a
-    `prefill` that it continues, or `history` that a new turn follows. Null takes the first in `messages`, the second in
-    `prompt`, and the third in a Gym row."""
+    """What an assistant message at the end of a row's conversation means: a `reference` that the model does not see, a
+    `prefill` that it continues, or `history` that a new turn follows. Null means `reference` in `messages`, `prefill`
+    in `prompt`, and `history` in a Gym row."""
     allow_media: bool = False
-    """Take rows that have a column of images, sounds or videos. The environment gets them, and the model does not."""
+    """Accept rows that have a column of images, sounds or videos. The environment gets them, and the model does not."""
     env: str | None = None
-    """The environment of all these rows, whatever they name themselves."""
+    """Send all these rows to this environment, even those that name another."""
     weight: PositiveFloat | None = None
     """This source's share of the training prompts. If no source has a weight, each has its number of rows; otherwise
     a missing weight is 1."""
     split_validation_size: NonNegativeFloat = 0
-    """Training rows to move to the validation set `validation`: below 1 their share, and from 1 their number.
-    With `gym`, so many of each dataset."""
+    """How many training rows to hold out as the validation set `validation`: a fraction if below 1, and otherwise a
+    count. With `gym`, it applies to each dataset."""
 
     @property
     def name(self) -> str:
@@ -88,8 +88,10 @@ def _sources(value: Any) -> Any:
 
 
 def _named_sets(value: Any) -> Any:
-    named = isinstance(value, dict) and not value.keys() & {"path", "dataset", "gym", "vf"}
-    return value if named else {} if value is None else {DEFAULT_SET: value}
+    if value is None:
+        return {}
+    is_named = isinstance(value, dict) and not value.keys() & {"path", "dataset", "gym", "vf"}
+    return value if is_named else {DEFAULT_SET: value}
 
 
 Sources: TypeAlias = Annotated[

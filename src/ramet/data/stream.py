@@ -33,10 +33,10 @@ class _Cursor:
 
 
 class TaskStream:
-    """Mixes tables by weight. Each is gone through in whole epochs of its own.
+    """Mixes tables by weight. Each table has epochs of its own, and the run's epoch is the total number of rows.
 
-    The run's epoch is as many prompts as there are rows in all. The number of rows drawn from each table decides all
-    that follows. A task is open until it is settled, and a restored stream gives the open ones again first.
+    The counts of rows drawn from each table determine all later draws. A task is open until it is settled, and a
+    restored stream replays the open ones first.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class TaskStream:
         self._seed = seed if shuffle else None
         self._open: dict[str, tuple[int, int, int]] = {}
         """The table, the row and the epoch of each."""
-        self._again: deque[str] = deque()
+        self._replay: deque[str] = deque()
         self.limit = None if max_epochs is None else max_epochs * sum(cursor.size for cursor in self._cursors)
 
     @property
@@ -68,15 +68,15 @@ class TaskStream:
 
     @property
     def exhausted(self) -> bool:
-        return not self._again and self.limit is not None and self.drawn >= self.limit
+        return not self._replay and self.limit is not None and self.drawn >= self.limit
 
     def draw(self, count: int) -> list[Task]:
         """The next `count` tasks, or as many as are left."""
-        return [
-            self._task(self._again.popleft() if self._again else self._next())
-            for _ in range(count)
-            if not self.exhausted
-        ]
+        tasks: list[Task] = []
+        while len(tasks) < count and not self.exhausted:
+            group_id = self._replay.popleft() if self._replay else self._next()
+            tasks.append(self._task(group_id))
+        return tasks
 
     def settle(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
@@ -91,14 +91,16 @@ class TaskStream:
 
     def restore(self, state: dict[str, Any]) -> None:
         for name, now in self._identity().items():
-            if (before := state["identity"][name]) != now:
+            before = state["identity"][name]
+            if before != now:
                 raise ConfigError(
                     f"the run cannot resume, because its position in the data is lost: the {name} changed from "
                     f"{before} to {now}. Undo that, or start a new run_dir with policy.model_name set to a checkpoint"
                 )
         for cursor, drawn in zip(self._cursors, state["drawn"], strict=True):
             cursor.drawn = drawn
-        self._open, self._again = dict(state["open"]), deque(state["open"])
+        self._open = dict(state["open"])
+        self._replay = deque(self._open)
 
     def _identity(self) -> dict[str, Any]:
         return {
@@ -123,6 +125,7 @@ class TaskStream:
                 random = np.random.RandomState(np.random.PCG64([self._seed, number, epoch]))
                 cursor.orders = {epoch: random.permutation(cursor.size)}
             index = int(cursor.orders[epoch][index])
-        self._open[group_id := f"train-{self.drawn}"] = number, cursor.row(index), epoch
+        group_id = f"train-{self.drawn}"
+        self._open[group_id] = number, cursor.row(index), epoch
         cursor.drawn += 1
         return group_id

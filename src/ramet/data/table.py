@@ -16,12 +16,12 @@ from ramet.data.fields import with_columns
 from ramet.data.holdout import Holdout
 from ramet.data.layouts import CONVERSATION_COLUMNS, with_prompt_field
 from ramet.data.media import check_for_media
+from ramet.data.opening_tags import OpeningTags
 from ramet.data.padding import without_padding
+from ramet.data.prompt_files import Template, read_template
 from ramet.data.readers import read
 from ramet.data.rows import prompt_of, route
 from ramet.data.settings import SourceSettings
-from ramet.data.templated import OpeningTags
-from ramet.data.templates import Template, read_template
 from ramet.errors import BadInput, ConfigError
 from ramet.records import Prompt, Row, Task
 
@@ -34,7 +34,7 @@ class Table:
 
     Every row is checked up front, so that none can stop a run hours in, and is copied to an unnamed temporary file, so
     that a source that changes meanwhile does not change the run. Raises `ConfigError` with the bad rows' places.
-    `names` leads from each name that a row may use to its environment, which `check` asks what is wrong with rows.
+    `names` maps each name that a row may use to its environment. `check` asks an environment what is wrong with rows.
 
     The rows that the source holds out are in the table `held_out` instead, which is closed with this one.
     """
@@ -69,7 +69,8 @@ class Table:
         self._kept: Sequence[int] = ()
         """The indices of this table's rows among the source's."""
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        if problems := self._fill():
+        problems = self._fill()
+        if problems:
             self.close()
             raise ConfigError(*problems)
 
@@ -89,10 +90,10 @@ class Table:
         return self._trait(2)
 
     def task(self, index: int, group_id: str, epoch: int = 0) -> Task:
-        number, repeat = self._kept[index // self._repeats], index % self._repeats
+        number = self._kept[index // self._repeats]
         row = self._read(number)
-        place = number * self._repeats + repeat
-        return Task(group_id, self._route(row), self.prompt(row), row, self.source.name, place, epoch)
+        row_index = number * self._repeats + index % self._repeats
+        return Task(group_id, self._route(row), self.prompt(row), row, self.source.name, row_index, epoch)
 
     def row_at(self, row_index: int) -> Row | None:
         """By a task's `row_index`, whether or not the row is held out."""
@@ -100,7 +101,7 @@ class Table:
         return self._read(number) if number < len(self._offsets) - 1 else None
 
     def prompt(self, row: Row) -> Prompt:
-        """With what the source adds to it."""
+        """The row's prompt, with the source's system prompt and template applied."""
         return prompt_of(self._for_prompt(row), self.source.system_prompt, self._last_assistant, self._template)
 
     def problems_on_endpoint(self) -> Iterator[str]:
@@ -124,7 +125,7 @@ class Table:
         return row
 
     def _bare_texts(self, row: Row, prompt: Prompt) -> Iterator[str]:
-        """Those that may be templated. In a list of messages, the row has said that a text is the user's words."""
+        """The texts that may have been through a chat template. A list of messages is taken at its word."""
         own = row.get("prompt")
         if row.get("responses_create_params") is not None:
             return
@@ -138,10 +139,10 @@ class Table:
         row: Row = pickle.load(self._file)
         return row
 
-    def _trait(self, place: int) -> NDArray[np.int64]:
+    def _trait(self, column: int) -> NDArray[np.int64]:
         self._traits.seek(0)
         traits = np.frombuffer(self._traits.read(), np.int64)
-        return np.repeat(traits[place::3][np.asarray(self._kept)], self._repeats)
+        return np.repeat(traits[column::3][np.asarray(self._kept)], self._repeats)
 
     def _route(self, row: Row) -> str:
         return route({"task_source": self.source.env} if self.source.env else row, self._names)
@@ -163,10 +164,12 @@ class Table:
             return [f"{where}: {problem}"]
         if more:
             problems.append(f"{where}: {more:,} more rows are bad")
-        return problems or ([] if len(self) else [f"{where}: there are no rows"])
+        if not problems and not len(self):
+            return [f"{where}: there are no rows"]
+        return problems
 
     def _append_all(self, holdout: Holdout | None) -> Iterator[str]:
-        """Yields the problems."""
+        """Yields the problems, in the order of the rows."""
         for file, unit, rows in read(self.source, self._template_fields or ("instruction", *CONVERSATION_COLUMNS)):
             try:
                 for number, row in rows:
@@ -186,7 +189,7 @@ class Table:
             yield from self._checked()
 
     def _checked(self) -> list[str]:
-        """The problems that their environments find with the latest rows, in the rows' order."""
+        """Have the environments check the rows that were appended since the last call. Returns their problems."""
         batch, self._unchecked = self._unchecked, []
         if self._check is None:
             return []
@@ -226,13 +229,10 @@ class Table:
         # Of the row as it was saved, so that a run still resumes when Ramet has learned to read more into it.
         content = ascii(saved).encode()
         self.checksum = zlib.crc32(content, self.checksum)
-        said = tuple(str(message["content"]).strip() for message in bare.messages)
-        self._traits.write(array("q", (hash((said, bare.prefill)), _digest(content), number)))
+        texts = tuple(str(message["content"]).strip() for message in bare.messages)
+        row_hash = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
+        self._traits.write(array("q", (hash((texts, bare.prefill)), row_hash, number)))
         self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(row)))
-
-
-def _digest(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
 
 
 def _bare_prompt(saved: Row, prompt: Prompt) -> Prompt:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ramet.data.templates import read_template
+from ramet.data.prompt_files import read_template
 from ramet.errors import BadInput
 from ramet.integrations.nemo_rl.draft import Draft, Fate, Key, as_key
 from ramet.integrations.nemo_rl.recipe import MISSING, as_text, is_open

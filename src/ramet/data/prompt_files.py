@@ -1,4 +1,4 @@
-"""The text that a source makes each of its prompts from."""
+"""A source's `prompt_file`: the template that each of its prompts is made from."""
 
 import re
 from dataclasses import dataclass
