@@ -1,1 +1,1 @@
-"""Conversations in the two OpenAI forms, and reading a model's text into one. Standard library only."""
+"""Conversations in the two OpenAI forms: rendering them with a chat template, and parsing a model's text into one."""

@@ -28,7 +28,8 @@ class Call(NamedTuple):
 
 def checked_calls(written: Sequence[Call | Malformed], text: str, tools: Sequence[Tool], prefix: str) -> list[Message]:
     """The calls that were read from `text`, in OpenAI form. Their ids are the prefix and a number."""
-    calls, unsaved = [], {"text": text}
+    calls = []
+    unsaved = {"text": text}  # Only the first malformed call keeps it.
     for number, call in enumerate(written):
         try:
             if isinstance(call, Malformed):
@@ -98,7 +99,8 @@ def _checked(call_id: str, call: Call, tools: Sequence[Tool]) -> Message:
 
 
 def _argument_text(call: Call) -> str:
-    arguments, subject = call.arguments, f"the arguments of {call.name!a:.60}"
+    arguments = call.arguments
+    subject = f"the arguments of {call.name!a:.60}"
     if isinstance(arguments, str):
         text = arguments.strip() or "{}"
         arguments, end = read_json(text)
@@ -128,7 +130,7 @@ def _invalid(call_id: str, error: str, **written: str) -> Message:
 
 
 def _fault(call: Message) -> dict[str, str]:
-    """A row's history may hold any call by that name."""
+    """What `_invalid` has saved. A row's history may hold any call by that name, so nothing is taken for granted."""
     try:
         return {key: value for key, value in json.loads(call["function"]["arguments"]).items() if type(value) is str}
     except (ValueError, AttributeError):

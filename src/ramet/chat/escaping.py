@@ -18,7 +18,7 @@ _MARK = f"e{secrets.token_hex(8)}"
 
 
 class Escaper:
-    def __init__(self, tokens: Iterable[str]) -> None:
+    def __init__(self, tokens: Iterable[str] = ()) -> None:
         longest_first = sorted(tokens, key=len, reverse=True)
         self._tokens = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -44,14 +44,16 @@ def encode_escaped(tokenizer: Any, text: str) -> list[int]:
         return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
     marks = list(accumulate(map(len, pieces[:-1])))
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    whole, spans, added = encoded["input_ids"], encoded["offset_mapping"], tokenizer.added_tokens_decoder
+    whole, spans = encoded["input_ids"], encoded["offset_mapping"]
+    added = tokenizer.added_tokens_decoder
 
     def is_kept(index: int) -> bool:
         start, end = spans[index]
         return whole[index] in added and bisect_left(marks, start + 1) == bisect_left(marks, end + 1)
 
     # A tokenizer encodes each stretch between added tokens on its own, so only the marked stretches change.
-    backend, ids = tokenizer.backend_tokenizer, list[int]()
+    backend = tokenizer.backend_tokenizer
+    ids: list[int] = []
     for are_kept, indices in groupby(range(len(whole)), is_kept):
         first, *rest = indices
         after = first + 1 + len(rest)
@@ -63,7 +65,7 @@ def encode_escaped(tokenizer: Any, text: str) -> list[int]:
         end = spans[after][0] if after < len(whole) else len(text)
         for token in _encode_as_text(backend, text[start:end], is_first=first == 0):
             if token in added and token != tokenizer.unk_token_id:  # A unigram model may have it among its own pieces.
-                ids += [id_ for sign in added[token].content for id_ in _encode_as_text(backend, sign, is_first=False)]
+                ids += [id_ for char in added[token].content for id_ in _encode_as_text(backend, char, is_first=False)]
             else:
                 ids.append(token)
     return ids

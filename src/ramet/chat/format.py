@@ -1,10 +1,11 @@
 """From messages to prompt text and tokens, and from sampled tokens to a message.
 
-A prompt's text is escaped, as `rollout/escaping.py` says, so only `encode` may turn it into tokens.
+A prompt's text is escaped, as `escaping.py` describes, so only `encode` may turn it into tokens.
 """
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ from ramet.records import Message, Prompt, Tool, Turn
 
 _PIECE = 1 << 16
 _TOKENS_FOR_A_CUT = 32
-"""At most so many more, when a text is cut in two."""
+"""The most extra tokens that come of cutting a text in two."""
 _USUAL_TOKEN_LENGTH = 8
 """In characters, generously. A text that would fit at this rate is not counted first."""
 
@@ -32,7 +33,7 @@ _USUAL_TOKEN_LENGTH = 8
 class ChatFormat:
     """How one environment's conversations are written and read, as a trial of the template has shown.
 
-    `variables` go to the chat template, if one is `templated`. Whoever samples asks for `problem` first.
+    `variables` go to the chat template, which is used if `templated` is set. Check `problem` before sampling.
     """
 
     def __init__(
@@ -49,7 +50,9 @@ class ChatFormat:
         self._templated = templated
         self._tools_as_text = tools_as_text
         self._variables = dict(variables or {})
-        source = _source_of(tokenizer.chat_template) if templated else ""
+        source = tokenizer.chat_template if templated else ""
+        if isinstance(source, dict):
+            source = "\n".join(source.values())
         self._names = {text for _, kind, text in Environment().lex(source) if kind == "name"}
         start = tokenizer.bos_token_id
         self._start = (start,) if start is not None and tokenizer.encode("a")[0] == start else ()
@@ -65,9 +68,7 @@ class ChatFormat:
         self.reader = Reader(self._findings.parser, reasoning, probe.dialect.several_calls)
         self.end_ids = declared_ends | {id_ for id_, token in self._added.items() if token in probe.ends}
         """The tokens that end a turn."""
-        self._controls = (
-            Controls.of(tokenizer, self.special_tokens, probe, vocabulary) if templated else Controls.none()
-        )
+        self._controls = Controls.of(tokenizer, self.special_tokens, probe, vocabulary) if templated else Controls()
         self._closings = Closings.of(probe, vocabulary)
 
     def unread_variables(self) -> list[str]:
@@ -75,24 +76,21 @@ class ChatFormat:
 
     def problem(self, *, with_tools: bool) -> str | None:
         """Why replies might be misread, and the setting that helps."""
-        if self._findings.problem_with_text and self.reader.parses_reasoning:
+        with_text, with_calls = self._findings.problem_with_text, self._findings.problem_with_calls
+        other_template = "another template as policy.tokenizer.chat_template"
+        if with_text and self.reader.parses_reasoning:
             return (
-                f"this chat template's replies cannot be read: {self._findings.problem_with_text}. Set "
-                "policy.generation.parse_reasoning: false to grade the model's whole text, or give another template "
-                "as policy.tokenizer.chat_template"
+                f"this chat template's replies cannot be read: {with_text}. Set "
+                f"policy.generation.parse_reasoning: false to grade the model's whole text, or give {other_template}"
             )
-        if self._findings.problem_with_calls and with_tools and self._tools_as_text:
-            return (
-                f"this chat template takes no tool calls even as text: {self._findings.problem_with_calls}. Give "
-                "another template as policy.tokenizer.chat_template"
-            )
-        if self._findings.problem_with_calls and with_tools:
-            return (
-                f"this chat template's tool calls cannot be read: {self._findings.problem_with_calls}. Set "
-                "policy.tokenizer.tools_as_text: true to ask the model for calls in the Hermes form, or give another "
-                "template as policy.tokenizer.chat_template"
-            )
-        return None
+        if not (with_calls and with_tools):
+            return None
+        if self._tools_as_text:
+            return f"this chat template takes no tool calls even as text: {with_calls}. Give {other_template}"
+        return (
+            f"this chat template's tool calls cannot be read: {with_calls}. Set policy.tokenizer.tools_as_text: true "
+            f"to ask the model for calls in the Hermes form, or give {other_template}"
+        )
 
     def divides_turns(self, text: str) -> bool:
         """Whether the text has one of the template's own tokens around turns."""
@@ -102,7 +100,7 @@ class ChatFormat:
         if prompt.prefill:
             return self._before_prefill(prompt) + str(self._controls.own(prompt.prefill))
         messages = [self._controls.escaped(_for_template(message)) for message in prompt.messages]
-        tools = self._controls.escaped_tools(prompt.tools)
+        tools = self._controls.user(prompt.tools)
         variables = {name: value for name, value in prompt.variables.items() if name in self._names}
         return self._render(variables, *self._probe.dialect.write(messages, tools), for_reply)
 
@@ -180,11 +178,13 @@ class ChatFormat:
         text: str = self._tokenizer.decode(lead + ids, clean_up_tokenization_spaces=False)
         if lead:
             text = text.partition("a")[2]
-        return text[: min((text.index(stop) + len(stop) for stop in stop_strings if stop in text), default=None)]
+        ends = [text.index(stop) + len(stop) for stop in stop_strings if stop in text]
+        return text[: min(ends, default=None)]
 
     def _before_prefill(self, prompt: Prompt) -> str:
         """Up to where the template writes a reply's answer, or its reasoning if the prefill opens that."""
-        prefill, prompt = prompt.prefill, replace(prompt, prefill="")
+        prefill = prompt.prefill
+        prompt = replace(prompt, prefill="")
         known = (self._probe.dialect.reasoning_markers, *COMMON_REASONING)
         markers = next((each for each in known if prefill.lstrip().startswith(each.opening)), None)
         if markers is None:
@@ -212,21 +212,18 @@ class ChatFormat:
         return [token for token in tokens if token.strip()]
 
 
-def _source_of(template: str | dict[str, str]) -> str:
-    return "\n".join(template.values()) if isinstance(template, dict) else template
-
-
 def _for_template(message: Message) -> Message:
     message = without_token_fields(message)
-    if calls := message.get("tool_calls"):
-        message["tool_calls"] = [call | {"function": _with_parsed_arguments(call["function"])} for call in calls]
+    if message.get("tool_calls"):
+        message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
     return message
 
 
-def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
+def _with_parsed_arguments(call: Message) -> Message:
     """Templates take arguments as a mapping, where the OpenAI form has JSON text."""
-    try:
-        parsed = json.loads(function["arguments"])
-    except (TypeError, ValueError):
-        parsed = function["arguments"]
-    return function | {"arguments": parsed if isinstance(parsed, dict) else {"arguments": parsed}}
+    arguments = call["function"]["arguments"]
+    with suppress(TypeError, ValueError):
+        arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):
+        arguments = {"arguments": arguments}
+    return call | {"function": call["function"] | {"arguments": arguments}}

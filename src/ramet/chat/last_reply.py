@@ -30,12 +30,12 @@ def as_first_call(call: Prompt, row: Prompt) -> Prompt:
     if call.raw is not None:
         return call
     count = len(row.left_out)
-    if 0 < count < len(call.messages) and _said(call.messages[-count:]) == _said(row.left_out):
+    if 0 < count < len(call.messages) and _texts(call.messages[-count:]) == _texts(row.left_out):
         call = replace(call, messages=call.messages[:-count])
     return replace(call, prefill=row.prefill)
 
 
-def _said(messages: tuple[Message, ...]) -> list[tuple[str, str]]:
+def _texts(messages: tuple[Message, ...]) -> list[tuple[str, str]]:
     return [(message["role"], message["content"]) for message in messages]
 
 
@@ -46,7 +46,8 @@ def _prefill(message: Message) -> str:
             "reference if it is the call that the model should make"
         )
     content: str = message["content"]
-    reasoning, markers = message.get("reasoning_content"), COMMON_REASONING[0]
-    if reasoning and content:
-        return f"{markers.opening}\n{reasoning}\n{markers.closing}\n\n{content}"
-    return f"{markers.opening}\n{reasoning}" if reasoning else content
+    reasoning = message.get("reasoning_content")
+    if not reasoning:
+        return content
+    markers = COMMON_REASONING[0]
+    return markers.write(reasoning, content) if content else f"{markers.opening}\n{reasoning}"

@@ -41,7 +41,9 @@ def messages_of(value: Any, field: str) -> tuple[Message, ...]:
         if messages and _continues(messages[-1], item):
             calls = messages[-1].get("tool_calls", []) + message.get("tool_calls", [])
             content = messages[-1]["content"] + message["content"]
-            messages[-1] |= message | {"content": content} | ({"tool_calls": calls} if calls else {})
+            messages[-1] |= message | {"content": content}
+            if calls:
+                messages[-1]["tool_calls"] = calls
         else:
             messages.append(message)
     return tuple(messages)
@@ -80,10 +82,12 @@ def _chat_message(item: dict[str, Any], field: str) -> Message:
     # Columnar formats and the OpenAI client give every message every key, with nulls that a template would read.
     dropped = ("role", "content", "type", "id", "status", "annotations", "reasoning", "reasoning_content", "tool_calls")
     message |= {key: value for key, value in item.items() if value is not None and key not in dropped}
-    if reasoning := item.get("reasoning_content") or item.get("reasoning"):
+    reasoning = item.get("reasoning_content") or item.get("reasoning")
+    if reasoning:
         message["reasoning_content"] = text_of(reasoning, field)
-    if calls := item.get("tool_calls"):
-        return message | {"tool_calls": [_call(call, field) for call in (calls if isinstance(calls, list) else [None])]}
+    if item.get("tool_calls"):
+        calls = item["tool_calls"] if isinstance(item["tool_calls"], list) else [None]
+        message["tool_calls"] = [_call(call, field) for call in calls]
     return message
 
 
@@ -109,7 +113,7 @@ def text_of(content: Any, field: str) -> str:
     try:
         content.encode()
     except UnicodeEncodeError as error:
-        raise BadInput(f"the content of {field} holds half a character ({content[error.start]!r})") from error
+        raise BadInput(f"the content of {field} holds a lone surrogate ({content[error.start]!r})") from error
     return content
 
 
@@ -134,7 +138,7 @@ def _tool(function: dict[str, Any]) -> Tool:
 
 
 def unquoted(value: Any, field: str) -> Any:
-    """A table's cell, or a metadata field, holds structure as JSON text."""
+    """Parse the value if it is JSON text, which is how a table's cell or a metadata field holds structure."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
@@ -143,7 +147,8 @@ def unquoted(value: Any, field: str) -> Any:
 
 def token_limit(body: dict[str, Any], *keys: str) -> int | None:
     for key in keys:
-        if (limit := body.get(key)) is not None:
+        limit = body.get(key)
+        if limit is not None:
             if type(limit) is not int or limit < 1:
                 raise BadInput(f"{key} should be a whole number above 0, not {limit!r}")
             return limit
@@ -151,6 +156,7 @@ def token_limit(body: dict[str, Any], *keys: str) -> int | None:
 
 
 def mapping_of(value: Any, field: str) -> dict[str, Any]:
-    if not isinstance(mapping := unquoted(value, field) or {}, dict):
+    mapping = unquoted(value, field) or {}
+    if not isinstance(mapping, dict):
         raise BadInput(f"{field} should be an object")
     return mapping

@@ -21,7 +21,8 @@ def prompt_of(request: Any, prefix: str = "") -> Prompt:
     if request.get("instructions"):
         system = [text_of(request["instructions"], "instructions")]
         if messages[0]["role"] == "system":
-            system, messages = [*system, messages[0]["content"]], messages[1:]
+            system.append(messages[0]["content"])
+            messages = messages[1:]
         messages = ({"role": "system", "content": "\n\n".join(system)}, *messages)
     variables = mapping_of(request.get("metadata"), "metadata").get("chat_template_kwargs")
     return Prompt(
@@ -37,12 +38,8 @@ def request_of(row: Row, messages: Sequence[Message], tools: Sequence[Tool]) -> 
     own: dict[str, Any] = row.get("responses_create_params") or {}
     if own and prompt_of(own).messages == tuple(messages) and (own.get("tools") or not tools):
         return own
-    inputs = [
-        item
-        for message in messages
-        for item in (items_of([message]) if message["role"] in ("assistant", "tool") else [_input(message)])
-    ]
-    return own | {"input": inputs, "instructions": None, "tools": own.get("tools") or list(map(flat_tool, tools))}
+    flat_tools = own.get("tools") or list(map(flat_tool, tools))
+    return own | {"input": items_of(messages), "instructions": None, "tools": flat_tools}
 
 
 def flat_tool(tool: Tool) -> dict[str, Any]:
@@ -55,14 +52,11 @@ def items_of(messages: Iterable[Message], replies: Sequence[Reply] = ()) -> list
     waiting = list(replies)
     for message in messages:
         items += _items(message)
-        if (reply := next((reply for reply in waiting if reply.message == message), None)) is not None:
+        reply = next((reply for reply in waiting if reply.message == message), None)
+        if reply is not None:
             items[-1] |= token_fields(reply.turn)
             del waiting[: waiting.index(reply) + 1]
     return items
-
-
-def _input(message: Message) -> dict[str, Any]:
-    return {"type": "message", "role": message["role"], "content": message["content"]}
 
 
 def _items(message: Message) -> Iterator[dict[str, Any]]:
@@ -70,9 +64,10 @@ def _items(message: Message) -> Iterator[dict[str, Any]]:
         yield {"type": "function_call_output", "call_id": message.get("tool_call_id", ""), "output": message["content"]}
         return
     if message["role"] != "assistant":
-        yield _input(message)
+        yield {"type": "message", "role": message["role"], "content": message["content"]}
         return
-    reasoning, calls = message.get("reasoning_content"), message.get("tool_calls", ())
+    reasoning = message.get("reasoning_content")
+    calls = message.get("tool_calls", ())
     if reasoning:
         yield {"type": "reasoning", "id": new_id("rs"), "summary": [{"type": "summary_text", "text": reasoning}]}
     if message["content"] or not calls:
@@ -87,7 +82,8 @@ def response(
     output: list[dict[str, Any]], replies: Sequence[Reply], *, model: str, tools: Sequence[Tool], cut_short: bool
 ) -> dict[str, Any]:
     """A Response object, whose usage is the sum over the replies."""
-    prompted, sampled = sum(r.turn.num_prompt for r in replies), sum(r.turn.num_sampled for r in replies)
+    prompted = sum(reply.turn.num_prompt for reply in replies)
+    sampled = sum(reply.turn.num_sampled for reply in replies)
     return {
         "id": new_id("resp"),
         "object": "response",

@@ -1,4 +1,4 @@
-"""What every parser gives, and the message that is made of it."""
+"""The interface of a parser, and the assistant message that is built from its result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,5 +46,5 @@ class Reader:
 
 
 def call_prefix(prompt: Prompt) -> str:
-    """With a call's number it has nine letters and digits, as Mistral's template demands."""
+    """The start of a call's id. With the call's number it has nine characters, as Mistral's template demands."""
     return f"call{len(prompt.messages):04d}"

@@ -20,6 +20,9 @@ class Reasoning:
     opening: str
     closing: str
 
+    def write(self, reasoning: str, content: str) -> str:
+        return f"{self.opening}\n{reasoning}\n{self.closing}\n\n{content}"
+
     def is_opened_by(self, prompt_text: str) -> bool:
         return prompt_text.rstrip().endswith(self.opening)
 
@@ -46,16 +49,17 @@ class Calls:
 
     def split(self, text: str, tools: Mapping[str, Tool], cut_off: bool) -> tuple[str, list[Call | Malformed]]:
         """The text around the calls, and the calls."""
-        around, position, faults = [], 0, 0
+        around = []
+        position = malformed = 0
         calls: list[Call | Malformed] = []
         while found := self.find(text, position):
             around.append(text[position : found.start()])
             read, position = self._read(text, found, tools, cut_off)
             calls += read
             if isinstance(read[-1], Malformed):
-                faults += 1
+                malformed += 1
                 following = self.find(text, position)
-                if following is None or not self.opening or faults == _MAX_MALFORMED:
+                if following is None or not self.opening or malformed == _MAX_MALFORMED:
                     return "".join(around), calls
                 position = following.start()
         return "".join([*around, text[position:]]), calls
@@ -68,14 +72,15 @@ class Calls:
             return re.compile(pattern(marker).pattern + (r"\b" if marker[-1].isalnum() else ""))
         # Bare JSON is a call only if it starts like one, as it may also be an answer.
         assert isinstance(self.syntax, JsonObject)
-        name, arguments = re.escape(self.syntax.name_key), "|".join(map(re.escape, self.syntax.argument_keys))
+        name = re.escape(self.syntax.name_key)
+        arguments = "|".join(map(re.escape, self.syntax.argument_keys))
         start = rf'\[?\s*\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"{name}"\s*:\s*"[^"]*"\s*,\s*"(?:{arguments})"'
         return re.compile(rf"[\s;,]*+(?:<\|\w+\|>\s*+)?(?={start})")
 
     def _read(
         self, text: str, found: re.Match[str], tools: Mapping[str, Tool], cut_off: bool
     ) -> tuple[list[Call | Malformed], int]:
-        """The calls up to the closing, and its end. Or those up to a malformed one, and its start."""
+        """The calls up to the closing delimiter, and where it ends. A malformed call stops the reading at its start."""
         start = skip(self.opening, text, found.start()) if self.opening else found.end()
         if start is None:
             return [Malformed(f"a tool call should start with {self.opening}")], found.end()
@@ -86,7 +91,8 @@ class Calls:
                 read, position = self.syntax.read(text, skip_space(text, start), tools)
             except Malformed as error:
                 return [*calls, error], start
-            following, end = skip(self.separator, text, position), skip_end(self.closing, text, position)
+            following = skip(self.separator, text, position)
+            end = skip_end(self.closing, text, position)
             # A blank separator is found everywhere, so then only the closing tells.
             if end is not None and (following is None or not self.separator.strip()):
                 return [*calls, *read], end
@@ -110,7 +116,8 @@ class DelimitedParser:
 
     def parse(self, text: str, tools: Sequence[Tool], prompt_text: str = "", *, cut_off: bool = False) -> Parsed:
         reasoning, rest = self._split_reasoning(text, prompt_text, self.calls if tools else ())
-        content = rest[max((skip(opening, rest, 0) or 0 for opening in self.content_openings), default=0) :]
+        start = max((skip(opening, rest, 0) or 0 for opening in self.content_openings), default=0)
+        content = rest[start:]
         by_name = {tool["function"]["name"]: tool for tool in tools}
         readings = [form.split(content, by_name, cut_off) for form in self.calls if tools and form.find(content, 0)]
         calls: list[Call | Malformed] = []
@@ -123,7 +130,7 @@ class DelimitedParser:
         return Parsed(reasoning, content, calls, rest)
 
     def _split_reasoning(self, text: str, prompt_text: str, forms: Sequence[Calls]) -> tuple[str, str]:
-        """It ends at the last closing before the content or a call, so no draft counts. Unfinished, it is all."""
+        """Reasoning ends at the last closing before the content or a call. If it never closes, it is the whole text."""
         begun = [each for each in self.reasoning if each.is_opened_by(prompt_text) or skip(each.opening, text, 0)]
         markers = (begun or self.reasoning)[0]
         start = skip(markers.opening, text, 0) or 0

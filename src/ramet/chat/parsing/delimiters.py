@@ -31,18 +31,18 @@ def common_suffix(first: str, second: str) -> str:
 
 @cache
 def pattern(delimiter: str) -> re.Pattern[str]:
-    """Matches it with any spacing between its atoms."""
+    """Matches the delimiter with any spacing between its atoms."""
     return re.compile(r"\s*".join(_atom_patterns(delimiter)))
 
 
 def skip(delimiter: str, text: str, start: int) -> int | None:
-    """Where it ends, if it is what comes next."""
+    """Where the delimiter ends, if it comes next in the text."""
     found = _after_space(delimiter).match(text, start)
     return found.end() if found else None
 
 
 def skip_closing(delimiter: str, text: str, start: int) -> int | None:
-    """Also if the text ends before it does, since a stop string may have taken the rest."""
+    """As `skip`, but the text may end within the delimiter, since a stop string may have taken the rest."""
     end = skip(delimiter, text, start)
     rest = text[start:].strip()
     if end is None and len(rest) <= len(delimiter):

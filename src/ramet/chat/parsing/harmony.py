@@ -23,12 +23,15 @@ class HarmonyParser:
     def parse(self, text: str, tools: Sequence[Tool], prompt_text: str = "", *, cut_off: bool = False) -> Parsed:
         if _BODY not in text and not _CHANNEL.search(text):
             return Parsed("", text, (), text)
-        reasoning, preambles, final = [], [], None
+        reasoning, preambles = [], []
+        final = None
         calls: list[Call | Malformed] = []
-        position, reasoning_end = 0, 0
+        position = reasoning_end = 0
         while (header_end := text.find(_BODY, position)) >= 0:
-            header, start = text[position:header_end], header_end + len(_BODY)
-            recipient, channel = _RECIPIENT.search(header), _CHANNEL.findall(header)[-1:]
+            header = text[position:header_end]
+            start = header_end + len(_BODY)
+            recipient = _RECIPIENT.search(header)
+            channel = _CHANNEL.findall(header)[-1:]
             if recipient and tools:
                 call, position = _read_call(recipient[1], text, start)
                 calls.append(call)
@@ -36,7 +39,8 @@ class HarmonyParser:
                     break
                 continue
             end = next(_END.finditer(text, start))
-            body, position = text[start : end.start()], end.end()
+            body = text[start : end.start()]
+            position = end.end()
             if channel == ["final"] and not recipient:
                 final = body
             elif channel == ["commentary"] and not recipient:

@@ -12,6 +12,7 @@ from ramet.chat.parsing.delimiters import ANY_NAME, pattern, skip, skip_closing,
 from ramet.chat.parsing.values import literal, python_expression, python_literal, value_by_schema
 from ramet.records import Tool
 
+_NAME = re.compile(ANY_NAME)
 _PYTHON_PIECE = re.compile(r"""('{3}|"{3}|'|")(?:\\.|[^\\])*?\1|[^'"]""", re.DOTALL)
 """A string, or one character outside of strings."""
 
@@ -35,7 +36,8 @@ class JsonObject:
 
     def read(self, text: str, start: int, tools: Mapping[str, Tool]) -> tuple[list[Call], int]:
         value, end = read_json(text, start)
-        return [self._call(each) for each in (value if isinstance(value, list) and value else [value])], end
+        objects = value if isinstance(value, list) and value else [value]
+        return list(map(self._call, objects)), end
 
     def _call(self, value: Any) -> Call:
         if isinstance(value, dict) and isinstance(value.get(self.name_key), str):
@@ -70,9 +72,11 @@ class NameThenQuoted:
         name, position = _read_name(text, start, tools, self.name_end)
         quote = re.escape(self.quote)
         pieces = re.compile(rf"\s*(?:{quote}(.*?){quote}|([][{{}},:])|((?:(?!{quote})[^][{{}},:])++))", re.DOTALL)
-        as_json, depth = [], 0
+        as_json = []
+        depth = 0
         while piece := pieces.match(text, position):
-            (string, sign, word), position = piece.groups(), piece.end()
+            string, sign, word = piece.groups()
+            position = piece.end()
             if word is None:
                 as_json.append(sign or json.dumps(string))
             else:
@@ -102,7 +106,8 @@ class NameThenTags:
         keys = re.compile(rf"{pattern(self.key_start).pattern}([^\n]{{1,256}}?)(?:{key_ends})")
         arguments: dict[str, Any] = {}
         while found := keys.match(text, skip_space(text, position)):
-            key, is_text = found[1].strip(), found[2] is not None
+            key = found[1].strip()
+            is_text = found[2] is not None
             value, position = self._read_value(text, found.end())
             if keys.search(value):
                 raise Malformed(f"the argument {key!a:.60} is not closed with {self.value_end.strip()}")
@@ -128,9 +133,11 @@ class PythonCall:
 
     def read(self, text: str, start: int, tools: Mapping[str, Tool]) -> tuple[list[Call], int]:
         name, position = _read_name(text, start, tools, "(")
-        source, depth = ["f("], 1
+        source = ["f("]
+        depth = 1
         while depth and (piece := _PYTHON_PIECE.match(text, position)):
-            is_string, position = len(piece[0]) > 1, piece.end()
+            position = piece.end()
+            is_string = len(piece[0]) > 1
             source.append(piece[0].replace("\n", "\\n") if is_string else piece[0])
             depth += (piece[0] == "(") - (piece[0] == ")")
         try:
@@ -145,7 +152,8 @@ class PythonCall:
 def _read_name(text: str, start: int, tools: Mapping[str, Tool], name_end: str) -> tuple[str, int]:
     """A declared name may hold any character."""
     names = [name for name in tools if text.startswith(name, start)]
-    if word := re.compile(ANY_NAME).match(text, start):
+    word = _NAME.match(text, start)
+    if word:
         names.append(word[0])
     name = max(names, key=len, default="")
     end = skip(name_end, text, start + len(name))

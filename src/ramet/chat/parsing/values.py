@@ -75,7 +75,7 @@ def _not_a_number(word: str) -> None:
 
 
 def _schemas_of(parameters: Any, key: str) -> Iterator[dict[str, Any]]:
-    """All that say something of the argument."""
+    """Every schema that constrains the argument."""
     for owner in _alternatives(parameters, parameters):
         properties = owner.get("properties")
         listed = properties.get(key) if isinstance(properties, dict) else None
@@ -84,7 +84,8 @@ def _schemas_of(parameters: Any, key: str) -> Iterator[dict[str, Any]]:
 
 def _own_types(schema: dict[str, Any]) -> Iterator[str]:
     stated = schema.get("type")
-    for name in stated if isinstance(stated, list) else [stated]:
+    names = stated if isinstance(stated, list) else [stated]
+    for name in names:
         if isinstance(name, str):
             yield "string" if name == "str" else name
     if schema.get("nullable"):

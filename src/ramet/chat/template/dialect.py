@@ -25,7 +25,7 @@ class Dialect:
     calls: Literal["text", "object", "json"] = "text"
     """The form of the arguments, if it takes calls."""
     call_example: str | None = HERMES_EXAMPLE
-    """Is shown to a model whose template does not say how to make a call."""
+    """Shown to a model whose template does not say how to make a call."""
     beside_calls: Literal["content", "null_if_empty", "null", "reasoning"] = "content"
     """What becomes of the content of a message with calls."""
     several_calls: bool = True
@@ -48,18 +48,19 @@ class Dialect:
 
     def _reply(self, message: Message) -> Message:
         message = dict(message)
-        reasoning, calls = message.pop("reasoning_content", ""), message.pop("tool_calls", ())
+        reasoning = message.pop("reasoning_content", "")
+        calls = message.pop("tool_calls", ())
         if calls and self.calls == "text":
             tagged = (f"<tool_call>{_json(call['function'])}</tool_call>" for call in calls)
             message["content"] = "\n".join(filter(None, [message["content"], *tagged]))
         elif calls:
             message["tool_calls"] = [self._call(call) for call in calls]
             if self.beside_calls == "reasoning":
-                reasoning, message["content"] = f"{reasoning}\n{message['content']}".strip(), ""
+                reasoning = f"{reasoning}\n{message['content']}".strip()
+                message["content"] = ""
 
         if reasoning and self.reasoning == "text":
-            markers = self.reasoning_markers
-            message["content"] = f"{markers.opening}\n{reasoning}\n{markers.closing}\n\n{message['content']}"
+            message["content"] = self.reasoning_markers.write(reasoning, message["content"])
         elif reasoning and self.reasoning == "block":
             message["content"] = [{"type": "thinking", "thinking": reasoning}, *_blocks(message["content"])]
         elif reasoning:

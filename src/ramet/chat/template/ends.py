@@ -25,12 +25,12 @@ class Closings:
     ends_calls: bool
     """Whether an end token lies between calls and their results."""
     token: str | None
-    """Closes an earlier reply. Null if turns are not closed, so that the first token opens the next one."""
+    """Closes an earlier reply. None if turns are not closed, so that the first token opens the next one."""
 
     @classmethod
     def of(cls, probe: Probe, vocabulary: Vocabulary) -> Self:
         last, earlier = (text[probe.first_end(text) :] for text in _after_answer(probe))
-        after_call = between(probe.earlier(reply(calls=[ARGUMENTS])), VALUES[1], RESULT)
+        after_call = between(probe.as_earlier(reply(calls=[ARGUMENTS])), VALUES[1], RESULT)
         tokens = vocabulary.added_in(earlier) if vocabulary.added_in(last) else []
         return cls(last, earlier, probe.first_end(after_call) is not None, next(iter(tokens), None))
 
@@ -38,26 +38,26 @@ class Closings:
 def find_ends(probe: Probe, vocabulary: Vocabulary) -> frozenset[str]:
     """A token that also stands within a reply does not end one."""
 
-    def first(following: str, within: str) -> set[str]:
+    def first_end(following: str, within: str) -> set[str]:
         tokens = vocabulary.added_in(following)
         declared = [token for token in tokens if token in vocabulary.declared_ends]
         return set((declared or [token for token in tokens if token not in within])[:1])
 
-    thinking = probe.last(reply(ANSWER, THOUGHT))
+    thinking = probe.as_last(reply(ANSWER, THOUGHT))
     within = between(thinking, THOUGHT, ANSWER) if THOUGHT in thinking else ""
     ends: set[str] = set()
     for text in _after_answer(probe):
-        ends |= first(text, within)
+        ends |= first_end(text, within)
 
     if probe.dialect.calls != "text":
-        text = probe.earlier(reply(calls=[ARGUMENTS] * (1 + probe.dialect.several_calls))).partition(RESULT)[0]
+        text = probe.as_earlier(reply(calls=[ARGUMENTS] * (1 + probe.dialect.several_calls))).partition(RESULT)[0]
         calls, _, following = text.rpartition(VALUES[1])
         if calls and not any(end in following for end in ends):
-            ends |= first(following, calls.partition(VALUES[0])[2])
+            ends |= first_end(following, calls.partition(VALUES[0])[2])
     return frozenset(ends)
 
 
 def _after_answer(probe: Probe) -> list[str]:
-    """At the conversation's end, and before a further question."""
-    texts = probe.last(reply(ANSWER)), probe.earlier(reply(ANSWER))
+    """What follows an answer at the end of a conversation, and what follows one before a further question."""
+    texts = probe.as_last(reply(ANSWER)), probe.as_earlier(reply(ANSWER))
     return [text.partition(ANSWER)[2].partition(FOLLOW_UP)[0] for text in texts]

@@ -1,6 +1,7 @@
-"""Makes a parser of the text that a template writes around the known parts of a reply. It may be a wrong one."""
+"""Infers a parser from the text that a template writes around the known parts of a reply. The guess may be wrong."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +17,7 @@ _NUMBER = 70921
 
 
 def text_parser(probe: Probe) -> DelimitedParser:
-    """For reasoning and content."""
+    """A parser for reasoning and content, without calls."""
     own = _reasoning(probe) or probe.dialect.reasoning_markers
     before, found, after = probe.written(reply(ANSWER)).partition(ANSWER)
     parser = DelimitedParser(tuple(dict.fromkeys([own, *COMMON_REASONING])), ())
@@ -62,7 +63,7 @@ def _distinct(*delimiters: str) -> tuple[str, ...]:
 
 
 def _reasoning(probe: Probe) -> Reasoning | None:
-    """Some templates write it only before calls."""
+    """The template's reasoning delimiters. Some templates write reasoning only before calls."""
     if probe.dialect.reasoning == "text":
         return None
     for plain, word in (reply(ANSWER), ANSWER), (reply(calls=[ARGUMENTS]), NAME):
@@ -71,7 +72,7 @@ def _reasoning(probe: Probe) -> Reasoning | None:
         if not found:
             continue
         # The generation prompt may hold the opening, or a part of it.
-        whole = (probe.earlier(message) if word == NAME else probe.last(message)).partition(THOUGHT)[0]
+        whole = (probe.as_earlier(message) if word == NAME else probe.as_last(message)).partition(THOUGHT)[0]
         last_tag = max((tag.start() for tag in tags(whole)), default=len(whole))
         opening = max(before, whole[last_tag:], key=len).strip()
         closing = after.partition(word)[0].strip()
@@ -97,10 +98,10 @@ def _json_form(one: str, two: str) -> Calls | None:
 
 
 def _json_objects(text: str) -> Iterator[tuple[int, int, dict[str, Any]]]:
-    for start in (index for index, sign in enumerate(text) if sign == "{"):
+    for brace in re.finditer(r"\{", text):
         with suppress(ValueError):
-            value, end = json.JSONDecoder().raw_decode(text, start)
-            yield start, end, value
+            value, end = json.JSONDecoder().raw_decode(text, brace.start())
+            yield brace.start(), end, value
 
 
 def _named_form(one: str, two: str, with_number: str) -> Calls | None:
@@ -108,16 +109,19 @@ def _named_form(one: str, two: str, with_number: str) -> Calls | None:
     if not all(word in one for word in (NAME, *KEYS, *VALUES)):
         return None
     opening = one.partition(KEYS[0])[0].rpartition(NAME)[0].strip()
-    after_name, key_end = between(one, NAME, KEYS[0]), between(one, KEYS[0], VALUES[0])
-    # Some templates close only a list of several calls.
-    after_value, after_call = between(one, VALUES[0], KEYS[1]), (two or one).rpartition(VALUES[1])[2]
+    after_name = between(one, NAME, KEYS[0])
+    key_end = between(one, KEYS[0], VALUES[0])
+    after_value = between(one, VALUES[0], KEYS[1])
+    after_call = (two or one).rpartition(VALUES[1])[2]  # Some templates close only a list of several calls.
     between_calls = two.partition(VALUES[1])[2].partition(KEYS[0])[0].rpartition(NAME)[0] or after_call + opening
 
     syntax: Syntax
     if after_name == "(":
-        syntax, arguments_end = PythonCall(), "".join(after_call.partition(")")[:2])
+        syntax = PythonCall()
+        arguments_end = "".join(after_call.partition(")")[:2])
     elif "{" in after_name:
-        name_end, quote = after_name.rpartition("{")[0], key_end.partition(":")[2].strip()
+        name_end = after_name.rpartition("{")[0]
+        quote = key_end.partition(":")[2].strip()
         syntax = NameThenJson(name_end) if quote in ('"', "") else NameThenQuoted(name_end, quote)
         arguments_end = "".join(after_call.partition("}")[:2])
     else:
@@ -126,7 +130,8 @@ def _named_form(one: str, two: str, with_number: str) -> Calls | None:
         if not (key_start.strip() and key_end.strip() and arguments_end.strip()):
             return None
         call_end = common_prefix(after_call, between_calls).removeprefix(arguments_end)
-        name_end, literal_key_end = after_name.removesuffix(key_start), between(with_number, KEYS[0], str(_NUMBER))
+        name_end = after_name.removesuffix(key_start)
+        literal_key_end = between(with_number, KEYS[0], str(_NUMBER))
         syntax = NameThenTags(name_end, key_start, key_end, literal_key_end, arguments_end, call_end)
-    separator, closing = between_calls.removeprefix(arguments_end), after_call.removeprefix(arguments_end)
-    return Calls(opening, syntax, separator, closing.strip())
+    separator = between_calls.removeprefix(arguments_end)
+    return Calls(opening, syntax, separator, after_call.removeprefix(arguments_end).strip())

@@ -1,4 +1,4 @@
-"""Puts replies through a template, with words in them that no template holds."""
+"""Renders trial replies with a template. They are made of marker words, which no template holds."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -65,11 +65,11 @@ class Probe:
     with_system: bool = False
     ends: frozenset[str] = frozenset()
 
-    def speaking(self, **changes: Any) -> Self:
+    def with_dialect(self, **changes: Any) -> Self:
         return replace(self, dialect=replace(self.dialect, **changes))
 
     def whole(self, *messages: Message, tools: Sequence[Tool] = (), for_reply: bool = False) -> str:
-        """With the question, and all that comes before it."""
+        """The whole text, including the question and all that comes before it."""
         system = [{"role": "system", "content": SYSTEM}] if self.with_system else []
         written = self.dialect.write([*system, {"role": "user", "content": QUESTION}, *messages], tools)
         try:
@@ -81,22 +81,23 @@ class Probe:
     def prompt(self, tools: Sequence[Tool] = ()) -> str:
         return self.whole(tools=tools, for_reply=True).partition(QUESTION)[2]
 
-    def last(self, message: Message) -> str:
-        """With the reply at the conversation's end."""
+    def as_last(self, message: Message) -> str:
+        """The text of a conversation that ends with this reply."""
         return self.whole(message, tools=tools_for(message)).partition(QUESTION)[2]
 
-    def earlier(self, message: Message) -> str:
-        """With the reply's results after it, or else a further question."""
+    def as_earlier(self, message: Message) -> str:
+        """The text of a conversation that goes on after this reply, with its calls' results or a further question."""
         following = results_of(message) or [{"role": "user", "content": FOLLOW_UP}]
         return self.whole(message, *following, tools=tools_for(message), for_reply=True).partition(QUESTION)[2]
 
     def written(self, message: Message) -> str:
         """What the model would write for it, without its end token. Some templates leave out a last reply's calls."""
         prompt = self.prompt(tools_for(message))
-        texts = [self.earlier(message).partition(RESULT)[0]] if "tool_calls" in message else []
-        for text in [*texts, self.last(message)]:
+        texts = [self.as_earlier(message).partition(RESULT)[0]] if "tool_calls" in message else []
+        for text in [*texts, self.as_last(message)]:
             text = text.removeprefix(common_prefix(prompt, text))
-            if (end := self.first_end(text)) is not None:
+            end = self.first_end(text)
+            if end is not None:
                 return text[:end]
         return text
 

@@ -1,4 +1,4 @@
-"""Demands of a parser the very reply that went through the template. Each check returns what went wrong, if any did."""
+"""Checks that a parser reads back exactly the reply that the template rendered. Each check returns its problem."""
 
 import json
 
@@ -28,9 +28,9 @@ def problem_with_calls(parser: Parser, probe: Probe) -> str | None:
     replies += [reply(_CONTENT), reply("", _REASONING, [_ARGUMENTS])]
     if probe.dialect.several_calls:
         replies.append(reply(calls=[{}, _ARGUMENTS]))
-    if probe.dialect.calls == "text" and ANSWER not in probe.earlier(reply(ANSWER)):
+    if probe.dialect.calls == "text" and ANSWER not in probe.as_earlier(reply(ANSWER)):
         return None  # It shows no history, so it tells nothing against the form that the model is asked for.
-    if RESULT not in probe.earlier(replies[0]):
+    if RESULT not in probe.as_earlier(replies[0]):
         return "it raises on a conversation with a call, or leaves out the result"
     return _first_problem(parser, probe, replies, tools=(TOOL,))
 
@@ -39,7 +39,8 @@ def _first_problem(parser: Parser, probe: Probe, replies: list[Message], tools: 
     for message in replies:
         if "reasoning_content" in message and probe.dialect.reasoning == "text":
             continue  # That is Ramet's own way to write it, and tells nothing about the model's.
-        prompt_text, text = probe.prompt(tools_for(message)), probe.written(message)
+        prompt_text = probe.prompt(tools_for(message))
+        text = probe.written(message)
         calls = [call["function"] for call in message.get("tool_calls", ())]
         if not calls and ANSWER not in text:
             continue  # A template for single turns tells nothing about replies.
