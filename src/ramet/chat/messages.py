@@ -78,7 +78,7 @@ def _chat_message(item: dict[str, Any], field: str) -> Message:
     if item.get("images"):
         raise BadInput(f"{field} has images, and the model is given only text")
     empty = item.get("content") is None and item["role"] == "assistant"
-    message = {"role": _ROLES[item["role"]], "content": "" if empty else text_of(item.get("content"), field)}
+    message: Message = {"role": _ROLES[item["role"]], "content": "" if empty else text_of(item.get("content"), field)}
     # Columnar formats and the OpenAI client give every message every key, with nulls that a template would read.
     dropped = ("role", "content", "type", "id", "status", "annotations", "reasoning", "reasoning_content", "tool_calls")
     message |= {key: value for key, value in item.items() if value is not None and key not in dropped}

@@ -14,13 +14,12 @@ from ramet.model.settings import ModelSettings
 
 
 def footprint_on_gpu(module: Any, settings: ModelSettings, *, fused: bool = True) -> Footprint:
-    """The module need have no weights."""
     dtype = getattr(torch, precision_of(settings, torch.device("cuda")))
     return Footprint.of(module, dtype, settings.lora, fused=fused)
 
 
 def fit(job: LearnerJob, module: Any, memory: int) -> tuple[State, Activations]:
-    """Into `memory` bytes on each GPU. Raises `ConfigError` unless a rollout of `job.rollout_tokens` can be trained."""
+    """Plan for `memory` bytes on each GPU. Raises `ConfigError` if a rollout of `job.rollout_tokens` does not fit."""
     model = footprint_on_gpu(module, job.model, fused=job.learner.dtensor_v2_cfg.keeps_layers_whole)
     state = state_of(model, job.learner, has_reference=job.needs_reference)
     activations = Activations(model, job.learner, memory - state.total, job.sampling.truncates)

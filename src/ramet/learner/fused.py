@@ -31,11 +31,11 @@ def fused_forwards(module: Module) -> Forwards:
     return forwards
 
 
-def _rows(tensor: Tensor) -> Tensor:
+def _rows(tensor: Tensor) -> Tensor:  # [..., width] -> [rows, width]
     return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
 
 
-def _learn(weight: Tensor, inputs: Tensor, gradient: Tensor) -> None:
+def _add_weight_grad(weight: Tensor, inputs: Tensor, gradient: Tensor) -> None:
     if weight.requires_grad:
         weight.grad = add_product(weight.grad, _rows(gradient).T, _rows(inputs))
 
@@ -49,10 +49,11 @@ class _Linear(Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        _, for_bias, for_inputs = ctx.needs_input_grad
-        _learn(ctx.weight, ctx.saved_tensors[0], gradient := gradient.contiguous())
-        of_inputs = linear(gradient, ctx.weight.T) if for_inputs else None
-        return None, _rows(gradient).sum(0) if for_bias else None, of_inputs
+        _, needs_bias, needs_inputs = ctx.needs_input_grad
+        gradient = gradient.contiguous()
+        _add_weight_grad(ctx.weight, ctx.saved_tensors[0], gradient)
+        grad_inputs = linear(gradient, ctx.weight.T) if needs_inputs else None
+        return None, _rows(gradient).sum(0) if needs_bias else None, grad_inputs
 
 
 class _GatedMlp(Function):
@@ -67,36 +68,38 @@ class _GatedMlp(Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, gate, up), (gate_weight, up_weight, down_weight) = ctx.saved_tensors, ctx.weights
-        opened = silu(gate)
-        _learn(down_weight, inner := opened * up, gradient := gradient.contiguous())
+        inputs, gate, up = ctx.saved_tensors
+        gate_weight, up_weight, down_weight = ctx.weights
+        gradient = gradient.contiguous()
+        activated = silu(gate)
+        _add_weight_grad(down_weight, activated * up, gradient)
         inner = linear(gradient, down_weight.T)
-        of_up = opened.mul_(inner)
-        of_gate = torch.ops.aten.silu_backward(inner.mul_(up), gate, grad_input=inner)
-        _learn(up_weight, inputs, of_up)
-        _learn(gate_weight, inputs, of_gate)
-        of_inputs = add_product(_rows(linear(of_up, up_weight.T)), _rows(of_gate), gate_weight)
-        return None, None, None, of_inputs.view_as(inputs)
+        grad_up = activated.mul_(inner)
+        grad_gate = torch.ops.aten.silu_backward(inner.mul_(up), gate, grad_input=inner)
+        _add_weight_grad(up_weight, inputs, grad_up)
+        _add_weight_grad(gate_weight, inputs, grad_gate)
+        grad_inputs = add_product(_rows(linear(grad_up, up_weight.T)), _rows(grad_gate), gate_weight)
+        return None, None, None, grad_inputs.view_as(inputs)
 
 
 class _RmsNorm(Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, epsilon: float, inputs: Tensor) -> Tensor:
-        scale = (
-            torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
-        )
+        norm = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
+        scale = norm.square_().div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(weight, inputs, scale)
         return inputs.mul(scale).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        """By the kernel of a layer norm whose mean is 0. That also centres the gradient, which is then undone."""
+        """Uses the kernel of a layer norm whose mean is 0. That also centres the gradient, which is then undone."""
         weight, inputs, scale = ctx.saved_tensors
-        gradient, scale, wanted = gradient.contiguous(), scale.contiguous(), [True, ctx.needs_input_grad[0], False]
-        of_inputs, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
+        gradient, scale = gradient.contiguous(), scale.contiguous()
+        wanted = [True, ctx.needs_input_grad[0], False]
+        grad_inputs, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             gradient, inputs, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
         )
-        return of_weight, None, of_inputs.add_((gradient @ weight)[..., None].mul_(scale).div_(len(weight)))
+        return grad_weight, None, grad_inputs.add_((gradient @ weight)[..., None].mul_(scale).div_(len(weight)))
 
 
 class _Embedding(Function):
@@ -107,7 +110,7 @@ class _Embedding(Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, learns = ctx.weight, ctx.token_ids != (-1 if ctx.padding is None else ctx.padding)
-        total = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        weight.grad = total.index_add_(0, ctx.token_ids[learns], _rows(gradient)[learns])
+        trained = ctx.token_ids != (-1 if ctx.padding is None else ctx.padding)
+        total = torch.zeros_like(ctx.weight) if ctx.weight.grad is None else ctx.weight.grad
+        ctx.weight.grad = total.index_add_(0, ctx.token_ids[trained], _rows(gradient)[trained])
         return None, None, None

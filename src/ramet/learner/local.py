@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
 from functools import partial
@@ -62,7 +61,7 @@ class LocalLearner:
         self._budget = settings.micro_batch_tokens
         self._activations = activations
         self._recomputes_all = False
-        self._shortages = 0
+        self._num_out_of_memory = 0
 
     async def measure(self, samples: Sequence[Sample]) -> list[Sample]:
         return await self._within_memory(partial(self._measure_all, samples), samples)
@@ -75,23 +74,23 @@ class LocalLearner:
         samples = await self._with_previous(samples, {index for indices in updates[1:] for index in indices})
 
         works = [await self._update([samples[index] for index in indices], step) for indices in updates]
-        shortages, self._shortages = self._shortages, 0
+        num_out_of_memory = self._num_out_of_memory
+        self._num_out_of_memory = 0
         accumulator = MetricAccumulator(self._loss)
         for work in works:
             accumulator.merge(work.accumulator)
         if samples and not updates:
             # Nothing to learn from, but the sampler is still checked against the learner, on one rollout.
             probe = [min(samples, key=self._size)]
-            accumulator = (
-                await self._accumulate(torch.no_grad()(self._passes.learn), probe, _totals(probe))
-            ).accumulator
+            work = await self._accumulate(torch.no_grad()(self._passes.learn), probe, _totals(probe))
+            accumulator = work.accumulator
 
-        applied = {index for indices, work in zip(updates, works, strict=True) if _finite(work) for index in indices}
+        applied = {index for indices, work in zip(updates, works, strict=True) if work.applied for index in indices}
         discarded = frozenset(index for indices in updates for index in indices) - applied
         metrics = accumulator.metrics() | _work_metrics(works) | {"lr": self._optimizer.learning_rate(step)}
         metrics |= accumulator.mismatch(step - 1)
         metrics |= {"global_valid_seqs": len(samples), "global_valid_toks": _totals(samples).tokens}
-        metrics["num_out_of_memory"] = shortages
+        metrics["num_out_of_memory"] = num_out_of_memory
         if self._network.device.type == "cuda":
             peak = torch.cuda.max_memory_allocated(self._network.device)
             metrics["max_gpu_memory_gib"] = max(await self._from_all(peak)) / GIB
@@ -103,7 +102,7 @@ class LocalLearner:
             await self._policy.compute(self._optimizer.save, folder)
 
     def restore(self, folder: Path) -> None:
-        """Take up the optimiser state of the checkpoint that the policy was loaded from."""
+        """Load the optimiser state of the checkpoint that the policy was loaded from."""
         self._optimizer.load(folder)
 
     def _save_model(self, folder: Path) -> None:
@@ -148,7 +147,7 @@ class LocalLearner:
     async def _each_batch(
         self, samples: Sequence[Sample], run: Callable[[list[Sample], Prefixes], T]
     ) -> list[tuple[list[int], T]]:
-        """The indices of each of its own micro-batches, with what `run` gives for it."""
+        """The sample indices of each of this rank's micro-batches, with what `run` returns for it."""
         budget, self._passes.recomputed = self._plan(samples)
         batches = self._own_batches(samples, budget)
         members = [[samples[index] for index in batch] for batch in batches]
@@ -170,7 +169,7 @@ class LocalLearner:
                 cause = describe(error)
             self._optimizer.discard_gradient()
             gc.collect()
-            self._shortages += 1
+            self._num_out_of_memory += 1
             self._use_less_memory(samples, cause)
 
     def _use_less_memory(self, samples: Sequence[Sample], cause: str) -> None:
@@ -184,11 +183,8 @@ class LocalLearner:
             self._recomputes_all = True
             change = "policy.activation_checkpointing=true"
         else:
-            remedy = (
-                "Set policy.activation_checkpointing, or lower"
-                if not may_recompute and not recomputed.layers
-                else "Lower"
-            )
+            is_switched_off = not may_recompute and not recomputed.layers
+            remedy = "Set policy.activation_checkpointing, or lower" if is_switched_off else "Lower"
             raise RunError(
                 f"the learner ran out of memory on a single rollout. {remedy} policy.max_total_sequence_length or "
                 f"policy.logprob_chunk_size, or set policy.lora ({cause:.200})"
@@ -198,7 +194,8 @@ class LocalLearner:
     def _plan(self, samples: Sequence[Sample]) -> tuple[int, Recomputed]:
         """The tokens of a micro-batch, and what its backward pass computes again. Every rank finds the same."""
         sizes = [self._size(sample) for sample in samples]
-        longest, activations = max(sizes, default=0), self._activations
+        longest = max(sizes, default=0)
+        activations = self._activations
         everything = Recomputed(len(self._passes.layers))
         recomputes_all = self._recomputes_all or self._settings.activation_checkpointing
         # A long prompt must be held anyway. Room beside it lets its rollouts share it.
@@ -225,7 +222,7 @@ class LocalLearner:
         return Prefixes(shared_prefixes(batches) if self._network.splits else ())
 
     async def _from_all(self, own: T) -> list[T]:
-        """What each of those that have micro-batches of their own has found."""
+        """All-gather a value over the data-parallel ranks, of which there is one here."""
         return [own]
 
 
@@ -237,17 +234,12 @@ def _totals(samples: Sequence[Sample]) -> Totals:
     )
 
 
-def _finite(work: Work) -> bool:
-    return math.isfinite(work.grad_norm)
-
-
 def _work_metrics(works: list[Work]) -> Metrics:
-    applied = [work for work in works if _finite(work)]
+    applied = [work for work in works if work.applied]
     return {
-        **{
-            name: fmean([getattr(work, field) for work in applied] or [0.0])
-            for name, field in (("loss", "loss"), ("kl_penalty", "kl"), ("grad_norm", "grad_norm"))
-        },
+        "loss": fmean([work.loss for work in applied] or [0.0]),
+        "kl_penalty": fmean([work.kl for work in applied] or [0.0]),
+        "grad_norm": fmean([work.grad_norm for work in applied] or [0.0]),
         "num_updates": len(applied),
         "num_nonfinite_updates": len(works) - len(applied),
         "num_micro_batches": sum(work.passes for work in works),

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ramet.learner.prefix import Prefix
 from ramet.learner.tree import Tree
 from ramet.model import distribution
+from ramet.model.layers import checkpointed
 from ramet.model.network import Network
 from ramet.records import Sampling
 
@@ -34,15 +34,13 @@ def tree_logprobs(
     pairs, pair_of_token = np.unique(tree.predictors << 32 | tree.targets, return_inverse=True)
     nodes, rows = np.unique(pairs >> 32, return_inverse=True)
     chunks = _hidden(network, tree, prefix).index_select(0, network.tensor(nodes)).split(chunk_size)
-    indices = network.tensor([rows % chunk_size, pairs & 0xFFFFFFFF]).split(np.bincount(rows // chunk_size).tolist(), 1)
+    pairs_per_chunk = np.bincount(rows // chunk_size).tolist()
+    indices = network.tensor([rows % chunk_size, pairs & 0xFFFFFFFF]).split(pairs_per_chunk, 1)
     parts = []
     for chunk, (chunk_rows, targets) in zip(chunks, indices, strict=True):
-        arguments = network, sampling, chunk, chunk_rows, targets
         # The backward pass starts with the last chunk, which can therefore keep its logits. The rest are made again.
-        if torch.is_grad_enabled() and not keep_logits and chunk is not chunks[-1]:
-            parts.append(checkpoint(_chunk_logprobs, *arguments, use_reentrant=False, preserve_rng_state=False))
-        else:
-            parts.append(_chunk_logprobs(*arguments))
+        compute = _chunk_logprobs if keep_logits or chunk is chunks[-1] else checkpointed(_chunk_logprobs)
+        parts.append(compute(network, sampling, chunk, chunk_rows, targets))
     return Logprobs(*torch.cat(parts, dim=1).index_select(1, network.tensor(pair_of_token)))
 
 

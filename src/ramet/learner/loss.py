@@ -39,16 +39,16 @@ class Tokens:
     current: Tensor
     """Log-probabilities under the weights being trained, with gradient."""
     previous: Tensor
-    """The same before this step's first update."""
+    """Log-probabilities before this step's first update."""
     sampled: Tensor
-    """The same as the sampler reported them."""
+    """Log-probabilities as the sampler reported them."""
     unfiltered: Tensor
     """`current` before top-k and top-p."""
     positive: Tensor
     """Whether the token's rollout has a reward above 0."""
     reference: Tensor | None = None
     versions: Tensor | None = None
-    """Of the weights that sampled them. On the host."""
+    """The weight version that sampled each token. This tensor stays on the host."""
 
     def spread(self, per_sample: Tensor) -> Tensor:  # [samples] -> [tokens]
         return per_sample.repeat_interleave(self.lengths, output_size=len(self.current))
@@ -120,23 +120,24 @@ def _surrogate(settings: LossSettings, tokens: Tokens, ratio: Tensor, clipped: T
     return terms
 
 
-def _importance_weights(settings: LossSettings, tokens: Tokens, gap: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The learner's probability over the sampler's, from the `gap` between their logs, and what was out of bounds."""
-    whole = settings.sequence_level_importance_ratios
-    weights = (tokens.sample_sum(gap) if whole else gap).exp()
-    kind, high = settings.truncated_importance_sampling_type, settings.truncated_importance_sampling_ratio
+def _importance_weights(settings: LossSettings, tokens: Tokens, log_ratio: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The learner's probability over the sampler's for each token, and which weights were out of bounds."""
+    per_sequence = settings.sequence_level_importance_ratios
+    weights = (tokens.sample_sum(log_ratio) if per_sequence else log_ratio).exp()
+    kind = settings.truncated_importance_sampling_type
     low = settings.truncated_importance_sampling_ratio_min or 0.0
+    high = settings.truncated_importance_sampling_ratio
     outside = None
     # Truncation comes first, so that a long rollout's overflowing weight is clamped and not dropped.
     if kind is not None and high is not None:
-        judged = tokens.sample_mean(gap).exp() if kind == "seq-mask-tis" else weights
+        judged = tokens.sample_mean(log_ratio).exp() if kind == "seq-mask-tis" else weights
         outside = ~((judged >= low) & (judged <= high))
         if kind == "tis":
             weights = weights.clamp(low, high)
         else:
             weights = weights.masked_fill(tokens.spread(outside) if kind == "seq-mask-tis" else outside, 0)
     weights = weights.nan_to_num(0.0, 0.0, 0.0)
-    return tokens.spread(weights) if whole else weights, outside
+    return tokens.spread(weights) if per_sequence else weights, outside
 
 
 def _kl_term(settings: LossSettings, tokens: Tokens) -> Tensor:

@@ -32,10 +32,10 @@ class State:
     """The bytes that one process holds on its GPU, whatever the batch."""
 
     weights: int
-    """With their float32 copies, and with the reference's."""
+    """This includes the float32 master weights and the reference model."""
     optimizer: int
     gradients: int
-    """These exist only while it learns."""
+    """These exist only during an update."""
 
     @property
     def total(self) -> int:
@@ -43,15 +43,17 @@ class State:
 
 
 def state_of(model: Footprint, settings: LearnerSettings, *, has_reference: bool) -> State:
-    reference, in_float32 = has_reference * model.weight_bytes, 4 * model.trained_parameters
+    reference = has_reference * model.weight_bytes
+    in_float32 = 4 * model.trained_parameters
     mesh = settings.dtensor_v2_cfg
     if not mesh.enabled:
         copies = in_float32 if model.itemsize < 4 else 0
         return State(model.weight_bytes + copies + reference, 2 * in_float32, in_float32)
     # The embeddings and the head are whole during a pass, and so is the running layer.
-    ends = model.vocabulary * model.hidden_size
-    layer = (model.parameters - ends) // model.layers // max(mesh.tensor_parallel_size, mesh.expert_parallel_size)
-    gathered = 8 * ends + 10 * layer
+    embeddings = model.vocabulary * model.hidden_size
+    shards = max(mesh.tensor_parallel_size, mesh.expert_parallel_size)
+    layer = (model.parameters - embeddings) // model.layers // shards
+    gathered = 8 * embeddings + 10 * layer
     if mesh.cpu_offload:
         return State(gathered, 0, 0)
     ranks = mesh.world_size
@@ -84,7 +86,7 @@ class Activations:
         return max(1, min(max(fastest, _SMALLEST_MICRO_BATCH), _LARGEST_MICRO_BATCH, self.longest_rollout))
 
     def recomputed(self, tokens: int, prompt_tokens: int = 0) -> Recomputed:
-        """The least that lets a pass fit. A prompt with a pass of its own keeps keys, values and their gradients."""
+        """The least recomputation that lets a pass fit. A shared prompt keeps its keys, values and their gradients."""
         memory = self._spendable - 2 * prompt_tokens * self.model.kv_bytes
         return next((option for option in self._options() if self.needed(tokens, option) <= memory), self.leanest)
 
@@ -115,11 +117,11 @@ class Activations:
         return self.model.itemsize == 2 and not self.truncates and self.settings.dtensor_v2_cfg.keeps_layers_whole
 
     def _options(self) -> list[Recomputed]:
-        """Those that the settings allow, from the fastest to the smallest."""
-        choice, layers = self.settings.activation_checkpointing, self.model.layers
+        """The choices of recomputation that the settings allow, from the fastest to the smallest."""
+        choice = self.settings.activation_checkpointing
         if choice:
-            return [Recomputed(layers)]
-        most = layers if choice is None and self.model.can_recompute else 0
+            return [Recomputed(self.model.layers)]
+        most = self.model.layers if choice is None and self.model.can_recompute else 0
         options = [Recomputed(count) for count in range(most + 1)]
         return [Recomputed(0, logits=False), *options] if self._has_fused_head else options
 

@@ -19,22 +19,22 @@ class MetricAccumulator:
     def __init__(self, settings: LossSettings) -> None:
         self._settings = settings
         self._values: defaultdict[str, list[Tensor]] = defaultdict(list)
-        self._gaps: list[Tensor] = []
+        self._log_ratios: list[Tensor] = []
         self._versions: list[Tensor] = []
 
     @torch.no_grad()
     def add(self, tokens: Tokens, loss: Loss) -> None:
         previous = tokens.current if self._settings.force_on_policy_ratio else tokens.previous
-        gap = previous - tokens.sampled
+        log_ratio = previous - tokens.sampled
         middle = torch.logaddexp(previous, tokens.sampled) - math.log(2)
-        whole = self._settings.sequence_level_importance_ratios
+        per_sequence = self._settings.sequence_level_importance_ratios
         values = {
-            "token_mult_prob_error": gap.abs().exp(),
-            "seq_mult_prob_error": tokens.sample_mean(gap.abs().exp()),
-            "gen_kl_error": _k3(gap),
-            "policy_kl_error": _k3(-gap),
+            "token_mult_prob_error": log_ratio.abs().exp(),
+            "seq_mult_prob_error": tokens.sample_mean(log_ratio.abs().exp()),
+            "gen_kl_error": _k3(log_ratio),
+            "policy_kl_error": _k3(-log_ratio),
             "js_divergence_error": (_k3(previous - middle) + _k3(tokens.sampled - middle)) / 2,
-            "sampling_importance_ratio": tokens.sample_mean(loss.weights) if whole else loss.weights,
+            "sampling_importance_ratio": tokens.sample_mean(loss.weights) if per_sequence else loss.weights,
             "approx_entropy": -(tokens.current - tokens.sampled).exp() * tokens.current,
             "probs_ratio": loss.ratio,
         }
@@ -46,28 +46,31 @@ class MetricAccumulator:
         for name, value in values.items():
             self._values[name].append(value.double())
         if tokens.versions is not None:
-            self._gaps.append((tokens.previous - tokens.sampled).double())
+            self._log_ratios.append((tokens.previous - tokens.sampled).double())
             self._versions.append(tokens.versions)
 
     def to_host(self) -> None:
         """Values stay on the device until now, so that no pass waits for it."""
-        for parts in filter(None, [*self._values.values(), self._gaps]):
+        for parts in filter(None, [*self._values.values(), self._log_ratios]):
             parts[:] = [torch.cat(parts).cpu()]
 
     def merge(self, other: "MetricAccumulator") -> None:
         for name, parts in other._values.items():
             self._values[name] += parts
-        self._gaps += other._gaps
+        self._log_ratios += other._log_ratios
         self._versions += other._versions
 
     def mismatch(self, version: int) -> Metrics:
-        """Over the tokens that were sampled with the weights that the step began with, so free of staleness."""
-        if not self._gaps:
+        """The sampler-learner mismatch over the on-policy tokens, which the step's starting weights have sampled."""
+        if not self._log_ratios:
             return {}
-        gaps = torch.cat(self._gaps)[torch.cat(self._versions) == version]
-        if not len(gaps):
+        log_ratios = torch.cat(self._log_ratios)[torch.cat(self._versions) == version]
+        if not len(log_ratios):
             return {}
-        return {"on_policy_mult_prob_error": float(gaps.abs().exp().mean()), "num_on_policy_tokens": len(gaps)}
+        return {
+            "on_policy_mult_prob_error": float(log_ratios.abs().exp().mean()),
+            "num_on_policy_tokens": len(log_ratios),
+        }
 
     def metrics(self) -> Metrics:
         metrics: Metrics = {}

@@ -37,7 +37,8 @@ class Optimizer:
 
     def learning_rate(self, step: int) -> float:
         """The rate of a step, counted from 1. The decay would reach its floor one step after the last."""
-        schedule, peak = self._settings.scheduler, self._settings.optimizer.lr
+        schedule = self._settings.scheduler
+        peak = self._settings.optimizer.lr
         if step <= schedule.warmup_steps:
             return peak * step / schedule.warmup_steps
         progress = min(1.0, (step - 1 - schedule.warmup_steps) / max(1, self._total_steps - schedule.warmup_steps))
@@ -48,7 +49,8 @@ class Optimizer:
         """Apply the accumulated gradient unless it is not finite, drop it, and return its norm before clipping."""
         norm = self._norm()
         if norm.isfinite():
-            if (limit := self._settings.max_grad_norm) is not None and norm > limit:
+            limit = self._settings.max_grad_norm
+            if limit is not None and norm > limit:
                 torch.nn.utils.clip_grads_with_norm_(self._weights.values(), limit, norm)
             self._adamw.param_groups[0]["lr"] = self.learning_rate(step)
             self._adamw.step()
@@ -74,13 +76,14 @@ class Optimizer:
                 name = name_in_whole(self._policy.network.module, name)
             if name not in self._weights:
                 raise ConfigError(f"{folder} holds optimiser state for {name}, which is not a weight that is trained")
-            weight, tensor = self._weights[name], stored[key]
-            own = tensor if part == "step" else self._own_part(name, tensor)
+            weight = self._weights[name]
+            own = stored[key] if part == "step" else self._own_part(name, stored[key])
             self._adamw.state[weight][part] = own.to(weight.device, copy=True).contiguous()
 
     def _state(self) -> Iterator[tuple[str, str, Tensor]]:
         for name, weight in self._weights.items():
-            yield from ((name, part, tensor) for part, tensor in sorted(self._adamw.state.get(weight, {}).items()))
+            for part, tensor in sorted(self._adamw.state.get(weight, {}).items()):
+                yield name, part, tensor
 
     def _own_weights(self) -> dict[str, Tensor]:
         return self._policy.masters

@@ -1,5 +1,6 @@
 """The passes over one micro-batch: forward to measure it, or forward and backward to add to the gradient."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ramet.errors import ConfigError
@@ -21,7 +21,7 @@ from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.learner.tree import Tree, pack
 from ramet.model.devices import upload
-from ramet.model.layers import computing_with
+from ramet.model.layers import checkpointed, computing_with
 from ramet.model.multimodal import text_layers
 from ramet.model.network import Network
 from ramet.model.policy import Policy
@@ -54,6 +54,10 @@ class Work:
     passes: int = 0
     grad_norm: float = 0.0
     _losses: list[Tensor] = field(default_factory=list)
+
+    @property
+    def applied(self) -> bool:
+        return math.isfinite(self.grad_norm)
 
     def add(self, tokens: Tokens, loss: Loss, nodes: int) -> None:
         """Nothing is read from the device before `to_host`, so the host prepares a pass while the last one runs."""
@@ -100,10 +104,12 @@ class Passes:
         return measured[: len(samples)]
 
     def learn(self, samples: list[Sample], totals: Totals, work: Work, prefixes: Prefixes | None = None) -> None:
-        # The first layers, whose activations would otherwise be held longest.
-        checkpointed = {layer: _checkpointed(layer.forward) for layer in self.layers[: self.recomputed.layers]}
-        with computing_with(self._forwards | checkpointed):
-            self._learn(samples, totals, work, prefixes := prefixes or Prefixes())
+        prefixes = prefixes or Prefixes()
+        # The first layers, whose activations would otherwise be held longest. Transformers' own switch for this needs
+        # training mode, and so would turn dropout on.
+        recomputed = {layer: checkpointed(layer.forward) for layer in self.layers[: self.recomputed.layers]}
+        with computing_with(self._forwards | recomputed):
+            self._learn(samples, totals, work, prefixes)
             work.nodes -= prefixes.advance()
 
     def _measure(self, samples: list[Sample], prefixes: Prefixes) -> list[Sample]:
@@ -134,7 +140,8 @@ class Passes:
         work.add(tokens, loss, len(tree.token_ids))
 
     def _logprobs(self, role: str, network: Network, tree: Tree, prefixes: Prefixes) -> Logprobs:
-        prefix, sampling = prefixes.longest(role, network), self._objective.sampling
+        prefix = prefixes.longest(role, network)
+        sampling = self._objective.sampling
         return tree_logprobs(network, tree, prefix, sampling, self._chunk_size, keep_logits=not self.recomputed.logits)
 
     @torch.no_grad()
@@ -164,14 +171,3 @@ def _tokens(samples: list[Sample], logprobs: Logprobs, reference: Tensor | None)
         reference=reference,
         versions=torch.from_numpy(np.concatenate([turn.versions for sample in samples for turn in sample.turns])),
     )
-
-
-def _checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Not `gradient_checkpointing_enable`, which needs training mode and so would switch dropout on."""
-
-    def run(*arguments: Any, **keywords: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*arguments, **keywords)
-        return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **keywords)
-
-    return run

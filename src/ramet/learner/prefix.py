@@ -13,7 +13,7 @@ from ramet.model.network import Network
 
 
 class Prefix:
-    """Its keys and values are cut off from their graph, and gather the gradients of the passes that read them.
+    """Its keys and values are detached from their graph, and accumulate the gradients of the passes that read them.
 
     `before` is a shorter prefix that this one continues, and which must be finished after it.
     """
@@ -21,13 +21,16 @@ class Prefix:
     def __init__(self, network: Network, token_ids: Sequence[int], before: "Prefix | None") -> None:
         self.length = len(token_ids)
         self._held: defaultdict[object, list[KeyValues]] = defaultdict(list)
-        self._cuts: list[tuple[Tensor, Tensor]] = []
-        start, earlier, is_first_pass = before.length if before else 0, before.store() if before else None, True
+        self._leaves: list[tuple[Tensor, Tensor]] = []
+        start = before.length if before else 0
+        earlier = before.store() if before else None
+        is_first_pass = True
 
         def hold(layer: object, key: Tensor, value: Tensor) -> KeyValues:
-            key, value = earlier(layer, key, value) if earlier else (key, value)
+            if earlier:
+                key, value = earlier(layer, key, value)
             if is_first_pass:  # Activation checkpointing comes here again.
-                self._held[layer].append((self._cut(key), self._cut(value)))
+                self._held[layer].append((self._detach(key), self._detach(value)))
             return key, value
 
         attention = network.attention([Segment(np.arange(self.length), self.length - start)], hold)
@@ -39,7 +42,7 @@ class Prefix:
         is_first_pass = False
 
     def store(self) -> Store:
-        """For one pass. A layer may attend more than once, and may be computed again."""
+        """Prepends the prefix's keys and values in one pass. A layer may attend several times, or be recomputed."""
         turns = {layer: cycle(held) for layer, held in self._held.items()}
 
         def prepend(layer: object, key: Tensor, value: Tensor) -> KeyValues:
@@ -49,38 +52,41 @@ class Prefix:
         return prepend
 
     def finish(self) -> None:
-        """Its one backward pass."""
-        if reached := {whole: cut.grad for whole, cut in self._cuts if cut.grad is not None}:
+        """Run the prefix's one backward pass."""
+        reached = {attached: leaf.grad for attached, leaf in self._leaves if leaf.grad is not None}
+        if reached:
             torch.autograd.backward(list(reached), list(reached.values()))
         self.drop()
 
     def drop(self) -> None:
         """Its graph refers back to it, in a cycle that the garbage collector cannot see."""
-        self._held, self._cuts = defaultdict(list), []
+        self._held = defaultdict(list)
+        self._leaves = []
 
-    def _cut(self, tensor: Tensor) -> Tensor:
-        self._cuts.append((tensor, tensor.detach().requires_grad_(tensor.requires_grad)))
-        return self._cuts[-1][1]
+    def _detach(self, tensor: Tensor) -> Tensor:
+        leaf = tensor.detach().requires_grad_(tensor.requires_grad)
+        self._leaves.append((tensor, leaf))
+        return leaf
 
 
 class Prefixes:
-    """Those of one update. `plan` has each micro-batch's, from the shortest on."""
+    """The shared prefixes of one update. `plan` lists each micro-batch's, from the shortest to the longest."""
 
     def __init__(self, plan: Sequence[Sequence[tuple[int, ...]]] = ()) -> None:
         self._plan = deque(plan)
         self._held: defaultdict[str, list[Prefix]] = defaultdict(list)
 
     def longest(self, role: str, network: Network) -> Prefix | None:
-        """For the present micro-batch. Each `role` has its own."""
+        """The longest prefix of the current micro-batch. The policy and the reference, as `role`, have their own."""
         held = self._held[role]
-        for token_ids in self._plan[0][len(held) :] if self._plan else ():
+        for token_ids in self._current()[len(held) :]:
             held.append(Prefix(network, token_ids, held[-1] if held else None))
         return held[-1] if held else None
 
     def advance(self) -> int:
-        """To the next micro-batch. Returns how many tokens it takes over."""
-        present = self._plan.popleft() if self._plan else ()
-        kept = [own for own, next_ in zip(present, self._plan[0] if self._plan else (), strict=False) if own == next_]
+        """Move to the next micro-batch. Returns how many tokens it takes over from this one."""
+        finished = self._plan.popleft() if self._plan else ()
+        kept = [old for old, new in zip(finished, self._current(), strict=False) if old == new]
         for held in self._held.values():
             while len(held) > len(kept):
                 held[-1].finish()
@@ -92,3 +98,6 @@ class Prefixes:
         for held in self._held.values():
             while held:
                 held.pop().drop()
+
+    def _current(self) -> Sequence[tuple[int, ...]]:
+        return self._plan[0] if self._plan else ()

@@ -9,7 +9,7 @@ KlType: TypeAlias = Literal["k1", "k2", "k3"]
 
 class OptimizerSettings(Settings):
     lr: NonNegativeFloat = 5e-6
-    """AdamW's learning rate, at the top of the schedule."""
+    """AdamW's peak learning rate."""
     betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
     """AdamW's two decay rates."""
     eps: PositiveFloat = 1e-8
@@ -20,11 +20,11 @@ class OptimizerSettings(Settings):
 
 class SchedulerSettings(Settings):
     name: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls between the warm-up and the run's last step."""
+    """How the learning rate decays between the warm-up and the run's last step."""
     warmup_steps: NonNegativeInt = 0
     """The learning rate rises linearly over this many steps."""
     min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """Where the decay ends, as a share of `lr`."""
+    """The final learning rate, as a fraction of `lr`."""
 
     def conflicts(self) -> Conflicts:
         if self.name == "constant":
@@ -36,17 +36,17 @@ class ShardingSettings(Settings):
     """Train in `data_parallel_size` times `tensor_parallel_size` processes, each with a GPU and a shard of the model.
     See [the sharded learner](sharding.md)."""
     data_parallel_size: PositiveInt = 1
-    """How many trees are trained at once. FSDP2 spreads weights, gradients and optimiser state over them."""
+    """The number of data-parallel ranks. FSDP2 shards weights, gradients and optimiser state over them."""
     tensor_parallel_size: PositiveInt = 1
-    """How many ranks share the matrix products of one tree."""
+    """The number of tensor-parallel ranks, which split the matrix products of one micro-batch."""
     expert_parallel_size: PositiveInt = 1
-    """How many of the same ranks share a layer's experts. Tokens then travel to the experts, and no expert to them."""
+    """How many of the same ranks split a layer's experts. Tokens are then sent to the ranks that hold their experts."""
     cpu_offload: bool = False
     """Keep weights, gradients and optimiser state in main memory, and only the running layer on the GPU."""
     timeout_s: PositiveFloat = 1800.0
-    """How long a rank waits for the others, and the run for the ranks to start."""
+    """The timeout in seconds for a collective, and for the ranks to start."""
     max_restarts: NonNegativeInt = 3
-    """How often in a row the run goes back to one checkpoint because a rank has died."""
+    """How many times in a row the run restarts from the same checkpoint after a rank has died."""
 
     @property
     def world_size(self) -> int:
@@ -58,9 +58,10 @@ class ShardingSettings(Settings):
         return self.tensor_parallel_size == self.expert_parallel_size == 1
 
     def conflicts(self) -> Conflicts:
+        experts = self.expert_parallel_size
         if not self.enabled:
             yield from self.without_effect("without enabled: true", *type(self).model_fields)
-        elif (experts := self.expert_parallel_size) > 1 and experts % self.tensor_parallel_size:
+        elif experts > 1 and experts % self.tensor_parallel_size:
             yield "expert_parallel_size", f"must be 1 or a multiple of tensor_parallel_size, and is {experts}"
         elif self.world_size % experts:
             ranks = f"data_parallel_size times tensor_parallel_size, which is {self.world_size}"
@@ -69,9 +70,9 @@ class ShardingSettings(Settings):
 
 class LearnerSettings(Settings):
     train_global_batch_size: PositiveInt | None = None
-    """Rollouts in one optimiser update. Null makes one update of the whole step."""
+    """The number of rollouts in one optimiser update, that is, the minibatch size. Null makes one update per step."""
     passes_per_batch: PositiveInt = 1
-    """How many times a step goes over its rollouts."""
+    """How many times a step goes over its rollouts, as PPO epochs do."""
     micro_batch_tokens: PositiveInt | None = None
     """The most distinct tokens in one forward and backward pass; a longer rollout gets a pass of its own. Null is
     up to 32,768 by [a GPU's memory](gpu.md#memory). On a CPU it is 1,280 if one pass then takes all, and else 640, or
@@ -79,7 +80,7 @@ class LearnerSettings(Settings):
     logprob_chunk_size: PositiveInt = 1024
     """The most positions whose logits exist at once."""
     activation_checkpointing: bool | None = None
-    """Compute each layer again in the backward pass, in place of keeping its activations. Null does so for as few
+    """Recompute each layer in the backward pass, in place of keeping its activations. Null does so for as few
     layers as a GPU's memory requires, and on a CPU only once memory has run out."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Clip the gradient to this norm."""
@@ -90,11 +91,11 @@ class LearnerSettings(Settings):
 
 class LossSettings(Settings):
     ratio_clip_min: NonNegativeFloat = 0.2
-    """The ratio is clipped below at 1 minus this."""
+    """The PPO ratio is clipped below at 1 minus this."""
     ratio_clip_max: NonNegativeFloat = 0.2
-    """The ratio is clipped above at 1 plus this. DAPO's clip-higher is 0.28."""
+    """The PPO ratio is clipped above at 1 plus this. DAPO's clip-higher is 0.28."""
     ratio_clip_c: Annotated[float, Field(gt=1)] | None = None
-    """Dual clip: the most that the ratio counts for where the advantage is negative. Typically 3."""
+    """Dual-clip PPO: the upper bound on the ratio where the advantage is negative. Typically 3."""
     token_level_loss: bool = True
     """Average over all tokens of an update. If false, average within each rollout and then over rollouts."""
     sequence_level_importance_ratios: bool = False
@@ -104,30 +105,31 @@ class LossSettings(Settings):
     disable_ppo_ratio: bool = False
     """REINFORCE: no ratio and no clipping."""
     force_on_policy_ratio: bool = False
-    """Insist on a ratio of 1. With one update for each step it is 1 anyway, and more updates are then refused."""
+    """Fix the ratio at 1. That is only right with one update per step, so a config with more is refused."""
     reference_policy_kl_penalty: NonNegativeFloat = 0.0
-    """The weight of the KL term. Above 0, a frozen copy of `policy.model_name` is loaded."""
+    """The coefficient of the KL penalty. Above 0, a frozen copy of `policy.model_name` is loaded as the reference."""
     reference_policy_kl_type: KlType = "k3"
     """The KL estimator."""
     kl_input_clamp_value: PositiveFloat | None = 20.0
     """The bound on the log-ratio that goes into the estimator."""
     kl_output_clamp_value: PositiveFloat | None = 10.0
-    """The bound on the estimate."""
+    """The bound on each token's KL estimate."""
     use_on_policy_kl_approximation: bool = False
     """Weight the KL term by the current probability over the sampler's."""
     use_kl_in_reward: bool = False
     """Subtract the KL term from the reward, not from the objective. Needs `reinforce_plus_plus`."""
     use_importance_sampling_correction: bool | None = None
-    """Weight each token by the learner's probability over the sampler's. Null is true with a lag."""
+    """Correct for off-policy rollouts by weighting each token with the learner's probability over the sampler's. Null
+    turns it on if `grpo.max_trajectory_age_steps` allows any staleness."""
     truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None
-    """What happens to a weight out of bounds: `tis` clamps it, `icepop` zeroes it, and `seq-mask-tis` zeroes a
-    rollout whose geometric mean is out of bounds."""
+    """What happens to an importance weight out of bounds: `tis` clamps it, `icepop` zeroes it, and `seq-mask-tis`
+    zeroes a rollout whose geometric mean is out of bounds."""
     truncated_importance_sampling_ratio: PositiveFloat | None = None
-    """The upper bound of the weight."""
+    """The upper bound of the importance weight."""
     truncated_importance_sampling_ratio_min: NonNegativeFloat | None = None
-    """The lower bound of the weight."""
+    """The lower bound of the importance weight."""
     positive_example_nll_weight: NonNegativeFloat = 0.0
-    """The weight of a supervised term on the rollouts whose reward is above 0."""
+    """The weight of a supervised negative log-likelihood term on the rollouts whose reward is above 0."""
 
     @property
     def kl_in_loss(self) -> bool:

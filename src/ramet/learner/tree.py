@@ -26,7 +26,7 @@ class Tree:
     targets: Indices  # [sampled tokens]
 
     def after(self, length: int) -> "Tree":
-        """Without its first nodes, which must be on every path and predict nothing. Paths still count them."""
+        """The tree without its first nodes, which must lie on every path and predict nothing. Paths count them."""
         first, *others = self.runs
         runs = [Segment(first.path, first.length - length), *others]
         return replace(self, token_ids=self.token_ids[length:], runs=runs, predictors=self.predictors - length)
@@ -39,7 +39,8 @@ def _inputs(turn: Turn) -> tuple[int, ...]:
 
 def _in_order(turns: Sequence[Turn], share: bool) -> Iterator[tuple[int, Indices, int]]:
     """Each turn's index and inputs, and how many of those an earlier turn has too."""
-    inputs, previous = [_inputs(turn) for turn in turns], np.empty(0, dtype=np.int64)
+    inputs = [_inputs(turn) for turn in turns]
+    previous = np.empty(0, dtype=np.int64)
     # In sorted order, no earlier sequence shares more with this one than its neighbour does.
     for index in sorted(range(len(turns)), key=inputs.__getitem__):
         tokens = np.array(inputs[index], dtype=np.int64)
@@ -51,7 +52,8 @@ def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
     """One node for each distinct (parent, token) pair. Without `share`, each turn is a chain of its own."""
     turns = [turn for sample in samples for turn in sample.turns]
     token_ids, runs, predictors = [], [], {}
-    path, size = np.empty(0, dtype=np.int64), 0
+    path = np.empty(0, dtype=np.int64)
+    size = 0
     for index, tokens, shared in _in_order(turns, share):
         new = len(tokens) - shared
         path = np.concatenate([path[:shared], np.arange(size, size + new)])
@@ -69,13 +71,13 @@ def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
 
 
 def size_of(*samples: Sample, share: bool) -> int:
-    """The nodes of their tree."""
+    """The number of nodes in the samples' tree."""
     turns = [turn for sample in samples for turn in sample.turns]
     return sum(len(tokens) - shared for _, tokens, shared in _in_order(turns, share))
 
 
-class _Line:
-    """Samples in the order of their openings, in which neighbours share the most."""
+class _SortedSamples:
+    """Samples sorted by their first turn's tokens, so that neighbours share the longest prefixes."""
 
     def __init__(self, samples: Sequence[Sample], share: bool) -> None:
         openings = [_inputs(sample.turns[0]) for sample in samples]
@@ -86,7 +88,7 @@ class _Line:
         self._nodes = [0, *accumulate(size - overlap for size, overlap in zip(sizes, self.shared, strict=False))]
 
     def nodes(self, start: int, end: int) -> int:
-        """The most that the samples from `start` to before `end` need together."""
+        """The most nodes that the samples from `start` to before `end` need together."""
         return self._nodes[end] - self._nodes[start] + self.shared[start]
 
     def fewest(self, budget: int) -> list[tuple[int, int]]:
@@ -103,27 +105,28 @@ def cut(samples: Sequence[Sample], budget: int, *, share: bool) -> list[list[int
 
     A sample is never split, because its loss may couple its tokens; one that exceeds the budget goes alone.
     """
-    line = _Line(samples, share)
+    ordered = _SortedSamples(samples, share)
     # best[end] is the least waste of any cutting of order[:end], and where its last micro-batch starts.
     best = [(0, 0)]
     for end in range(1, len(samples) + 1):
         options: list[tuple[int, int]] = []
         for start in reversed(range(end)):
-            if options and line.nodes(start, end) > budget:
+            if options and ordered.nodes(start, end) > budget:
                 break
-            options.append((best[start][0] + line.shared[start] + _PASS_COST, start))
+            options.append((best[start][0] + ordered.shared[start] + _PASS_COST, start))
         best.append(min(options))
 
-    batches, end = [], len(samples)
+    batches = []
+    end = len(samples)
     while end:
-        batches.append(line.order[best[end][1] : end])
+        batches.append(ordered.order[best[end][1] : end])
         end = best[end][1]
     return batches[::-1]
 
 
 def shared_prefixes(batches: Sequence[Sequence[Sample]]) -> list[list[tuple[int, ...]]]:
     """For each micro-batch, the prefixes that are worth keeping for it and its neighbours, from the shortest on."""
-    stems = [_stem(batch) for batch in batches]
+    stems = [_common_prefix(batch) for batch in batches]
     shared = [common_length(first, second) for first, second in pairwise(stems)]
     found: list[list[tuple[int, ...]]] = [[] for _ in batches]
     spans = [(0, len(batches), 0)]
@@ -139,8 +142,8 @@ def shared_prefixes(batches: Sequence[Sequence[Sample]]) -> list[list[tuple[int,
     return found
 
 
-def _stem(samples: Sequence[Sample]) -> Indices:
-    """What all their prompts begin with, short of a token that predicts a sampled one."""
+def _common_prefix(samples: Sequence[Sample]) -> Indices:
+    """The tokens that all the samples' prompts begin with, short of a token that predicts a sampled one."""
     openings = [turn.prompt_ids[:-1] for sample in samples for turn in sample.turns]
     first, last = np.array(min(openings), dtype=np.int64), np.array(max(openings), dtype=np.int64)
     return first[: common_length(first, last)]
@@ -154,9 +157,9 @@ def deal(samples: Sequence[Sample], budget: int, ranks: int) -> list[list[list[i
     """
     if not samples:
         return [[] for _ in range(ranks)]
-    line = _Line(samples, share=True)
-    places = ranks * math.ceil(len(line.fewest(budget)) / ranks)
-    least = bisect_left(range(budget), True, key=lambda nodes: len(line.fewest(nodes)) <= places)
-    spans = sorted(line.fewest(least), key=lambda span: -line.nodes(*span))
-    batches = [line.order[start:end] for start, end in spans] + [[] for _ in range(places - len(spans))]
+    ordered = _SortedSamples(samples, share=True)
+    places = ranks * math.ceil(len(ordered.fewest(budget)) / ranks)
+    least = bisect_left(range(budget), True, key=lambda nodes: len(ordered.fewest(nodes)) <= places)
+    spans = sorted(ordered.fewest(least), key=lambda span: -ordered.nodes(*span))
+    batches = [ordered.order[start:end] for start, end in spans] + [[] for _ in range(places - len(spans))]
     return [batches[rank::ranks] for rank in range(ranks)]

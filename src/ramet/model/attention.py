@@ -9,7 +9,6 @@ block at a time, and made again in the backward pass, so that memory stays linea
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -17,17 +16,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from ramet.model.devices import is_gpu, upload
+from ramet.model.layers import checkpointed
 
 IMPLEMENTATION = "ramet_tree"
 
 Indices: TypeAlias = NDArray[np.int64]
 KeyValues: TypeAlias = tuple[Tensor, Tensor]
 Store: TypeAlias = Callable[[object, Tensor, Tensor], KeyValues]
-"""Is given a layer with its new keys and values, and returns the ones that the paths index."""
+"""Takes a layer with its new keys and values, and returns all the keys and values that the paths index."""
 
 # Costs in query-key pairs: fetching one key, and making one attention call.
 FETCH_COST = 8
@@ -51,9 +50,9 @@ class Segment:
 
 
 class Attention(Protocol):
-    """That of one forward pass."""
+    """The attention of one forward pass, which every layer calls."""
 
-    positions: Tensor
+    positions: Tensor  # [tokens]
 
     def __call__(
         self,
@@ -93,11 +92,13 @@ class _Block:
     def mask(self, window: int | None, like: Tensor) -> Tensor:  # [queries, keys]
         """Additive, since SDPA would convert a boolean one once per layer and keep every copy for the backward pass."""
         # Every query sees the first `trunk` keys.
-        later = (shared for _, shared in self.runs[1:])
-        trunk = 0 if window else min(*(len(run.path) - run.length for run, _ in self.runs), *later, self.num_keys)
+        starts = [len(run.path) - run.length for run, _ in self.runs]
+        forks = [shared for _, shared in self.runs[1:]]
+        trunk = 0 if window else min(*starts, *forks, self.num_keys)
         key_depths = np.concatenate([np.arange(max(shared, trunk), len(run.path)) for run, shared in self.runs])
         on_path = np.zeros(len(key_depths), dtype=bool)
-        rows, start = [], 0
+        rows = []
+        start = 0
         for run, shared in self.runs:
             end = start + len(run.path) - max(shared, trunk)
             on_path &= key_depths < shared
@@ -162,8 +163,7 @@ class TreeAttention:
             key, value = self._store(layer, key, value)
         queries = query.split(self._query_counts)
         if self._keys is None:
-            attend = partial(checkpoint, _gather_and_attend, use_reentrant=False, preserve_rng_state=False)
-            attend = attend if torch.is_grad_enabled() else partial(_gather_and_attend)
+            attend = checkpointed(_gather_and_attend)
             pairs = zip(self._blocks, queries, strict=True)
             return torch.cat([attend(block, part, key, value, scale, window) for block, part in pairs])
         if window not in self._masks:
@@ -177,9 +177,8 @@ def _gather_and_attend(
     block: _Block, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
 ) -> Tensor:
     keys = upload(block.keys(), key.device)
-    return _attend_block(
-        query, key.index_select(0, keys), value.index_select(0, keys), block.mask(window, query), scale
-    )
+    key, value = key.index_select(0, keys), value.index_select(0, keys)
+    return _attend_block(query, key, value, block.mask(window, query), scale)
 
 
 def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:

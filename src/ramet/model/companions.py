@@ -35,7 +35,7 @@ class Companions:
         return cls(tokenizer, load_generation_config(name), read_processor_files(name))
 
     def stopping_at(self, end_ids: Collection[int], stop_strings: Sequence[str] | None) -> Self:
-        """`generate` then stops where a run's sampler does."""
+        """A copy whose generation config makes `generate` stop where the run's sampler does."""
         generation = deepcopy(self.generation)
         own = own_end_ids(generation)
         # The model's own come first, as `generate` pads with the first.
@@ -53,13 +53,14 @@ class Companions:
 
 
 def read_processor_files(name: str) -> dict[str, bytes]:
-    """As they are, because loading a processor needs image libraries that training on text does not."""
+    """The raw files, because loading a processor needs image libraries that training on text does not."""
     files: dict[str, bytes] = {}
     if not multimodal.is_multimodal(load_config(name)):
         return files
     with reading(name):
         for source in lora.lineage(name):
             for file in _PROCESSOR_FILES:
-                if path := cached_file(source, file, _raise_exceptions_for_missing_entries=False):
+                path = cached_file(source, file, _raise_exceptions_for_missing_entries=False)
+                if path:
                     files[file] = Path(path).read_bytes()
     return files

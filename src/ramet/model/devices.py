@@ -24,7 +24,7 @@ def upload(values: ArrayLike, device: torch.device, dtype: torch.dtype = torch.l
 
 
 class Download:
-    """A copy for the host. Reading it waits for no work that is queued after it."""
+    """An asynchronous copy to the host. Reading it does not wait for work that is queued after it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._copy = tensor.to("cpu", non_blocking=True)
@@ -48,7 +48,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def less_margin(free: int) -> int:
-    """What a plan may give out. The rest is for CUDA graphs, the libraries' workspaces and fragmentation."""
+    """What a memory plan may use. The rest is for CUDA graphs, the libraries' workspaces and fragmentation."""
     return int(0.985 * free) - GIB
 
 

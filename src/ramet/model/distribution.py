@@ -88,7 +88,7 @@ def target_logprobs(
     rows: Tensor,  # [pairs]
     targets: Tensor,  # [pairs]; no row has the same one twice
 ) -> Tensor:  # float32 [pairs]
-    """Before top-k and top-p."""
+    """The log-probability of each target in its row, before top-k and top-p."""
     result: Tensor = _TargetLogprobs.apply(logits.float(), temperature, rows, targets)  # type: ignore[no-untyped-call]
     return result
 
@@ -105,8 +105,9 @@ class _TargetLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (scores, rows, targets), gradient = ctx.saved_tensors, gradient / ctx.temperature
+        scores, rows, targets = ctx.saved_tensors
+        gradient = gradient / ctx.temperature
         totals = gradient.new_zeros(len(scores)).index_add_(0, rows, gradient)
-        of_logits = scores.exp_().mul_(-totals[:, None])
-        of_logits.view(-1).index_add_(0, rows * scores.shape[1] + targets, gradient)
-        return of_logits, None, None, None
+        grad_logits = scores.exp_().mul_(-totals[:, None])
+        grad_logits.view(-1).index_add_(0, rows * scores.shape[1] + targets, gradient)
+        return grad_logits, None, None, None

@@ -1,4 +1,4 @@
-"""The sizes of a model that decide how much memory it takes, read off its modules. They need have no weights."""
+"""The sizes of a model that decide how much memory it takes, read off its modules without their weights."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -20,7 +20,7 @@ class Footprint:
     parameters: int
     trained_parameters: int
     itemsize: int
-    """Of the type that it computes in."""
+    """The bytes of one value in the compute dtype."""
     layers: int
     hidden_size: int
     vocabulary: int
@@ -39,9 +39,9 @@ class Footprint:
         config = module.config.get_text_config()
         layers = list(config.per_layer_config)
 
-        ends = {id(module.get_input_embeddings().weight), id(module.get_output_embeddings().weight)}
+        embeddings = {id(module.get_input_embeddings().weight), id(module.get_output_embeddings().weight)}
         used = {each for layer in text_layers(module) for each in layer.parameters(recurse=False)}
-        matrices = [each for each in used if each.ndim > 1 and id(each) not in ends]
+        matrices = [each for each in used if each.ndim > 1 and id(each) not in embeddings]
         active_experts = max(getattr(layer, "num_experts_per_tok", None) or 1 for layer in layers)
         features = sum(sum(each.shape[-2:]) * (active_experts if each.ndim == 3 else 1) for each in matrices)
         is_fused = fused and dtype.itemsize == 2 and _has_fused_layers(module)
@@ -90,7 +90,8 @@ def _has_fused_layers(module: Any) -> bool:
 
 def _adapter_parameters(module: Any, lora: LoraSettings) -> int:
     endings = tuple(f".{target}" for target in lora.target_modules or ())
-    head, features = module.get_output_embeddings(), 0
+    head = module.get_output_embeddings()
+    features = 0
     used = set(text_layers(module))
     for name, layer in module.named_modules():
         is_target = f".{name}".endswith(endings) if endings else layer is not head

@@ -1,4 +1,4 @@
-"""The `forward` methods that a stock model's layers are lent on a GPU, which call Triton kernels.
+"""The `forward` methods that are swapped into a stock model's layers on a GPU, and that call Triton kernels.
 
 Each falls back on the layer's own code for an input that its kernel was not tried on. The projections are called as
 they are, so adapters and sharded weights need nothing special.
@@ -13,18 +13,18 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from ramet.model.layers import Forwards, NormForm, is_rotary, is_swiglu, rms_norm_form
+from ramet.model.layers import Forwards, NormForm, is_rotary, is_swiglu, rms_norm_form, stock_layers
 
 _ROTARY = "apply_rotary_pos_emb"
 
 
 def norm_forwards(module: Module) -> Forwards:
-    forms = {layer: rms_norm_form(layer) for layer in _unchanged_layers(module)}
+    forms = {layer: rms_norm_form(layer) for layer in stock_layers(module)}
     return {layer: partial(_norm, layer, form) for layer, form in forms.items() if form is not None}
 
 
 def mlp_forwards(module: Module) -> Forwards:
-    return {layer: partial(_mlp, layer) for layer in _unchanged_layers(module) if is_swiglu(layer)}
+    return {layer: partial(_mlp, layer) for layer in stock_layers(module) if is_swiglu(layer)}
 
 
 def rotary_forwards(module: Module) -> Forwards:
@@ -32,7 +32,7 @@ def rotary_forwards(module: Module) -> Forwards:
 
     Each such layer gets its own code, bound to another function of that name. Nothing global is patched.
     """
-    layers = _unchanged_layers(module)
+    layers = stock_layers(module)
     forwards: dict[Module, Callable[..., Any]] = {}
     for kind in {type(layer) for layer in layers}:
         method = unwrap(kind.forward)
@@ -45,13 +45,10 @@ def rotary_forwards(module: Module) -> Forwards:
     return forwards
 
 
-def _unchanged_layers(module: Module) -> list[Any]:
-    return [layer for layer in module.modules() if "forward" not in vars(layer)]
-
-
 def _with_global(function: Any, name: str, value: object) -> FunctionType:
     """A copy of the function, within copies of its decorators, that finds `value` under the global `name`."""
-    scope, closure = function.__globals__, function.__closure__
+    scope = function.__globals__
+    closure = function.__closure__
     inner = getattr(function, "__wrapped__", None)
     if inner is None:
         scope = scope | {name: value}

@@ -1,6 +1,6 @@
-"""Finds the kinds of layer that nearly every model is made of, and lends them other `forward` methods for a pass.
+"""Recognises the layers that nearly every model is made of, and swaps in other `forward` methods for a pass.
 
-A layer is known by what it computes in a trial, and not by its name. One that fails keeps its own code.
+A layer is recognised by what it computes in a trial, and not by its name. One that fails the trial keeps its own code.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Identity, LeakyReLU, Linear, Module
 from torch.nn.functional import rms_norm, silu
+from torch.utils.checkpoint import checkpoint
 
 Forwards: TypeAlias = Mapping[Module, Callable[..., Any]]
 
@@ -28,7 +29,7 @@ class NormForm(NamedTuple):
 
 @contextmanager
 def computing_with(forwards: Forwards) -> Iterator[None]:
-    """Hooks still run. Afterwards the model is a stock one again."""
+    """Within the block, each layer uses its entry as `forward`. Its hooks still run."""
     for layer, forward in forwards.items():
         vars(layer)["forward"] = forward
     try:
@@ -38,14 +39,29 @@ def computing_with(forwards: Forwards) -> Iterator[None]:
             del vars(layer)["forward"]
 
 
+def checkpointed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Activation checkpointing: the function is computed again in the backward pass, if there is one."""
+
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return function(*arguments, **keywords)
+        return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False, **keywords)
+
+    return run
+
+
+def stock_layers(module: Module) -> list[Any]:
+    """The layers whose `forward` is their class's."""
+    return [layer for layer in module.modules() if "forward" not in vars(layer)]
+
+
 def plain_layers(module: Module) -> list[Any]:
-    """Those whose weights are whole, in float32 and on the CPU, and whose `forward` is their class's."""
+    """The stock layers whose weights are unsharded, in float32 and on the CPU."""
 
     def is_plain(weight: Tensor) -> bool:
         return type(weight) is torch.nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
 
-    layers = (layer for layer in module.modules() if "forward" not in vars(layer))
-    return [layer for layer in layers if all(map(is_plain, layer.parameters()))]
+    return [layer for layer in stock_layers(module) if all(map(is_plain, layer.parameters()))]
 
 
 def is_linear(layer: Any) -> bool:
@@ -53,7 +69,7 @@ def is_linear(layer: Any) -> bool:
 
 
 def rms_norm_form(layer: Any) -> NormForm | None:
-    """Tried with a weight of our own, so the layer's may be of any type and anywhere."""
+    """None if it is no RMS norm. The trial uses its own weight, so the layer's may have any dtype and device."""
     epsilon = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
     if not isinstance(epsilon, float) or [name for name, _ in layer.named_parameters()] != ["weight"]:
         return None
@@ -63,15 +79,14 @@ def rms_norm_form(layer: Any) -> NormForm | None:
     probe = copy(layer)
     probe._parameters = {"weight": weight}
     for offset in (0.0, 1.0):
-        if _computes(
-            probe, len(weight), partial(rms_norm, normalized_shape=weight.shape, weight=offset + weight, eps=epsilon)
-        ):
+        expected = partial(rms_norm, normalized_shape=weight.shape, weight=offset + weight, eps=epsilon)
+        if _computes(probe, len(weight), expected):
             return NormForm(epsilon, offset)
     return None
 
 
 def is_rms_norm(layer: Any) -> bool:
-    """Of the usual form."""
+    """Whether it is an RMS norm without an offset."""
     return hasattr(layer, "variance_epsilon") and rms_norm_form(layer) == (layer.variance_epsilon, 0)
 
 
@@ -88,7 +103,7 @@ def is_swiglu(layer: Any) -> bool:
 
 
 def is_gated_mlp(layer: Any) -> bool:
-    """Whether its three weights alone make up such a layer."""
+    """Whether it is a SwiGLU whose projections are plain linear layers without a bias."""
     if not is_swiglu(layer):
         return False
     projections = layer.gate_proj, layer.up_proj, layer.down_proj
@@ -102,7 +117,7 @@ def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [1, heads, to
 
 @torch.no_grad()
 def is_rotary(function: Callable[..., Any]) -> bool:
-    """Whether `function(query, key, cos, sin)` gives both of the first, `rotated`."""
+    """Whether `function(query, key, cos, sin)` returns the query and the key, each `rotated`."""
     query, key = torch.arange(96.0).sin().view(2, 1, 2, 3, 8)
     cos, sin = torch.arange(48.0).cos().view(2, 1, 3, 8)
     try:

@@ -1,4 +1,4 @@
-"""Between a module's tensors and the Hugging Face layout, which vLLM and users load.
+"""Converts between a module's tensors and the Hugging Face layout, which vLLM and users load.
 
 They differ for a mixture of experts: the module stacks a layer's experts, and fuses their gate and up matrices, while
 the files have a tensor for each matrix of each expert. Many multimodal models also have other names in their files.
@@ -32,14 +32,14 @@ class TensorMapping(NamedTuple):
 
 
 def published(module: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """One weight is taken at a time, so that the weights need never all be whole at once."""
+    """The weights in the Hugging Face layout. They are converted one by one, so only one is gathered at a time."""
     for name, weight in weights:
         for part, tensor in revert_weight_conversion(module, {name: weight}).items():
             yield part, tensor.contiguous()
 
 
 def manifest(module: Any, weights: Iterable[tuple[str, Tensor]]) -> list[TensorMapping]:
-    """What `published` would give."""
+    """The names, dtypes and shapes that `published` would give."""
     empty = ((name, torch.empty(each.shape, dtype=each.dtype, device="meta")) for name, each in weights)
     return [
         TensorMapping(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
@@ -63,15 +63,11 @@ class CheckpointReader:
         shapes = {part.name: part.shape for parts in self._parts.values() for part in parts}
         ignored = [_LEFT_OVER, *(module._keys_to_ignore_on_load_unexpected or ())]
         unknown = stored.keys() - shapes.keys() - {self._stored_names.get(name) for name in tied}
+        unexpected = {name for name in unknown if not any(re.search(pattern, name) for pattern in ignored)}
         self._refuse("it lacks", shapes.keys() - stored.keys())
-        self._refuse(
-            f"{type(module).__name__} has no place for",
-            {n for n in unknown if not any(re.search(i, n) for i in ignored)},
-        )
-        self._refuse(
-            "its config gives another shape to",
-            {n for n in stored if stored[n].shape != shapes.get(n, stored[n].shape)},
-        )
+        self._refuse(f"{type(module).__name__} has no place for", unexpected)
+        reshaped = {name for name in stored if name in shapes and stored[name].shape != shapes[name]}
+        self._refuse("its config gives another shape to", reshaped)
         for name, source in tied.items():
             self._parts[name] = self._parts[source]
 
@@ -100,7 +96,8 @@ class CheckpointReader:
 
 def _adopt_layout(module: Any, stored: Iterable[str]) -> dict[str, str]:
     """Note on the module how its files differ from it. Returns the stored name of each tensor that is stored whole."""
-    conversions, state = get_model_conversion_mapping(module), module.state_dict()
+    conversions = get_model_conversion_mapping(module)
+    state = module.state_dict()
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     stored_names = {}
@@ -117,7 +114,8 @@ def _adopt_layout(module: Any, stored: Iterable[str]) -> dict[str, str]:
 def _by_expert(parts: Iterable[TensorMapping]) -> list[list[TensorMapping]]:
     experts: dict[int, list[TensorMapping]] = {}
     for part in parts:
-        experts.setdefault(int(found[1]) if (found := _EXPERT.search(part.name)) else -1, []).append(part)
+        found = _EXPERT.search(part.name)
+        experts.setdefault(int(found[1]) if found else -1, []).append(part)
     return [experts[number] for number in sorted(experts)]
 
 

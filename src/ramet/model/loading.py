@@ -43,7 +43,9 @@ def pick_device(settings: ModelSettings) -> torch.device:
 
 
 def precision_of(settings: ModelSettings, device: torch.device) -> str:
-    return settings.precision if settings.precision != "auto" else "bfloat16" if device.type == "cuda" else "float32"
+    if settings.precision != "auto":
+        return settings.precision
+    return "bfloat16" if device.type == "cuda" else "float32"
 
 
 def load_tokenizer(name: str) -> Any:
@@ -60,7 +62,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def _nearest_with(name: str, *files: str) -> str:
-    """An adapter's folder leaves to its base model the files that it does not have."""
+    """The nearest of an adapter and the models beneath it that has one of the files."""
     base, *adapters = lora.lineage(name)
     return next((each for each in reversed(adapters) if any(Path(each, file).exists() for file in files)), base)
 
@@ -126,7 +128,10 @@ def load_module(name: str, dtype: torch.dtype) -> Any:
         with reading(folder):
             module = lora.merged(lora.saved_adapter(module, folder))
     module.generation_config = load_generation_config(name)
-    _round_weights(module, dtype)
+    # Not `module.to`, which would also round buffers such as a router's bias, and leave the config as it is.
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to(dtype)
+    _set_dtype(module.config, dtype)
     return module
 
 
@@ -134,22 +139,17 @@ def _load_whole(name: str, dtype: torch.dtype) -> Any:
     auto_class = multimodal.auto_class(load_config(name))
     with reading(name), _without_progress_bars():
         module, found = auto_class.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
-    if missing := sorted(found["missing_keys"]):
+    missing = sorted(found["missing_keys"])
+    if missing:
         raise ConfigError(f"cannot load the model {name!r}: it lacks {len(missing)} weights, such as {missing[0]}")
     return module
-
-
-def _round_weights(module: Any, dtype: torch.dtype) -> None:
-    """Not `module.to`, which would also round buffers such as a router's bias, and leave the config as it is."""
-    for parameter in module.parameters():
-        parameter.data = parameter.data.to(dtype)
-    _set_dtype(module.config, dtype)
 
 
 def _set_dtype(config: Any, dtype: torch.dtype) -> None:
     config.dtype = dtype
     for key in config.sub_configs:
-        if (part := getattr(config, key, None)) is not None:
+        part = getattr(config, key, None)
+        if part is not None:
             _set_dtype(part, dtype)
 
 
@@ -193,7 +193,7 @@ def load_end_ids(name: str, tokenizer: Any) -> frozenset[int]:
 
 
 def own_end_ids(generation: Any) -> list[int]:
-    """Those of a generation config, without what a run has added to them."""
+    """A generation config's end tokens, without those that a run has added."""
     return as_id_list(getattr(generation, DECLARED_ENDS, generation.eos_token_id))
 
 
@@ -209,7 +209,7 @@ def as_id_list(token_ids: int | list[int] | None) -> list[int]:
 
 
 def save_configs(module: Any, folder: Path, dtype: torch.dtype) -> None:
-    """All that `save_pretrained` writes beside weights of that type."""
+    """Write the configs that `save_pretrained` would put beside weights of this dtype."""
     config = deepcopy(module.config)
     config.architectures = [type(module).__name__.removeprefix("FSDP")]
     _set_dtype(config, dtype)
@@ -218,7 +218,7 @@ def save_configs(module: Any, folder: Path, dtype: torch.dtype) -> None:
 
 
 def write_weights(policy: Policy, folder: Path) -> None:
-    """The model or its adapter, in the type that it computes in."""
+    """Write the model or its adapter, in the compute dtype."""
     if policy.adapter is None:
         save_module(policy.network.module, folder)
     else:

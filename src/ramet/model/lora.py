@@ -55,7 +55,7 @@ def lineage(name: str) -> list[str]:
 
 
 def new_adapter(module: Any, settings: LoraSettings, base_name: str) -> Any:
-    """Always the same one, so that an engine with its own copy of the weights starts from the learner's."""
+    """It is always seeded alike, so that an engine with its own copy of the weights starts from the learner's."""
     options = {
         "r": settings.dim,
         "lora_alpha": settings.alpha,
@@ -103,7 +103,8 @@ def saved_adapter(module: Any, folder: str) -> Any:
     if unknown:
         raise ValueError(f"its base model has no place for {len(unknown)} of its weights, such as {min(unknown)}")
     trained = {name for name, weight in adapter.named_parameters() if weight.requires_grad}
-    if missing := trained.intersection(found.missing_keys):
+    missing = trained.intersection(found.missing_keys)
+    if missing:
         raise ValueError(f"it lacks {len(missing)} weights, such as {min(missing)}")
     return adapter
 
@@ -111,7 +112,8 @@ def saved_adapter(module: Any, folder: str) -> Any:
 def merged(adapter: Any) -> Any:
     """The stock module that computes what the adapted one does. The adapter is used up."""
     module = adapter.get_base_model()
-    wrappers = import_peft().tuners.tuners_utils.BaseTunerLayer, import_peft().utils.other.AuxiliaryTrainingWrapper
+    peft = import_peft()
+    wrappers = peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.other.AuxiliaryTrainingWrapper
     if isinstance(module.get_input_embeddings(), wrappers) or isinstance(module.get_output_embeddings(), wrappers):
         _untie(module)
     return adapter.merge_and_unload().requires_grad_(True)

@@ -24,12 +24,12 @@ _TREE_LAYERS = {"full_attention", "sliding_attention"}
 
 @dataclass(frozen=True, slots=True)
 class FastPaths:
-    """Those of a GPU that have passed their trial."""
+    """The fast paths of a GPU that have passed their trial."""
 
     flash: bool = False
     head: bool = False
     forwards: Forwards = field(default_factory=dict)
-    """Whoever runs a pass lends these to the layers, until its backward pass is over."""
+    """Whoever runs a pass swaps these into the layers, until its backward pass is over."""
     triton: bool = False
     """Whether an engine may try its own kernels."""
 
@@ -49,7 +49,7 @@ class AttentionShape(NamedTuple):
 class Network:
     """Runs a `module` on prefix trees if it is asked to and the module proves able; `shares` tells which.
 
-    `device` is where it computes, if its weights are kept somewhere else.
+    `device` is where it computes, for a module whose weights are offloaded.
     """
 
     def __init__(self, module: Any, *, share: bool = True, device: torch.device | None = None) -> None:
@@ -88,24 +88,25 @@ class Network:
         return upload(values, self.device)
 
     def attention(self, runs: Sequence[Segment], store: Store | None = None) -> Attention:
-        """For a tree whose nodes are in depth-first order."""
+        """Attention for a tree whose nodes are in depth-first order."""
         return self.path_attention(runs, store) if is_gpu(self.device) else TiledAttention(runs, store)
 
     def path_attention(self, runs: Sequence[Segment], store: Store | None = None) -> Attention:
-        """For paths whose keys lie anywhere, as they do in a cache."""
+        """Attention for paths whose keys lie anywhere, as they do in a cache."""
         kind = flash_attention if self.fast.flash else TreeAttention
         return kind(runs, self.device, store)
 
     @torch.no_grad()
     def attention_shapes(self) -> list[AttentionShape]:
-        """One for each time that a pass attends, in that order."""
+        """The shape of each attention call of a forward pass, in order."""
         recorder = _ShapeRecorder(self.tensor([0]))
         self.on_tree(self.tensor([0]), recorder)
         return recorder.shapes
 
     def on_chain(self, token_ids: Sequence[int]) -> Tensor:  # -> [tokens, width]
         """The head's input at each token of one sequence."""
-        ids, runs = self.tensor(token_ids), [Segment(np.arange(len(token_ids)), len(token_ids))]
+        ids = self.tensor(token_ids)
+        runs = [Segment(np.arange(len(token_ids)), len(token_ids))]
         return self.on_tree(ids, self.attention(runs)) if self.shares else self.on_sequence(ids)[0]
 
     def on_tree(self, token_ids: Tensor, attention: Attention) -> Tensor:  # [tokens] -> [tokens, width]

@@ -50,7 +50,8 @@ class Policy:
         for name, parameter in network.module.named_parameters():
             master = parameter if parameter.dtype == dtype else parameter.data
             parameter.data = parameter.data.to(dtype)
-            if parameter.requires_grad_(trainable and name in self._changing).requires_grad:
+            parameter.requires_grad_(trainable and name in self._changing)
+            if parameter.requires_grad:
                 self.masters[name] = master
                 if master is not parameter:
                     self._copies.append((parameter, master))
@@ -60,16 +61,16 @@ class Policy:
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run the function off the event loop. Calls never overlap, and they run in the order they were made."""
         if not self.calls:
-            _dismiss_workers()
+            _release_openmp_threads()
         self.calls += 1
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     def compute_now(self, function: Callable[..., T], *arguments: Any) -> T:
-        """As `compute`, for setting up."""
+        """As `compute`, but blocking, for use at start-up."""
         return self._thread.submit(function, *arguments).result()
 
     def weights(self) -> dict[str, Tensor]:
-        """Those that training changes, as the network computes with them."""
+        """The weights that training changes, in the compute dtype."""
         return {name: each.detach() for name, each in self.network.module.named_parameters() if name in self._changing}
 
     async def snapshot(self) -> Mapping[str, Tensor]:
@@ -77,9 +78,10 @@ class Policy:
 
     @torch.no_grad()
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
-        """Of each token after the first."""
-        network, ids, hidden = self.network, self.network.tensor(token_ids), self.network.on_chain(token_ids)
-        logprobs = network.logits(hidden[:-1]).float().log_softmax(-1)
+        """The log-probability of each token after the first."""
+        ids = self.network.tensor(token_ids)
+        hidden = self.network.on_chain(token_ids)
+        logprobs = self.network.logits(hidden[:-1]).float().log_softmax(-1)
         found: list[float] = logprobs.gather(-1, ids[1:, None])[:, 0].tolist()
         return found
 
@@ -110,12 +112,12 @@ class Policy:
 
 
 def checksum(weights: Mapping[str, Tensor]) -> int:
-    """Of some thousand values from each tensor, bit for bit, on whatever device."""
+    """A checksum of about a thousand values from each tensor, which is the same on every device."""
     samples = (weight.flatten()[:: weight.numel() // 1021 + 1] for _, weight in sorted(weights.items()))
     return zlib.crc32(b"".join(sample.float().cpu().numpy().tobytes() for sample in samples))
 
 
-def _dismiss_workers() -> None:
+def _release_openmp_threads() -> None:
     """End the OpenMP threads that loading has left to this thread.
 
     With more of them than cores, GNU OpenMP lets the model's sleep after every operator, and a step is a tenth slower.

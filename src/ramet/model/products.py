@@ -29,7 +29,7 @@ def packed(weight: Tensor) -> Tensor:
     return result
 
 
-def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:  # [..., in], [out, in] -> [..., out]
     if weight.is_mkldnn or (_PREFERS_ONEDNN and rows.numel()):
         result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
         return result.detach()  # It is a view, which autograd would not let a model change in place.

@@ -11,7 +11,7 @@ class LoraSettings(Settings):
     dim: PositiveInt = 16
     """The adapter's rank."""
     alpha: PositiveFloat = 32.0
-    """Its output is scaled by `alpha / dim`."""
+    """The adapter's output is scaled by `alpha / dim`."""
     target_modules: Annotated[list[str], Field(min_length=1)] | None = None
     """The names of the layers to adapt, such as `q_proj`. Null takes every linear layer but the output head.
     A vision tower is never adapted."""
@@ -23,8 +23,9 @@ class ModelSettings(Settings):
     device: Device = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The type to compute in; `auto` is float32 on a CPU and bfloat16 on a GPU. Updates are always in float32."""
+    """The compute dtype. `auto` is float32 on a CPU and bfloat16 on a GPU. Master weights are always float32."""
     share_prefixes: bool = True
-    """Sample and train on a prefix tree. Without it, every sequence gets plain passes of its own."""
+    """Sample and train on a prefix tree, so that shared tokens are computed once. If false, every sequence gets its own
+    forward and backward pass."""
     lora: LoraSettings | None = None
-    """Train a low-rank adapter in place of the weights. `{}` takes the defaults."""
+    """Train a LoRA adapter in place of the full weights. `{}` takes the defaults."""

@@ -1,4 +1,4 @@
-"""The learner's weights, as they are offered to an engine that has a copy of its own."""
+"""The learner's side of weight sync: how an engine with its own copy of the weights gets new ones."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ T = TypeVar("T")
 @dataclass(frozen=True, slots=True)
 class Gpu:
     node: str | None
-    """Ray's id of its node, or null on this machine."""
+    """Ray's id of its node, or None on this machine."""
     name: str
     """As in `CUDA_VISIBLE_DEVICES`."""
 
@@ -33,7 +33,7 @@ def gpus_at(device: torch.device, node: str | None) -> list[Gpu]:
 
 
 class WeightSource(Protocol):
-    """Weights come in the Hugging Face layout and in the type that the learner computes in.
+    """Weights come in the Hugging Face layout and in the learner's compute dtype.
 
     The learner may be other processes, so whatever is passed in or out must be picklable.
     """
@@ -43,22 +43,22 @@ class WeightSource(Protocol):
 
     @property
     def gpus(self) -> Sequence[Gpu]:
-        """Those that the learner holds, in the order of its ranks."""
+        """The GPUs that the learner holds, in the order of its ranks."""
 
     async def write(self, folder: Path) -> None:
-        """The model, or its adapter alone."""
+        """Write the model, or its adapter alone."""
 
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
-        """Of each token after the first."""
+        """The log-probability of each token after the first."""
 
     async def manifest(self) -> list[layout.TensorMapping]:
-        """What `hand` gives, in its order."""
+        """The names, dtypes and shapes of the tensors that `hand` streams, in its order."""
 
     async def hand(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
-        """Call `taker` in the learner's first process, with whole tensors that are on its device one at a time."""
+        """Stream the weights to `taker` in the learner's first process. Only one is whole on its device at a time."""
 
     async def call(self, function: Callable[[], T]) -> T:
-        """In the process, and on the thread, that `hand` uses."""
+        """Call the function in the process, and on the thread, that `hand` uses."""
 
     async def free_memory(self) -> None:
         """Give back the GPU memory that no tensor is using."""
@@ -82,9 +82,8 @@ class PolicySource:
         return layout.manifest(self._policy.network.module, self._policy.weights().items())
 
     async def hand(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
-        return await self._policy.compute(
-            taker, layout.published(self._policy.network.module, self._policy.weights().items())
-        )
+        weights = layout.published(self._policy.network.module, self._policy.weights().items())
+        return await self._policy.compute(taker, weights)
 
     async def call(self, function: Callable[[], T]) -> T:
         return await self._policy.compute(function)

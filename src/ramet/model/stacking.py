@@ -53,8 +53,9 @@ def stacked(name: str) -> Any:
 
 
 def _read_changes(base: str, folders: list[str]) -> tuple[_Changes, Tensor]:
-    """With the trial's logits once all adapters are merged."""
-    module, changes = load_module(base, torch.float32), _Changes()
+    """What the adapters change, and the trial's logits once they are all merged."""
+    module = load_module(base, torch.float32)
+    changes = _Changes()
     vocabulary = len(module.get_input_embeddings().weight)
     replaced: set[str] = set()
     for folder in folders:
@@ -99,7 +100,7 @@ def _adapter_with(module: Any, base: str, changes: _Changes) -> Any:
 
 
 def _low_rank_layers(module: Any) -> Iterator[tuple[_Target, _Factors, float]]:
-    """The factors share their memory with the adapter's weights. Their product is scaled by the number."""
+    """Each target with its factors, which are views of the adapter's weights, and the scale of their product."""
     for name, layer in module.named_modules():
         if not isinstance(layer, lora.import_peft().tuners.lora.LoraLayer):
             continue
@@ -115,7 +116,7 @@ def _low_rank_layers(module: Any) -> Iterator[tuple[_Target, _Factors, float]]:
 
 
 def _replaced_layers(module: Any) -> list[str]:
-    """Those of `modules_to_save` and `trainable_token_indices`."""
+    """The layers of `modules_to_save` and `trainable_token_indices`."""
     wrapper = lora.import_peft().utils.other.AuxiliaryTrainingWrapper
     return [name for name, layer in module.named_modules() if isinstance(layer, wrapper)]
 

@@ -24,7 +24,7 @@ _attend_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_ba
 _CALL_COST = 2048
 """In query-key pairs."""
 _MAX_MASKED = 256
-_HIDDEN = -1e30
+_MASKED_SCORE = -1e30
 """Not -inf: a query that sees none of a tile's keys is to get a log-sum-exp that counts for nothing."""
 
 
@@ -60,7 +60,8 @@ class TiledAttention:
         else:
             self._tiles = self._tiles or list(self._stretches(query.dtype))
             tiles = partial(iter, self._tiles)
-        if narrower := key.shape[-1] - value.shape[-1]:  # The kernel knows one width.
+        narrower = key.shape[-1] - value.shape[-1]
+        if narrower:  # The kernel needs keys and values of one width.
             value = pad(value, (0, narrower))
         result: Tensor = _Tiled.apply(query, key, value, tiles, scale)  # type: ignore[no-untyped-call]
         return result[..., :-narrower] if narrower else result
@@ -70,7 +71,8 @@ class TiledAttention:
         if first:
             yield _Tile(slice(first), slice(None), False, None)
         spans: list[tuple[int, int, int]] = []
-        for start, stop in pairwise([first, *(first + 1 + np.flatnonzero(np.diff(ends[first:]))).tolist(), len(ends)]):
+        forks = first + 1 + np.flatnonzero(np.diff(ends[first:]))
+        for start, stop in pairwise([first, *forks.tolist(), len(ends)]):
             span = start, stop, int(ends[start])
             if spans:
                 joined = spans[-1][0], stop, max(spans[-1][2], span[2])
@@ -95,10 +97,11 @@ class TiledAttention:
                 yield self._masked(start, stop, end, window, dtype)
 
     def _masked(self, start: int, stop: int, end: int, window: int, dtype: torch.dtype) -> _Tile:
-        queries, keys = torch.arange(begin := max(start, self._first), end)[:, None], torch.arange(start, stop)
+        begin = max(start, self._first)
+        queries, keys = torch.arange(begin, end)[:, None], torch.arange(start, stop)
         seen = (keys <= queries) & (queries < torch.from_numpy(self._ends[start:stop]))
         seen &= self._depths[queries] - self._depths[keys] < window
-        mask = torch.zeros(seen.shape, dtype=dtype).masked_fill_(~seen, _HIDDEN)
+        mask = torch.zeros(seen.shape, dtype=dtype).masked_fill_(~seen, _MASKED_SCORE)
         return _Tile(slice(start, stop), slice(begin - self._first, end - self._first), False, mask)
 
 
@@ -113,15 +116,17 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:  # [tokens, heads, ...] -> [
 class _Tiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: Any, scale: float | None) -> Tensor:
-        result, totals = torch.zeros(query.shape), torch.full(query.shape[:2], -torch.inf)
-        q, k, v, merged, merged_totals = _heads_first(query, key, value, result, totals)
+        result = torch.zeros(query.shape)  # [tokens, heads, width]
+        logsumexp = torch.full(query.shape[:2], -torch.inf)  # [tokens, heads]
+        q, k, v, out, lse = _heads_first(query, key, value, result, logsumexp)
         for keys, queries, is_causal, mask in tiles():
-            part, total = _attend(
-                q[:, :, queries], k[:, :, keys], v[:, :, keys], 0.0, is_causal, attn_mask=mask, scale=scale
-            )
-            torch.logaddexp(so_far := merged_totals[:, :, queries], total, out=so_far)
-            merged[:, :, queries].lerp_(part.float(), total.sub_(so_far).exp_()[..., None])
-        ctx.save_for_backward(query, key, value, result := result.to(query.dtype), totals)
+            tensors = q[:, :, queries], k[:, :, keys], v[:, :, keys]
+            tile_out, tile_lse = _attend(*tensors, 0.0, is_causal, attn_mask=mask, scale=scale)
+            running_lse = lse[:, :, queries]
+            torch.logaddexp(running_lse, tile_lse, out=running_lse)
+            out[:, :, queries].lerp_(tile_out.float(), tile_lse.sub_(running_lse).exp_()[..., None])
+        result = result.to(query.dtype)
+        ctx.save_for_backward(query, key, value, result, logsumexp)
         ctx.tiles, ctx.scale = tiles, scale
         return result
 
@@ -129,10 +134,10 @@ class _Tiled(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         gradients = [torch.zeros(tensor.shape) for tensor in saved[:3]]
-        g, q, k, v, result, totals, of_q, of_k, of_v = _heads_first(gradient, *saved, *gradients)
+        d_out, q, k, v, out, lse, dq, dk, dv = _heads_first(gradient, *saved, *gradients)
         for keys, queries, is_causal, mask in ctx.tiles():
-            tensors = g[:, :, queries], q[:, :, queries], k[:, :, keys], v[:, :, keys], result[:, :, queries]
-            parts = _attend_backward(*tensors, totals[:, :, queries], 0.0, is_causal, attn_mask=mask, scale=ctx.scale)
-            for whole, part in zip((of_q[:, :, queries], of_k[:, :, keys], of_v[:, :, keys]), parts, strict=True):
+            tensors = d_out[:, :, queries], q[:, :, queries], k[:, :, keys], v[:, :, keys], out[:, :, queries]
+            parts = _attend_backward(*tensors, lse[:, :, queries], 0.0, is_causal, attn_mask=mask, scale=ctx.scale)
+            for whole, part in zip((dq[:, :, queries], dk[:, :, keys], dv[:, :, keys]), parts, strict=True):
                 whole.add_(part)
         return *gradients, None, None

@@ -1,4 +1,4 @@
-"""Tries each of a GPU's fast paths against the plain one, at the model's widths and in the type that it computes in.
+"""Tries each of a GPU's fast paths against the plain one, at the model's widths and in its compute dtype.
 
 A path that disagrees or raises is switched off with a warning, and the plain one takes its place. The plain side
 computes in float32, from the same rounded inputs.
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 DTYPES = {torch.bfloat16, torch.float16}
 """FlashAttention and the tensor cores take no others, so float32 keeps to the plain paths."""
 TOLERANCE = 0.02
-"""For a row of a result. Rounding to bfloat16 takes up to 60% of it."""
+"""The relative error allowed in a row of a result. Rounding to bfloat16 takes up to 60% of it."""
 _WHOLE_MODEL_TOLERANCE = 0.1
 _TOKENS = 37
 
@@ -66,7 +66,7 @@ def passes(name: str, errors: Callable[[], Iterable[float]], tolerance: float = 
 
 
 def row_error(found: Tensor, expected: Tensor) -> float:
-    """That of the worst row, relative to its own size plus the mean one."""
+    """The error of the worst row, relative to its own size plus the mean one."""
     sizes = expected.detach().float().norm(dim=-1)
     errors = (found.detach().float() - expected.detach().float()).norm(dim=-1)
     return float((errors / (sizes + sizes.mean())).max())
@@ -79,7 +79,8 @@ def random_tensor(shape: Sequence[int], device: torch.device, dtype: torch.dtype
 @torch.no_grad()
 def _whole_model(network: Network, paths: FastPaths, expected: Tensor) -> Iterator[float]:
     """Shows whether the paths fit where the model calls them."""
-    plain, network.fast = network.fast, paths
+    plain = network.fast
+    network.fast = paths
     try:
         with computing_with(paths.forwards):
             found = network.on_chain(network.trial_ids)
@@ -98,7 +99,8 @@ class _Trials:
         self._shapes = set(network.attention_shapes()) if network.shares else set()
 
     def fused_layers(self) -> Forwards:
-        module, forwards = self._network.module, dict[Any, Any]()
+        module = self._network.module
+        forwards: dict[Any, Any] = {}
         norms, mlps = fusion.norm_forwards(module), fusion.mlp_forwards(module)
         rotaries = fusion.rotary_forwards(module) if self._network.shares else {}
         if norms and passes("The fused RMS norm", partial(self.norm, norms)):
@@ -110,9 +112,7 @@ class _Trials:
         return forwards
 
     def flash(self) -> Iterator[float]:
-        prompt = np.arange(150)
-        paths = np.arange(220), np.r_[prompt, 220], np.r_[prompt[:40], 221:254]
-        runs = [Segment(path, length) for path, length in zip(paths, (220, 1, 33), strict=True)]
+        runs = [Segment(np.arange(220), 220), Segment(np.r_[:150, 220], 1), Segment(np.r_[:40, 221:254], 33)]
         fast, plain = FlashAttention(runs, self._device), TreeAttention(runs, self._device)
         for shape in self._shapes:
             for window in (None, 50):
