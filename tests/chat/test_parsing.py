@@ -125,7 +125,8 @@ def test_reasoning_is_kept_apart(family, text, prompt_text, expected):
 def test_a_broken_call_is_invalid_within_ramet_and_text_outside(family):
     call = FAMILIES[family].call
     broken = call[: call.index("TEXT") + 2]
-    ((name, arguments),) = calls_of(message := read(family, broken))
+    message = read(family, broken)
+    ((name, arguments),) = calls_of(message)
     assert name == "invalid_tool_call" and arguments["error"] and broken.endswith(arguments["text"])
     assert "tool_calls" not in as_served(message) and as_served(message)["content"] == arguments["text"]
 

@@ -249,7 +249,8 @@ def test_the_mix_follows_the_weights_and_resumes_anywhere(table, seed):
     count = random.randint(1, 100)
     tasks = first.draw(count)
     drawn = Counter(task.source for task in tasks)
-    first.settle(settled := random.sample(tasks, random.randint(0, count)))
+    settled = random.sample(tasks, random.randint(0, count))
+    first.settle(settled)
     for number, weight in enumerate(weights):
         assert abs(drawn[f"{number}.jsonl"] - count * weight / sum(weights)) <= 1
     second.restore(json.loads(json.dumps(first.state())))

@@ -16,6 +16,7 @@ from ramet.learner.loss import Totals
 from ramet.learner.memory import Activations, Recomputed
 from ramet.learner.metrics import MetricAccumulator
 from ramet.learner.passes import Objective, Passes, Work
+from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.model.footprint import Footprint
 from ramet.model.network import Network
@@ -56,7 +57,7 @@ def one_pass(counts, policy, rollouts, recomputed=None):
     )
     passes.recomputed = recomputed or passes.recomputed
     with counts.apart() as counted:
-        passes.learn(samples, Totals(1, 1), Work(MetricAccumulator(loss)))
+        passes.learn(samples, Totals(1, 1), Work(MetricAccumulator(loss)), Prefixes())
     return counted
 
 

@@ -33,6 +33,7 @@ def test_loss(given, expected):
         sampled=table("generation_logprobs")[mask],
         unfiltered=current[mask],
         positive=(rewards > 0).repeat_interleave(lengths),
+        versions=torch.zeros(int(mask.sum())),
         reference=table("reference_policy_logprobs")[mask],
     )
     totals = Totals(
@@ -48,7 +49,7 @@ def test_loss(given, expected):
     if mask.any():
         accumulator = MetricAccumulator(settings)
         accumulator.add(tokens, loss)
-        # The vectors give a micro-batch's share of each mean, and the tally gives the mean over what it has seen.
+        # The vectors give a micro-batch's share of each mean, and the accumulator the mean of what it has seen.
         share = int(mask.sum()) / totals.tokens
         found = {
             name: value * (1 if name.endswith(("_min", "_max")) else share)

@@ -7,6 +7,7 @@ import pytest
 from ramet.learner.loss import Totals
 from ramet.learner.metrics import MetricAccumulator
 from ramet.learner.passes import Objective, Passes, Work
+from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.model import attention
 from ramet.records import Sampling
@@ -27,7 +28,7 @@ def peak(tokens, layers=1, **settings):
     policy, loss = tiny_policy("qwen3", num_hidden_layers=layers, layer_types=None), LossSettings()
     passes = Passes(policy, LearnerSettings(**settings), Objective(loss, Sampling()))
     with Peak() as seen:
-        passes.learn(tree_of(tokens), Totals(tokens // 2, 4), Work(MetricAccumulator(loss)))
+        passes.learn(tree_of(tokens), Totals(tokens // 2, 4), Work(MetricAccumulator(loss)), Prefixes())
     assert all(weight.grad.norm() > 0 for weight in policy.masters.values())
     return seen.bytes
 

@@ -118,7 +118,8 @@ class _JsonText:
 
     def _read_more(self) -> bool:
         more = self._file.read(max(_CHUNK, len(self._text) - self._position))
-        self._text, self._position = self._text[self._position :] + more, 0
+        self._text = self._text[self._position :] + more
+        self._position = 0
         return bool(more)
 
 

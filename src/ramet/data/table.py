@@ -176,16 +176,14 @@ class Table:
                     place = f"{file}, {unit} {number}"
                     try:
                         self._append(row, holdout, place, columnar=unit == "row")
-                    except BadInput as problem:
+                    except (BadInput, RecursionError) as error:
                         yield from self._checked()
+                        problem = error if isinstance(error, BadInput) else "its values are nested too deeply"
                         yield f"{place}: {problem}"
-                    except RecursionError:
-                        yield from self._checked()
-                        yield f"{place}: its values are nested too deeply"
                     if len(self._unchecked) >= _CHECKED_AT_ONCE:
                         yield from self._checked()
-            except BadInput as problem:
-                yield f"{file}: {problem}"
+            except BadInput as error:
+                yield f"{file}: {error}"
             yield from self._checked()
 
     def _checked(self) -> list[str]:

@@ -46,9 +46,9 @@ class Tokens:
     """`current` before top-k and top-p."""
     positive: Tensor
     """Whether the token's rollout has a reward above 0."""
-    reference: Tensor | None = None
-    versions: Tensor | None = None
+    versions: Tensor
     """The weight version that sampled each token. This tensor stays on the host."""
+    reference: Tensor | None
 
     def spread(self, per_sample: Tensor) -> Tensor:  # [samples] -> [tokens]
         return per_sample.repeat_interleave(self.lengths, output_size=len(self.current))

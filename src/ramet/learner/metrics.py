@@ -45,9 +45,8 @@ class MetricAccumulator:
             values["is_oob_ratio"] = loss.out_of_bounds
         for name, value in values.items():
             self._values[name].append(value.double())
-        if tokens.versions is not None:
-            self._log_ratios.append((tokens.previous - tokens.sampled).double())
-            self._versions.append(tokens.versions)
+        self._log_ratios.append((tokens.previous - tokens.sampled).double())
+        self._versions.append(tokens.versions)
 
     def to_host(self) -> None:
         """Values stay on the device until now, so that no pass waits for it."""

@@ -103,8 +103,7 @@ class Passes:
             prefixes.advance()
         return measured[: len(samples)]
 
-    def learn(self, samples: list[Sample], totals: Totals, work: Work, prefixes: Prefixes | None = None) -> None:
-        prefixes = prefixes or Prefixes()
+    def learn(self, samples: list[Sample], totals: Totals, work: Work, prefixes: Prefixes) -> None:
         # The first layers, whose activations would otherwise be held longest. Transformers' own switch for this needs
         # training mode, and so would turn dropout on.
         recomputed = {layer: checkpointed(layer.forward) for layer in self.layers[: self.recomputed.layers]}

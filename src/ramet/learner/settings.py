@@ -154,7 +154,8 @@ class LossSettings(Settings):
         yield from self._truncation_conflicts()
 
     def _truncation_conflicts(self) -> Conflicts:
-        key, high_key = "truncated_importance_sampling_type", "truncated_importance_sampling_ratio"
+        key = "truncated_importance_sampling_type"
+        high_key = "truncated_importance_sampling_ratio"
         low_key = f"{high_key}_min"
         kind = self.truncated_importance_sampling_type
         low, high = self.truncated_importance_sampling_ratio_min, self.truncated_importance_sampling_ratio

@@ -28,7 +28,8 @@ def gpus_at(device: torch.device, node: str | None) -> list[Gpu]:
     """The GPU that this process knows as `device`, if it is one."""
     if device.type != "cuda":
         return []
-    index, visible = device.index or 0, os.environ.get("CUDA_VISIBLE_DEVICES")
+    index = device.index or 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [Gpu(node, visible.split(",")[index] if visible else str(index))]
 
 

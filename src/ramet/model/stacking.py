@@ -66,7 +66,9 @@ def _read_changes(base: str, folders: list[str]) -> tuple[_Changes, Tensor]:
                 raise _not_low_rank(folder)
             for target, factors, scale in _low_rank_layers(module):
                 changes.factors[target].append(_Factors(factors.down, factors.up * scale))
-            replaced.update(_replaced_layers(module))
+            # These come of `modules_to_save` and `trainable_token_indices`.
+            wrapper = lora.import_peft().utils.other.AuxiliaryTrainingWrapper
+            replaced.update(name for name, layer in module.named_modules() if isinstance(layer, wrapper))
             module = lora.merged(adapter)
     if len(module.get_input_embeddings().weight) != vocabulary:
         ends = module.get_input_embeddings(), module.get_output_embeddings()
@@ -113,12 +115,6 @@ def _low_rank_layers(module: Any) -> Iterator[tuple[_Target, _Factors, float]]:
         parameter = getattr(layer, "parameter_name", None)
         path = f"{name}.{parameter}" if parameter else name
         yield _Target(lora.name_in_base(path), bool(parameter)), factors, layer.scaling[lora.NAME]
-
-
-def _replaced_layers(module: Any) -> list[str]:
-    """The layers of `modules_to_save` and `trainable_token_indices`."""
-    wrapper = lora.import_peft().utils.other.AuxiliaryTrainingWrapper
-    return [name for name, layer in module.named_modules() if isinstance(layer, wrapper)]
 
 
 def _trial(module: Any) -> Tensor:  # -> [tokens, vocabulary]

@@ -277,7 +277,7 @@ MESH, VLLM = "policy.dtensor_v2_cfg", "policy.generation.vllm_cfg"
             },
         ),
     ],
-    ids=["schedule", "megatron", "async", "default-lag", "patterns", "per-prompt", "loss", "datasets", "verifiers"],
+    ids=["schedule", "megatron", "async", "default-age", "patterns", "per-prompt", "loss", "datasets", "verifiers"],
 )
 def test_settings_that_are_worked_out(checkout, text, expected):
     config = convert(checkout.recipe(text)).config

@@ -34,7 +34,8 @@ class Reader:
         reasoning, content, calls, after_reasoning = self.parser.parse(text, prompt.tools, prompt_text, cut_off=cut_off)
         if not self.parses_reasoning:
             content = (text.removesuffix(after_reasoning) + content).strip() if calls else text
-            reasoning, after_reasoning = "", text
+            reasoning = ""
+            after_reasoning = text
         if len(calls) > 1 and not self.takes_several_calls:
             calls = [Malformed("make one tool call at a time")]
         message: Message = {"role": "assistant", "content": content}

@@ -69,7 +69,8 @@ def _sampler(draft: Draft, nodes: int, per_node: int) -> int:
 
 
 def _flags(draft: Draft) -> None:
-    eager, key = f"{_VLLM}.enforce_eager", f"{_VLLM}.extra_cli_args"
+    eager = f"{_VLLM}.enforce_eager"
+    key = f"{_VLLM}.extra_cli_args"
     flags = draft.get(key, [])
     if draft.get(eager) and isinstance(flags, list):
         draft.derive(key, [*flags, "--enforce-eager"], key, eager)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 _NOTHING: Sequence[Any] = (False, "", [], {})
@@ -14,7 +15,7 @@ _NOTHING: Sequence[Any] = (False, "", [], {})
 
 class Kind(Enum):
     MOVED = auto()
-    """The value goes to the target as it is."""
+    """The value goes to the target as it is. A target that ends in a dot is a section, where the key keeps its name."""
     DERIVED = auto()
     """The converter works the target out from it."""
     LOST = auto()
@@ -34,13 +35,9 @@ class Rule:
     neutral: Sequence[Any] = _NOTHING
 
 
-def _moved(target: str) -> Rule:
-    """A target that ends in a dot is a section, in which the key keeps its name."""
-    return Rule(Kind.MOVED, target)
-
-
-def _derived(target: str) -> Rule:
-    return Rule(Kind.DERIVED, target)
+_moved = partial(Rule, Kind.MOVED)
+_derived = partial(Rule, Kind.DERIVED)
+_needless = partial(Rule, Kind.NEEDLESS, "")
 
 
 def _lost(reason: str, *neutral: Any) -> Rule:
@@ -49,10 +46,6 @@ def _lost(reason: str, *neutral: Any) -> Rule:
 
 def _minor(reason: str, *neutral: Any) -> Rule:
     return Rule(Kind.MINOR, "", reason, neutral or _NOTHING)
-
-
-def _needless(reason: str) -> Rule:
-    return Rule(Kind.NEEDLESS, "", reason)
 
 
 _DTENSOR = "policy.{dtensor_cfg,dtensor_v2_cfg,automodel_cfg}"
