@@ -7,14 +7,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ramet.config.layers import layered, resolve
 from ramet.config.references import Reference, references_in
 from ramet.config.schema import Config, Mode
 from ramet.config.validate import validate
 from ramet.errors import ConfigError
+from ramet.integrations.nemo_rl.advice import RESOLVER_HINTS
 from ramet.redaction import MASK, hiding, masked_error, secrets_in, secrets_in_config
-from ramet.runs.folder import RunFolder
-from ramet.runtime.yaml_files import merge
+from ramet.runs.folder import RunFolder, has_records
+from ramet.runtime.yaml_layers import layered, resolve
 from ramet.settings import Gone, as_path, flattened
 
 ConfigSource: TypeAlias = str | PathLike[str] | Mapping[str, Any]
@@ -24,8 +24,9 @@ RECIPES = Path(__file__).parent.parent / "recipes"
 
 def read_config(source: ConfigSource, overrides: Iterable[str], mode: Mode) -> tuple[Config | None, list[str]]:
     """All the problems, and as much of the config as is sound, so that the caller can look for more."""
-    written, problems = layered(source if isinstance(source, Mapping) else _config_file(source), overrides, merge)
-    values = resolve(written, problems)
+    top = source if isinstance(source, Mapping) else _config_file(source)
+    written, problems = layered(top, overrides, amend=_follow_run_folder)
+    values = resolve(written, problems, RESOLVER_HINTS)
     references = tuple(references_in(written, values))
     for key, value in flattened(values):
         if isinstance(value, str) and MASK in value:
@@ -52,6 +53,12 @@ def secrets_of(config: Config) -> set[str]:
 
 def _secrets(values: dict[str, Any], references: Iterable[Reference]) -> set[str]:
     return secrets_in_config(values).union(secrets_in(dict(os.environ)), *(each.secrets() for each in references))
+
+
+def _follow_run_folder(path: Path, values: dict[str, Any]) -> None:
+    """A run folder's config means that folder, also once it is copied or moved."""
+    if path.name == "config.yaml" and "format_version" in values and has_records(path.parent):
+        values["run_dir"] = str(path.parent)
 
 
 def _allow_a_start_that_is_gone(values: dict[str, Any]) -> None:
