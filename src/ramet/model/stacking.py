@@ -53,8 +53,9 @@ def stacked(name: str) -> Any:
 
 
 def _read_changes(base: str, folders: list[str]) -> tuple[_Changes, Tensor]:
-    """With the trial's logits once all adapters are merged."""
-    module, changes = load_module(base, torch.float32), _Changes()
+    """What the adapters change, and the trial's logits once they are all merged."""
+    module = load_module(base, torch.float32)
+    changes = _Changes()
     vocabulary = len(module.get_input_embeddings().weight)
     replaced: set[str] = set()
     for folder in folders:
@@ -65,7 +66,9 @@ def _read_changes(base: str, folders: list[str]) -> tuple[_Changes, Tensor]:
                 raise _not_low_rank(folder)
             for target, factors, scale in _low_rank_layers(module):
                 changes.factors[target].append(_Factors(factors.down, factors.up * scale))
-            replaced.update(_replaced_layers(module))
+            # These come of `modules_to_save` and `trainable_token_indices`.
+            wrapper = lora.import_peft().utils.other.AuxiliaryTrainingWrapper
+            replaced.update(name for name, layer in module.named_modules() if isinstance(layer, wrapper))
             module = lora.merged(adapter)
     if len(module.get_input_embeddings().weight) != vocabulary:
         ends = module.get_input_embeddings(), module.get_output_embeddings()
@@ -99,7 +102,7 @@ def _adapter_with(module: Any, base: str, changes: _Changes) -> Any:
 
 
 def _low_rank_layers(module: Any) -> Iterator[tuple[_Target, _Factors, float]]:
-    """The factors share their memory with the adapter's weights. Their product is scaled by the number."""
+    """Each target with its factors, which are views of the adapter's weights, and the scale of their product."""
     for name, layer in module.named_modules():
         if not isinstance(layer, lora.import_peft().tuners.lora.LoraLayer):
             continue
@@ -112,12 +115,6 @@ def _low_rank_layers(module: Any) -> Iterator[tuple[_Target, _Factors, float]]:
         parameter = getattr(layer, "parameter_name", None)
         path = f"{name}.{parameter}" if parameter else name
         yield _Target(lora.name_in_base(path), bool(parameter)), factors, layer.scaling[lora.NAME]
-
-
-def _replaced_layers(module: Any) -> list[str]:
-    """Those of `modules_to_save` and `trainable_token_indices`."""
-    wrapper = lora.import_peft().utils.other.AuxiliaryTrainingWrapper
-    return [name for name, layer in module.named_modules() if isinstance(layer, wrapper)]
 
 
 def _trial(module: Any) -> Tensor:  # -> [tokens, vocabulary]

@@ -14,7 +14,7 @@ from ramet.commands.app import app
 from ramet.config.keys import fields
 from ramet.config.load import read_config
 from ramet.config.schema import Config
-from ramet.integrations.nemo_rl.conversion import convert
+from ramet.integrations.nemo_rl.conversion import convert as convert_with_schema
 from ramet.integrations.nemo_rl.draft import nested
 from ramet.integrations.nemo_rl.report import report
 from ramet.integrations.nemo_rl.table import RULES, Kind
@@ -45,6 +45,10 @@ env:
   nemo_gym: {config_paths: [resources_servers/quiz/configs/quiz.yaml]}
 """
 LOST = "Not carried over, which may change what is learned"
+
+
+def convert(recipe, overrides=()):
+    return convert_with_schema(recipe, overrides, convert_command.schema())
 
 
 class Checkout:
@@ -273,7 +277,7 @@ MESH, VLLM = "policy.dtensor_v2_cfg", "policy.generation.vllm_cfg"
             },
         ),
     ],
-    ids=["schedule", "megatron", "async", "default-lag", "patterns", "per-prompt", "loss", "datasets", "verifiers"],
+    ids=["schedule", "megatron", "async", "default-age", "patterns", "per-prompt", "loss", "datasets", "verifiers"],
 )
 def test_settings_that_are_worked_out(checkout, text, expected):
     config = convert(checkout.recipe(text)).config

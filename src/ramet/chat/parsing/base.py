@@ -1,4 +1,4 @@
-"""What every parser gives, and the message that is made of it."""
+"""The interface of a parser, and the assistant message that is built from its result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +34,8 @@ class Reader:
         reasoning, content, calls, after_reasoning = self.parser.parse(text, prompt.tools, prompt_text, cut_off=cut_off)
         if not self.parses_reasoning:
             content = (text.removesuffix(after_reasoning) + content).strip() if calls else text
-            reasoning, after_reasoning = "", text
+            reasoning = ""
+            after_reasoning = text
         if len(calls) > 1 and not self.takes_several_calls:
             calls = [Malformed("make one tool call at a time")]
         message: Message = {"role": "assistant", "content": content}
@@ -46,5 +47,5 @@ class Reader:
 
 
 def call_prefix(prompt: Prompt) -> str:
-    """With a call's number it has nine letters and digits, as Mistral's template demands."""
+    """The start of a call's id. With the call's number it has nine characters, as Mistral's template demands."""
     return f"call{len(prompt.messages):04d}"
