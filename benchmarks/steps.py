@@ -11,10 +11,10 @@ from random_model import random_module
 from ramet.engines.base import Request
 from ramet.engines.local.engine import LocalEngine
 from ramet.engines.settings import GenerationSettings
+from ramet.learner.job import LearnerJob
 from ramet.learner.local import LocalLearner
 from ramet.learner.passes import Objective
 from ramet.learner.settings import LearnerSettings, LossSettings
-from ramet.learner.sharded.job import LearnerJob
 from ramet.model.lora import new_adapter
 from ramet.model.network import Network
 from ramet.model.policy import Policy

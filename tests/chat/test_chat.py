@@ -2,8 +2,8 @@ import pytest
 
 from ramet.chat.format import ChatFormat
 from ramet.chat.messages import tool_call
+from ramet.chat.transcript import Transcript
 from ramet.records import Prompt, Turn
-from ramet.rollout.transcript import Transcript
 from support.models import END_OF_TURN, START, tiny_tokenizer
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Grüß dich"}]

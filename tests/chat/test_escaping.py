@@ -8,8 +8,8 @@ from transformers import PreTrainedTokenizerFast
 
 from ramet.chat.format import ChatFormat
 from ramet.chat.messages import tool_call, tools_of
+from ramet.chat.transcript import Transcript
 from ramet.records import Prompt
-from ramet.rollout.transcript import Transcript
 from support.models import tiny_tokenizer
 from support.templates import FAMILIES, template_of, tokenizer_for
 

@@ -162,7 +162,10 @@ def test_evaluation_leaves_the_servers_weights_alone(project, servers):
         (NCCL, "is nccl, but the learner is not on a GPU"),
         (f"{NCCL} policy.lora.dim=4", "cannot be nccl with LoRA"),
         (f"{NCCL} {COLOCATED}", "cannot be nccl with colocated"),
-        (f"{COLOCATED} grpo.max_trajectory_age_steps=1", "colocated.enabled: cannot be true with a lag"),
+        (
+            f"{COLOCATED} grpo.max_trajectory_age_steps=1",
+            "colocated.enabled: cannot be true with grpo.max_trajectory_age_steps above 0",
+        ),
     ],
 )
 def test_a_wrong_setting_is_refused(project, servers, override, words):

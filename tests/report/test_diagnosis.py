@@ -138,7 +138,7 @@ def test_a_mismatch_that_begins_under_a_lag_is_not_taken_for_staleness(project, 
             ["on_policy_mult_prob_error"],
         ),
     ],
-    ids=["format 1", "format 1 with a lag", "few tokens", "many tokens"],
+    ids=["format 1", "format 1, off-policy", "few tokens", "many tokens"],
 )
 def test_only_a_gap_on_equal_weights_is_a_mismatch(line, metrics):
     case = RunHistory({})

@@ -4,16 +4,16 @@ import asyncio
 import json
 
 from ramet.chat.format import ChatFormat
+from ramet.engines.barrier import BatchBarrier
 from ramet.engines.settings import GenerationSettings
+from ramet.engines.token_model import TokenModel
 from ramet.envs.base import Environment
 from ramet.envs.class_runner import ClassRunner
 from ramet.records import Prompt, Sampling, Task
-from ramet.rollout.barrier import BatchBarrier
 from ramet.rollout.episode import Route
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.retries import Retries
 from ramet.rollout.settings import FailureSettings
-from ramet.rollout.token_model import TokenModel
 from ramet.runtime.coroutines import as_finished
 from support.engines import ScriptedEngine
 from support.models import CONTEXT, TEMPLATE, tiny_tokenizer

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ramet.engines.base import Engine
-from ramet.engines.local.copy import WeightSender
 from ramet.engines.settings import BACKENDS, GenerationSettings
 from ramet.model.policy import Policy
 from ramet.model.settings import ModelSettings
-from ramet.model.source import WeightSource
+from ramet.model.source import WeightSender, WeightSource
 from ramet.runtime.ray.settings import ClusterSettings
 
 

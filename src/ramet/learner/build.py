@@ -15,20 +15,22 @@ import torch
 
 from ramet.errors import ConfigError
 from ramet.learner.base import Learner
+from ramet.learner.job import LearnerJob
 from ramet.learner.local import LocalLearner
 from ramet.learner.memory import Activations
 from ramet.learner.optimizer import has_state
 from ramet.learner.passes import Objective
 from ramet.learner.settings import ShardingSettings
-from ramet.learner.sharded.job import TICKET_VARIABLE, LearnerJob, Ticket
+from ramet.learner.sharded.ticket import TICKET_VARIABLE, Ticket
 from ramet.learner.sharded.torchrun import Torchrun
 from ramet.model.loading import load_module, load_policy, load_skeleton, pick_device, precision_of, save_module
 from ramet.model.lora import base_of
 from ramet.model.policy import Policy
 from ramet.model.settings import ModelSettings
 from ramet.model.source import PolicySource, WeightSource
-from ramet.runtime.placement import LocalPlacement, Placement, RayRequest, Slot, on_ray
+from ramet.runtime.placement import LocalPlacement, Placement, Slot
 from ramet.runtime.processes.child import Output
+from ramet.runtime.ray.placement import RayRequest, on_ray
 from ramet.runtime.ray.settings import ClusterSettings
 from ramet.runtime.servers.launcher import log_file
 

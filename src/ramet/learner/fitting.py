@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ramet.errors import ConfigError
+from ramet.learner.job import LearnerJob
 from ramet.learner.memory import Activations, State, state_of
-from ramet.learner.sharded.job import LearnerJob
 from ramet.model.devices import GIB
 from ramet.model.footprint import Footprint
 from ramet.model.loading import precision_of

@@ -1,7 +1,7 @@
 """The learner's side of weight sync: how an engine with its own copy of the weights gets new ones."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -31,6 +31,11 @@ def gpus_at(device: torch.device, node: str | None) -> list[Gpu]:
     index = device.index or 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [Gpu(node, visible.split(",")[index] if visible else str(index))]
+
+
+class WeightSender(Protocol):
+    async def snapshot(self) -> Mapping[str, Tensor]:
+        """The learner's weights that training changes, in the type that it computes in."""
 
 
 class WeightSource(Protocol):

@@ -5,14 +5,14 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from ramet.engines.barrier import BatchBarrier
 from ramet.engines.base import Engine
 from ramet.engines.build import EngineSpec, TrainedWeights, open_engine
+from ramet.engines.token_model import TokenModel
 from ramet.errors import ConfigError
 from ramet.learner.build import Learning, open_learner
-from ramet.learner.sharded.job import LearnerJob
+from ramet.learner.job import LearnerJob
 from ramet.model.companions import Companions
-from ramet.rollout.barrier import BatchBarrier
-from ramet.rollout.token_model import TokenModel
 from ramet.runs.checkpoints import Checkpoint
 from ramet.session.formats import Formats, open_formats, open_tokenizer
 from ramet.session.memory import plan_sampling, plan_training

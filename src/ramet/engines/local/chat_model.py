@@ -4,14 +4,14 @@ import logging
 from contextlib import AsyncExitStack
 
 from ramet.chat.format import ChatFormat
+from ramet.engines.barrier import BatchBarrier
 from ramet.engines.base import ChatModel
 from ramet.engines.local.build import engine_on
 from ramet.engines.settings import GenerationSettings
+from ramet.engines.token_model import TokenModel
 from ramet.model.devices import GIB, is_gpu
 from ramet.model.loading import load_context_length, load_end_ids, load_policy, load_tokenizer
 from ramet.model.settings import ModelSettings
-from ramet.rollout.barrier import BatchBarrier
-from ramet.rollout.token_model import TokenModel
 
 logger = logging.getLogger(__name__)
 

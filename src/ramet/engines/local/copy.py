@@ -10,6 +10,7 @@ from torch import Tensor
 from ramet.engines.base import Request
 from ramet.errors import RunError
 from ramet.model.policy import checksum
+from ramet.model.source import WeightSender
 from ramet.records import Turn
 
 
@@ -26,11 +27,6 @@ class WeightReceiver(Protocol):
 
     async def load(self, version: int, weights: Mapping[str, Tensor] | None) -> int:
         """Sample as `version` from now on, with these weights if any are given. Returns the checksum of all it has."""
-
-
-class WeightSender(Protocol):
-    async def snapshot(self) -> Mapping[str, Tensor]:
-        """The learner's weights that training changes, in the type that it computes in."""
 
 
 class SeparateEngine:

@@ -10,7 +10,7 @@ from ramet.data.settings import SourceSettings
 from ramet.envs.route_settings import RouteSettings
 from ramet.envs.runner import Runner
 from ramet.envs.settings import EnvironmentSettings
-from ramet.errors import ConfigError, NotScored, Problem
+from ramet.errors import ConfigError, Problem, RequestFailed
 from ramet.gateway.services import DEFAULT_CONCURRENCY, Services
 from ramet.integrations.gym.agent import GymAgent, UnrecordedCallers
 from ramet.integrations.gym.compose import MissingFile, Tree, compose
@@ -247,7 +247,7 @@ async def _read_tree(settings: GymSettings, installation: Installation) -> Tree:
     try:
         published = yaml.safe_load((await head.get("/global_config_dict_yaml")).json())
         return compose([], merge(dict(published), overrides), lambda _: None)
-    except (NotScored, yaml.YAMLError, TypeError, ValueError, AttributeError) as error:
+    except (RequestFailed, yaml.YAMLError, TypeError, ValueError, AttributeError) as error:
         raise ConfigError.at(f"{KEY}.head_url", f"it gave no Gym config: {error}") from error
     finally:
         await head.close()

@@ -168,9 +168,7 @@ class Instance:
             await uninterrupted(parts.close())
             self._life = _Life(asyncio.get_running_loop().create_future())
 
-    async def _follow(
-        self, life: _Life, running: "asyncio.Future[str]", parts: Providers, output: Output
-    ) -> str:
+    async def _follow(self, life: _Life, running: "asyncio.Future[str]", parts: Providers, output: Output) -> str:
         spec = self.spec
         deadline = time.monotonic() + spec.startup_timeout_s
         # Periods are counted, not timed, so that a run that was itself held up does not blame its instances.

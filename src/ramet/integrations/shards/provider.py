@@ -34,9 +34,10 @@ from ramet.records import Metrics
 from ramet.redaction import hidden
 from ramet.runtime.http.client import raise_file_limit, within_file_limit
 from ramet.runtime.http.server import serving
-from ramet.runtime.placement import LocalPlacement, Placement, RayRequest, Slot, on_ray
+from ramet.runtime.placement import LocalPlacement, Placement, Slot
 from ramet.runtime.processes.child import Output
 from ramet.runtime.ray.job import NotPlaced
+from ramet.runtime.ray.placement import RayRequest, on_ray
 from ramet.runtime.servers.launcher import Fleet, Launcher, log_file
 from ramet.runtime.servers.supervisor import ServerSpec
 from ramet.settings import unanchored

@@ -17,13 +17,14 @@ import torch.distributed as dist
 
 from ramet.errors import ConfigError, LearnerLost, RametError, RunError, describe
 from ramet.learner.fitting import fit
+from ramet.learner.job import LearnerJob
 from ramet.learner.memory import Activations
 from ramet.learner.passes import Objective
-from ramet.learner.sharded.job import GREETING, TICKET_VARIABLE, LearnerJob, Ticket
 from ramet.learner.sharded.learner import RankLearner
 from ramet.learner.sharded.loading import load_shard
 from ramet.learner.sharded.mesh import KEY, make_mesh
 from ramet.learner.sharded.source import RankSource
+from ramet.learner.sharded.ticket import GREETING, TICKET_VARIABLE, Ticket
 from ramet.model.devices import free_bytes, is_gpu, is_out_of_memory, less_margin
 from ramet.model.loading import load_skeleton, pick_device, precision_of
 from ramet.model.policy import Policy

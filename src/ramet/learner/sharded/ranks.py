@@ -21,8 +21,9 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ramet.errors import LearnerLost, RametError, RunError
 from ramet.learner.base import Update
-from ramet.learner.sharded.job import GREETING, LearnerJob, Ticket
+from ramet.learner.job import LearnerJob
 from ramet.learner.sharded.source import COPY_STEM
+from ramet.learner.sharded.ticket import GREETING, Ticket
 from ramet.model.layout import TensorMapping
 from ramet.model.source import Gpu
 from ramet.model.stored import Stored

@@ -61,8 +61,8 @@ def _address_of(master: str) -> str:
 
 
 def _be_rank(store: Any, rank: int, gpu: int) -> NoReturn:
-    from ramet.learner.sharded.job import Ticket
     from ramet.learner.sharded.rank import main
+    from ramet.learner.sharded.ticket import Ticket
 
     # After a restart, the store holds the ticket of a run that has gone until the new one replaces it.
     deadline = time.monotonic() + _TIMEOUT.total_seconds()

@@ -12,10 +12,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ramet.errors import describe
 from ramet.runtime.coroutines import all_of, within
-from ramet.runtime.placement import GRACE_S, RayRequest, Slot
+from ramet.runtime.placement import GRACE_S, Slot
 from ramet.runtime.processes.jobs import given_job
 from ramet.runtime.ray.actor import CommandActor
 from ramet.runtime.ray.driver import NODE_ID_LABEL, Calls, drive
+from ramet.runtime.ray.placement import RayRequest
 
 
 class _PlacementGroup:

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 Result: TypeAlias = dict[str, Any]
 
 MODEL = "policy"
+NO_HOSTED_MODEL = "/no-hosted-model"
 LIMIT_CODES = ("context_length_exceeded", "max_turns_exceeded")
 """How the gateway says that the episode is over, by the model's doing."""
 

@@ -8,9 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ramet.errors import ConfigError
-from ramet.integrations.verifiers.worker.base import Adapter, WorkerJob
-
-NO_HOSTED_MODEL = "/no-hosted-model"
+from ramet.integrations.verifiers.worker.base import NO_HOSTED_MODEL, Adapter, WorkerJob
 
 _V1_ONLY = {"eval_taskset": None, "rollouts_per_episode": 1, "client": "eval"}
 _CLASSIC_ADVICE = "A classic environment needs verifiers==0.3.1 among its packages"

@@ -25,6 +25,7 @@ from ramet.errors import ConfigError, NotScored, Outage, RewardRaised, is_outage
 from ramet.integrations.verifiers.worker.base import (
     LIMIT_CODES,
     MODEL,
+    NO_HOSTED_MODEL,
     Result,
     Rollout,
     WorkerGroup,
@@ -34,7 +35,6 @@ from ramet.integrations.verifiers.worker.base import (
     scored,
     shown_as,
 )
-from ramet.integrations.verifiers.worker.loading import NO_HOSTED_MODEL
 from ramet.integrations.verifiers.worker.v1_config import resolve
 from ramet.integrations.verifiers.worker.v1_tools import ToolWatch
 from ramet.records import Row

@@ -12,7 +12,7 @@ from verifiers.v1.runtimes import RuntimeConfig, runtime_is_local
 
 from ramet.errors import ConfigError
 from ramet.integrations.verifiers.worker import harness
-from ramet.integrations.verifiers.worker.loading import NO_HOSTED_MODEL
+from ramet.integrations.verifiers.worker.base import NO_HOSTED_MODEL
 
 _RUNTIMES = RuntimeConfig.__origin__
 

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from ramet.chat.format import ChatFormat
+from ramet.chat.transcript import SampledTurns, Transcript
+from ramet.engines.barrier import BatchBarrier
 from ramet.engines.base import ChatClient, LabelProbabilities, Request
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import BadInput, OutOfContext, RunError, describe
 from ramet.records import Prompt, Reply, Sampling, Turn
-from ramet.rollout.barrier import BatchBarrier
-from ramet.rollout.transcript import SampledTurns, Transcript
 
 
 @dataclass(frozen=True, slots=True)

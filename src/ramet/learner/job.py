@@ -1,36 +1,12 @@
-"""What the run and its ranks tell each other."""
+"""All that a learner is built from, in this process or on each rank."""
 
-import json
-import struct
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ramet.learner.settings import LearnerSettings, LossSettings
 from ramet.model.settings import ModelSettings
 from ramet.records import Sampling
-
-TICKET_VARIABLE = "RAMET_RANK_TICKET"
-GREETING = struct.Struct("!32sI")
-"""The token and the rank, which are all that is read from a connection before it is trusted."""
-
-
-@dataclass(frozen=True, slots=True)
-class Ticket:
-    """How a rank finds the run. `gpu` counts among those that its process sees."""
-
-    host: str
-    port: int
-    token: str
-    rank: int = 0
-    gpu: int = 0
-
-    def written(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def read(cls, text: str | bytes) -> Self:
-        return cls(**json.loads(text))
 
 
 @dataclass(frozen=True, slots=True)
