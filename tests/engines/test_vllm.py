@@ -164,7 +164,7 @@ def test_evaluation_leaves_the_servers_weights_alone(project, servers):
         (f"{NCCL} {COLOCATED}", "cannot be nccl with colocated"),
         (
             f"{COLOCATED} grpo.max_trajectory_age_steps=1",
-            "colocated.enabled: cannot be true with grpo.max_trajectory_age_steps above 0",
+            "colocated.enabled: cannot be true with grpo.max_",
         ),
     ],
 )

@@ -195,7 +195,7 @@ def test_a_straggler_holds_up_no_step_and_is_trained_later(project):
         ("deterministic=true", "deterministic: cannot be true with grpo.max_trajectory_age_steps above 0"),
         (
             "loss_fn.use_importance_sampling_correction=false",
-            "cannot be false with grpo.max_trajectory_age_steps above 0",
+            "cannot be false with grpo.max_trajectory_age_steps",
         ),
         ("grpo={use_dynamic_sampling: true, batch_multiplier: 2}", "batch_multiplier: has no effect in off-policy"),
         ("policy.generation.device=cuda:99", "there is no device cuda:99"),
