@@ -14,9 +14,6 @@ from ramet.errors import NotScored, is_outage
 from ramet.gateway.services import Services
 from ramet.runtime.encoding import dumps
 from ramet.runtime.processes.child import Command, Output, run
-from ramet.runtime.servers.supervisor import ServerSpec
-
-__all__ = ["Agent", "AgentRunner", "program_agent"]
 
 
 class AgentRunner(RewardFunction):
@@ -27,9 +24,6 @@ class AgentRunner(RewardFunction):
         self.gives_reward = True
         self._agent = agent
         self._slots = asyncio.Semaphore(concurrency)
-
-    def entries(self, gateway_url: str) -> Sequence[ServerSpec]:
-        return ()
 
     async def connect(self, services: Services) -> None:
         self._services = services

@@ -27,7 +27,7 @@ class RemoteRunner(Runner):
         self._needs = _needs(settings.requirements) if settings.requirements else None
         self._server = GroupServer(name, settings)
 
-    def entries(self, gateway_url: str) -> Sequence[ServerSpec]:
+    def servers(self, gateway_url: str) -> Sequence[ServerSpec]:
         search_path = [self._server.folder_with_ramet] if self._needs else sys.path
         settings = self._settings.model_dump(mode="json")
 

@@ -1,13 +1,11 @@
 """What a run starts on behalf of the environments that reach beyond its process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, runtime_checkable
 
 from ramet.gateway.server import Gateway
 from ramet.runtime.servers.launcher import Fleet
-from ramet.runtime.servers.supervisor import ServerSpec
 
 DEFAULT_CONCURRENCY = 256
 
@@ -24,12 +22,3 @@ class Services:
     log_dir: Path
     token: str | None = None
     """The bearer token that `urls` and `gateway_url` require. Without one, they are on the loopback interface."""
-
-
-@runtime_checkable
-class Hosted(Protocol):
-    def entries(self, gateway_url: str) -> Sequence[ServerSpec]:
-        """The servers to launch."""
-
-    async def connect(self, services: Services) -> None:
-        """Called once they all answer, and before the first episode."""

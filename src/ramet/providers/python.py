@@ -11,8 +11,9 @@ from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.references import blaming
 from ramet.envs.runner import Runner
 from ramet.envs.settings import EnvironmentSettings
+from ramet.envs.user_code import Agent
 from ramet.errors import ConfigError
-from ramet.gateway.agents import Agent, AgentRunner, program_agent
+from ramet.gateway.agents import AgentRunner, program_agent
 from ramet.gateway.remote import RemoteRunner
 from ramet.gateway.services import DEFAULT_CONCURRENCY, Services
 from ramet.providers.base import ProvidedEnvironment, Provider
@@ -48,7 +49,7 @@ class PythonProvider(Provider):
         self.needs_gateway = isinstance(self._runner, RemoteRunner | AgentRunner)
 
     def servers(self, gateway_url: str) -> Sequence[ServerSpec]:
-        return self._runner.entries(gateway_url) if isinstance(self._runner, RemoteRunner) else ()
+        return self._runner.servers(gateway_url) if isinstance(self._runner, RemoteRunner) else ()
 
     async def connect(self, services: Services) -> None:
         if isinstance(self._runner, RemoteRunner | AgentRunner):
