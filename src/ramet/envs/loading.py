@@ -14,7 +14,7 @@ from ramet.envs.host.wire import Limit
 from ramet.envs.references import Finder, blaming
 from ramet.envs.runner import Runner
 from ramet.envs.settings import EnvironmentSettings
-from ramet.envs.user_code import UserCode
+from ramet.envs.user_code import Agent, UserCode
 from ramet.errors import Runaway
 from ramet.runtime.processes.pool import Died, TimedOut, WorkerPool
 
@@ -42,6 +42,10 @@ class EnvironmentLoader:
             self._stack.push_async_callback(strategy.close)
         return strategy
 
+    def load_agent(self, key: str, reference: str, timeout_s: float, concurrency: int) -> Agent:
+        with blaming(key, reference):
+            return self._code.agent(key, Limit(reference, timeout_s), concurrency)
+
     def _build(self, name: str, key: str, settings: EnvironmentSettings) -> Runner:
         if settings.type in BUILT_IN:
             reference, options = BUILT_IN[settings.type]
@@ -52,21 +56,23 @@ class EnvironmentLoader:
             return grader
         if settings.type:
             return self._code.environment(key, Limit(settings.type, settings.timeout_s), settings.args)
-        runner = RewardFunction(self.load_reward(key, settings), together=bool(settings.group_reward))
+        runner = RewardFunction(self.load_reward(name, settings), together=bool(settings.group_reward))
         runner.has_grader_timeout = settings.grader_timeout_s is not None
         if settings.tools:
             limit = Limit(" or ".join(settings.tools), settings.timeout_s)
             runner.toolbox = self._code.toolbox(f"env.{name}.tools", limit, settings.tools)
         return runner
 
-    def load_reward(self, key: str, settings: EnvironmentSettings) -> Callable[..., Any] | None:
+    def load_reward(self, name: str, settings: EnvironmentSettings) -> Callable[..., Any] | None:
         reference = settings.reward or settings.group_reward
         if not reference:
             return None
         limit = Limit(reference, settings.timeout_s)
         if settings.group_timeout_s and (settings.group_reward or settings.group_timeout_s < settings.timeout_s):
             limit = Limit(reference, settings.group_timeout_s, "group_timeout_s")
-        function = self._code.reward(key, limit, settings.args, together=bool(settings.group_reward))
+        key = f"env.{name}.group_reward" if settings.group_reward else f"env.{name}.reward"
+        with blaming(key, reference):
+            function = self._code.reward(key, limit, settings.args, together=bool(settings.group_reward))
         if settings.grader_timeout_s is None:
             return function
         workers = WorkerPool(reference, settings.grader_timeout_s)

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 from ramet.envs.functions import RewardFunction
 from ramet.envs.runner import ManagedEpisode
 from ramet.envs.user_code import Agent
-from ramet.errors import NotScored, is_outage
+from ramet.errors import ConfigError, NotScored, is_outage
 from ramet.gateway.services import Services
 from ramet.runtime.encoding import dumps
 from ramet.runtime.processes.child import Command, Output, run
@@ -50,7 +52,12 @@ class AgentRunner(RewardFunction):
         return episode.state.get("result") if self._function is None else await super().score(episode)
 
 
-def program_agent(name: str, arguments: Sequence[str]) -> Agent:
+def program_agent(name: str, command: Sequence[str]) -> Agent:
+    program = sys.executable if command[0] == "python" else shutil.which(command[0])
+    if program is None:
+        raise ConfigError.at(f"env.{name}.agent", f"{command[0]} is not a program that can be run")
+    arguments = [program, *command[1:]]
+
     async def play(base_url: str, episode: ManagedEpisode) -> Any:
         with tempfile.TemporaryDirectory(prefix="ramet-agent-") as scratch:
             row_file = Path(scratch, "row.json")

@@ -1,17 +1,13 @@
 """An environment that is written for Ramet: a reward function, a class, a built-in grader or an agent."""
 
 import logging
-import shutil
-import sys
 from collections.abc import Sequence
 
 from ramet.envs.builtin.settings import BUILT_IN
-from ramet.envs.host.wire import Limit
 from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.references import blaming
 from ramet.envs.runner import Runner
 from ramet.envs.settings import EnvironmentSettings
-from ramet.envs.user_code import Agent
 from ramet.errors import ConfigError
 from ramet.gateway.agents import AgentRunner, program_agent
 from ramet.gateway.remote import RemoteRunner
@@ -70,23 +66,13 @@ def _local_grader(name: str, settings: EnvironmentSettings, loader: EnvironmentL
 
 
 def _agent_runner(name: str, settings: EnvironmentSettings, loader: EnvironmentLoader) -> Runner:
-    kind = "group_reward" if settings.group_reward else "reward"
-    with blaming(f"env.{name}.{kind}", str(getattr(settings, kind))):
-        reward = loader.load_reward(f"env.{name}.{kind}", settings)
-    key, agent = f"env.{name}.agent", settings.agent
+    reward = loader.load_reward(name, settings)
+    agent = settings.agent
     assert agent
     default = DEFAULT_CONCURRENCY if isinstance(agent, str) else _PROGRAMS_AT_ONCE
     concurrency = within_file_limit(settings.max_concurrency or default, files_each=4)
     if isinstance(agent, str):
-        with blaming(key, agent):
-            play = loader._code.agent(key, Limit(agent, settings.timeout_s), concurrency)
+        play = loader.load_agent(f"env.{name}.agent", agent, settings.timeout_s, concurrency)
     else:
-        play = _program(key, name, agent)
+        play = program_agent(name, agent)
     return AgentRunner(play, concurrency, reward, together=bool(settings.group_reward))
-
-
-def _program(key: str, name: str, command: Sequence[str]) -> Agent:
-    program = sys.executable if command[0] == "python" else shutil.which(command[0])
-    if program is None:
-        raise ConfigError.at(key, f"{command[0]} is not a program that can be run")
-    return program_agent(name, [program, *command[1:]])
