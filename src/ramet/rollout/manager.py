@@ -54,16 +54,12 @@ class RolloutManager:
         self, routes: Mapping[str, Route], seed: int, shaper: Shaper | None = None, retries: Retries | None = None
     ) -> None:
         self.routes = routes
+        self.retries = retries or Retries(FailureSettings())
         self.on_scoring: ScoringListener = lambda *_: None
         self._seed = seed
         self._shaper = shaper or Shaper()
-        self._retries = retries or Retries(FailureSettings())
         self._running: dict[int, tuple[Task, float, Callable[[], str]]] = {}
         self._reported: set[tuple[str, type]] = set()
-
-    @property
-    def retries(self) -> Retries:
-        return self._retries
 
     async def run(
         self, task: Task, count: int, sampling: Sampling, infra_attempts: int | None = None
@@ -91,7 +87,7 @@ class RolloutManager:
         group, episodes = self.begin(task, [route.model.open() for _ in range(count)], sampling)
         status = partial(_waiting_for, group, episodes)
         try:
-            with self._retries.budget(infra_attempts) as budget, self._listed(task, status):
+            with self.retries.budget(infra_attempts) as budget, self._listed(task, status):
                 latest = best = await self._attempt(group, episodes)
                 while not _obstacle(episodes) and (_has_bystanders(group, episodes) or budget.allows_another(latest)):
                     together = route.environment.scores_together
