@@ -15,7 +15,7 @@ from ramet.records import Prompt, Reply
 Body: TypeAlias = dict[str, Any]
 
 
-def _spelled(token: int) -> str:
+def _token_name(token: int) -> str:
     """As vLLM does with `return_tokens_as_token_ids`."""
     return f"token_id:{token}"
 
@@ -29,7 +29,7 @@ def chat_completion(reply: Reply, request: Body, model: str) -> Body:
     message = reply.message | token_fields(reply.turn)
     logprobs: Body | None = None
     if request.get("logprobs"):
-        pairs = zip(map(_spelled, reply.turn.token_ids), reply.turn.logprobs, strict=False)
+        pairs = zip(map(_token_name, reply.turn.token_ids), reply.turn.logprobs, strict=False)
         logprobs = {"content": [{"token": t, "logprob": p, "bytes": None, "top_logprobs": []} for t, p in pairs]}
     if "reasoning_content" in message:
         message["reasoning"] = message["reasoning_content"]
@@ -39,7 +39,7 @@ def chat_completion(reply: Reply, request: Body, model: str) -> Body:
 def text_completion(reply: Reply, request: Body, model: str) -> Body:
     choice = {"text": reply.message["content"], "logprobs": None}
     if request.get("logprobs") is not None:
-        tokens = list(map(_spelled, reply.turn.token_ids))
+        tokens = list(map(_token_name, reply.turn.token_ids))
         choice["logprobs"] = {"tokens": tokens, "token_logprobs": reply.turn.logprobs}
     if request.get("return_token_ids"):
         choice["prompt_token_ids"] = reply.turn.prompt_ids
@@ -53,7 +53,7 @@ def generated(reply: Reply) -> Body:
     choice = {
         "index": 0,
         "token_ids": turn.token_ids,
-        "logprobs": {"content": [{"token": _spelled(t), "token_id": t, "logprob": p} for t, p in pairs]},
+        "logprobs": {"content": [{"token": _token_name(t), "token_id": t, "logprob": p} for t, p in pairs]},
         "finish_reason": "length" if turn.finish_reason == "length" else "stop",
     }
     return {"request_id": responses.new_id("gen"), "choices": [choice]}

@@ -18,7 +18,7 @@ from ramet.records import Prompt, Sampling
 from ramet.runtime.coroutines import all_of
 from ramet.runtime.seeds import seed_of
 
-Outcome: TypeAlias = Verdict | Exception
+VerdictOrError: TypeAlias = Verdict | Exception
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +39,8 @@ class JudgeClient:
         self._seed = seed
         self._slots = asyncio.Semaphore(settings.max_concurrency)
 
-    async def ask(self, questions: Sequence[Question], counts: Counter[str]) -> list[Outcome]:
-        outcomes: dict[int, Outcome] = {}
+    async def ask(self, questions: Sequence[Question], counts: Counter[str]) -> list[VerdictOrError]:
+        outcomes: dict[int, VerdictOrError] = {}
         pending = list(range(len(questions)))
         for attempt in range(1 + self._settings.max_retries):
             if any(_is_outage(outcomes.get(index)) for index in pending):
@@ -54,14 +54,14 @@ class JudgeClient:
                 break
         return [outcomes[index] for index in range(len(questions))]
 
-    async def _try(self, questions: Sequence[Question], attempt: int, counts: Counter[str]) -> list[Outcome]:
+    async def _try(self, questions: Sequence[Question], attempt: int, counts: Counter[str]) -> list[VerdictOrError]:
         if self._settings.verdict == "text":
             return await all_of(self._read(question, attempt, counts) for question in questions)
         async with self._slots:
             found = await self._model.label_probabilities([question.prompt for question in questions], LETTERS)
         return [self._from_labels(each, counts) if isinstance(each, LabelProbabilities) else each for each in found]
 
-    async def _read(self, question: Question, attempt: int, counts: Counter[str]) -> Outcome:
+    async def _read(self, question: Question, attempt: int, counts: Counter[str]) -> VerdictOrError:
         settings = self._settings
         # A greedy judge would only repeat what was malformed.
         sampling = Sampling(settings.temperature or (0.6 if attempt else 0), settings.top_p)
@@ -78,7 +78,7 @@ class JudgeClient:
         text = reply.message["content"]
         return self._scale.read(text) or _Malformed(f"it gave no verdict, and said {text[-200:]!r}")
 
-    def _from_labels(self, labels: LabelProbabilities, counts: Counter[str]) -> Outcome:
+    def _from_labels(self, labels: LabelProbabilities, counts: Counter[str]) -> VerdictOrError:
         counts["num_prompt_tokens"] += labels.num_prompt
         first, second = labels.probabilities
         if not first + second > 0:
@@ -86,5 +86,5 @@ class JudgeClient:
         return self._scale.of_preference((first - second) / (first + second))
 
 
-def _is_outage(outcome: Outcome | None) -> bool:
+def _is_outage(outcome: VerdictOrError | None) -> bool:
     return isinstance(outcome, Exception) and is_outage(outcome)

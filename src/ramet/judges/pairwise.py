@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from ramet.engines.base import ChatModel
 from ramet.errors import is_outage
 from ramet.judges.base import Comparison, Response
-from ramet.judges.calls import JudgeClient, Outcome, Question
+from ramet.judges.calls import JudgeClient, Question, VerdictOrError
 from ramet.judges.genrm_terms import with_terms
 from ramet.judges.prompts import JudgeInput, Prompter
 from ramet.judges.settings import GENRM, GroupJudgeSettings, Pairing
@@ -55,7 +55,7 @@ class PairwiseJudge:
         self._tie = settings.default_score if self._is_genrm else 0.0
         scale: Scale = ScoresAndRanking(settings) if self._is_genrm else SevenPoints()
         self._prompter = Prompter(settings, model.control_texts)
-        self._caller = JudgeClient(settings, model, scale, seed)
+        self._client = JudgeClient(settings, model, scale, seed)
 
     async def compare(
         self,
@@ -96,14 +96,16 @@ class PairwiseJudge:
         return Comparison(in_order, metrics, verdicts, error, any(map(is_outage, errors)))
 
     async def _judge(
-        self, case: JudgeInput, answers: Sequence[str], planned: Sequence[tuple[Pair, ...]], counts: Counter[str]
+        self, shared: JudgeInput, answers: Sequence[str], planned: Sequence[tuple[Pair, ...]], counts: Counter[str]
     ) -> tuple[list[_Judged], list[Exception]]:
         """A comparison is dropped whole, since one order without the other would pay for a position."""
         passes = [(n, orders) for n in range(self._settings.num_judges_per_comparison) for orders in planned]
         questions = [
-            Question(self._prompter.prompt(case, answers[i], answers[j]), n) for n, orders in passes for i, j in orders
+            Question(self._prompter.prompt(shared, answers[i], answers[j]), n)
+            for n, orders in passes
+            for i, j in orders
         ]
-        outcomes: Iterator[Outcome] = iter(await self._caller.ask(questions, counts) if questions else ())
+        outcomes: Iterator[VerdictOrError] = iter(await self._client.ask(questions, counts) if questions else ())
         judged, errors = [], []
         for number, orders in passes:
             found = [(pair, next(outcomes)) for pair in orders]

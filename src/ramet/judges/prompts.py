@@ -78,19 +78,19 @@ class Prompter:
         self._quotes = settings.verdict == "probabilities" and settings.prompt_template is None
         self._template = _LETTER_TEMPLATE if self._quotes else _own_template(settings) or _TEMPLATES[settings.type]
 
-    def prompt(self, case: JudgeInput, first: str, second: str) -> Prompt:
+    def prompt(self, shared: JudgeInput, first: str, second: str) -> Prompt:
         settings = self._settings
         if settings.use_genrm_roles:
-            parts = {"principle": case.principle, "response_1": self._shown(first), "response_2": self._shown(second)}
+            parts = {"principle": shared.principle, "response_1": self._shown(first), "response_2": self._shown(second)}
             added = ({"role": role, "content": text} for role, text in parts.items() if text)
-            messages = (*case.conversation, *added)
+            messages = (*shared.conversation, *added)
         else:
-            if case.principle and "{principle}" not in self._template:
+            if shared.principle and "{principle}" not in self._template:
                 raise NotScored(f"the row has a principle, and {settings.prompt_template} has no {{principle}} for it")
             slots = {
-                "conversation": self._shown(_transcript(case.conversation)),
-                "principle": case.principle or _PRINCIPLE,
-                "reference": self._reference(case.reference),
+                "conversation": self._shown(_transcript(shared.conversation)),
+                "principle": shared.principle or _PRINCIPLE,
+                "reference": self._reference(shared.reference),
                 "response_a": self._shown(first),
                 "response_b": self._shown(second),
             }

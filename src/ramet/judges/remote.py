@@ -16,7 +16,7 @@ from ramet.redaction import masked
 from ramet.runtime.http.client import Client
 
 _KEYS = ("score_1", "score_2", "ranking")
-_GYMS_STAND_IN = (3.0, 3.0, 3.5)
+_GYMS_DEFAULT_VERDICT = (3.0, 3.0, 3.5)
 """What Gym records for a judge that gave no verdict. A real ranking is a whole number."""
 
 
@@ -45,7 +45,7 @@ class RemoteJudge:
             metrics = body.get("metrics") or {}
             if "num_failed" in metrics:
                 return Comparison(rewards, metrics, verdicts, body.get("error"), met_outage=bool(metrics["num_failed"]))
-            return _without_stand_ins(rewards, verdicts, metrics)
+            return _without_default_verdicts(rewards, verdicts, metrics)
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise NotScored(f"its reply is no comparison: {body!r:.200}") from error
 
@@ -55,11 +55,11 @@ def _response_object(response: Response) -> dict[str, Any]:
     return {"output": responses_api.items_of([message]), "usage": {"output_tokens": response.num_tokens}}
 
 
-def _without_stand_ins(
+def _without_default_verdicts(
     rewards: Sequence[float], verdicts: Sequence[Mapping[str, Any]], metrics: Mapping[str, float]
 ) -> Comparison:
     """Take the made-up ties out of each reward's mean, and keep whatever terms were added to it."""
-    real = [verdict for verdict in verdicts if tuple(map(verdict.get, _KEYS)) != _GYMS_STAND_IN]
+    real = [verdict for verdict in verdicts if tuple(map(verdict.get, _KEYS)) != _GYMS_DEFAULT_VERDICT]
     corrected: list[float | None] = list(rewards)
     if len(real) < len(verdicts):
         for index, reward in enumerate(rewards):

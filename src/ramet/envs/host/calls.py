@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 from ramet.envs.base import Episode
 from ramet.envs.host import worker
 from ramet.envs.host.process import HostCall, HostFailure, HostProcess
-from ramet.envs.host.sessions import SESSION, Session
+from ramet.envs.host.sessions import SESSION, HostSession
 from ramet.envs.host.wire import Event, Limit, unpacked
 from ramet.envs.references import LoadError
 from ramet.errors import NotScored, Outage
@@ -118,15 +118,15 @@ class CodeHost:
             return
         await self.call(limit, operation, *arguments)
 
-    def session(self, episode: Episode) -> Session:
+    def session(self, episode: Episode) -> HostSession:
         if SESSION not in episode.state:
             key = next(self._keys)
-            episode.state[SESSION] = Session(key)
+            episode.state[SESSION] = HostSession(key)
             weakref.finalize(episode.state[SESSION], self._forget, key).atexit = False
-        session: Session = episode.state[SESSION]
+        session: HostSession = episode.state[SESSION]
         return session
 
-    def admit(self, episode: Episode) -> Session:
+    def admit(self, episode: Episode) -> HostSession:
         """From now on, the episode cannot be scored without the present process."""
         session = self.session(episode)
         session.process = session.process or self.process

@@ -12,7 +12,7 @@ from ramet.records import Row
 SESSION = "code host"
 
 
-class Session:
+class HostSession:
     """Ties an episode to the host. It is kept in the episode's `state`, and the host forgets the episode with it."""
 
     def __init__(self, key: int) -> None:
@@ -28,7 +28,7 @@ class Session:
 
 
 def row_to_score(episode: ManagedEpisode) -> Row | HeldRow:
-    session: Session | None = episode.state.get(SESSION)
+    session: HostSession | None = episode.state.get(SESSION)
     if session is None or session.row is None:
         return episode.row
     return HeldRow(session.key, session.row)
