@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +41,7 @@ def within_a_rollout(agent, *replies, **options):
         async with AsyncExitStack() as stack:
             gateway = Gateway()
             await environment.connect(
-                Services(gateway, await stack.enter_async_context(gateway.serving()), {}, True, Fleet())
+                Services(gateway, await stack.enter_async_context(gateway.serving()), {}, True, Fleet(), Path("logs"))
             )
             engine = ScriptedEngine(lambda _, call: replies[min(call, len(replies) - 1)])
             options.setdefault("tokenizer", tiny_tokenizer(TOOL_TEMPLATE))
