@@ -18,7 +18,7 @@ from ramet.integrations.gym.entries import AGENTS, MODELS, POLICY, RELAYS, RESOU
 from ramet.integrations.gym.keys import unused_keys
 from ramet.integrations.gym.launching import Installation, launcher_for, log_dir_of
 from ramet.integrations.gym.models import HostedModel
-from ramet.integrations.gym.resources import AttachedResources, GymResources
+from ramet.integrations.gym.resources import GymResources
 from ramet.integrations.gym.settings import KEY, GymSettings
 from ramet.integrations.gym.shard_settings import SHARDING_KEYS
 from ramet.providers.base import Dataset, ProvidedEnvironment, Provider
@@ -227,14 +227,19 @@ class AttachedProvider(Provider):
     """A section of `env` with a `url`, which is that of a running resources server."""
 
     def __init__(self, name: str, settings: EnvironmentSettings) -> None:
-        self._runner = AttachedResources(name, settings)
-        self.environments = {name: ProvidedEnvironment(f"env.{name}", settings, self._runner, self._runner)}
+        concurrency = settings.max_concurrency or DEFAULT_CONCURRENCY
+        self._client = Client(
+            str(settings.url), f"the server {name}", token=settings.api_key, connections=concurrency, timeout_s=None
+        )
+        runner = GymResources(concurrency)
+        runner.client = self._client
+        self.environments = {name: ProvidedEnvironment(f"env.{name}", settings, runner, runner)}
 
     async def connect(self, services: Services) -> None:
-        await self._runner.client.require()
+        await self._client.require()
 
     async def close(self) -> None:
-        await self._runner.client.close()
+        await self._client.close()
 
 
 async def _read_tree(settings: GymSettings, installation: Installation) -> Tree:

@@ -1,7 +1,7 @@
 """A Gym resources server as an environment. Ramet plays the part of Gym's `simple_agent`."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from urllib.parse import quote
@@ -11,11 +11,9 @@ from ramet.chat.calls import all_as_served, as_served
 from ramet.chat.messages import tools_of
 from ramet.envs.base import Reward
 from ramet.envs.runner import ManagedEpisode, Runner
-from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.tool_faults import ToolFaults
 from ramet.envs.tools import ServerToolError, ToolError
 from ramet.errors import REWARD_RAISED, Outage, RewardRaised, Unreachable, error_of
-from ramet.gateway.services import DEFAULT_CONCURRENCY
 from ramet.integrations.gym.rollouts import group_fields
 from ramet.records import Row, Score
 from ramet.runtime.http.client import Client, HttpResponse
@@ -107,23 +105,6 @@ class GymResources(Runner):
         check_unbroken(self.fleet, episode.state["deaths"])
         episode.state["cookies"] |= answer.cookies
         return answer
-
-
-class AttachedResources(GymResources):
-    def __init__(self, name: str, settings: EnvironmentSettings) -> None:
-        concurrency = settings.max_concurrency or DEFAULT_CONCURRENCY
-        super().__init__(concurrency)
-        url = str(settings.url)
-        self.client = Client(url, f"the server {name}", token=settings.api_key, connections=concurrency, timeout_s=None)
-
-    def entries(self, gateway_url: str) -> Sequence[Any]:
-        return ()
-
-    async def connect(self, services: object) -> None:
-        await self.client.require()
-
-    async def close(self) -> None:
-        await self.client.close()
 
 
 def check_unbroken(fleet: Fleet, deaths: int) -> None:

@@ -26,11 +26,10 @@ _REMEMBERED_GROUPS = 1 << 16
 
 
 class Cluster:
-    """`fleet` is the run's, and is told when a shard is lost for good."""
+    """`fleet` is the run's, and is told when an instance goes up or down, or a shard is lost for good."""
 
     def __init__(self, dispatcher: Dispatcher, fleet: Fleet, *, by_load: bool) -> None:
         self.instances: dict[str, Instance] = {}
-        self.on_change: Callable[[], None] = lambda: None
         self._dispatcher = dispatcher
         self._fleet = fleet
         self._by_load = by_load
@@ -130,7 +129,7 @@ class Cluster:
         for name, (first, *others) in shards.items():
             if all(each.failed_starts >= _STARTS_BEFORE_GIVING_UP for each in (first, *others)):
                 self._fail(RunError(f"the shard {name} has no instance left, and {first.label} {first.cause}"))
-        self.on_change()
+        self._fleet.on_change()
         self._change.set()
         self._change = asyncio.Event()
 

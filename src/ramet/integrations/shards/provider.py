@@ -65,11 +65,11 @@ class ShardsProvider(Providers):
         self.unrecorded_caller = self._unrecorded.caller if gyms else None
         dispatcher = Dispatcher(shards.routes, {shard.plan.name: shard.plan.replicas for shard in shards.shards})
         self._cluster = Cluster(dispatcher, fleet, by_load=shards.settings.routing == "least_in_flight")
-        self._cluster.on_change = lambda: fleet.on_change()
         sharded = {}
         for name, provided in self.environments.items():
             route = name if name in shards.routes else name.partition("/")[0]
-            sharded[name] = replace(provided, runner=ShardedRunner(name, route, provided.runner, self._cluster))
+            runner = ShardedRunner(name, route, self._cluster, scores_together=provided.runner.scores_together)
+            sharded[name] = replace(provided, runner=runner)
         self.environments = sharded
 
     def servers(self, gateway_url: str) -> Sequence[ServerSpec]:

@@ -4,23 +4,18 @@ from collections.abc import Sequence
 
 from ramet.envs.runner import ManagedEpisode, Results, Runner
 from ramet.integrations.shards.cluster import Cluster
-from ramet.records import Row
 
 
 class ShardedRunner(Runner):
-    """Stands for an environment on every instance of its shard. `like` is a copy that is never connected."""
+    """Stands for an environment on every instance of its shard."""
 
     scores_again = False
 
-    def __init__(self, name: str, route: str, like: Runner, cluster: Cluster) -> None:
+    def __init__(self, name: str, route: str, cluster: Cluster, *, scores_together: bool) -> None:
         self._name = name
         self._route = route
-        self._like = like
         self._cluster = cluster
-        self.scores_together = like.scores_together
-
-    def check_row(self, row: Row) -> None:
-        self._like.check_row(row)
+        self.scores_together = scores_together
 
     async def run_rollouts(self, episodes: Sequence[ManagedEpisode]) -> Results:
         instance = await self._cluster.instance_for(self._route, episodes)
