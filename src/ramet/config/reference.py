@@ -11,7 +11,7 @@ from ramet.config.keys import ANY_NAME, fields, section_of
 from ramet.config.schema import Config
 from ramet.data.settings import SourceSettings
 from ramet.envs.builtin.settings import BUILT_IN
-from ramet.integrations.gym.shard_settings import ShardsSettings
+from ramet.integrations.gym.settings import ShardsSettings
 
 _INTRODUCTION = """# Config reference
 

@@ -15,12 +15,10 @@ from ramet.gateway.services import DEFAULT_CONCURRENCY, Services
 from ramet.integrations.gym.agent import GymAgent, UnrecordedCallers
 from ramet.integrations.gym.compose import MissingFile, Tree, compose
 from ramet.integrations.gym.entries import AGENTS, MODELS, POLICY, RELAYS, RESOURCES, GymEntry, kinds_of, resolved
-from ramet.integrations.gym.keys import unused_keys
 from ramet.integrations.gym.launching import Installation, launcher_for, log_dir_of
 from ramet.integrations.gym.models import HostedModel
 from ramet.integrations.gym.resources import GymResources
-from ramet.integrations.gym.settings import KEY, GymSettings
-from ramet.integrations.gym.shard_settings import SHARDING_KEYS
+from ramet.integrations.gym.settings import KEY, SHARDING_KEYS, GymSettings, unused_keys
 from ramet.providers.base import Dataset, ProvidedEnvironment, Provider
 from ramet.redaction import secrets_in
 from ramet.runtime.http.client import Client, within_file_limit

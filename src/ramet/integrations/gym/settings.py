@@ -1,13 +1,23 @@
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from ramet.engines.settings import VLLM_PACKAGE
 from ramet.envs.route_settings import RouteSettings
-from ramet.integrations.gym.shard_settings import SHARDING_KEYS
-from ramet.settings import AnyPath, Conflicts, Url, folder_of, map_leaves, near_config
+from ramet.errors import Problem
+from ramet.settings import AnyPath, Conflicts, Settings, Url, folder_of, map_leaves, near_config
 
 KEY = "env.nemo_gym"
 _RAY_KEYS = ("ray_namespace", "ray_gpu_nodes", "ray_num_gpus_per_node", "placement_timeout_s")
@@ -15,6 +25,64 @@ RUN_KEYS = ("routing", "startup_timeout_s", "silence_timeout_s", *_RAY_KEYS)
 """Those that hold for all shards together."""
 
 _PATH_KEYS = ("nemo_gym_log_dir", "search_dirs", "venv", "vllm_venv")
+# Gym's own top-level keys that Ramet honours, or that its servers read.
+_GYM_KEYS = (
+    *("disallowed_ports", "port_range_low", "port_range_high", "server_spinup_timeout_seconds", "uv_venv_dir"),
+    *("skip_verification", "skip_verification_reward", "ray_head_node_address", "cache_dir", "results_dir"),
+    *("hf_token", "observability_enabled", "model_call_capture_dir", "nemo_gym_log_dir"),
+)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise ValueError("should not repeat a name")
+    return names
+
+
+Name: TypeAlias = Annotated[str, Field(min_length=1)]
+Names: TypeAlias = Annotated[list[Name], AfterValidator(_distinct)]
+Port: TypeAlias = Annotated[int, Field(ge=1, le=65535)]
+
+
+class ShardSettings(Settings):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
+    """The shard's name in logs, metrics and errors."""
+    config_paths: Annotated[list[Name], Field(min_length=1)] | None = None
+    """Its Gym files."""
+    environments: Names | None = None
+    """Its entries of `env` and `env.vf`. A Python environment runs there as with `server: true`."""
+    inherited_overlays: Names | None = None
+    """The overlays that it owns. An overlay is a key under `env.nemo_gym` whose value is a mapping."""
+    overrides: dict[str, Any] | None = None
+    """Merged into its config last. Ramet's own keys, such as `venv` and `timeout_s`, may stand here too."""
+    replicas: PositiveInt = 1
+    """How many instances it has. Several are labelled `name/0`, `name/1` and so on."""
+    actor_cpus: PositiveFloat = 8
+    """The CPUs that Ray reserves for each instance."""
+    actor_gpus: NonNegativeInt = 0
+    """The GPUs that are reserved for each instance, besides those of its judges."""
+    port_range_low: Port | None = None
+    """The lowest port of its servers."""
+    port_range_high: Port | None = None
+    """The highest port of its servers."""
+
+
+class ShardsSettings(Settings):
+    """The keys under `env.nemo_gym` that divide it into shards. They never reach Gym."""
+
+    shards: Annotated[list[ShardSettings], Field(min_length=1)] | None = None
+    """The environment shards. Null beside `config_paths` turns inherited ones off."""
+    common_inherited_overlays: Names | None = None
+    """The overlays that every shard gets."""
+    common_overrides: dict[str, Any] | None = None
+    """Merged into every shard's config, before its own `overrides`."""
+    allowed_duplicate_entries: Names | None = None
+    """The model entries that several shards may each start. `policy_model` always may be."""
+    placement_strategy: Literal["STRICT_SPREAD", "SPREAD", "PACK", "STRICT_PACK", "LOCAL"] | None = None
+    """How Ray places the instances. Null is `STRICT_SPREAD`, a node for each. `LOCAL` runs them here, without Ray."""
+
+
+SHARDING_KEYS = tuple(ShardsSettings.model_fields)
 
 
 def _with_paths(values: Any, keys: Collection[str]) -> Any:
@@ -114,3 +182,15 @@ class GymSettings(RouteSettings):
             yield "config_paths", "is required"
         if self.venv:
             yield from self.without_effect("with venv", "python", "package")
+
+
+def unused_keys(keys: Iterable[str], mentioned: str, entries: Iterable[str]) -> dict[str, Problem]:
+    """The problem with each top-level key that is neither Gym's own nor interpolated in the text `mentioned`."""
+    known = [*GymSettings.model_fields, *SHARDING_KEYS, *_GYM_KEYS]
+    problems = {}
+    for key in sorted(set(keys).difference(known)):
+        is_interpolated = f"${{{key}" in mentioned or f"select:{key}" in mentioned
+        if key.startswith("policy_") or not is_interpolated:
+            (nearest,) = get_close_matches(key, [*known, *entries], 1, 0)
+            problems[key] = Problem(f"{KEY}.{key}", f"nothing uses this key; did you mean {nearest}?")
+    return problems

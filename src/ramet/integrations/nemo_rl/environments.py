@@ -5,7 +5,7 @@ from typing import Any
 
 from ramet.errors import ConfigError
 from ramet.integrations.gym.entries import POLICY, kinds_of
-from ramet.integrations.gym.keys import unused_keys
+from ramet.integrations.gym.settings import unused_keys
 from ramet.integrations.nemo_rl import sources
 from ramet.integrations.nemo_rl.draft import Draft, Fate
 from ramet.integrations.nemo_rl.recipe import MISSING

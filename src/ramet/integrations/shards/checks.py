@@ -9,9 +9,8 @@ from pydantic import ValidationError
 from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import ConfigError, Problem, Problems
 from ramet.integrations.gym.entries import POLICY
-from ramet.integrations.gym.keys import unused_keys
 from ramet.integrations.gym.provider import BrokenConfig, GymProvider
-from ramet.integrations.gym.settings import KEY, RUN_KEYS, GymSettings
+from ramet.integrations.gym.settings import KEY, RUN_KEYS, GymSettings, unused_keys
 from ramet.integrations.shards.plan import LOCAL, STRICT_SPREAD, ClusterPlan, ShardPlan, problem
 from ramet.integrations.shards.routing import ENVIRONMENT, check_entries, route_map
 from ramet.runtime.placement import Slot

@@ -1,4 +1,4 @@
-"""All instances of a run, and the environments that hand groups to them.
+"""All instances of a run, and the runner that hands groups to them.
 
 One block, `Cluster.running`, owns their lives. However it ends, every instance is stopped, side by side and within a
 bound, and the first error is the one that is raised.
@@ -12,7 +12,7 @@ from typing import Any
 
 from aiohttp import web
 
-from ramet.envs.runner import ManagedEpisode
+from ramet.envs.runner import ManagedEpisode, Results, Runner
 from ramet.errors import Outage, Problem, RunError, ShardSetupError
 from ramet.integrations.shards.instance import Instance, InstanceSpec, Report
 from ramet.integrations.shards.routing import Dispatcher
@@ -143,3 +143,20 @@ class Cluster:
     def _fail(self, failure: RunError) -> None:
         self._failure = self._failure or failure
         self._fleet.fail(self._failure)
+
+
+class ShardedRunner(Runner):
+    """Stands for an environment on every instance of its shard."""
+
+    scores_again = False
+
+    def __init__(self, name: str, route: str, cluster: Cluster, *, scores_together: bool) -> None:
+        self._name = name
+        self._route = route
+        self._cluster = cluster
+        self.scores_together = scores_together
+
+    async def run_rollouts(self, episodes: Sequence[ManagedEpisode]) -> Results:
+        instance = await self._cluster.instance_for(self._route, episodes)
+        results, self.scores_together = await instance.play(self._name, episodes)
+        return results

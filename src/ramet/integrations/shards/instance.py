@@ -10,24 +10,49 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ramet.envs.runner import ManagedEpisode, Results
+from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import ConfigError, Outage, Unreachable
 from ramet.gateway.services import Services
-from ramet.providers.base import Providers
+from ramet.integrations.gym.provider import GymProvider
+from ramet.integrations.gym.settings import GymSettings
+from ramet.integrations.verifiers.provider import Member, VerifiersProvider
+from ramet.integrations.verifiers.settings import VerifiersSettings
+from ramet.providers.base import Provider, Providers
+from ramet.providers.python import PythonProvider
 from ramet.runtime.coroutines import cancel, uninterrupted, within
 from ramet.runtime.processes.child import Output
 from ramet.runtime.servers.launcher import Fleet, log_file
+from ramet.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 REPORT_PERIOD_S = 1.0
 
 _LONGEST_PAUSE_S = 30
+
+
+class ShardContents(Settings):
+    """Both ends build the same providers from this: the instance to launch the servers, and the run to call them."""
+
+    gym: GymSettings | None
+    python: dict[str, EnvironmentSettings]
+    vf: dict[str, VerifiersSettings]
+    tokenizer: str
+    variables: dict[str, Any]
+    """Gym's top-level keys, of which the launcher reads some."""
+
+    def providers(self, gym: GymProvider | None, members: Mapping[str, Mapping[str, Member]]) -> Providers:
+        """`members` are those of each `verifiers` package, and are needed only to call them."""
+        providers: list[Provider] = [PythonProvider(name, settings, None) for name, settings in self.python.items()]
+        for name, settings in self.vf.items():
+            providers.append(VerifiersProvider(name, settings, self.tokenizer, members.get(name, {})))
+        return Providers([*providers, gym] if gym else providers)
 
 
 @dataclass(frozen=True, slots=True)

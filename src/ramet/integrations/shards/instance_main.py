@@ -18,8 +18,7 @@ from aiohttp import web
 from ramet.errors import RametError, RequestFailed
 from ramet.integrations.gym.launching import launcher_for
 from ramet.integrations.gym.provider import GymProvider
-from ramet.integrations.shards.contents import ShardContents
-from ramet.integrations.shards.instance import REPORT_PERIOD_S, Report
+from ramet.integrations.shards.instance import REPORT_PERIOD_S, Report, ShardContents
 from ramet.redaction import hiding
 from ramet.runtime.coroutines import run_async
 from ramet.runtime.http.client import Client, raise_file_limit

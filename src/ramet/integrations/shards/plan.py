@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from pydantic import ValidationError
 
 from ramet.errors import Problem, ShardConfigError
-from ramet.integrations.gym.shard_settings import SHARDING_KEYS, ShardSettings, ShardsSettings
+from ramet.integrations.gym.settings import SHARDING_KEYS, ShardSettings, ShardsSettings
 from ramet.runtime.yaml_files import merge
 from ramet.settings import reason_of
 

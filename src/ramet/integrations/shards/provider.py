@@ -21,13 +21,11 @@ from ramet.integrations.gym.launching import log_dir_of
 from ramet.integrations.gym.serving.head import instance
 from ramet.integrations.gym.settings import GymSettings
 from ramet.integrations.shards.checks import Shard, Shards
-from ramet.integrations.shards.cluster import Cluster
-from ramet.integrations.shards.contents import ShardContents
-from ramet.integrations.shards.instance import InstanceSpec
+from ramet.integrations.shards.cluster import Cluster, ShardedRunner
+from ramet.integrations.shards.instance import InstanceSpec, ShardContents
 from ramet.integrations.shards.instance_main import RUN_TOKEN_VARIABLE, RUN_VARIABLE
 from ramet.integrations.shards.plan import LOCAL, STRICT_SPREAD
 from ramet.integrations.shards.routing import Dispatcher
-from ramet.integrations.shards.runner import ShardedRunner
 from ramet.integrations.verifiers.provider import VerifiersProvider
 from ramet.providers.base import Provider, Providers
 from ramet.records import Metrics

@@ -9,18 +9,20 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
 from ramet.data.settings import SourceSettings
-from ramet.errors import ConfigError
+from ramet.envs.runner import ManagedEpisode, Results, Runner
+from ramet.errors import BadInput, ConfigError
 from ramet.gateway.group_server import GroupServer
 from ramet.gateway.services import Services
-from ramet.integrations.verifiers.runner import Member, VerifiersRunner
 from ramet.integrations.verifiers.settings import VerifiersSettings
 from ramet.integrations.verifiers.worker import files
 from ramet.providers.base import Dataset, ProvidedEnvironment, Provider
+from ramet.records import Row
 from ramet.runtime import venvs
 from ramet.runtime.coroutines import within
 from ramet.runtime.processes.child import Command, Output, Process
@@ -32,6 +34,35 @@ _LOADING_TIMEOUT_S = 3600
 # A library that draws its rows from unseeded sets must still give the same ones when a run resumes.
 _VARIABLES = {"PYTHONHASHSEED": "0", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 _IGNORED = {"prompt_file": "which makes its prompts from the row"}
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """An environment as the worker describes it. `rows` counts those of each split."""
+
+    together: bool
+    required_fields: Sequence[str]
+    rows: Mapping[str, int]
+    reads_reasoning: bool = False
+    """Whether its rubric looks for `<think>` tags in a reply's text."""
+
+
+class VerifiersRunner(Runner):
+    def __init__(self, name: str, member: Member, server: GroupServer, *, in_turns: bool) -> None:
+        self._name = name
+        self._member = member
+        self._server = server
+        self._in_turns = in_turns
+        self.scores_together = member.together
+
+    def check_row(self, row: Row) -> None:
+        missing = [name for name in self._member.required_fields if name not in row]
+        if missing:
+            raise BadInput(f"a task needs the fields {missing}")
+
+    async def run_rollouts(self, episodes: Sequence[ManagedEpisode]) -> Results:
+        results, _ = await self._server.run(episodes, in_turns=self._in_turns, member=self._name)
+        return results
 
 
 class VerifiersProvider(Provider):

@@ -16,13 +16,14 @@ from typing import Any
 from aiohttp import web
 
 from ramet.chat import responses
-from ramet.chat.messages import without_token_fields
+from ramet.chat.messages import messages_of, without_token_fields
 from ramet.data.rows import prompt_of
 from ramet.envs.tools import ToolError
 from ramet.errors import BadInput, Outage, complaint
 from ramet.integrations.gym.rollouts import ROLLOUT_INDEX, aggregate, gym_replies, verdict
 from ramet.integrations.gym.serving.cohorts import Cohorts
-from ramet.integrations.gym.serving.compare import compare
+from ramet.judges.attached import Judge
+from ramet.judges.base import Response
 from ramet.records import Completion, Sampling, Score, Task
 from ramet.rollout.episode import EpisodeGroup, RecordedEpisode
 from ramet.rollout.manager import RolloutManager
@@ -32,6 +33,7 @@ from ramet.runtime.http.server import HttpError, body_of, reply, serving
 from ramet.runtime.seeds import seed_of
 
 MAX_SESSIONS = 65_536
+_MAX_RESPONSES = 1024
 
 
 @dataclass(slots=True)
@@ -57,6 +59,26 @@ async def aggregate_metrics(request: web.Request) -> web.Response:
     return reply(aggregate(rollouts))
 
 
+async def _compare(judge: Judge, request: web.Request) -> web.Response:
+    """A whole group, as Gym's `genrm_compare` takes it. An uncompared response gets null; if all are, that is a 503."""
+    body = await body_of(request)
+    conversation = messages_of(body.get("conversation_history"), "conversation_history")
+    objects = body.get("response_objs")
+    reference = str(body["reference"]) if body.get("reference") else None
+    if not isinstance(objects, list) or len(objects) > _MAX_RESPONSES:
+        raise BadInput(f"response_objs should be a list of at most {_MAX_RESPONSES} responses")
+    group = [Response._of(gym_replies({"response": each})) for each in objects]
+    result: dict[str, Any] = {"rewards": [], "comparison_results": None, "metrics": None}
+    if group:
+        found = await judge.compare(conversation, group, body.get("principle"), reference)
+        if all(reward is None for reward in found.rewards):
+            raise HttpError(503, f"the judge {judge.name} scored no response: {found.error or 'it has no verdict'}")
+        result["rewards"] = found.rewards
+        if len(group) > 1:
+            result |= {"comparison_results": found.verdicts, "metrics": found.metrics, "error": found.error}
+    return reply(result)
+
+
 class ResourcesServer:
     """Its rewards are raw, judges' included. Shaping belongs to whoever trains, or it could be applied twice."""
 
@@ -78,7 +100,7 @@ class ResourcesServer:
             web.post("/close_session", self._close),
             web.post("/aggregate_metrics", aggregate_metrics),
             web.get("/reverify_mode", self._reverify_mode),
-            *(web.post("/compare", partial(compare, judge)) for judge in self._route.judges[:1]),
+            *(web.post("/compare", partial(_compare, judge)) for judge in self._route.judges[:1]),
             web.post("/{tool}", self._tool),
         ]
         try:
