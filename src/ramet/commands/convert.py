@@ -9,8 +9,8 @@ from ramet.config.schema import Config
 from ramet.config.validate import validate
 from ramet.errors import ConfigError
 from ramet.integrations.nemo_rl import conversion
+from ramet.integrations.nemo_rl.draft import Schema
 from ramet.integrations.nemo_rl.report import report
-from ramet.integrations.nemo_rl.schema import Schema
 from ramet.integrations.nemo_rl.writing import as_yaml
 from ramet.runtime.files import replace_file
 from ramet.runtime.terminal import printable

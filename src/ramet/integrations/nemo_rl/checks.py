@@ -7,10 +7,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ramet.errors import Problem
 from ramet.integrations.nemo_rl.draft import Draft, Fate, nested
 from ramet.integrations.nemo_rl.environments import gym_problems
 from ramet.integrations.nemo_rl.recipe import MISSING, is_open
-from ramet.integrations.nemo_rl.schema import Problem
 from ramet.integrations.nemo_rl.table import Kind
 from ramet.redaction import credentials_in, is_secret
 from ramet.settings import flattened, map_leaves
@@ -69,29 +69,33 @@ def left_to_do(draft: Draft, named_variables: set[str]) -> list[str]:
         if name not in os.environ and name not in named_variables
     ]
     # A missing file hides some conflicts and makes up others, so those are the probe's to find.
-    found = [each for each in draft.schema.problems(values) if each.code != "no_effect" or each.key.startswith("env")]
+    found = [each for each in draft.schema.problems(values) if not _has_no_effect(each) or each.key.startswith("env")]
     found += draft.schema.problems(_probe(draft))
     gym = values.get("env", {}).get("nemo_gym")
     if isinstance(gym, dict):
-        found += map(Problem.parse, gym_problems(gym))
+        found += gym_problems(gym)
     known = [str(problem) for problem in found if not _is_about(problem, list(open_keys))]
     return list(dict.fromkeys([*missing, *draft.to_do, *known]))
 
 
+def _has_no_effect(problem: Problem) -> bool:
+    return problem.reason.startswith("has no effect")
+
+
 def _is_about(problem: Problem, open_keys: list[str]) -> bool:
-    section = problem.key.rpartition(".")[0] if problem.code == "no_effect" else problem.key
+    section = problem.key.rpartition(".")[0] if _has_no_effect(problem) else problem.key
     return any(f"{each}.".startswith(f"{section}.") for each in open_keys)
 
 
 def _refused(draft: Draft) -> Iterator[tuple[str, Fate]]:
     problems = draft.schema.problems(_probe(draft))
     # The schema judges a section without its wrong and open values, so there its word on the others is a guess.
-    unsure = {key.rpartition(".")[0] for key, _, code in problems if code == "wrong_value"}
-    for key, reason, code in problems:
-        if code == "unknown_key":
-            yield key, Fate(Kind.LOST, reason="there is no such key here")
-        elif code == "no_effect" and key.rpartition(".")[0] not in unsure:
-            yield key, Fate(Kind.NEEDLESS, reason=f"it {reason}")
+    unsure = {each.key.rpartition(".")[0] for each in problems if each.reason.startswith("should")}
+    for problem in problems:
+        if problem.reason.startswith("unknown key"):
+            yield problem.key, Fate(Kind.LOST, reason="there is no such key here")
+        elif _has_no_effect(problem) and problem.key.rpartition(".")[0] not in unsure:
+            yield problem.key, Fate(Kind.NEEDLESS, reason=f"it {problem.reason}")
 
 
 def _probe(draft: Draft) -> dict[str, Any]:

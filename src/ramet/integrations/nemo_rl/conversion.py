@@ -9,9 +9,8 @@ from typing import Any, get_args
 from ramet.errors import ConfigError
 from ramet.integrations.nemo_rl import algorithm, checks, environments, genrm, hardware, learner
 from ramet.integrations.nemo_rl.differences import differences
-from ramet.integrations.nemo_rl.draft import Draft, Fate, Key, as_key, dotted, is_within, nested
+from ramet.integrations.nemo_rl.draft import Draft, Fate, Key, Schema, as_key, dotted, is_within, nested
 from ramet.integrations.nemo_rl.recipe import is_open, read_recipe
-from ramet.integrations.nemo_rl.schema import Schema
 from ramet.integrations.nemo_rl.table import Kind, Rule, rule_at
 
 _OFF_BY_DEFAULT = ("grpo.reward_scaling", "grpo.reward_shaping", "grpo.async_grpo")

@@ -1,19 +1,32 @@
 """The config being built, with a record of what has become of each leaf of the recipe."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ramet.errors import ConfigError
+from pydantic.fields import FieldInfo
+
+from ramet.errors import ConfigError, Problem
 from ramet.integrations.nemo_rl.recipe import is_open
-from ramet.integrations.nemo_rl.schema import Schema
 from ramet.integrations.nemo_rl.table import Kind
 
 Key: TypeAlias = tuple[Any, ...]
 """A path, since the names in Gym's config may hold dots."""
 
 _SOURCE_LISTS = (("data", "train"), ("data", "validation"))
+
+
+@dataclass(frozen=True, slots=True)
+class Schema:
+    """What the converter is told about Ramet's config, which lies above it and cannot be imported."""
+
+    fields: Mapping[str, FieldInfo]
+    """Every dotted key, in the order of the config reference."""
+    sections: Collection[str]
+    """The keys that hold further keys."""
+    problems: Callable[[dict[str, Any]], list[Problem]]
+    """What `ramet train` would find wrong with a config."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ramet.errors import ConfigError
+from ramet.errors import ConfigError, Problem
 from ramet.integrations.gym.entries import POLICY, kinds_of
 from ramet.integrations.gym.settings import unused_keys
 from ramet.integrations.nemo_rl import sources
@@ -129,7 +129,7 @@ def _without_policy(names: list[Any]) -> list[Any]:
     return [name for name in names if name != POLICY]
 
 
-def gym_problems(gym: dict[str, Any]) -> Iterator[object]:
+def gym_problems(gym: dict[str, Any]) -> Iterator[Problem]:
     """What `train` would say of the converted `env.nemo_gym`, as far as that shows without Gym's files."""
     try:
         planned = plan(gym)
@@ -140,10 +140,10 @@ def gym_problems(gym: dict[str, Any]) -> Iterator[object]:
     for config in configs:
         variables = [str(name) for name, value in config.items() if not isinstance(value, dict)]
         for name in unused_keys(variables, repr(config), ()):
-            yield f"{_GYM}.{name}: remove it, unless one of Gym's files interpolates it"
+            yield Problem(f"{_GYM}.{name}", "remove it, unless one of Gym's files interpolates it")
         for name, entry in config.items():
             if _is_stray(name, entry, config.get("config_paths")):
-                yield f"{_GYM}.{name}: remove it, unless one of config_paths defines this entry"
+                yield Problem(f"{_GYM}.{name}", "remove it, unless one of config_paths defines this entry")
 
 
 def _is_stray(name: str, entry: Any, paths: Any) -> bool:
