@@ -71,7 +71,8 @@ def export(
     A LoRA adapter is merged into its model, unless `adapter` asks for it alone.
     """
     source, target = Path(run_dir).expanduser(), Path(output).expanduser()
-    return exporting.export(source, target, str(checkpoint), precision, adapter=adapter).step
+    step, _ = exporting.export(source, target, str(checkpoint), precision, adapter=adapter)
+    return step
 
 
 def _listed(overrides: Iterable[str]) -> list[str]:

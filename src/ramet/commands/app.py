@@ -131,8 +131,8 @@ def export(
     from ramet.commands.export import export
 
     with _exit_codes():
-        chosen = export(run_dir.expanduser(), output.expanduser(), checkpoint, precision, adapter=adapter)
-    print(f"Wrote step {chosen.step} to {output} in {precision}.\n{chosen.reason}".strip())
+        step, reason = export(run_dir.expanduser(), output.expanduser(), checkpoint, precision, adapter=adapter)
+    print(f"Wrote step {step} to {output} in {precision}.\n{reason}".strip())
 
 
 @app.command()

@@ -64,14 +64,13 @@ def _show_memory_plan(session: Session, gpu_gib: float) -> None:
 
 async def _try(session: Session, display: Display, tasks: Mapping[str, Sequence[Task]], steps: int) -> None:
     """In a temporary folder, which stays only if its logs explain a fault."""
-    from ramet.commands.dry_run import dry_run
+    from ramet.commands.dry_run import try_steps
 
     path, keep = Path(tempfile.mkdtemp(prefix="ramet-check-")), False
     try:
         async with AsyncExitStack() as stack:
-            keep = await dry_run(
-                Run(*open_folder(path, session, stack), display, stack, time.monotonic()), tasks, steps
-            )
+            run = Run(*open_folder(path, session, stack), display, stack, time.monotonic())
+            keep = await try_steps(run, tasks, steps)
     except RunError:
         keep = True
         raise

@@ -16,26 +16,25 @@ from ramet.training.dry_run import DryRun
 logger = logging.getLogger(__name__)
 
 
-async def dry_run(run: Run, tasks: Mapping[str, Sequence[Task]], steps: int) -> bool:
+async def try_steps(run: Run, tasks: Mapping[str, Sequence[Task]], steps: int) -> bool:
     """Whether any rollout had an error. Raises `RunError`, after the report, if the real run would fail."""
     config = run.session.config
     check_launch(run)
     parts = await open_training(run, None, steps)
-    policy, watchdog = parts.policy, parts.watchdog
-    trial = DryRun(
+    dry_run = DryRun(
         tasks=tasks,
         settings=config.grpo,
         loss=config.loss,
         sampling=config.policy.generation.training,
         manager=parts.manager,
-        engine=policy.engine,
-        learner=policy.learning.learner,
-        observer=watchdog,
+        engine=parts.engine,
+        learner=parts.learner,
+        observer=parts.watchdog,
     )
-    async with watchdog.watching():
-        await trial.run()
-    engine = policy.engine.receiver if isinstance(policy.engine, SeparateEngine) else policy.engine
+    async with parts.watchdog.watching():
+        await dry_run.run()
+    engine = parts.engine.receiver if isinstance(parts.engine, SeparateEngine) else parts.engine
     cache = (engine.limits.cache_tokens, engine.bytes_per_token) if isinstance(engine, LocalEngine) else (0, 0)
-    logger.info("%s", "\n".join(preview(trial, as_saved(config), steps, size_of, *cache)))
-    trial.check()
-    return any(group.record.first_error for group in trial.groups())
+    logger.info("%s", "\n".join(preview(dry_run, as_saved(config), steps, size_of, *cache)))
+    dry_run.check()
+    return any(group.record.first_error for group in dry_run.groups())

@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 from ramet.errors import ConfigError
 from ramet.runs.checkpoints import Checkpoint, Checkpoints
@@ -14,13 +13,8 @@ from ramet.session.run import switch_off_telemetry
 _PRECISIONS = ("float32", "bfloat16", "float16")
 
 
-class Exported(NamedTuple):
-    step: int
-    reason: str
-    """Why that step, if it was left to Ramet."""
-
-
-def export(run_dir: Path, output: Path, which: str, precision: str, *, adapter: bool) -> Exported:
+def export(run_dir: Path, output: Path, which: str, precision: str, *, adapter: bool) -> tuple[int, str]:
+    """Returns the step, and the reason for that step if the choice was left to Ramet."""
     switch_off_telemetry()
     if precision not in _PRECISIONS:
         raise ConfigError(f"the precision should be one of {', '.join(_PRECISIONS)}, not {precision!r}")
@@ -50,7 +44,7 @@ def export(run_dir: Path, output: Path, which: str, precision: str, *, adapter: 
             Path(scratch, "model").replace(output)
     except OSError as error:
         raise ConfigError(f"cannot write to {output}: {error.strerror}") from error
-    return Exported(checkpoint.step, _why_best(checkpoints, checkpoint) if which == "best" else "")
+    return checkpoint.step, _why_best(checkpoints, checkpoint) if which == "best" else ""
 
 
 def _choose(checkpoints: Checkpoints, run_dir: Path, which: str) -> Checkpoint:

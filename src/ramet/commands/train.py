@@ -55,7 +55,7 @@ async def train(run: Run) -> RunResult:
         run.folder.rewind(resumed.step, resumed.state["record_sizes"])
         if has_steps_left:
             run.folder.describe(as_runnable(config), continued(run.folder.setups() or [setup], resumed.step, setup))
-    run.folder.write_tokenizer(parts.policy.models.tokenizer)
+    run.folder.write_tokenizer(parts.tokenizer)
     commentary = run.follow_metrics(resumed.step + 1 if resumed else 0)
     try:
         async with parts.watchdog.watching():
@@ -75,8 +75,8 @@ def _trainer(run: Run, parts: TrainingParts, stream: TaskStream, checkpoints: Ch
         settings=config.grpo,
         loss=config.loss,
         collector=Collector(stream, outages, config.policy.generation.training, config.grpo, watchdog),
-        engine=parts.policy.engine,
-        learner=parts.policy.learning.learner,
+        engine=parts.engine,
+        learner=parts.learner,
         validator=Validator(plan, outages, run.folder, watchdog) if run.session.validation else None,
         folder=run.folder,
         checkpoints=checkpoints,

@@ -42,10 +42,6 @@ def read_config(source: ConfigSource, overrides: Iterable[str], mode: Mode) -> t
     return config and config.with_references(references), problems
 
 
-def name_of(source: ConfigSource) -> str:
-    return "run" if isinstance(source, Mapping) else Path(source).stem
-
-
 def secrets_of(config: Config) -> set[str]:
     """With those among the environment variables."""
     return _secrets(config.model_dump(mode="json"), config.references)

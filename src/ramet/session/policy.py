@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from typing import Any
 
 from ramet.engines.barrier import BatchBarrier
@@ -23,14 +22,9 @@ from ramet.session.session import PolicyModels, Session
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class TrainablePolicy:
-    learning: Learning
-    engine: Engine
-    models: PolicyModels
-
-
-async def open_trainable_policy(run: Run, resumed: Checkpoint | None, steps: int, *, ordered: bool) -> TrainablePolicy:
+async def open_trainable_policy(
+    run: Run, resumed: Checkpoint | None, steps: int, *, ordered: bool
+) -> tuple[Learning, Engine, PolicyModels]:
     session, config, policy = run.session, run.session.config, run.session.config.policy
     weights, generation = str(resumed.model_dir) if resumed else policy.model_name, policy.generation
     tokenizer = open_tokenizer(policy.tokenizer, weights)
@@ -52,7 +46,7 @@ async def open_trainable_policy(run: Run, resumed: Checkpoint | None, steps: int
     shared, staleness = learning.policy if config.shares_weights else None, config.grpo.max_trajectory_age_steps
     trained = TrainedWeights(learning.source, learning.sender, shared, learning.module, learning.precision, staleness)
     engine, module = await open_engine(_spec(session, weights, tokenizer, formats, plan, trained), run.stack)
-    return TrainablePolicy(learning, engine, _models(session, engine, module, tokenizer, formats, ordered=ordered))
+    return learning, engine, _models(session, engine, module, tokenizer, formats, ordered=ordered)
 
 
 async def open_frozen_policy(session: Session, weights: str, stack: AsyncExitStack, *, ordered: bool) -> PolicyModels:

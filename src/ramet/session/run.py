@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from ramet.config.load import ConfigSource, name_of
+from ramet.config.load import ConfigSource
 from ramet.config.saved import as_saved
 from ramet.config.schema import Mode
 from ramet.errors import RametError, RunError, describe
@@ -85,7 +85,7 @@ async def running(
     """A run that comes `after` another has its folder, and what is left of its time."""
     started = after.started if after else time.monotonic()
     async with opened(source, overrides, mode, quiet=quiet) as (session, display, stack):
-        path = after.folder.path if after else session.config.run_dir or _new_run_dir(name_of(source))
+        path = after.folder.path if after else session.config.run_dir or _new_run_dir(source)
         session, folder = open_folder(path, session, stack)
         logger.info("Run folder: %s", folder.path)
         run = Run(session, folder, display, stack, started, torchrun, _command(mode, source, overrides, folder))
@@ -112,7 +112,8 @@ def open_folder(path: Path, session: Session, stack: AsyncExitStack) -> tuple[Se
     return session.with_settings(run_dir=folder.path), folder
 
 
-def _new_run_dir(name: str) -> Path:
+def _new_run_dir(source: ConfigSource) -> Path:
+    name = "run" if isinstance(source, Mapping) else Path(source).stem
     path = stem = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}").resolve()
     numbers = count(2)
     while path.exists():

@@ -13,6 +13,7 @@ from ramet.errors import ConfigError, Problem, Problems, ShardConfigError, maski
 from ramet.judges.base import ComparisonStrategy
 from ramet.judges.settings import KINDS
 from ramet.providers.base import Provider
+from ramet.rewards.shaping.lengths import LengthPenalty
 from ramet.runtime.servers.launcher import Fleet
 from ramet.session.providers import open_providers
 from ramet.session.session import Session
@@ -37,7 +38,9 @@ async def open_session(source: ConfigSource, overrides: Iterable[str], mode: Mod
 
     train, validation = [], {}
     if names and mode != "serve":
-        reader = SourceReader(provider, names, config.shaping, problems, stack)
+        penalty = config.shaping.length_penalty
+        lengths = penalty and LengthPenalty(penalty, effort=None, tokenizer=None)
+        reader = SourceReader(provider, names, lengths, problems, stack)
         if not Problems(found).concern("data.validation"):
             validation = {name: reader.tables(sources, "eval") for name, sources in config.data.validation.items()}
         needs_train = mode != "eval" or not config.data.validation or config.data.holds_out

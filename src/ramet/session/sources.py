@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from functools import partial
 
 from ramet.data.settings import SourceSettings
@@ -10,60 +11,53 @@ from ramet.errors import ConfigError, Problems, complaint
 from ramet.providers.base import Dataset, Provider
 from ramet.records import Row
 from ramet.rewards.shaping.lengths import LengthPenalty
-from ramet.rewards.shaping.settings import ShapingSettings
 
 
+@dataclass(frozen=True, slots=True)
 class SourceReader:
-    def __init__(
-        self,
-        provider: Provider,
-        names: Mapping[str, str],
-        shaping: ShapingSettings,
-        problems: Problems,
-        stack: AsyncExitStack,
-    ) -> None:
-        self._provider = provider
-        self._names = names
-        self._lengths = shaping.length_penalty and LengthPenalty(shaping.length_penalty, effort=None, tokenizer=None)
-        self._problems = problems
-        self._stack = stack
+    provider: Provider
+    names: Mapping[str, str]
+    lengths: LengthPenalty | None
+    """It reads a profile from each row, which may be wrong."""
+    problems: Problems
+    stack: AsyncExitStack
 
     def tables(self, sources: Sequence[SourceSettings], split: str) -> list[Table]:
         tables = []
         for given in sources:
-            with self._problems.collected():
+            with self.problems.collected():
                 for source, repeats in self._datasets(given, split):
-                    tables.append(Table(source, self._names, partial(self._problems_of, source), repeats))
-                    self._stack.callback(tables[-1].close)
+                    tables.append(Table(source, self.names, partial(self._problems_of, source), repeats))
+                    self.stack.callback(tables[-1].close)
         return tables
 
     def _datasets(self, source: SourceSettings, split: str) -> list[Dataset]:
         """A source that stands for several datasets shares its weight out among them."""
         if source.gym is None and source.vf is None:
             return [Dataset(source)]
-        datasets = self._provider.datasets(source, split)
+        datasets = self.provider.datasets(source, split)
         if not datasets:
-            known = sorted(self._provider.dataset_names())
+            known = sorted(self.provider.dataset_names())
             raise ConfigError(f"the Gym config declares no dataset of the type or name {source.gym!r}; it has {known}")
         weight = source.weight and source.weight / len(datasets)
         return [Dataset(each.model_copy(update={"weight": weight}), repeats) for each, repeats in datasets]
 
     def _problems_of(self, source: SourceSettings, name: str, rows: Sequence[Row]) -> list[str | None]:
         found: Sequence[str | None] = [None] * len(rows)
-        environment = self._provider.environments.get(name)
+        environment = self.provider.environments.get(name)
         if environment:
-            for key in source.changed(*environment.ignored_source_keys):
-                return [f"the source's {key} has no effect on {name}, {environment.ignored_source_keys[key]}"] * len(
-                    rows
-                )
+            ignored = source.changed(*environment.ignored_source_keys)
+            if ignored:
+                reason = environment.ignored_source_keys[ignored[0]]
+                return [f"the source's {ignored[0]} has no effect on {name}, {reason}"] * len(rows)
             found = environment.row_checker.problems_of(rows)
         problems = [problem or self._shaping_problem(name, row) for problem, row in zip(found, rows, strict=True)]
         return [problem and f"for {name}, {problem}" for problem in problems]
 
     def _shaping_problem(self, name: str, row: Row) -> str | None:
         try:
-            if self._lengths:
-                self._lengths.profile(name, row)
+            if self.lengths:
+                self.lengths.profile(name, row)
         except Exception as error:
             return complaint(error)
         return None

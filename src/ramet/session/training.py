@@ -2,22 +2,27 @@
 
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from typing import Any
 
+from ramet.engines.base import Engine
 from ramet.errors import ConfigError
+from ramet.learner.base import Learner
 from ramet.learner.build import check_ranks
 from ramet.rollout.manager import RolloutManager
 from ramet.runs.checkpoints import Checkpoint
 from ramet.runtime.http.server import LOOPBACK
 from ramet.session.hosting import start_servers
 from ramet.session.manager import build_manager, is_ordered
-from ramet.session.policy import TrainablePolicy, open_trainable_policy
+from ramet.session.policy import open_trainable_policy
 from ramet.session.run import Run
 from ramet.training.watchdog import Watchdog
 
 
 @dataclass(frozen=True, slots=True)
 class TrainingParts:
-    policy: TrainablePolicy
+    learner: Learner
+    engine: Engine
+    tokenizer: Any
     manager: RolloutManager
     watchdog: Watchdog
     ordered: bool
@@ -40,14 +45,11 @@ async def open_training(run: Run, resumed: Checkpoint | None, steps: int) -> Tra
     servers = await run.stack.enter_async_context(AsyncExitStack())
     await start_servers(session, run.folder.path, servers, ordered=ordered)
     run.display.working(f"loading {resumed.model_dir if resumed else config.policy.model_name}")
-    policy = await open_trainable_policy(run, resumed, steps, ordered=ordered)
-    manager = build_manager(session, policy.models.by_environment, run.stack, ordered=ordered)
+    learning, engine, models = await open_trainable_policy(run, resumed, steps, ordered=ordered)
+    manager = build_manager(session, models.by_environment, run.stack, ordered=ordered)
     # Environments stop before the engine, or their last requests would meet a dead one.
     run.stack.push_async_callback(servers.aclose)
-
-    def progress() -> tuple[int, float]:
-        return policy.learning.calls(), policy.engine.busy_seconds
-
-    return TrainingParts(
-        policy, manager, Watchdog(run.display, config.stall_watchdog, manager.awaited, progress), ordered
+    watchdog = Watchdog(
+        run.display, config.stall_watchdog, manager.awaited, lambda: (learning.calls(), engine.busy_seconds)
     )
+    return TrainingParts(learning.learner, engine, models.tokenizer, manager, watchdog, ordered)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from typing import Any
 
@@ -18,25 +18,16 @@ from ramet.runtime.http.client import Client
 from ramet.runtime.processes.jobs import run_job
 
 
-@dataclass(frozen=True, slots=True)
-class _Asked:
+@dataclass(frozen=True)
+class _JudgeCaller(UnrecordedCaller):
     """A GenRM's template takes the candidates as messages, which Gym's requests carry in their metadata."""
 
-    unrecorded: UnrecordedCaller
-    added: Sequence[Message]
-    variables: dict[str, Any]
+    added: Sequence[Message] = ()
+    variables: dict[str, Any] = field(default_factory=dict)
 
     async def call(self, prompt: Prompt) -> Reply:
         variables = {**self.variables, **prompt.variables}
-        return await self.unrecorded.call(
-            replace(prompt, messages=(*prompt.messages, *self.added), variables=variables)
-        )
-
-    def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
-        return self.unrecorded.tokenize(prompt)
-
-    def close(self) -> None:
-        self.unrecorded.close()
+        return await super().call(replace(prompt, messages=(*prompt.messages, *self.added), variables=variables))
 
 
 def _models(job: dict[str, Any], stack: AsyncExitStack) -> list[ChatModel]:
@@ -60,9 +51,8 @@ async def _serve(job: dict[str, Any]) -> None:
                 role for role in job["roles"] if given.get(role) is not None and (given[role] or role != "principle")
             ]
             added = [{"role": role, "content": text_of(given[role], f"metadata.{role}")} for role in roles]
-            return _Asked(
-                UnrecordedCaller.of(body, next(models).open(ordered=False), Sampling()), added, job["variables"]
-            )
+            plain = _JudgeCaller.of(body, next(models).open(ordered=False), Sampling())
+            return replace(plain, added=added, variables=job["variables"])
 
         await stack.enter_async_context(Gateway(job["model"], caller).serving(port=job["port"]))
         await asyncio.Event().wait()

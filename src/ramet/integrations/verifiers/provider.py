@@ -25,6 +25,7 @@ from ramet.providers.base import Dataset, ProvidedEnvironment, Provider
 from ramet.records import Row
 from ramet.runtime import venvs
 from ramet.runtime.coroutines import within
+from ramet.runtime.files import replace_file
 from ramet.runtime.processes.child import Command, Output, Process
 from ramet.runtime.processes.jobs import job_variable
 from ramet.runtime.servers.prewarmed import PrewarmedProcess
@@ -101,7 +102,7 @@ class VerifiersProvider(Provider):
         return json.loads(members.read_bytes())
 
     def _wake(self, command: Command) -> None:
-        files.publish(self._folder / files.PLACE, command.variables[files.PLACE_VARIABLE])
+        replace_file(self._folder / files.PLACE, command.variables[files.PLACE_VARIABLE].encode())
 
     def _provide(self, members: Mapping[str, Member]) -> None:
         self.members, environments = members, {}

@@ -23,6 +23,7 @@ from ramet.integrations.verifiers.worker import files
 from ramet.integrations.verifiers.worker.base import Adapter, Rollout, WorkerGroup, WorkerJob, failed
 from ramet.integrations.verifiers.worker.loading import load
 from ramet.runtime.coroutines import stop_signal
+from ramet.runtime.files import replace_file
 from ramet.runtime.http.listener import bind, is_from_web_page, listening
 from ramet.runtime.processes.jobs import run_job
 
@@ -53,9 +54,9 @@ def _described(job: WorkerJob, folder: Path) -> Adapter:
         adapter = load(job)
         members = _describe(adapter, folder)
     except (Exception, SystemExit) as error:
-        files.publish(folder / files.ERROR, json.dumps(_explained(error)))
+        replace_file(folder / files.ERROR, json.dumps(_explained(error)).encode())
         sys.exit(2)
-    files.publish(folder / files.MEMBERS, json.dumps(members))
+    replace_file(folder / files.MEMBERS, json.dumps(members).encode())
     return adapter
 
 

@@ -1,4 +1,4 @@
-"""The folder through which the run and a worker talk, until that serves."""
+"""The folder through which the run and a worker talk, until that serves. Files appear whole."""
 
 from pathlib import Path
 
@@ -11,10 +11,3 @@ POLL_PERIOD_S = 0.05
 
 def rows_file(folder: Path, split: str) -> Path:
     return folder / f"{split}.jsonl"
-
-
-def publish(path: Path, text: str) -> None:
-    """Write the file atomically, as the other side reads the file once it exists."""
-    draft = path.with_suffix(".tmp")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
