@@ -7,9 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ramet.config.references import Reference, references_in
 from ramet.config.schema import Config, Mode
 from ramet.config.validate import validate
+from ramet.config.variables import Reference, references_in
 from ramet.errors import ConfigError, Problem
 from ramet.integrations.nemo_rl.advice import RESOLVER_HINTS
 from ramet.redaction import MASK, hiding, secrets_in, secrets_in_config

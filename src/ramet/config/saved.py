@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from ramet.config.references import Reference
 from ramet.config.schema import Config
+from ramet.config.variables import Reference
 from ramet.records import FORMAT_VERSION
 from ramet.redaction import masked_config
 

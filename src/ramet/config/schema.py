@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, PositiveFloat, PrivateAttr
 
-from ramet.config.references import Reference
+from ramet.config.variables import Reference
 from ramet.data.settings import DataSettings
 from ramet.envs.settings import EnvironmentSettings
 from ramet.evaluation.settings import EvalSettings

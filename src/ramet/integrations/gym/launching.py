@@ -77,7 +77,9 @@ class Installation:
         others = [line for line in listed if not re.search(r"\.\./\.\.|^nemo[-_]gym\b", line)]
         return replace(needs, python=python, requirements=[settings.package, *others])
 
-    def entry(self, entry: GymEntry, config: GymConfig, known: dict[str, str], model: HostedModel | None) -> ServerSpec:
+    def server(
+        self, entry: GymEntry, config: GymConfig, known: dict[str, str], model: HostedModel | None
+    ) -> ServerSpec:
         """`known` has the URLs of the entries that are not launched, `policy_model` among them."""
         folder = self.folder_of(entry)
         assert folder is not None

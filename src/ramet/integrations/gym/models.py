@@ -74,7 +74,7 @@ class HostedModel:
     def urls(self, ports: Ports) -> list[str]:
         return [f"http://{LOOPBACK}:{ports[name]}/v1" for name in self._engine_names()]
 
-    def entries(self) -> Iterator[ServerSpec]:
+    def servers(self) -> Iterator[ServerSpec]:
         """All but Gym's own server."""
         flags = [flag for key, value in self.arguments.items() for flag in _flags(key, value)]
         variables = {key: str(value) for key, value in self.variables.items()}

@@ -136,13 +136,13 @@ class GymProvider(Provider):
     def servers(self, gateway_url: str) -> Sequence[ServerSpec]:
         config = resolved(self._tree, gateway_url)
         known = self._attached() | {POLICY: gateway_url}
-        entries: list[ServerSpec] = []
+        servers: list[ServerSpec] = []
         for entry in (config.entries[each.name] for each in self.launched()):
             model = HostedModel.of(entry, self.settings)
-            entries += model.entries() if model else ()
+            servers += model.servers() if model else ()
             if model is None or model.is_served_by_gym:
-                entries.append(self._installation.entry(entry, config, known, model))
-        return entries
+                servers.append(self._installation.server(entry, config, known, model))
+        return servers
 
     def configure(self, launcher: Launcher) -> Launcher:
         """Gym's keys for ports, venvs and logs hold for every server of the run."""

@@ -74,7 +74,7 @@ class InstanceSpec:
 
     job: dict[str, Any]
     run: Callable[[str, Output], Awaitable[str]]
-    parts: Callable[[], Providers]
+    providers: Callable[[], Providers]
     services: Callable[[dict[str, str], Fleet], Services]
     log_dir: Path
     startup_timeout_s: float
@@ -88,7 +88,7 @@ class _Life:
     fleet: Fleet = field(default_factory=Fleet)
     report: Report | None = None
     heard: asyncio.Event = field(default_factory=asyncio.Event)
-    parts: Providers | None = None
+    providers: Providers | None = None
     suspect: bool = False
 
 
@@ -118,7 +118,7 @@ class Instance:
 
     @property
     def started(self) -> bool:
-        return self._life.parts is not None and not self._life.ended.done()
+        return self._life.providers is not None and not self._life.ended.done()
 
     @property
     def up(self) -> bool:
@@ -129,8 +129,8 @@ class Instance:
         """The results, and whether they depend on each other. A lost node sends no word, so its death is raced."""
         life = self._life
         started = time.monotonic()
-        assert life.parts is not None
-        environment = life.parts.environments[name].runner
+        assert life.providers is not None
+        environment = life.providers.environments[name].runner
         playing = asyncio.ensure_future(environment.run_rollouts(episodes))
         self.in_flight += len(episodes)
         results: Results
@@ -173,7 +173,7 @@ class Instance:
         while True:
             life = self._life
             self.cause = await self._live(life)
-            self.failed_starts = 0 if life.parts is not None else self.failed_starts + 1
+            self.failed_starts = 0 if life.providers is not None else self.failed_starts + 1
             self.counts["replacements"] += not self.failed_starts
             self._changed()
             await asyncio.sleep(min(2**self.failed_starts - 1, _LONGEST_PAUSE_S))
@@ -183,33 +183,33 @@ class Instance:
         output = self._output("instance")
         running = asyncio.ensure_future(self.spec.run(life.id, output))
         running.add_done_callback(lambda _: life.heard.set())
-        parts = self.spec.parts()
+        providers = self.spec.providers()
         try:
-            return await self._follow(life, running, parts, output)
+            return await self._follow(life, running, providers, output)
         finally:
             life.ended.set_result(None)
             self._changed()
             await uninterrupted(cancel([running]))
-            await uninterrupted(parts.close())
+            await uninterrupted(providers.close())
             self._life = _Life(asyncio.get_running_loop().create_future())
 
-    async def _follow(self, life: _Life, running: "asyncio.Future[str]", parts: Providers, output: Output) -> str:
+    async def _follow(self, life: _Life, running: "asyncio.Future[str]", providers: Providers, output: Output) -> str:
         spec = self.spec
         deadline = time.monotonic() + spec.startup_timeout_s
         # Periods are counted, not timed, so that a run that was itself held up does not blame its instances.
         silences = 0
         while not running.done():
             life.heard.clear()
-            if life.parts is None and life.report and life.report.servers:
+            if life.providers is None and life.report and life.report.servers:
                 try:
                     urls = {name: url for name, (url, _) in life.report.servers.items()}
-                    await parts.connect(spec.services(urls, life.fleet))
+                    await providers.connect(spec.services(urls, life.fleet))
                 except ConfigError as error:
                     return f"cannot be reached: {error}"
-                life.parts = parts
+                life.providers = providers
                 self.failed_starts = 0
                 self._changed()
-            if life.parts is None and time.monotonic() > deadline:
+            if life.providers is None and time.monotonic() > deadline:
                 return f"did not start within {spec.startup_timeout_s:g} s. {output.tail()}"
             try:
                 await within(2 * REPORT_PERIOD_S, life.heard.wait())

@@ -52,8 +52,8 @@ class _InstanceAgent(NodeAgent):
             stack.enter_context(hiding(job["secrets"]))
             inward = await stack.enter_async_context(aclosing(Relay()))
             outward = await stack.enter_async_context(aclosing(Relay(self._token)))
-            parts = contents.providers(await GymProvider.load(contents.gym) if contents.gym else None, {})
-            stack.push_async_callback(parts.close)
+            providers = contents.providers(await GymProvider.load(contents.gym) if contents.gym else None, {})
+            stack.push_async_callback(providers.close)
 
             async def to_gateway(request: web.Request) -> web.Response:
                 return await outward.pass_on(request, job["gateway_url"] + request.raw_path)
@@ -71,7 +71,7 @@ class _InstanceAgent(NodeAgent):
             launcher = replace(launcher_for(contents.variables, Path(), self.fleet), output=self.output)
             self.fleet.on_restart = lambda server: self._restarted.update({server.name: server})
             self.fleet.on_change = self.news.set
-            self._servers = await stack.enter_async_context(launcher.running(parts.servers(gateway_url)))
+            self._servers = await stack.enter_async_context(launcher.running(providers.servers(gateway_url)))
             self.news.set()
             await self.fleet.failed()
 

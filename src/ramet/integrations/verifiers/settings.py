@@ -9,9 +9,13 @@ from ramet.settings import AnyPath, Conflicts, Keywords, folder_of, near_config
 
 
 def _environment_name(value: object) -> object:
-    if not isinstance(value, str) or not (source := value.partition(":")[0]).endswith(".py"):
-        return str(value) if isinstance(value, str) else value
-    if not (path := (folder_of(value) / Path(source).expanduser()).resolve()).is_file():
+    if not isinstance(value, str):
+        return value
+    source = value.partition(":")[0]
+    if not source.endswith(".py"):
+        return str(value)
+    path = (folder_of(value) / Path(source).expanduser()).resolve()
+    if not path.is_file():
         raise ValueError(f"there is no file {path}")
     return f"{path}{value.removeprefix(source)}"
 
