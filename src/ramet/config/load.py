@@ -7,11 +7,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ramet.config.schema import Config, Mode
+from ramet.config.schema import NEMO_RL_ADVICE, Config, Mode
 from ramet.config.validate import validate
 from ramet.config.variables import Reference, references_in
 from ramet.errors import ConfigError, Problem
-from ramet.integrations.nemo_rl.advice import RESOLVER_HINTS
 from ramet.redaction import MASK, hiding, secrets_in, secrets_in_config
 from ramet.runs.folder import RunFolder, has_records
 from ramet.runtime.yaml_layers import layered, resolve
@@ -26,7 +25,7 @@ def read_config(source: ConfigSource, overrides: Iterable[str], mode: Mode) -> t
     """All the problems, and as much of the config as is sound, so that the caller can look for more."""
     top = source if isinstance(source, Mapping) else _config_file(source)
     written, problems = layered(top, overrides, amend=_follow_run_folder)
-    values = resolve(written, problems, RESOLVER_HINTS)
+    values = resolve(written, problems, NEMO_RL_ADVICE.RESOLVER_HINTS)
     references = tuple(references_in(written, values))
     for key, value in flattened(values):
         if isinstance(value, str) and MASK in value:

@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from ramet.config.keys import ANY_NAME, fields, section_of
-from ramet.config.schema import Config
+from ramet.config.schema import SHARDING, Config
 from ramet.data.settings import SourceSettings
 from ramet.envs.builtin.settings import BUILT_IN
-from ramet.integrations.gym.settings import ShardsSettings
 
 _INTRODUCTION = """# Config reference
 
@@ -25,7 +24,7 @@ _NAMES = {int: "integer", float: "number", str: "text", bool: "boolean", Path: "
 def reference() -> str:
     tables: dict[str, list[str]] = {}
     options = (pair for name, (_, model) in BUILT_IN.items() for pair in fields(model, f"type: {name}."))
-    for key, field in (*fields(Config), *fields(ShardsSettings, "env.nemo_gym."), *options):
+    for key, field in (*fields(Config), *fields(SHARDING, "env.nemo_gym."), *options):
         section, _, name = key.rpartition(".")
         if field.description and not section.startswith(f"data.validation.{ANY_NAME}"):
             cells = (f"`{name}`", _type(field.annotation), _default(field), " ".join(field.description.split()))

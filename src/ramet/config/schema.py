@@ -8,7 +8,8 @@ from ramet.config.variables import Reference
 from ramet.data.settings import DataSettings
 from ramet.envs.settings import EnvironmentSettings
 from ramet.evaluation.settings import EvalSettings
-from ramet.integrations.gym.settings import GymSettings
+from ramet.integrations.gym.settings import GymSettings, ShardsSettings
+from ramet.integrations.nemo_rl import advice
 from ramet.integrations.verifiers.settings import NamedVerifiers
 from ramet.judges.settings import GroupJudgeSettings
 from ramet.learner.settings import LearnerSettings, LossSettings
@@ -24,9 +25,12 @@ from ramet.training.settings import GrpoSettings, WatchdogSettings
 
 Mode = Literal["train", "eval", "rescore", "serve"]
 
-
 NO_MODEL = "<none>"
 """Stands for the policy where a command needs none and the config names none."""
+SHARDING = ShardsSettings
+"""The further keys of `env.nemo_gym`, which are checked only when its shards are planned."""
+NEMO_RL_ADVICE = advice
+"""What to say of the keys and resolvers of a NeMo RL recipe that is given as a config."""
 
 
 class GatewaySettings(Settings):

@@ -9,19 +9,11 @@ from pydantic_core import ErrorDetails
 
 from ramet.config.conflicts import conflicts_of
 from ramet.config.keys import fields, nearest, section_of
-from ramet.config.schema import Config, Mode
-from ramet.data.settings import SourceSettings
+from ramet.config.schema import NEMO_RL_ADVICE, Config, Mode
 from ramet.envs.builtin.settings import BUILT_IN
 from ramet.errors import Problem
-from ramet.integrations.nemo_rl import advice
 from ramet.redaction import is_secret
 from ramet.settings import Settings, map_leaves, reason_of
-
-_OPEN_SECTIONS = (
-    ["env"],
-    ["env", "nemo_gym"],
-    ["env", "nemo_gym", "policy_model", "responses_api_models", "vllm_model"],
-)
 
 
 def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[Problem]]:
@@ -35,7 +27,7 @@ def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[Pr
     if not values["env"] and isinstance(values["judges"], dict) and len(values["judges"]) == 1:
         # A judge alone needs no more than an environment of its name, which plays one turn.
         values["env"] = {name: {} for name in values["judges"]}
-    problems = _take_nemo_keys(values["env"])
+    problems = NEMO_RL_ADVICE.take_keys(values["env"])
     config = _without_wrong_keys(values, problems)
 
     if config is not None:
@@ -51,23 +43,6 @@ def validate(values: dict[str, Any], mode: Mode) -> tuple[Config | None, list[Pr
         if not any(f"{other}.".startswith(f"{key}.") for other in wrong):
             problems[key] = f"{problems[key]}; it also {reason}" if key in problems else reason
     return config, [Problem(key, reason) for key, reason in problems.items()]
-
-
-def _take_nemo_keys(env: Any) -> dict[str, str]:
-    """Remove NeMo RL's keys where the schema would take them for an environment's name or a variable of Gym's."""
-    problems = {}
-    for path in _OPEN_SECTIONS:
-        section: Any = {"env": env}
-        for key in path:
-            section = section[key] if _has(section, key) else None
-        if not isinstance(section, dict):
-            continue
-        for name in list(section):
-            problem = advice.known_key([*path, name])
-            if problem:
-                problems[".".join([*path, name])] = problem
-                del section[name]
-    return problems
 
 
 def _without_wrong_keys(values: dict[str, Any], problems: dict[str, str]) -> Config | None:
@@ -130,25 +105,13 @@ def _as_written(values: Any, parts: list[str]) -> str:
 def _reason(error: ErrorDetails, path: list[Any], values: Any) -> str:
     if path and is_secret(path[-1]) and error["type"] != "extra_forbidden":
         return "should be text"
-    nemo = _nemo_reason(error, path)
+    nemo = NEMO_RL_ADVICE.reason_for(error, path)
     if nemo:
         return nemo
     if error["type"] == "extra_forbidden":
         parent = ".".join(map(str, path[:-1]))
         return f"unknown key; did you mean {nearest(Config, error['loc'], parent, _options(values, path[:-1]))}?"
     return reason_of(error)
-
-
-def _nemo_reason(error: ErrorDetails, path: list[Any]) -> str | None:
-    if error["type"] == "extra_forbidden":
-        return advice.unknown_key(path, error["input"])
-    if path == ["policy", "scheduler"] and isinstance(error["input"], list):
-        return advice.known_key(path)
-    if path[:2] == ["data", "validation"] and len(path) == 3 and path[2] not in SourceSettings.model_fields:
-        return advice.known_key(path)  # The schema has taken it for the name of a set.
-    if path == ["policy", "generation", "backend"] and error["input"] == "vllm":
-        return f"NeMo RL's vllm is vllm_http here {advice.SEE_CONVERT}"
-    return None
 
 
 def _options(values: Any, path: list[Any]) -> list[str]:
