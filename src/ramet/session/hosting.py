@@ -45,7 +45,7 @@ async def start_servers(session: Session, folder: Path, stack: AsyncExitStack, *
 
     stack.callback((folder / SERVERS_FILE).unlink, missing_ok=True)
     fleet.on_restart = fleet.on_change = list_servers
-    stack.push_async_callback(provider.close)  # Before the gateway and the servers that it calls are stopped.
+    stack.push_async_callback(session.close_provider)  # Before the gateway and the servers that it calls are stopped.
     urls = {name: server.url for name, server in servers.items()}
     await provider.connect(Services(gateway, url, urls, ordered, fleet, folder / "logs"))
     list_servers()

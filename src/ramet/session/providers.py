@@ -23,7 +23,10 @@ from ramet.runtime.servers.launcher import Fleet
 async def open_providers(
     config: Config, loader: EnvironmentLoader, fleet: Fleet, problems: Problems, stack: AsyncExitStack
 ) -> tuple[Provider, dict[str, str]]:
-    """Also gives the environment behind each name that a row may use, or nothing if a problem hides some names."""
+    """Also gives the environment behind each name that a row may use, or nothing if a problem hides some names.
+
+    The caller closes the provider, which closes its members.
+    """
     named, gym = config.env.named, await _load_gym(config, problems)
     routes = gym.routes if isinstance(gym, Shards) else {}
     has_all_names = gym is not None and (not isinstance(gym, Shards) or all(shard.entries for shard in gym.shards))
@@ -31,14 +34,11 @@ async def open_providers(
     if has_all_names or not (config.env.nemo_gym and config.env.nemo_gym.is_sharded):
         python = _load_python(config, routes, loader, problems)
     packages = await _load_verifiers(config, problems, stack)
-    for each in python.values():
-        stack.push_async_callback(each.close)
 
     if isinstance(gym, Shards):
         on_shards = [each for name, each in (python | packages).items() if name in routes]
         gym = ShardsProvider(gym, on_shards, config.policy.tokenizer_name, fleet)
     gym = gym or Providers([])
-    stack.push_async_callback(gym.close)
     for name in [*named, *packages]:
         if name in gym.server_kinds:
             key = f"env.{name}" if name in named else f"env.vf.{name}"
@@ -90,18 +90,20 @@ def _load_python(
 
 
 async def _load_verifiers(config: Config, problems: Problems, stack: AsyncExitStack) -> dict[str, Provider]:
-    """Side by side, as each may take minutes."""
+    """Side by side, as each may take minutes. One that fails to load has no environments."""
+    sections = {} if problems.concern("env.vf") else config.env.vf
+    providers = [VerifiersProvider(name, each, config.policy.tokenizer_name, {}) for name, each in sections.items()]
 
-    async def load(name: str) -> Provider | Problem:
-        provider = VerifiersProvider(name, config.env.vf[name], config.policy.tokenizer_name, {})
-        stack.push_async_callback(provider.close)
+    async def load(provider: VerifiersProvider) -> Problem | None:
         try:
             await provider.load(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ramet-rows-"))))
         except ConfigError as error:
-            return Problem(f"env.vf.{name}", str(error))
-        return provider
+            return Problem(f"env.vf.{provider.name}", str(error))
+        return None
 
-    names = [] if problems.concern("env.vf") else list(config.env.vf)
-    results = dict(zip(names, await all_of(map(load, names)), strict=True))
-    problems += [each for each in results.values() if isinstance(each, Problem)]
-    return {name: each for name, each in results.items() if isinstance(each, Provider)}
+    try:
+        problems += filter(None, await all_of(map(load, providers)))
+    except BaseException:
+        await Providers(providers).close()
+        raise
+    return {each.name: each for each in providers}

@@ -1,7 +1,7 @@
 """A config with the environments and the data that it names, all checked before any model loads."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -29,6 +29,8 @@ class PolicyModels:
 class Session:
     config: Config
     provider: Provider
+    close_provider: Callable[[], Awaitable[None]]
+    """Closes it before the session ends. Only the first call acts."""
     fleet: Fleet
     """The health of the provider's servers."""
     names: Mapping[str, str]

@@ -29,6 +29,8 @@ async def open_session(source: ConfigSource, overrides: Iterable[str], mode: Mod
     problems, fleet = Problems(found), Fleet()
     loader = EnvironmentLoader(stack, open_user_code(_user_code(config), stack))
     provider, names = await open_providers(config, loader, fleet, problems, stack)
+    closing = await stack.enter_async_context(AsyncExitStack())
+    closing.push_async_callback(provider.close)
     stack.enter_context(masking_errors(provider.secrets()))
     strategies = _load_strategies(config, loader, problems)
     if names and not problems.concern("env.nemo_gym"):
@@ -39,7 +41,7 @@ async def open_session(source: ConfigSource, overrides: Iterable[str], mode: Mod
     train, validation = [], {}
     if names and mode != "serve":
         penalty = config.shaping.length_penalty
-        lengths = penalty and LengthPenalty(penalty, effort=None, tokenizer=None)
+        lengths = LengthPenalty(penalty, effort=None, tokenizer=None) if penalty else None
         reader = SourceReader(provider, names, lengths, problems, stack)
         if not Problems(found).concern("data.validation"):
             validation = {name: reader.tables(sources, "eval") for name, sources in config.data.validation.items()}
@@ -52,7 +54,7 @@ async def open_session(source: ConfigSource, overrides: Iterable[str], mode: Mod
     if problems:
         is_sharded = config.env.nemo_gym and config.env.nemo_gym.is_sharded
         raise (ShardConfigError if is_sharded else ConfigError)(*problems)
-    return Session(config, provider, fleet, names, strategies, train, validation)
+    return Session(config, provider, closing.aclose, fleet, names, strategies, train, validation)
 
 
 def _user_code(config: Config) -> Iterator[str]:

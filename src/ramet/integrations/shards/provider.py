@@ -60,6 +60,7 @@ class ShardsProvider(Providers):
         self._packages = {each.name: each for each in others if isinstance(each, VerifiersProvider)}
         self._unrecorded = UnrecordedCallers()
         self._stack = AsyncExitStack()
+        self._stack.push_async_callback(super().close)
         self.unrecorded_caller = self._unrecorded.caller if gyms else None
         dispatcher = Dispatcher(shards.routes, {shard.plan.name: shard.plan.replicas for shard in shards.shards})
         self._cluster = Cluster(dispatcher, fleet, by_load=shards.settings.routing == "least_in_flight")
@@ -78,7 +79,7 @@ class ShardsProvider(Providers):
 
     async def connect(self, services: Services) -> None:
         """Returns once every instance is up."""
-        await super().close()
+        await self._stack.aclose()  # Ends the members' workers, since each instance loads its own.
         shards, settings, stack = self._shards.shards, self._shards.settings, self._stack
         slots = {label: shard.slot for shard in shards for label in shard.plan.labels}
         logger.info("Starting the instances %s (%s).", ", ".join(slots), self._shards.strategy)
