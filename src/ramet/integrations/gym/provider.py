@@ -15,12 +15,10 @@ from ramet.gateway.services import DEFAULT_CONCURRENCY, Services
 from ramet.integrations.gym.agent import GymAgent, UnrecordedCallers
 from ramet.integrations.gym.compose import MissingFile, Tree, compose
 from ramet.integrations.gym.entries import AGENTS, MODELS, POLICY, RELAYS, RESOURCES, GymEntry, kinds_of, resolved
-from ramet.integrations.gym.keys import unused_keys
 from ramet.integrations.gym.launching import Installation, launcher_for, log_dir_of
 from ramet.integrations.gym.models import HostedModel
-from ramet.integrations.gym.resources import AttachedResources, GymResources
-from ramet.integrations.gym.settings import KEY, GymSettings
-from ramet.integrations.gym.shard_settings import SHARDING_KEYS
+from ramet.integrations.gym.resources import GymResources
+from ramet.integrations.gym.settings import KEY, SHARDING_KEYS, GymSettings, unused_keys
 from ramet.providers.base import Dataset, ProvidedEnvironment, Provider
 from ramet.redaction import secrets_in
 from ramet.runtime.http.client import Client, within_file_limit
@@ -138,13 +136,13 @@ class GymProvider(Provider):
     def servers(self, gateway_url: str) -> Sequence[ServerSpec]:
         config = resolved(self._tree, gateway_url)
         known = self._attached() | {POLICY: gateway_url}
-        entries: list[ServerSpec] = []
+        servers: list[ServerSpec] = []
         for entry in (config.entries[each.name] for each in self.launched()):
             model = HostedModel.of(entry, self.settings)
-            entries += model.entries() if model else ()
+            servers += model.servers() if model else ()
             if model is None or model.is_served_by_gym:
-                entries.append(self._installation.entry(entry, config, known, model))
-        return entries
+                servers.append(self._installation.server(entry, config, known, model))
+        return servers
 
     def configure(self, launcher: Launcher) -> Launcher:
         """Gym's keys for ports, venvs and logs hold for every server of the run."""
@@ -227,14 +225,19 @@ class AttachedProvider(Provider):
     """A section of `env` with a `url`, which is that of a running resources server."""
 
     def __init__(self, name: str, settings: EnvironmentSettings) -> None:
-        self._runner = AttachedResources(name, settings)
-        self.environments = {name: ProvidedEnvironment(f"env.{name}", settings, self._runner, self._runner)}
+        concurrency = settings.max_concurrency or DEFAULT_CONCURRENCY
+        self._client = Client(
+            str(settings.url), f"the server {name}", token=settings.api_key, connections=concurrency, timeout_s=None
+        )
+        runner = GymResources(concurrency)
+        runner.client = self._client
+        self.environments = {name: ProvidedEnvironment(f"env.{name}", settings, runner, runner)}
 
     async def connect(self, services: Services) -> None:
-        await self._runner.client.require()
+        await self._client.require()
 
     async def close(self) -> None:
-        await self._runner.client.close()
+        await self._client.close()
 
 
 async def _read_tree(settings: GymSettings, installation: Installation) -> Tree:

@@ -1,4 +1,4 @@
-"""All instances of a run, and the environments that hand groups to them.
+"""All instances of a run, and the runner that hands groups to them.
 
 One block, `Cluster.running`, owns their lives. However it ends, every instance is stopped, side by side and within a
 bound, and the first error is the one that is raised.
@@ -12,7 +12,7 @@ from typing import Any
 
 from aiohttp import web
 
-from ramet.envs.runner import ManagedEpisode
+from ramet.envs.runner import ManagedEpisode, Results, Runner
 from ramet.errors import Outage, Problem, RunError, ShardSetupError
 from ramet.integrations.shards.instance import Instance, InstanceSpec, Report
 from ramet.integrations.shards.routing import Dispatcher
@@ -26,11 +26,10 @@ _REMEMBERED_GROUPS = 1 << 16
 
 
 class Cluster:
-    """`fleet` is the run's, and is told when a shard is lost for good."""
+    """`fleet` is the run's, and is told when an instance goes up or down, or a shard is lost for good."""
 
     def __init__(self, dispatcher: Dispatcher, fleet: Fleet, *, by_load: bool) -> None:
         self.instances: dict[str, Instance] = {}
-        self.on_change: Callable[[], None] = lambda: None
         self._dispatcher = dispatcher
         self._fleet = fleet
         self._by_load = by_load
@@ -130,7 +129,7 @@ class Cluster:
         for name, (first, *others) in shards.items():
             if all(each.failed_starts >= _STARTS_BEFORE_GIVING_UP for each in (first, *others)):
                 self._fail(RunError(f"the shard {name} has no instance left, and {first.label} {first.cause}"))
-        self.on_change()
+        self._fleet.on_change()
         self._change.set()
         self._change = asyncio.Event()
 
@@ -144,3 +143,20 @@ class Cluster:
     def _fail(self, failure: RunError) -> None:
         self._failure = self._failure or failure
         self._fleet.fail(self._failure)
+
+
+class ShardedRunner(Runner):
+    """Stands for an environment on every instance of its shard."""
+
+    scores_again = False
+
+    def __init__(self, name: str, route: str, cluster: Cluster, *, scores_together: bool) -> None:
+        self._name = name
+        self._route = route
+        self._cluster = cluster
+        self.scores_together = scores_together
+
+    async def run_rollouts(self, episodes: Sequence[ManagedEpisode]) -> Results:
+        instance = await self._cluster.instance_for(self._route, episodes)
+        results, self.scores_together = await instance.play(self._name, episodes)
+        return results

@@ -21,13 +21,11 @@ from ramet.integrations.gym.launching import log_dir_of
 from ramet.integrations.gym.serving.head import instance
 from ramet.integrations.gym.settings import GymSettings
 from ramet.integrations.shards.checks import Shard, Shards
-from ramet.integrations.shards.cluster import Cluster
-from ramet.integrations.shards.contents import ShardContents
-from ramet.integrations.shards.instance import InstanceSpec
+from ramet.integrations.shards.cluster import Cluster, ShardedRunner
+from ramet.integrations.shards.instance import InstanceSpec, ShardContents
 from ramet.integrations.shards.instance_main import RUN_TOKEN_VARIABLE, RUN_VARIABLE
 from ramet.integrations.shards.plan import LOCAL, STRICT_SPREAD
 from ramet.integrations.shards.routing import Dispatcher
-from ramet.integrations.shards.runner import ShardedRunner
 from ramet.integrations.verifiers.provider import VerifiersProvider
 from ramet.providers.base import Provider, Providers
 from ramet.records import Metrics
@@ -62,14 +60,15 @@ class ShardsProvider(Providers):
         self._packages = {each.name: each for each in others if isinstance(each, VerifiersProvider)}
         self._unrecorded = UnrecordedCallers()
         self._stack = AsyncExitStack()
+        self._stack.push_async_callback(super().close)
         self.unrecorded_caller = self._unrecorded.caller if gyms else None
         dispatcher = Dispatcher(shards.routes, {shard.plan.name: shard.plan.replicas for shard in shards.shards})
         self._cluster = Cluster(dispatcher, fleet, by_load=shards.settings.routing == "least_in_flight")
-        self._cluster.on_change = lambda: fleet.on_change()
         sharded = {}
         for name, provided in self.environments.items():
             route = name if name in shards.routes else name.partition("/")[0]
-            sharded[name] = replace(provided, runner=ShardedRunner(name, route, provided.runner, self._cluster))
+            runner = ShardedRunner(name, route, self._cluster, scores_together=provided.runner.scores_together)
+            sharded[name] = replace(provided, runner=runner)
         self.environments = sharded
 
     def servers(self, gateway_url: str) -> Sequence[ServerSpec]:
@@ -80,7 +79,7 @@ class ShardsProvider(Providers):
 
     async def connect(self, services: Services) -> None:
         """Returns once every instance is up."""
-        await super().close()
+        await self._stack.aclose()  # Ends the members' workers, since each instance loads its own.
         shards, settings, stack = self._shards.shards, self._shards.settings, self._stack
         slots = {label: shard.slot for shard in shards for label in shard.plan.labels}
         logger.info("Starting the instances %s (%s).", ", ".join(slots), self._shards.strategy)
