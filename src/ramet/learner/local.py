@@ -21,7 +21,7 @@ from ramet.learner.passes import Objective, Passes, Work
 from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings
 from ramet.learner.tree import cut, shared_prefixes, size_of
-from ramet.model.companions import Savable
+from ramet.model.companions import Companions
 from ramet.model.devices import GIB, is_out_of_memory
 from ramet.model.loading import write_weights
 from ramet.model.policy import Policy
@@ -45,7 +45,7 @@ class LocalLearner:
     def __init__(
         self,
         policy: Policy,
-        companions: Savable,
+        companions: Companions,
         settings: LearnerSettings,
         objective: Objective,
         total_steps: int,

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from transformers.utils.hub import cached_file
 
@@ -17,10 +17,6 @@ _PROCESSOR_FILES = (
     "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
 )
-
-
-class Savable(Protocol):
-    def save_pretrained(self, folder: Path) -> object: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ramet.engines.base import Engine
 from ramet.engines.build import EngineSpec
-from ramet.engines.local.copy import SeparateEngine, WeightReceiver
+from ramet.engines.local.copy import SeparateEngine
 from ramet.engines.local.engine import LocalEngine
 from ramet.engines.local.process import EngineProcess
 from ramet.engines.settings import GenerationSettings
@@ -30,12 +30,10 @@ async def open_engine(spec: EngineSpec, stack: AsyncExitStack) -> tuple[Engine, 
     if trained.shared:
         return on_policy(trained.shared), trained.module
     on_copy = partial(_on_copy, on_policy, model.model_copy(update={"precision": trained.precision}), spec.weights)
-    receiver: WeightReceiver
     if generation.own_process:
-        receiver = await stack.enter_async_context(EngineProcess.running(on_copy))
-    else:
-        receiver = stack.enter_context(closing(on_copy()))
-    return SeparateEngine(receiver, trained.sender), trained.module
+        process = await stack.enter_async_context(EngineProcess.running(on_copy))
+        return SeparateEngine(process, trained.sender), trained.module
+    return SeparateEngine(stack.enter_context(closing(on_copy())), trained.sender), trained.module
 
 
 def engine_on(

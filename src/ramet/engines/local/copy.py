@@ -1,40 +1,24 @@
 """An engine with its own copy of the weights, which samples on, off-policy, while the learner changes them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import Protocol
-
-from torch import Tensor
 
 from ramet.engines.base import Request
+from ramet.engines.local.engine import LocalEngine
+from ramet.engines.local.process import EngineProcess
 from ramet.errors import RunError
 from ramet.model.policy import checksum
 from ramet.model.source import WeightSender
 from ramet.records import Turn
 
 
-class WeightReceiver(Protocol):
-    """An `Engine` that is sent its weights."""
-
-    busy_seconds: float
-
-    async def generate(self, request: Request) -> Turn: ...
-
-    async def next_token_probs(
-        self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]
-    ) -> list[list[float]]: ...
-
-    async def load(self, version: int, weights: Mapping[str, Tensor] | None) -> int:
-        """Sample as `version` from now on, with these weights if any are given. Returns the checksum of all it has."""
-
-
 class SeparateEngine:
     """An `Engine`. Sampling stops only for the weight sync, and a version counts only once they match."""
 
-    def __init__(self, receiver: WeightReceiver, original: WeightSender) -> None:
+    def __init__(self, receiver: LocalEngine | EngineProcess, sender: WeightSender) -> None:
         self.receiver = receiver
-        self._original = original
+        self._sender = sender
         self._version: int | None = None
         self._checksum = 0
 
@@ -53,7 +37,7 @@ class SeparateEngine:
         yield
         weights = None
         if version != self._version:
-            weights = await self._original.snapshot()
+            weights = await self._sender.snapshot()
             self._checksum = await asyncio.to_thread(checksum, weights)
         # Both were loaded from one folder, so the first version needs no copy.
         if self._checksum != await self.receiver.load(version, None if self._version is None else weights):

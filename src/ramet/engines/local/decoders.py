@@ -2,7 +2,7 @@
 
 from collections import abc
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
@@ -21,20 +21,6 @@ if TYPE_CHECKING:
     from ramet.engines.local.paged import PagedDecoding
 
 
-class Decoder(Protocol):
-    computed_tokens: int
-    limits: Limits
-    """A change takes effect with `clear`."""
-
-    def advance(self, sequences: list[Sequence]) -> tuple[Tensor, dict[Sequence, int]]:
-        """Return the head's input [rows, width], and the row of each sequence that can now draw a token."""
-
-    def release(self, sequence: Sequence) -> None: ...
-
-    def clear(self) -> None:
-        """Forget and free all cached state. Sequences in progress are computed again."""
-
-
 class TreeDecoder:
     """Computes each distinct token once. On every device it keeps the same pools and the same slot table."""
 
@@ -43,6 +29,7 @@ class TreeDecoder:
     ) -> None:
         self.computed_tokens = 0
         self.limits = limits
+        """A change takes effect with `clear`."""
         self.pools = Pools(shapes, network.device)
         self.paged: PagedDecoding | None = None
         """A GPU's way to run a decoding pass."""
@@ -55,6 +42,7 @@ class TreeDecoder:
         return torch.empty(self.limits.sequences, self._context_length, dtype=torch.int32, device=self._network.device)
 
     def clear(self) -> None:
+        """Forget and free all cached state. Sequences in progress are computed again."""
         self._scheduler = self._new_scheduler()
         self.pools.free()
 
@@ -62,6 +50,7 @@ class TreeDecoder:
         self._scheduler.release(sequence)
 
     def advance(self, sequences: list[Sequence]) -> tuple[Tensor, dict[Sequence, int]]:
+        """Return the head's input [rows, width], and the row of each sequence that can now draw a token."""
         return self._run(self._scheduler.plan(sequences))
 
     def advance_ahead(
@@ -138,3 +127,6 @@ class PlainDecoder:
             self._states[sequence] = (len(sequence.tokens), cache)
         self.computed_tokens += len(token_ids)
         return hidden[-1]
+
+
+Decoder: TypeAlias = TreeDecoder | PlainDecoder

@@ -44,7 +44,7 @@ T = TypeVar("T")
 class LocalEngine:
     """An `Engine` for sequences of up to `context_length` tokens. `decode` serves to find stop strings.
 
-    It shares the policy's weights with whoever else holds them, or is a `WeightReceiver` if nobody does. `memory` is
+    It shares the policy's weights with whoever else holds them, or is given them by `load` if nobody does. `memory` is
     the bytes of a GPU that it may take beside the weights, and gives back for the length of each update.
     """
 
@@ -104,7 +104,6 @@ class LocalEngine:
         self, prompts: abc.Sequence[tuple[int, ...]], token_ids: abc.Sequence[int]
     ) -> list[list[float]]:
         sequences = [Sequence(Request(prompt, 1, Sampling(), seed=0)) for prompt in prompts]
-        # With a cache of its own, since what others have left in the shared one would change the rounding.
         compute = partial(self._probabilities_of_all, sequences, list(token_ids))
         try:
             async with self._weights:
@@ -126,6 +125,7 @@ class LocalEngine:
             self._version = version
 
     async def load(self, version: int, weights: abc.Mapping[str, torch.Tensor] | None) -> int:
+        """Sample as `version` from now on, with these weights if any are given. Returns the checksum of all it has."""
         async with self.updating(version):
             if weights is not None:
                 await self._policy.compute(self._policy.load, weights)
@@ -176,6 +176,7 @@ class LocalEngine:
         return list(islice(self._pending, self.limits.sequences))
 
     async def _probabilities_of_all(self, sequences: list[Sequence], token_ids: list[int]) -> list[list[float]]:
+        # With a cache of its own, since what others have left in the shared one would change the rounding.
         decoder = self._new_decoder(self.limits)
         found: dict[Sequence, list[float]] = {}
         while waiting := [sequence for sequence in sequences if sequence not in found]:

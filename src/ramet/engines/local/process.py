@@ -28,7 +28,7 @@ from ramet.runtime.processes.rpc import Caller, Channel, serve_calls
 
 
 class EngineProcess:
-    """A `WeightReceiver`."""
+    """Stands in for the `LocalEngine` in the child."""
 
     def __init__(self, channel: Channel, process: asyncio.subprocess.Process, folder: str) -> None:
         self.busy_seconds = 0.0

@@ -18,7 +18,7 @@ from ramet.learner.sharded import shards
 from ramet.learner.sharded.mesh import Mesh
 from ramet.learner.sharded.source import write_model
 from ramet.learner.tree import deal
-from ramet.model.companions import Savable
+from ramet.model.companions import Companions
 from ramet.model.policy import Policy
 from ramet.records import Sample
 
@@ -66,7 +66,7 @@ class RankLearner(LocalLearner):
     def __init__(
         self,
         policy: Policy,
-        companions: Savable,
+        companions: Companions,
         settings: LearnerSettings,
         objective: Objective,
         total_steps: int,
