@@ -25,15 +25,7 @@ class Optimizer:
         self._settings = settings
         self._total_steps = total_steps
         self._weights = self._own_weights()
-        adamw = settings.optimizer
-        self._adamw = torch.optim.AdamW(
-            self._weights.values(),
-            lr=adamw.lr,
-            betas=(adamw.betas[0], adamw.betas[1]),
-            eps=adamw.eps,
-            weight_decay=adamw.weight_decay,
-            fused=True,
-        )
+        self._adamw = torch.optim.AdamW(self._weights.values(), **settings.optimizer.model_dump(), fused=True)
 
     def learning_rate(self, step: int) -> float:
         """The rate of a step, counted from 1. The decay would reach its floor one step after the last."""

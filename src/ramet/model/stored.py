@@ -15,13 +15,12 @@ class Stored(Mapping[str, Tensor]):
     """A tensor stays mapped to its file, so only the parts of it that are used are read."""
 
     def __init__(self, folder: Path, stem: str) -> None:
-        self.folder = folder
         self._paths: dict[str, Path] = {}
         path = index = _index(folder, stem)
         try:
             files = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [f"{stem}.safetensors"]
             for path in sorted({folder / file for file in files}):
-                self._paths |= dict.fromkeys(_open(path).keys(), path)
+                self._paths |= dict.fromkeys(safe_open(path, "pt").keys(), path)
         except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise ConfigError(f"cannot read {path}: {describe(error)}") from error
         self._last: tuple[Path, Any] | None = None
@@ -29,7 +28,7 @@ class Stored(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         # One file at a time, or the pages that were read would all stay resident.
         if self._last is None or self._last[0] != self._paths[name]:
-            self._last = self._paths[name], _open(self._paths[name])
+            self._last = self._paths[name], safe_open(self._paths[name], "pt")
         tensor: Tensor = self._last[1].get_tensor(name)
         return tensor
 
@@ -51,7 +50,3 @@ def write_index(folder: Path, stem: str, files: Mapping[str, str], total_bytes: 
 
 def _index(folder: Path, stem: str) -> Path:
     return folder / f"{stem}.safetensors.index.json"
-
-
-def _open(path: Path) -> Any:
-    return safe_open(path, "pt")

@@ -6,24 +6,23 @@ following a prompt compares whole arrays, so no Python loop runs over a context.
 
 from array import array
 from collections import OrderedDict
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ramet.model.attention import Indices, common_length
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Node:
     """An unbranched stretch of tokens."""
 
-    __slots__ = ("children", "parent", "slots", "tokens", "users")
-
-    def __init__(self, parent: "Node | None", tokens: "array[int]", slots: "array[int]") -> None:
-        self.parent = parent
-        self.tokens = tokens
-        self.slots = slots
-        self.children: dict[int, Node] = {}
-        self.users = 0
-        """The sequences that end here, and the children that are in use."""
+    parent: "Node | None"
+    tokens: "array[int]"
+    slots: "array[int]"
+    children: dict[int, "Node"] = field(default_factory=dict)
+    users: int = 0
+    """The sequences that end here, and the children that are in use."""
 
     @property
     def is_private(self) -> bool:
@@ -51,8 +50,7 @@ class PrefixCache:
         self.capacity = capacity
         self.size = 0
         """One more than the highest slot handed out."""
-        self._root = Node(None, array("q"), array("q"))
-        self._root.users = 1
+        self._root = Node(None, array("q"), array("q"), users=1)
         self._idle: OrderedDict[Node, None] = OrderedDict()
         self._idle_slots = 0
 
@@ -90,8 +88,8 @@ class PrefixCache:
             node.tokens += tokens
             node.slots += slots
             return node
-        child = node.children[tokens[0]] = Node(node, tokens, slots)
-        child.users = 1  # The holder leaves `node`, whose count now stands for the child.
+        # The holder leaves `node`, whose count now stands for the child.
+        child = node.children[tokens[0]] = Node(node, tokens, slots, users=1)
         return child
 
     def release(self, node: Node) -> None:

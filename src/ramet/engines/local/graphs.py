@@ -7,7 +7,6 @@ slot table never moves, and the kernels look up where the KV cache is.
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,17 +19,11 @@ def bucket_for(rows: int) -> int:
     return next((bucket for bucket in _SMALL_BUCKETS if rows <= bucket), rows + -rows % _STEP)
 
 
-class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: Tensor
-    outputs: Tensor
-
-
 class Graphs:
     """The graphs of `forward`, which may depend on nothing that changes but the values of tensors."""
 
     def __init__(self, forward: Callable[[Tensor], Tensor], padding: Callable[[int], Tensor], max_rows: int) -> None:
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         memory = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()
         # The largest goes first, so that the others fit in its memory.
@@ -46,14 +39,14 @@ class Graphs:
                 with torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
                     outputs = forward(inputs)
             torch.cuda.current_stream().wait_stream(stream)
-            self._graphs[bucket] = _Graph(graph, inputs, outputs)
+            self._graphs[bucket] = graph, inputs, outputs
 
     def replay(self, inputs: Tensor) -> Tensor:  # [fields, bucket] -> [bucket, width]
         """The result lasts until the next call."""
-        captured = self._graphs[inputs.shape[1]]
-        captured.inputs.copy_(inputs)
-        captured.graph.replay()
-        return captured.outputs
+        graph, captured_inputs, outputs = self._graphs[inputs.shape[1]]
+        captured_inputs.copy_(inputs)
+        graph.replay()
+        return outputs
 
 
 @contextmanager

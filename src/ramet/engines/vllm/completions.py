@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ramet.errors import RunError, Unreachable, describe
+from ramet.errors import RunError, Unreachable, describe, is_passing
 from ramet.records import FinishReason
 from ramet.runtime.http.client import HttpResponse
 
@@ -37,22 +37,16 @@ def sampled(choices: list[Any], server: str) -> tuple[tuple[int, ...], tuple[flo
     try:
         ids = tuple(token for choice in choices for token in choice["token_ids"])
         logprobs = tuple(float(each) for choice in choices for each in choice["logprobs"]["token_logprobs"])
-        return ids, logprobs, _reason(choices[-1])
+        stop: FinishReason = "stop_string" if isinstance(choices[-1].get("stop_reason"), str) else "end_token"
+        reasons: dict[str, FinishReason] = {"length": "length", "stop": stop}
+        return ids, logprobs, reasons[choices[-1]["finish_reason"]]
     except (LookupError, TypeError) as error:
         raise Unreachable(f"{server} gave no tokens or no finish ({describe(error)})") from error
 
 
 def _refuse_failure(answer: HttpResponse) -> None:
     # The 404 is for an adapter, which a restarted server lacks.
-    if answer.status in (404, 408, 429) or answer.status >= 500:
+    if answer.status == 404 or is_passing(answer.status):
         raise Unreachable(answer.complaint())
     if answer.status >= 300:
         raise RunError(answer.complaint())
-
-
-def _reason(choice: dict[str, Any]) -> FinishReason:
-    reasons: dict[str, FinishReason] = {
-        "length": "length",
-        "stop": "stop_string" if isinstance(choice.get("stop_reason"), str) else "end_token",
-    }
-    return reasons[choice["finish_reason"]]
