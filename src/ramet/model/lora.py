@@ -19,8 +19,8 @@ from ramet.model.settings import LoraSettings
 NAME = "default"
 """What `peft` calls a model's only adapter."""
 
-_CONFIG_FILE = "adapter_config.json"
-_KEY_PREFIX = "base_model.model."
+CONFIG_FILE = "adapter_config.json"
+KEY_PREFIX = "base_model.model."
 _SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 """`peft` writes embeddings that are saved whole under these names too."""
 
@@ -29,7 +29,7 @@ def base_of(name: str) -> str | None:
     """The model that a folder holds an adapter for, if it holds an adapter and no whole weights."""
     folder = Path(name)
     try:
-        text = (folder / _CONFIG_FILE).read_bytes()
+        text = (folder / CONFIG_FILE).read_bytes()
     except OSError:
         return None
     # Not by `config.json`, which some trainers put beside an adapter.
@@ -38,9 +38,9 @@ def base_of(name: str) -> str | None:
     try:
         base = json.loads(text)["base_model_name_or_path"]
     except (ValueError, LookupError, TypeError) as error:
-        raise ConfigError(f"cannot read {folder / _CONFIG_FILE}: {describe(error)}") from error
+        raise ConfigError(f"cannot read {folder / CONFIG_FILE}: {describe(error)}") from error
     if not base:
-        raise ConfigError(f"{folder / _CONFIG_FILE}: base_model_name_or_path should name the adapter's base model")
+        raise ConfigError(f"{folder / CONFIG_FILE}: base_model_name_or_path should name the adapter's base model")
     return str(base)
 
 
@@ -49,7 +49,7 @@ def lineage(name: str) -> list[str]:
     names = [name]
     while base := base_of(names[0]):
         if base in names:
-            raise ConfigError(f"{Path(base, _CONFIG_FILE)}: base_model_name_or_path leads back to the adapter itself")
+            raise ConfigError(f"{Path(base, CONFIG_FILE)}: base_model_name_or_path leads back to the adapter itself")
         names.insert(0, base)
     return names
 
@@ -126,15 +126,15 @@ def name_in_base(name: str) -> str:
 
 def save_adapter(adapter: Any, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
     """`weights` stand in for the adapter's own, under their names in the adapted module."""
-    state = weights and {f"{_KEY_PREFIX}{name}": weight for name, weight in weights.items()}
+    state = weights and {f"{KEY_PREFIX}{name}": weight for name, weight in weights.items()}
     adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # An empty model card.
-    config = json.loads((folder / _CONFIG_FILE).read_bytes())
+    config = json.loads((folder / CONFIG_FILE).read_bytes())
     if config.get("auto_mapping"):
         # FSDP2 gives a sharded module a class of its own, which `AutoPeftModel` could not import.
         stock = next(each for each in type(adapter.get_base_model()).__mro__ if not each.__name__.startswith("FSDP"))
         config["auto_mapping"] = {"base_model_class": stock.__name__, "parent_library": stock.__module__}
-        (folder / _CONFIG_FILE).write_text(json.dumps(config, indent=2), encoding="utf-8")
+        (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
 def import_peft() -> Any:
@@ -166,7 +166,7 @@ def _towers_pattern(module: Any, targets: list[str] | None) -> str | None:
 def _for_whole_model(module: Any, config: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """An adapter that was trained on a multimodal checkpoint's text model alone has that model's names."""
     renamed = {
-        _KEY_PREFIX + multimodal.name_in_whole(module, key.removeprefix(_KEY_PREFIX)): weight
+        KEY_PREFIX + multimodal.name_in_whole(module, key.removeprefix(KEY_PREFIX)): weight
         for key, weight in weights.items()
     }
     if renamed.keys() == weights.keys():
@@ -181,7 +181,7 @@ def _for_whole_model(module: Any, config: Any, weights: Mapping[str, Tensor]) ->
 def _resize_vocabulary(module: Any, weights: Mapping[str, Tensor]) -> None:
     """An adapter that was trained with added tokens holds the longer embeddings."""
     embeddings = module.get_input_embeddings()
-    key = f"{_KEY_PREFIX}{multimodal.name_of(module, embeddings)}.weight"
+    key = f"{KEY_PREFIX}{multimodal.name_of(module, embeddings)}.weight"
     for name, weight in weights.items():
         if name_in_base(name).replace(".token_adapter", "") == key and len(weight) != len(embeddings.weight):
             module.resize_token_embeddings(len(weight), mean_resizing=False)

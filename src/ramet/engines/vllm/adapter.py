@@ -17,11 +17,12 @@ from torch import Tensor
 
 from ramet.errors import ConfigError
 from ramet.model import layout
+from ramet.model.lora import CONFIG_FILE, KEY_PREFIX
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+WEIGHTS_FILE = "adapter_model.safetensors"
 
-_PREFIX, _INNER, _EXPERTS = "base_model.model.", ".base_layer", ".experts"
-_KEY = re.compile(rf"{re.escape(_PREFIX)}(.+?)(\.base_layer)?(\.lora_.+)")
+_INNER, _EXPERTS = ".base_layer", ".experts"
+_KEY = re.compile(rf"{re.escape(KEY_PREFIX)}(.+?)(\.base_layer)?(\.lora_.+)")
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -39,7 +40,7 @@ class Key(NamedTuple):
         return cls(*found.groups(""))
 
     def __str__(self) -> str:
-        return _PREFIX + "".join(self)
+        return KEY_PREFIX + "".join(self)
 
 
 class AdapterFormat:

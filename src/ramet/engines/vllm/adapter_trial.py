@@ -16,10 +16,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ramet.engines.vllm.adapter import CONFIG_FILE, WEIGHTS_FILE, Key
+from ramet.engines.vllm.adapter import WEIGHTS_FILE, Key
 from ramet.engines.vllm.replica import Replica, Weights
 from ramet.engines.vllm.weight_check import distance
 from ramet.errors import ConfigError, RunError, Unreachable
+from ramet.model.lora import CONFIG_FILE
 from ramet.runtime.coroutines import all_of
 
 _NOISE_FACTOR = 4

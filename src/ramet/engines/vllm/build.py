@@ -1,20 +1,17 @@
-"""Attaches to a run's vLLM servers, or launches them."""
+"""Opens the engine on a run's vLLM servers, once they have proved to fit it."""
 
 import asyncio
-import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ramet.engines.build import EngineSpec
-from ramet.engines.settings import GenerationSettings
 from ramet.engines.vllm.broadcast import Broadcast
 from ramet.engines.vllm.command import venv_of
 from ramet.engines.vllm.engine import VllmEngine
-from ramet.engines.vllm.launch import NCCL_INTERFACE, Launch
+from ramet.engines.vllm.launch import NCCL_INTERFACE, Servers
 from ramet.engines.vllm.nccl import LIBRARY_VARIABLE
 from ramet.engines.vllm.replica import TRAINED, Replica
 from ramet.engines.vllm.weight_check import PROBE, PROBE_TOKENS
@@ -24,13 +21,10 @@ from ramet.model.loading import declared_end_ids, load_skeleton
 from ramet.model.lora import base_of
 from ramet.model.source import WeightSource
 from ramet.runtime.coroutines import all_of
-from ramet.runtime.http.client import Client
-
-logger = logging.getLogger(__name__)
 
 
 async def open_engine(spec: EngineSpec, stack: AsyncExitStack) -> tuple[VllmEngine, Any]:
-    generation, settings, length = spec.generation, spec.generation.vllm_cfg, spec.context_length
+    settings, length = spec.generation.vllm_cfg, spec.context_length
     model, module = _served_model(spec), spec.trained.module if spec.trained else load_skeleton(spec.weights)
     weight_sync = _open_weight_sync(spec, spec.trained.source, stack) if spec.trained else None
     if base_of(model):
@@ -38,22 +32,15 @@ async def open_engine(spec: EngineSpec, stack: AsyncExitStack) -> tuple[VllmEngi
             f"policy.model_name: vLLM cannot start on the adapter {model}. Merge it first, with `ramet export` for a "
             "run's checkpoint or with peft's merge_and_unload"
         )
-    source, gpus_free = weight_sync.source if weight_sync else None, None
-    if source and generation.colocated.enabled:
+    gpus_free = None
+    if weight_sync and spec.generation.colocated.enabled:
         gpus_free = asyncio.Event()
         gpus_free.set()
-        await source.free_memory()
-    if weight_sync:
-        weight_sync.fit_probe(length)
+        await weight_sync.source.free_memory()
     if weight_sync and weight_sync.source.is_adapter:
         await weight_sync.inspect_adapter(load_skeleton(model))
     adapter = weight_sync.adapter if weight_sync else None
-    connect = partial(_connect, generation, stack)
-    replicas = [
-        connect(number, url.removesuffix("/v1"), generation.api_key, lambda: 0)
-        for number, url in enumerate(settings.urls)
-    ]
-    replicas = replicas or await Launch(spec, source, adapter, gpus_free, connect).replicas(model, stack)
+    replicas = await Servers(spec, adapter, gpus_free, stack).open(model)
     try:
         limits = await all_of(replica.wait_until_up(settings.server_timeout) for replica in replicas)
     except (RequestFailed, RunError, LookupError) as error:
@@ -76,24 +63,6 @@ def _served_model(spec: EngineSpec) -> str:
     start = Path(spec.model.model_name)
     is_gone = start.is_absolute() and not any(start.glob("*.safetensors"))
     return spec.weights if spec.trained is None or (is_gone and not spec.model.lora) else spec.model.model_name
-
-
-def _connect(
-    generation: GenerationSettings,
-    stack: AsyncExitStack,
-    number: int,
-    url: str,
-    token: str | None,
-    deaths: Callable[[], int],
-) -> Replica:
-    where = "on Ray Serve" if generation.vllm_cfg.ray_serve else f"at {url}"
-    connect = partial(Client, url, f"the vLLM server {number} {where}", token=token)
-    sampling = connect(connections=generation.max_connections, timeout_s=None)
-    # Of its own, or an update would queue behind the requests that it has paused.
-    control = connect(timeout_s=generation.vllm_cfg.server_timeout)
-    for client in (sampling, control):
-        stack.push_async_callback(client.close)
-    return Replica(sampling, control, deaths, generation.request_timeout_s)
 
 
 async def _check_served(replicas: Sequence[Replica], model: str) -> None:
@@ -120,7 +89,8 @@ def _open_weight_sync(spec: EngineSpec, source: WeightSource, stack: AsyncExitSt
         venv = None if settings.urls else settings.venv or venv_of(settings.package)
         broadcast = Broadcast(source, settings.server_timeout, library, venv)
         stack.push_async_callback(broadcast.close)
-    weight_sync = WeightSync(source, spec.run_dir / "sampler", spec.tokenizer.encode(PROBE)[:PROBE_TOKENS], broadcast)
+    probe = spec.tokenizer.encode(PROBE)[: min(PROBE_TOKENS, spec.context_length - 1)]
+    weight_sync = WeightSync(source, spec.run_dir / "sampler", probe, broadcast)
     weight_sync.clear()
     stack.callback(weight_sync.clear)
     return weight_sync

@@ -1,4 +1,4 @@
-"""Launches a run's vLLM servers, as processes of this machine or on Ray Serve."""
+"""Attaches to a run's vLLM servers, or launches them as processes of this machine or on Ray Serve."""
 
 import asyncio
 import logging
@@ -18,9 +18,10 @@ from ramet.engines.vllm.ray_serve.deployment import ANY_NODE, THIS_NODE, Replica
 from ramet.engines.vllm.replica import Replica
 from ramet.errors import ConfigError
 from ramet.model.loading import pick_device, precision_of
-from ramet.model.source import Gpu, WeightSource
+from ramet.model.source import Gpu
 from ramet.runtime.coroutines import all_of
 from ramet.runtime.gpus import VISIBLE, share_out
+from ramet.runtime.http.client import Client
 from ramet.runtime.processes.child import Output
 from ramet.runtime.servers.launcher import Launcher, log_file
 
@@ -32,23 +33,23 @@ _SHARED_MEMORY = 0.5
 
 
 @dataclass(frozen=True, slots=True)
-class Launch:
-    """`source` is null outside training, and `gpus_free` unless the servers share its GPUs. `connect` is given a
-    server's number, URL, token and count of deaths."""
+class Servers:
+    """`gpus_free` is None unless the servers share the learner's GPUs."""
 
     spec: EngineSpec
-    source: WeightSource | None
     adapter: AdapterFormat | None
     gpus_free: asyncio.Event | None
-    connect: Callable[[int, str, str | None, Callable[[], int]], Replica]
+    stack: AsyncExitStack
 
-    async def replicas(self, model: str, stack: AsyncExitStack) -> list[Replica]:
-        settings = self.spec.generation.vllm_cfg
+    async def open(self, model: str) -> list[Replica]:
+        settings, key = self.spec.generation.vllm_cfg, self.spec.generation.api_key
+        if settings.urls:
+            return [self._connect(number, url.removesuffix("/v1"), key) for number, url in enumerate(settings.urls)]
         server, shares = self._server(model), self._shares()
         servers = [_on(server, share) for share in shares]
         logger.info("Starting %s; the logs have their output.", ", ".join(map(_name, range(len(servers)))))
         if not settings.ray_serve:
-            return await all_of(self._process(number, each, stack) for number, each in enumerate(servers))
+            return await all_of(self._process(number, each) for number, each in enumerate(servers))
         slots = [
             ReplicaSlot(each, self._output(_name(number)), (share[0].node or THIS_NODE) if share else ANY_NODE)
             for number, (each, share) in enumerate(zip(servers, shares, strict=True))
@@ -61,21 +62,32 @@ class Launch:
             startup_timeout_s=settings.server_timeout,
             gpus_free=self.gpus_free,
         )
-        token, replicas = await stack.enter_async_context(deployment), []
+        token, replicas = await self.stack.enter_async_context(deployment), []
         for number, slot in enumerate(slots):
-            replicas.append(self.connect(number, slot.url, token, partial(getattr, slot, "moves")))
+            replicas.append(self._connect(number, slot.url, token, partial(getattr, slot, "moves")))
             slot.on_move = replicas[-1].move
         return replicas
 
-    async def _process(self, number: int, server: VllmServer, stack: AsyncExitStack) -> Replica:
+    async def _process(self, number: int, server: VllmServer) -> Replica:
         launcher = Launcher(
             self._log_dir,
             startup_timeout_s=self.spec.generation.vllm_cfg.server_timeout,
             output=self._output,
             before_restart=self.gpus_free.wait if self.gpus_free else None,
         )
-        running = await stack.enter_async_context(launcher.running([server.entry(_name(number))]))
-        return self.connect(number, running[_name(number)].url, None, lambda: launcher.fleet.deaths)
+        running = await self.stack.enter_async_context(launcher.running([server.entry(_name(number))]))
+        return self._connect(number, running[_name(number)].url, None, lambda: launcher.fleet.deaths)
+
+    def _connect(self, number: int, url: str, token: str | None, deaths: Callable[[], int] = lambda: 0) -> Replica:
+        generation = self.spec.generation
+        where = "on Ray Serve" if generation.vllm_cfg.ray_serve else f"at {url}"
+        connect = partial(Client, url, f"the vLLM server {number} {where}", token=token)
+        sampling = connect(connections=generation.max_connections, timeout_s=None)
+        # Of its own, or an update would queue behind the requests that it has paused.
+        control = connect(timeout_s=generation.vllm_cfg.server_timeout)
+        for client in (sampling, control):
+            self.stack.push_async_callback(client.close)
+        return Replica(sampling, control, deaths, generation.request_timeout_s)
 
     @property
     def _log_dir(self) -> Path:
@@ -87,7 +99,7 @@ class Launch:
 
     def _shares(self) -> list[Sequence[Gpu]]:
         """Each server's GPUs. It has none here if there are none, or if Ray picks them."""
-        settings, learner = self.spec.generation.vllm_cfg, self.source.gpus if self.source else []
+        settings, learner = self.spec.generation.vllm_cfg, self.spec.trained.source.gpus if self.spec.trained else []
         count, size = settings.replicas, settings.tensor_parallel_size
         if self.gpus_free and learner:
             if not settings.ray_serve and any(gpu.node for gpu in learner):
@@ -114,9 +126,9 @@ class Launch:
         return [[]] * count if settings.ray_serve else [*shares]
 
     def _server(self, model: str) -> VllmServer:
-        policy, settings = self.spec.model, self.spec.generation.vllm_cfg
+        policy, settings, trained = self.spec.model, self.spec.generation.vllm_cfg, self.spec.trained
         # The learner's GPUs may be on other machines than the run.
-        device = torch.device("cuda") if self.source and self.source.gpus else pick_device(policy)
+        device = torch.device("cuda") if trained and trained.source.gpus else pick_device(policy)
         flags: dict[str, object] = {
             "dtype": precision_of(policy, device),
             "max-model-len": self.spec.context_length,
@@ -135,13 +147,13 @@ class Launch:
         elif self.gpus_free:  # The CPU build refuses the flag, and only pauses when told to sleep.
             switches.append("--enable-sleep-mode")
             flags["gpu-memory-utilization"] = settings.gpu_memory_utilization or _SHARED_MEMORY
-        if self.adapter and self.spec.trained:
-            flags["max-loras"] = self.spec.trained.max_staleness + 2
+        if self.adapter and trained:
+            flags["max-loras"] = trained.max_staleness + 2
             switches += self.adapter.flags()
             variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-        if self.source and (self.gpus_free or not policy.lora):
+        if trained and (self.gpus_free or not policy.lora):
             variables["VLLM_SERVER_DEV_MODE"] = "1"
-        if self.source and settings.weight_transfer == "nccl":
+        if trained and settings.weight_transfer == "nccl":
             flags["weight-transfer-config"] = '{"backend": "nccl"}'
         given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
         arguments, venv = [*given, *switches, *settings.extra_cli_args], str(settings.venv) if settings.venv else None

@@ -36,9 +36,6 @@ class WeightSync:
         self._checks: dict[Replica, WeightCheck] = {}
         self._is_repeatable = True
 
-    def fit_probe(self, context_length: int) -> None:
-        self._probe = self._probe[: context_length - 1]
-
     async def inspect_adapter(self, module: Any) -> None:
         """Must run before any server starts, since their flags depend on the adapter. `module` is the base model."""
         folder = self._weights(0, ".trial").folder
