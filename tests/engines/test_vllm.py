@@ -149,6 +149,19 @@ def test_evaluation_leaves_the_servers_weights_alone(project, servers):
         project.evaluate("run_dir=again")
 
 
+def test_a_server_that_hangs_up_while_its_model_is_checked_is_reported_in_words(project, servers, monkeypatch):
+    answer = servers[1].answer
+
+    def hanging_up(path, body):
+        if path == "/weight_info":
+            raise ConnectionError
+        return answer(path, body)
+
+    monkeypatch.setattr(servers[1], "answer", hanging_up)
+    with pytest.raises(ConfigError, match=r"vllm_cfg.urls: the vLLM server 1 .*/weight_info\) failed"):
+        project.evaluate()
+
+
 @pytest.mark.parametrize(
     ("override", "words"),
     [

@@ -43,6 +43,8 @@ async def open_engine(spec: EngineSpec, stack: AsyncExitStack) -> tuple[VllmEngi
     replicas = await Servers(spec, adapter, gpus_free, stack).open(model)
     try:
         limits = await all_of(replica.wait_until_up(settings.server_timeout) for replica in replicas)
+        if weight_sync is None and settings.urls:
+            await _check_served(replicas, model)
     except (RequestFailed, RunError, LookupError) as error:
         raise ConfigError(f"policy.generation.vllm_cfg.urls: {error}") from error
     limit = min(limit or length for limit in limits)
@@ -50,8 +52,6 @@ async def open_engine(spec: EngineSpec, stack: AsyncExitStack) -> tuple[VllmEngi
         raise ConfigError(
             f"policy.max_total_sequence_length: is {length}, but a vLLM server's max_model_len is {limit}"
         )
-    if weight_sync is None and settings.urls:
-        await _check_served(replicas, model)
     if weight_sync and adapter:
         await weight_sync.try_adapter(replicas)
     end_ids = declared_end_ids(module, spec.tokenizer)
