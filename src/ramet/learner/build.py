@@ -72,7 +72,7 @@ async def open_learner(
         logger.warning("%s holds no optimiser state, so the optimiser starts anew.", job.checkpoint)
     if job.learner.dtensor_v2_cfg.enabled:
         return await _sharded(job, cluster, torchrun, stack)
-    return _here(job, activations, stack)
+    return _local(job, activations, stack)
 
 
 def check_ranks(
@@ -92,7 +92,7 @@ def check_ranks(
         raise ConfigError.at(f"{_KEY}.cpu_offload", "has no effect on a CPU")
 
 
-def _here(job: LearnerJob, activations: Activations | None, stack: AsyncExitStack) -> Learning:
+def _local(job: LearnerJob, activations: Activations | None, stack: AsyncExitStack) -> Learning:
     policy, reference = load_policy(job.model, job.weights, trainable=True), None
     stack.callback(policy.close)
     logger.info("Loaded %s: %s.", job.weights, policy.summary)

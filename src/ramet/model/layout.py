@@ -25,7 +25,7 @@ _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _LEFT_OVER = r"rotary_emb\.inv_freq$"
 
 
-class TensorMapping(NamedTuple):
+class TensorSpec(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -38,11 +38,11 @@ def published(module: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tu
             yield part, tensor.contiguous()
 
 
-def manifest(module: Any, weights: Iterable[tuple[str, Tensor]]) -> list[TensorMapping]:
+def manifest(module: Any, weights: Iterable[tuple[str, Tensor]]) -> list[TensorSpec]:
     """The names, dtypes and shapes that `published` would give."""
     empty = ((name, torch.empty(each.shape, dtype=each.dtype, device="meta")) for name, each in weights)
     return [
-        TensorMapping(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+        TensorSpec(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
         for name, tensor in published(module, empty)
     ]
 
@@ -79,9 +79,9 @@ class CheckpointReader:
         experts = [torch.cat([self._stored[part.name] for part in each]) for each in _by_expert(parts)[region[0]]]
         return torch.stack(experts)[(slice(None), *region[1:])]
 
-    def _parts_of(self, module: Any, name: str, weight: Tensor) -> list[TensorMapping]:
+    def _parts_of(self, module: Any, name: str, weight: Tensor) -> list[TensorSpec]:
         if name in self._stored_names:
-            return [TensorMapping(self._stored_names[name], "", tuple(weight.shape))]
+            return [TensorSpec(self._stored_names[name], "", tuple(weight.shape))]
         parts = manifest(module, [(name, weight)])
         if [part.shape for part in parts] != [weight.shape] and not _is_stacked(module, name, weight):
             raise ConfigError(f"cannot load the model {self._model_name!r} in shards: {name} is stored in another form")
@@ -111,8 +111,8 @@ def _adopt_layout(module: Any, stored: Iterable[str]) -> dict[str, str]:
     return stored_names
 
 
-def _by_expert(parts: Iterable[TensorMapping]) -> list[list[TensorMapping]]:
-    experts: dict[int, list[TensorMapping]] = {}
+def _by_expert(parts: Iterable[TensorSpec]) -> list[list[TensorSpec]]:
+    experts: dict[int, list[TensorSpec]] = {}
     for part in parts:
         found = _EXPERT.search(part.name)
         experts.setdefault(int(found[1]) if found else -1, []).append(part)
@@ -125,7 +125,7 @@ def _is_stacked(module: Any, name: str, weight: Tensor) -> bool:
         return False
     trial = torch.arange(24.0).view(2, 4, 3)
     parts = dict(published(module, [(name, trial)]))
-    experts = _by_expert(TensorMapping(part, "", ()) for part in parts)
+    experts = _by_expert(TensorSpec(part, "", ()) for part in parts)
     return len(experts) == 2 and all(
         torch.equal(torch.cat([parts[part.name] for part in each]), expected)
         for each, expected in zip(experts, trial, strict=True)

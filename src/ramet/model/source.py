@@ -57,11 +57,11 @@ class WeightSource(Protocol):
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability of each token after the first."""
 
-    async def manifest(self) -> list[layout.TensorMapping]:
+    async def manifest(self) -> list[layout.TensorSpec]:
         """The names, dtypes and shapes of the tensors that `stream_weights` streams, in its order."""
 
-    async def stream_weights(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
-        """Stream the weights to `taker` in the learner's first process. Only one is whole on its device at a time."""
+    async def stream_weights(self, consumer: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
+        """Stream the weights to `consumer` in the learner's first process. Only one is whole on its device at a time."""
 
     async def call(self, function: Callable[[], T]) -> T:
         """Call the function in the process, and on the thread, that `stream_weights` uses."""
@@ -84,12 +84,12 @@ class PolicySource:
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return await self._policy.compute(self._policy.logprobs, token_ids)
 
-    async def manifest(self) -> list[layout.TensorMapping]:
+    async def manifest(self) -> list[layout.TensorSpec]:
         return layout.manifest(self._policy.network.module, self._policy.weights().items())
 
-    async def stream_weights(self, taker: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
+    async def stream_weights(self, consumer: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
         weights = layout.published(self._policy.network.module, self._policy.weights().items())
-        return await self._policy.compute(taker, weights)
+        return await self._policy.compute(consumer, weights)
 
     async def call(self, function: Callable[[], T]) -> T:
         return await self._policy.compute(function)

@@ -18,7 +18,7 @@ _ENDING_CHARACTERS = 256
 
 @dataclass(slots=True)
 class ServedTemplate:
-    """`write` is null if the tokenizer is not at hand. `options` keep a server from hiding tokens."""
+    """`write` is None if the tokenizer is not at hand. `options` keep a server from hiding tokens."""
 
     reader: Reader = field(default_factory=lambda: Reader(DelimitedParser()))
     write: Callable[[Prompt], str] | None = None

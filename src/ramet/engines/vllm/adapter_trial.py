@@ -38,21 +38,21 @@ class AdapterTrial:
 
     async def run(self, replicas: Sequence[Replica]) -> None:
         kinds = sorted({_kind(key) for key in self._tensors})
-        plain = await self._answers(replicas, kinds[0], shaken=False)
-        again = await self._answers(replicas, kinds[0], shaken=False)
-        shaken = {kind: await self._answers(replicas, kind, shaken=True) for kind in kinds}
+        plain = await self._answers(replicas, kinds[0], perturbed=False)
+        again = await self._answers(replicas, kinds[0], perturbed=False)
+        perturbed = {kind: await self._answers(replicas, kind, perturbed=True) for kind in kinds}
         for index, replica in enumerate(replicas):
             noise = _NOISE_FACTOR * distance(plain[index], again[index])
-            ignored = [kind for kind in kinds if distance(shaken[kind][index], plain[index]) <= noise]
+            ignored = [kind for kind in kinds if distance(perturbed[kind][index], plain[index]) <= noise]
             if ignored:
                 raise ConfigError(self._complaint(replica, ignored, set(kinds).difference(ignored)))
 
-    async def _answers(self, replicas: Sequence[Replica], kind: str, *, shaken: bool) -> list[list[float]]:
+    async def _answers(self, replicas: Sequence[Replica], kind: str, *, perturbed: bool) -> list[list[float]]:
         """Each trial adapter has a name of its own, since the prefix cache goes by that."""
         original = self._weights.folder
         trial = replace(self._weights, folder=original.with_name(f"{original.name}.{next(self._numbers)}"))
         try:
-            await asyncio.to_thread(self._write, trial, kind, shaken=shaken)
+            await asyncio.to_thread(self._write, trial, kind, perturbed=perturbed)
             return await all_of(replica.try_adapter(trial, self._prompt) for replica in replicas)
         except (RunError, Unreachable) as error:
             raise ConfigError(
@@ -62,12 +62,12 @@ class AdapterTrial:
         finally:
             shutil.rmtree(trial.folder, ignore_errors=True)
 
-    def _write(self, trial: Weights, kind: str, *, shaken: bool) -> None:
+    def _write(self, trial: Weights, kind: str, *, perturbed: bool) -> None:
         """The other layers of its block get zeros, as vLLM packs some of them into one."""
         random = torch.Generator().manual_seed(0)
         tensors = {}
         for key, tensor in self._tensors.items():
-            if shaken and _kind(key) == kind:
+            if perturbed and _kind(key) == kind:
                 tensors[str(key)] = _random_like(tensor, random)
             elif _block(_kind(key)) == _block(kind):
                 tensors[str(key)] = torch.zeros_like(tensor)

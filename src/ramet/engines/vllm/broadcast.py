@@ -32,21 +32,21 @@ class Broadcast:
         self._use_library = partial(use_library, library, venv)
         self._timeout_s = min(timeout_s, _LONGEST_CALL_S)
         self._groups: dict[Replica, bytes] = {}
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def send(self, replica: Replica) -> None:
         """The server must be paused."""
-        async with self._turn:
+        async with self._lock:
             if replica not in self._groups:
                 await self._connect(replica)
             names, dtypes, shapes = zip(*await self._source.manifest(), strict=True)
-            await replica.order("/start_weight_update")
+            await replica.post("/start_weight_update")
             await _both(
-                replica.order("/update_weights", update_info={"names": names, "dtype_names": dtypes, "shapes": shapes}),
+                replica.post("/update_weights", update_info={"names": names, "dtype_names": dtypes, "shapes": shapes}),
                 self._source.stream_weights(partial(_send, self._groups[replica])),
                 f"the weights could not be sent to {replica.name}",
             )
-            await replica.order("/finish_weight_update")
+            await replica.post("/finish_weight_update")
 
     async def disconnect(self, replica: Replica) -> None:
         if replica in self._groups:
@@ -58,13 +58,13 @@ class Broadcast:
                 await self.disconnect(replica)
 
     async def _connect(self, replica: Replica) -> None:
-        size = 1 + (await replica.ask("/get_world_size"))["world_size"]
+        size = 1 + (await replica.get("/get_world_size"))["world_size"]
         await self._source.call(self._use_library)  # Only now, as a venv is built when its server starts.
         group = self._groups[replica] = await self._source.call(Nccl.new_id)
         info = {"nccl_unique_id_b64": base64.b64encode(group).decode(), "rank_offset": 1, "world_size": size}
         join = partial(Nccl, group, size, self._source.gpus[0].name, self._timeout_s)
         await _both(
-            replica.order("/init_weight_transfer_engine", init_info=info | {"packed": False}),
+            replica.post("/init_weight_transfer_engine", init_info=info | {"packed": False}),
             self._source.call(partial(_enter, group, join)),
             f"no NCCL group could be formed with {replica.name}",
         )
@@ -72,19 +72,19 @@ class Broadcast:
 
 async def _both(server: Awaitable[Any], learner: Awaitable[str | None], complaint: str) -> None:
     """Each waits for the other. The learner's side is never cut short, since its other ranks take part."""
-    order = asyncio.ensure_future(server)
+    request = asyncio.ensure_future(server)
     try:
         failure = await learner
         if not failure:
-            await order
+            await request
             return
-        refusal = order.exception() if order.done() else None
+        refusal = request.exception() if request.done() else None
         if isinstance(refusal, RunError):
             raise refusal
         raise Unreachable(f"{complaint}: {failure}" + (f"; {refusal}" if refusal else ""))
     finally:
-        order.cancel()
-        await asyncio.gather(order, return_exceptions=True)
+        request.cancel()
+        await asyncio.gather(request, return_exceptions=True)
 
 
 # These run in the learner. They return a failure, because it is the server's, and the learner is to go on.

@@ -51,27 +51,27 @@ class VllmEngine:
         self._timeout_s = timeout_s
         self._gpus_free = gpus_free
         self._latest: Weights | None = None
-        self._turns = cycle(replicas)
-        self._homes: OrderedDict[int, Replica] = OrderedDict()
+        self._round_robin = cycle(replicas)
+        self._affinity: OrderedDict[int, Replica] = OrderedDict()
         self._in_flight = 0
         self._counted_until = 0.0
 
     async def generate(self, request: Request) -> Turn:
-        if request.family not in self._homes:
-            self._homes[request.family] = next(self._turns)
-            if len(self._homes) > _REMEMBERED_FAMILIES:
-                self._homes.popitem(last=False)
+        if request.family not in self._affinity:
+            self._affinity[request.family] = next(self._round_robin)
+            if len(self._affinity) > _REMEMBERED_FAMILIES:
+                self._affinity.popitem(last=False)
         self._count(1)
         # Counted as tokens come, so that a long reply is not taken for a stall.
         sample = partial(Replica.generate, request=request, end_ids=self._end_ids, on_tokens=partial(self._count, 0))
         try:
-            return await self._on(self._homes[request.family], sample)
+            return await self._with_retries(self._affinity[request.family], sample)
         finally:
             self._count(-1)
 
     async def next_token_probs(self, prompts: Sequence[tuple[int, ...]], token_ids: Sequence[int]) -> list[list[float]]:
         calls = (partial(Replica.next_token_probs, prompt=each, token_ids=token_ids) for each in prompts)
-        return await all_of(self._on(next(self._turns), call) for call in calls)
+        return await all_of(self._with_retries(next(self._round_robin), call) for call in calls)
 
     @asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
@@ -79,20 +79,20 @@ class VllmEngine:
         if weight_sync is None or (self._latest and self._latest.version == version):
             yield
             return
-        async with self._making_way(weight_sync):
+        async with self._excluding_servers(weight_sync):
             yield
             self._latest = await weight_sync.publish(version)
             if self._gpus_free:
                 await weight_sync.source.free_memory()
-        await all_of(self._on(replica, self._bring_up_to_date) for replica in self._replicas)  # With retries.
+        await all_of(self._with_retries(replica, self._bring_up_to_date) for replica in self._replicas)
         weight_sync.remove_old(lambda weights: any(each.uses(weights) for each in self._replicas))
 
     @asynccontextmanager
-    async def _making_way(self, weight_sync: WeightSync) -> AsyncIterator[None]:
+    async def _excluding_servers(self, weight_sync: WeightSync) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             if self._gpus_free and self._latest:
                 sleep = partial(Replica.sleep, keep_weights=self._latest.is_adapter)
-                await all_of(self._on(replica, sleep) for replica in self._replicas)
+                await all_of(self._with_retries(replica, sleep) for replica in self._replicas)
                 self._gpus_free.clear()
                 stack.callback(self._gpus_free.set)
             if self._gpus_free or weight_sync.broadcast:
@@ -100,7 +100,7 @@ class VllmEngine:
                     await stack.enter_async_context(replica.lock)
             yield
 
-    async def _on(self, replica: Replica, call: Callable[[Replica], Awaitable[T]]) -> T:
+    async def _with_retries(self, replica: Replica, call: Callable[[Replica], Awaitable[T]]) -> T:
         attempt = 0
         while True:
             attempt += 1
@@ -121,7 +121,7 @@ class VllmEngine:
                 may_be_new = replica.holds is None
                 if may_be_new:
                     await replica.wait_until_up(self._timeout_s)
-                    replica.is_asleep = bool(self._gpus_free) and (await replica.ask("/is_sleeping"))["is_sleeping"]
+                    replica.is_asleep = bool(self._gpus_free) and (await replica.get("/is_sleeping"))["is_sleeping"]
                 weights = self._latest
                 deaths = replica.deaths()
                 if weights and self._weight_sync:

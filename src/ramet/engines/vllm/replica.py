@@ -165,7 +165,7 @@ class Replica:
         """The log-probabilities of the likeliest next tokens with an adapter that nothing else is sampled with."""
         await self._add_adapter(weights)
         found = await self._next_token(prompt, model=weights.folder.name)
-        await self.order("/v1/unload_lora_adapter", lora_name=weights.folder.name)
+        await self.post("/v1/unload_lora_adapter", lora_name=weights.folder.name)
         return sorted(found.values())[-_LIKELIEST:]
 
     async def _next_token(self, prompt: Sequence[int], **fields: Any) -> dict[str, float]:
@@ -188,7 +188,7 @@ class Replica:
 
     async def sleep(self, *, keep_weights: bool) -> None:
         """It gives up its GPU memory until the next `load`."""
-        await self.order(f"/sleep?level={1 if keep_weights else 2}&mode=keep")
+        await self.post(f"/sleep?level={1 if keep_weights else 2}&mode=keep")
         self.is_asleep = True
 
     async def load(self, weights: Weights, send: Callable[[], Awaitable[None]] | None = None) -> None:
@@ -205,35 +205,35 @@ class Replica:
         self._has_restarted = False
         if self.is_asleep:
             # The cache comes last, which leaves room for the loading. With it, the server resumes.
-            await self.order("/wake_up?tags=weights")
+            await self.post("/wake_up?tags=weights")
             await fill()
             await self._empty_cache()
-            await self.order("/wake_up?tags=kv_cache")
+            await self.post("/wake_up?tags=kv_cache")
             self.is_asleep = False
             return
         # A plain pause would abort the running requests, which then come back cut short with the status 200.
-        await self.order("/pause?mode=keep")
+        await self.post("/pause?mode=keep")
         try:
             await fill()
             await self._empty_cache()
         except (RunError, Unreachable):
             with suppress(RunError, Unreachable):
-                await self.order("/resume")
+                await self.post("/resume")
             raise
-        await self.order("/resume")
+        await self.post("/resume")
 
     async def _read(self, folder: Path) -> None:
-        await self.order("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(folder)})
+        await self.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(folder)})
 
     async def _empty_cache(self) -> None:
         """The prefix cache does not know which weights filled it."""
-        if not (await self.order("/reset_prefix_cache?reset_running_requests=true")).json()["success"]:
+        if not (await self.post("/reset_prefix_cache?reset_running_requests=true")).json()["success"]:
             raise RunError(f"{self.name} could not empty its prefix cache, which holds state of the old weights")
 
     async def _load_adapter(self, weights: Weights) -> None:
         """Each version has a name of its own, so no request is paused and no cached state is mistaken."""
         if self.is_asleep:
-            await self.order("/wake_up")
+            await self.post("/wake_up")
         name = weights.folder.name
         if name not in self._adapters:
             await self._add_adapter(weights)
@@ -242,20 +242,20 @@ class Replica:
         run = name.rpartition("-")[0]
         for old in [each for each in self._adapters - {name} if each.startswith(run) and not self._in_use[each]]:
             self._adapters.remove(old)
-            await self.order("/v1/unload_lora_adapter", lora_name=old)
+            await self.post("/v1/unload_lora_adapter", lora_name=old)
         self.is_asleep = False
 
     async def _add_adapter(self, weights: Weights) -> None:
         place = {"lora_name": weights.folder.name, "lora_path": str(weights.folder)}
-        await self.order("/v1/load_lora_adapter", **place, is_3d_lora_weight=weights.has_fused_experts)
+        await self.post("/v1/load_lora_adapter", **place, is_3d_lora_weight=weights.has_fused_experts)
 
     def uses(self, weights: Weights) -> bool:
         return weights.folder.name in self._adapters
 
-    async def order(self, path: str, **body: Any) -> HttpResponse:
+    async def post(self, path: str, **body: Any) -> HttpResponse:
         return _accepted(path, await self._call(self._control.post(path, body)))
 
-    async def ask(self, path: str) -> Any:
+    async def get(self, path: str) -> Any:
         return _accepted(path, await self._call(self._control.get(path))).json()
 
     async def _call(self, call: Awaitable[HttpResponse]) -> HttpResponse:

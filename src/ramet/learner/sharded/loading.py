@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ramet.errors import ConfigError
-from ramet.learner.sharded.mesh import KEY, Mesh, replace_tensor, spread
+from ramet.learner.sharded.mesh import KEY, Mesh, replace_tensor, shard_module
 from ramet.learner.sharded.shards import own_part, region_of
 from ramet.model import layout, lora
 from ramet.model.loading import add_adapter, fetch_weights, load_skeleton, precision_of
@@ -41,7 +41,7 @@ def load_shard(
         for weight in module.requires_grad_(False).parameters():
             weight.data = weight.data.to(dtype)
 
-    spread(module, mesh, dtype)
+    shard_module(module, mesh, dtype)
     buffers = dict(module.named_buffers(remove_duplicate=False))
     module.to_empty(device="cpu" if mesh.settings.cpu_offload else mesh.device)
     for key, buffer in buffers.items():

@@ -81,7 +81,7 @@ def check_fit(module: Any, settings: ShardingSettings) -> None:
         raise ConfigError(*problems)
 
 
-def spread(module: Any, mesh: Mesh, dtype: torch.dtype) -> None:
+def shard_module(module: Any, mesh: Mesh, dtype: torch.dtype) -> None:
     """Turn the weights of a module on the meta device into shards. It then computes in `dtype`."""
     settings = mesh.settings
     if settings.tensor_parallel_size > 1 or settings.expert_parallel_size > 1:

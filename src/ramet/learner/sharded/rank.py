@@ -44,13 +44,13 @@ class _Rank:
         self.is_dismissed = False
         self._ticket = ticket
         self._policy: Policy | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     def progress(self) -> int:
         return self._policy.calls if self._policy else 0
 
     async def answer(self, request: bytes) -> Any:
-        async with self._turn:
+        async with self._lock:
             try:
                 method, arguments, keywords = pickle.loads(request)
                 value = await self._run(method, *arguments, **keywords)

@@ -24,7 +24,7 @@ from ramet.learner.base import Update
 from ramet.learner.job import LearnerJob
 from ramet.learner.sharded.source import COPY_STEM
 from ramet.learner.sharded.ticket import GREETING, Ticket
-from ramet.model.layout import TensorMapping
+from ramet.model.layout import TensorSpec
 from ramet.model.source import Gpu
 from ramet.model.stored import Stored
 from ramet.records import Sample
@@ -98,7 +98,7 @@ class Ranks:
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return list(await self._ask("logprobs", token_ids))
 
-    async def manifest(self) -> list[TensorMapping]:
+    async def manifest(self) -> list[TensorSpec]:
         return list(await self._ask("manifest"))
 
     async def stream_weights(self, consumer: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:

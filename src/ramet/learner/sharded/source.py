@@ -39,7 +39,7 @@ class RankSource:
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return self._policy.logprobs(token_ids)
 
-    def manifest(self) -> list[layout.TensorMapping]:
+    def manifest(self) -> list[layout.TensorSpec]:
         dtype = str(self._dtype).removeprefix("torch.")
         return [entry._replace(dtype=dtype) for entry in layout.manifest(self._module, self._policy.masters.items())]
 
