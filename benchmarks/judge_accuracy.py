@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 
 import ramet
-from ramet.engines.local.chat_model import load_chat_model
+from ramet.engines.local.build import load_chat_model
 from ramet.judges.pairwise import PairwiseJudge
 from ramet.judges.settings import GroupJudgeSettings
 from ramet.recipes.judge.measures import leaning

@@ -11,7 +11,7 @@ from random_model import random_module
 from ramet.engines.base import Request
 from ramet.engines.local.engine import LocalEngine
 from ramet.engines.settings import GenerationSettings
-from ramet.learner.job import LearnerJob
+from ramet.learner.base import LearnerJob
 from ramet.learner.local import LocalLearner
 from ramet.learner.passes import Objective
 from ramet.learner.settings import LearnerSettings, LossSettings

@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ramet.errors import ConfigError
-from ramet.learner.base import Learner
-from ramet.learner.job import LearnerJob
+from ramet.learner.base import Learner, LearnerJob
 from ramet.learner.local import LocalLearner
 from ramet.learner.memory import Activations
 from ramet.learner.optimizer import has_state

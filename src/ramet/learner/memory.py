@@ -5,10 +5,18 @@ These are estimates from the model's shape. A pass that runs out of memory all t
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from typing import Any
 
+import torch
+
+from ramet.errors import ConfigError
+from ramet.learner.base import LearnerJob
 from ramet.learner.settings import LearnerSettings
+from ramet.model.devices import GIB
 from ramet.model.flash import MAX_GATHERED_KEYS
 from ramet.model.footprint import Footprint
+from ramet.model.loading import precision_of
+from ramet.model.settings import ModelSettings
 
 _LARGEST_MICRO_BATCH = 32_768
 """Larger ones are no faster."""
@@ -127,3 +135,23 @@ class Activations:
 
     def _most_tokens(self, recomputed: Recomputed, memory: int) -> int:
         return bisect_left(range(1, 1 << 24), True, key=lambda tokens: self.needed(tokens, recomputed) > memory)
+
+
+def footprint_on_gpu(module: Any, settings: ModelSettings, *, fused: bool = True) -> Footprint:
+    dtype = getattr(torch, precision_of(settings, torch.device("cuda")))
+    return Footprint.of(module, dtype, settings.lora, fused=fused)
+
+
+def fit(job: LearnerJob, module: Any, memory: int) -> tuple[State, Activations]:
+    """Plan for `memory` bytes on each GPU. Raises `ConfigError` if a rollout of `job.rollout_tokens` does not fit."""
+    model = footprint_on_gpu(module, job.model, fused=job.learner.dtensor_v2_cfg.keeps_layers_whole)
+    state = state_of(model, job.learner, has_reference=job.needs_reference)
+    activations = Activations(model, job.learner, memory - state.total, job.sampling.truncates)
+    rollout = activations.needed(job.rollout_tokens, activations.leanest)
+    if rollout > activations.memory:
+        raise ConfigError(
+            f"{job.model.model_name} cannot be trained in the {max(0, memory) / GIB:.1f} GiB that a GPU has for the "
+            f"learner: weights, gradients and optimiser take {state.total / GIB:.1f} GiB, and a rollout of "
+            f"{job.rollout_tokens:,} tokens takes {rollout / GIB:.1f}"
+        )
+    return state, activations

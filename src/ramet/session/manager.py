@@ -114,7 +114,7 @@ def build_manager(
 
 
 def _local_model(name: str, device: str, stack: AsyncExitStack) -> ChatModel:
-    from ramet.engines.local.chat_model import load_chat_model
+    from ramet.engines.local.build import load_chat_model
 
     return load_chat_model(name, device, stack)
 

@@ -10,8 +10,8 @@ from ramet.engines.base import Engine
 from ramet.engines.build import EngineSpec, TrainedWeights, open_engine
 from ramet.engines.token_model import TokenModel
 from ramet.errors import ConfigError
+from ramet.learner.base import LearnerJob
 from ramet.learner.build import Learning, open_learner
-from ramet.learner.job import LearnerJob
 from ramet.model.companions import Companions
 from ramet.runs.checkpoints import Checkpoint
 from ramet.session.formats import Formats, open_formats, open_tokenizer

@@ -41,7 +41,7 @@ class _Asked:
 
 def _models(job: dict[str, Any], stack: AsyncExitStack) -> list[ChatModel]:
     if not job["urls"]:
-        from ramet.engines.local.chat_model import load_chat_model
+        from ramet.engines.local.build import load_chat_model
 
         return [load_chat_model(job["model"], "auto", stack)]
     clients = [Client(url, "the engine", token=job["api_key"], timeout_s=None) for url in job["urls"]]

@@ -16,9 +16,8 @@ import torch
 import torch.distributed as dist
 
 from ramet.errors import ConfigError, LearnerLost, RametError, RunError, describe
-from ramet.learner.fitting import fit
-from ramet.learner.job import LearnerJob
-from ramet.learner.memory import Activations
+from ramet.learner.base import LearnerJob
+from ramet.learner.memory import Activations, fit
 from ramet.learner.passes import Objective
 from ramet.learner.sharded.learner import RankLearner
 from ramet.learner.sharded.loading import load_shard

@@ -20,8 +20,7 @@ from torch import Tensor
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ramet.errors import LearnerLost, RametError, RunError
-from ramet.learner.base import Update
-from ramet.learner.job import LearnerJob
+from ramet.learner.base import LearnerJob, Update
 from ramet.learner.sharded.source import COPY_STEM
 from ramet.learner.sharded.ticket import GREETING, Ticket
 from ramet.model.layout import TensorSpec

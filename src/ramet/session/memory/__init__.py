@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
-from ramet.engines.local.chat_model import ASSUMED_CONTEXT, JUDGE_MEMORY
+from ramet.engines.local.build import ASSUMED_CONTEXT, JUDGE_MEMORY
 from ramet.errors import ConfigError
-from ramet.learner.fitting import footprint_on_gpu
-from ramet.learner.job import LearnerJob
+from ramet.learner.base import LearnerJob
+from ramet.learner.memory import footprint_on_gpu
 from ramet.model.footprint import Footprint
 from ramet.model.loading import load_context_length, load_skeleton
 from ramet.session.memory.plan import Demand, Gpus, Lengths, MemoryPlan, divide, plan_engine

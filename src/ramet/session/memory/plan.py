@@ -12,9 +12,8 @@ import torch
 from ramet.engines.local.limits import limits_for, table_bytes
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import ConfigError
-from ramet.learner.fitting import fit, footprint_on_gpu
-from ramet.learner.job import LearnerJob
-from ramet.learner.memory import Activations, state_of
+from ramet.learner.base import LearnerJob
+from ramet.learner.memory import Activations, fit, footprint_on_gpu, state_of
 from ramet.model.devices import GIB, free_bytes, less_margin
 from ramet.model.footprint import Footprint
 
