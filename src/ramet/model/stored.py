@@ -20,7 +20,7 @@ class Stored(Mapping[str, Tensor]):
         try:
             files = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [f"{stem}.safetensors"]
             for path in sorted({folder / file for file in files}):
-                self._paths |= dict.fromkeys(safe_open(path, "pt").keys(), path)
+                self._paths |= dict.fromkeys(_open(path).keys(), path)
         except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise ConfigError(f"cannot read {path}: {describe(error)}") from error
         self._last: tuple[Path, Any] | None = None
@@ -28,7 +28,7 @@ class Stored(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         # One file at a time, or the pages that were read would all stay resident.
         if self._last is None or self._last[0] != self._paths[name]:
-            self._last = self._paths[name], safe_open(self._paths[name], "pt")
+            self._last = self._paths[name], _open(self._paths[name])
         tensor: Tensor = self._last[1].get_tensor(name)
         return tensor
 
@@ -50,3 +50,7 @@ def write_index(folder: Path, stem: str, files: Mapping[str, str], total_bytes: 
 
 def _index(folder: Path, stem: str) -> Path:
     return folder / f"{stem}.safetensors.index.json"
+
+
+def _open(path: Path) -> Any:
+    return safe_open(path, "pt")

@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import ray
@@ -27,6 +26,12 @@ class _Applications:
         self._names = {node: f"ramet-{secrets.token_hex(4)}" for node in nodes}
         self._deployed = self._started_serve = False
 
+    async def deploy(self, url: str, token: str) -> None:
+        await asyncio.to_thread(self._deploy, url, token)
+
+    async def status(self) -> dict[str, Any]:
+        return await asyncio.to_thread(self._status)
+
     def close(self) -> None:
         if not self._deployed:
             return
@@ -36,7 +41,7 @@ class _Applications:
         if self._is_shared and self._started_serve and not serve.status().applications:
             serve.shutdown()
 
-    def deploy(self, url: str, token: str) -> None:
+    def _deploy(self, url: str, token: str) -> None:
         self._started_serve = not _is_serve_running()
         if not self._is_shared:  # Elsewhere this would hold for other people's applications too.
             serve.start(proxy_location="Disabled")
@@ -64,7 +69,7 @@ class _Applications:
             graceful_shutdown_timeout_s=10,
         )
 
-    def status(self) -> dict[str, Any]:
+    def _status(self) -> dict[str, Any]:
         ours = [each for name, each in serve.status().applications.items() if name in self._names.values()]
         failed = [each for each in ours if each.status == "DEPLOY_FAILED"]
         if failed:
@@ -84,6 +89,5 @@ def _is_serve_running() -> bool:
 if __name__ == "__main__":
     job = given_job()
     apps = _Applications(job["nodes"], job["gpus"], is_shared=bool(job["address"]))
-    calls = {"/deploy": partial(asyncio.to_thread, apps.deploy), "/status": partial(asyncio.to_thread, apps.status)}
     # Serve would otherwise print the output of every job on the cluster here.
-    drive(job, calls, apps.close, log_to_driver=False)
+    drive(job, {"/deploy": apps.deploy, "/status": apps.status}, apps.close, log_to_driver=False)
