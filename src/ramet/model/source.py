@@ -61,7 +61,7 @@ class WeightSource(Protocol):
         """The names, dtypes and shapes of the tensors that `stream_weights` streams, in its order."""
 
     async def stream_weights(self, consumer: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
-        """Stream the weights to `consumer` in the learner's first process. Only one is whole on its device at a time."""
+        """Stream the weights to `consumer` in the learner's first process. One is whole on its device at a time."""
 
     async def call(self, function: Callable[[], T]) -> T:
         """Call the function in the process, and on the thread, that `stream_weights` uses."""
