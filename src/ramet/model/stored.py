@@ -15,7 +15,6 @@ class Stored(Mapping[str, Tensor]):
     """A tensor stays mapped to its file, so only the parts of it that are used are read."""
 
     def __init__(self, folder: Path, stem: str) -> None:
-        self.folder = folder
         self._paths: dict[str, Path] = {}
         path = index = _index(folder, stem)
         try:

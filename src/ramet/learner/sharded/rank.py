@@ -16,9 +16,8 @@ import torch
 import torch.distributed as dist
 
 from ramet.errors import ConfigError, LearnerLost, RametError, RunError, describe
-from ramet.learner.fitting import fit
-from ramet.learner.job import LearnerJob
-from ramet.learner.memory import Activations
+from ramet.learner.base import LearnerJob
+from ramet.learner.memory import Activations, fit
 from ramet.learner.passes import Objective
 from ramet.learner.sharded.learner import RankLearner
 from ramet.learner.sharded.loading import load_shard
@@ -44,13 +43,13 @@ class _Rank:
         self.is_dismissed = False
         self._ticket = ticket
         self._policy: Policy | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     def progress(self) -> int:
         return self._policy.calls if self._policy else 0
 
     async def answer(self, request: bytes) -> Any:
-        async with self._turn:
+        async with self._lock:
             try:
                 method, arguments, keywords = pickle.loads(request)
                 value = await self._run(method, *arguments, **keywords)
