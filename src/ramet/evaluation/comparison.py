@@ -16,7 +16,8 @@ _RESAMPLES = 2000
 
 def compare(rollouts: Path, baseline: Path) -> dict[str, dict[str, Any]]:
     """Under `all` and under `env/<name>`. Rows are paired by their content, and count only if both scored them."""
-    ours, theirs = _mean_rewards(rollouts), _mean_rewards(baseline)
+    ours, our_unscored = _rewards_in(rollouts)
+    theirs, their_unscored = _rewards_in(baseline)
     pairs: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
     for key in sorted(ours.keys() & theirs.keys()):
         for label in _labels(key[0]):
@@ -26,8 +27,8 @@ def compare(rollouts: Path, baseline: Path) -> dict[str, dict[str, Any]]:
     counts = {
         "num_unpaired_prompts": Counter(label for env, _ in ours.keys() - theirs for label in _labels(env)),
         "baseline_num_unpaired_prompts": Counter(label for env, _ in theirs.keys() - ours for label in _labels(env)),
-        "num_unscored_rollouts": _unscored(rollouts),
-        "baseline_num_unscored_rollouts": _unscored(baseline),
+        "num_unscored_rollouts": our_unscored,
+        "baseline_num_unscored_rollouts": their_unscored,
     }
     return {
         label: _paired(values) | {name: counted[label] for name, counted in counts.items()}
@@ -39,20 +40,19 @@ def _labels(environment: str) -> tuple[str, str]:
     return "all", f"env/{environment}"
 
 
-def _unscored(path: Path) -> Counter[str]:
-    lines = (line for _, _, line in read_lines(path) if line["reward"] is None)
-    return Counter(label for line in lines for label in _labels(line["env"]))
-
-
-def _mean_rewards(path: Path) -> dict[tuple[str, int], float]:
+def _rewards_in(path: Path) -> tuple[dict[tuple[str, int], float], Counter[str]]:
+    """The mean reward of each environment's rows, and the number of unscored rollouts under each label."""
+    unscored: Counter[str] = Counter()
     rewards: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
     rows: dict[str, int] = {}
     for _, _, line in read_lines(path):
         if line["group_id"] not in rows:
             rows[line["group_id"]] = seed_of(_content(saved_row(line["row"])))
-        if line["reward"] is not None:
+        if line["reward"] is None:
+            unscored.update(_labels(line["env"]))
+        else:
             rewards[line["env"], rows[line["group_id"]]].append(line["reward"])
-    return {key: fmean(values) for key, values in rewards.items()}
+    return {key: fmean(values) for key, values in rewards.items()}, unscored
 
 
 def _content(value: Any) -> Any:
