@@ -13,7 +13,7 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-
 
 
 def format_of(path: Path) -> str:
-    suffix = _suffix(path)
+    suffix = suffix_of(path)
     if suffix in FORMATS:
         return suffix
     if suffix in _SPREADSHEETS:
@@ -23,10 +23,6 @@ def format_of(path: Path) -> str:
     if suffix == ".arrow":
         raise BadInput("it is part of a saved Hugging Face dataset. Give its folder as `dataset`, in place of `path`")
     raise BadInput(f"its name shows no format that Ramet reads. Those are {', '.join(FORMATS)}")
-
-
-def is_columnar(path: Path) -> bool:
-    return _suffix(path) == ".parquet"
 
 
 def files_at(path: Path) -> list[Path]:
@@ -45,7 +41,7 @@ def files_at(path: Path) -> list[Path]:
     return matches
 
 
-def _suffix(path: Path) -> str:
+def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -68,7 +64,7 @@ def _shards(folder: Path) -> list[Path]:
     shards = [path for path in _matches(folder, "**/*") if any(each.lower() in FORMATS for each in path.suffixes)]
     if not shards:
         raise ValueError(f"the folder {folder} has no file of a format that Ramet reads: {', '.join(FORMATS)}")
-    formats = sorted(set(map(_suffix, shards)))
+    formats = sorted(set(map(suffix_of, shards)))
     if len(formats) > 1:
         raise ValueError(
             f"the folder {folder} mixes {' and '.join(formats)} files. Choose by a pattern, such as *{formats[-1]}"

@@ -15,7 +15,7 @@ from typing import IO, Any, TypeAlias
 
 from ramet.data.delimited import read_delimited
 from ramet.data.fields import steps_of
-from ramet.data.files import files_at, format_of, is_columnar
+from ramet.data.files import files_at, format_of, suffix_of
 from ramet.data.rows import PROMPT_FIELDS
 from ramet.data.settings import SourceSettings
 from ramet.errors import BadInput, describe
@@ -40,7 +40,7 @@ def read(source: SourceSettings, other_columns: Collection[str] = ()) -> Iterato
     header_columns = (mapped or PROMPT_FIELDS, other_columns)
     for path in files_at(source.path):
         name = source.name if source.vf else str(path)
-        if is_columnar(path):
+        if suffix_of(path) == ".parquet":
             yield name, "row", _parquet(path)
         else:
             yield name, "line", _text(path, header_columns)

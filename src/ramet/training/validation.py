@@ -180,9 +180,9 @@ class Validator:
 
         async def run(task: Task) -> PromptGroupRecord:
             earlier = self.finished(task)
-            return (
-                self.outages.manager.shape(earlier) if earlier else await self.outages.outlast(play, task, plan.tables)
-            )
+            if earlier:
+                return self.outages.manager.shape(earlier)
+            return await self.outages.outlast(play, task, plan.tables)
 
         if not plan.ordered:
             async with aclosing(as_finished(map(run, tasks), plan.width)) as records:

@@ -29,14 +29,12 @@ def time_spent(history: RunHistory) -> Iterator[Finding]:
     largest = ranked[0]
     shares = ", ".join(f"{parts[part] / total:.0%} {part}" for part in ranked if parts[part] >= total / 200)
     evidence = f"A step takes {run.total('seconds') / len(run):.1f} s. Of {duration(total)} in all, {shares}."
-    if parts[largest] < total / 2 or len(run) < history.min_steps:
-        yield Finding.at(run, "time", "seconds", "Where the time goes", evidence, "", "note")
-    elif largest == _WAITING and parts[largest] >= _WORTH_SAVING_S:
-        yield Finding.at(
-            run, "waiting", "timing/rollouts", "The model mostly waits", evidence, _advice(history, largest)
-        )
+    dominates = parts[largest] >= total / 2 and len(run) >= history.min_steps
+    advice = _advice(history, largest) if dominates else ""
+    if dominates and largest == _WAITING and parts[largest] >= _WORTH_SAVING_S:
+        yield Finding.at(run, "waiting", "timing/rollouts", "The model mostly waits", evidence, advice)
     else:
-        yield Finding.at(run, "time", "seconds", "Where the time goes", evidence, _advice(history, largest), "note")
+        yield Finding.at(run, "time", "seconds", "Where the time goes", evidence, advice, "note")
 
 
 def _advice(history: RunHistory, part: str) -> str:

@@ -3,13 +3,7 @@
 from collections.abc import Iterator
 
 from ramet.records import Outcome
-from ramet.report.diagnosis.history import (
-    Finding,
-    RunHistory,
-    Severity,
-    Span,
-    Trend,
-)
+from ramet.report.diagnosis.history import Finding, RunHistory, Severity, Span, Trend
 
 _FEW_STEPS = 12
 _STEPS_TO_MOVE = 60

@@ -31,10 +31,10 @@ class Died(Outage):
 class WorkerPool:
     """Each worker calls `function`, which is `module:name` or `file.py:name`. They start as they are needed."""
 
-    def __init__(self, function: str, timeout_s: float, count: int | None = None) -> None:
+    def __init__(self, function: str, timeout_s: float) -> None:
         self._function = function
         self._timeout_s = timeout_s
-        self._slots = asyncio.Semaphore(count or min(os.cpu_count() or 1, 8))
+        self._slots = asyncio.Semaphore(min(os.cpu_count() or 1, 8))
         self._idle: list[asyncio.subprocess.Process] = []
 
     async def __call__(self, *arguments: Any, **keywords: Any) -> Any:
