@@ -116,11 +116,11 @@ function verdictsByJudge(rollouts) {
   const found = rollouts.flatMap((rollout) =>
     Object.entries(rollout.details?.verdicts ?? {}).flatMap(([judge, verdicts]) =>
       Array.isArray(verdicts)
-        ? verdicts.filter((verdict) => verdict?.response_i === rollout.index).map((verdict) => ({ judge, verdict }))
+        ? verdicts.filter((verdict) => verdict?.response_i === rollout.index).map((verdict) => ({ ...verdict, judge }))
         : [],
     ),
   );
-  return grouped(found, ({ judge }) => judge);
+  return Map.groupBy(found, ({ judge }) => judge);
 }
 
 /** From 1, the answer shown first is far better, to −1. */
@@ -130,7 +130,7 @@ function leadOf(verdict) {
 }
 
 function verdictTable(judge, verdicts, rollouts) {
-  const byPair = grouped(verdicts, (verdict) => `${verdict.response_i} ${verdict.response_j}`);
+  const byPair = Map.groupBy(verdicts, (verdict) => `${verdict.response_i} ${verdict.response_j}`);
   const judged = rollouts.filter(({ index }) =>
     verdicts.some((verdict) => verdict.response_i === index || verdict.response_j === index),
   );

@@ -69,7 +69,7 @@ function curveSections(compared, prefix) {
     );
     return names.length > 1 && !prefix ? names.sort() : [];
   };
-  const rest = grouped(
+  const rest = Map.groupBy(
     own.filter((name) => !main.includes(name)),
     (name) => familyOf(name.slice(prefix.length)),
   );

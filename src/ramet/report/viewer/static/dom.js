@@ -1,19 +1,13 @@
 // Elements are built here alone, and a string only ever becomes a text node.
 
 const byId = (id) => document.getElementById(id);
+const el = (spec, ...children) => element("http://www.w3.org/1999/xhtml", spec, children);
+const svg = (spec, ...children) => element("http://www.w3.org/2000/svg", spec, children);
 
 /** `spec` is a tag with its classes, as in "td.number". A first child that is a plain object holds attributes. */
-function el(spec, ...children) {
+function element(namespace, spec, children) {
   const [tag, ...classes] = spec.split(".");
-  return furnished(document.createElement(tag), classes, children);
-}
-
-function svg(spec, ...children) {
-  const [tag, ...classes] = spec.split(".");
-  return furnished(document.createElementNS("http://www.w3.org/2000/svg", tag), classes, children);
-}
-
-function furnished(node, classes, children) {
+  const node = document.createElementNS(namespace, tag);
   node.classList.add(...classes);
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {

@@ -5,6 +5,7 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 const mean = (values) => (values.length ? sum(values) / values.length : null);
 const distinct = (values) => [...new Set(values)];
 const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
+const unscoredLowest = (reward) => reward ?? -Number.MAX_VALUE;
 const words = (name) => String(name).replaceAll("_", " ");
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const percent = (share) => `${Math.round(100 * share)}%`;
@@ -24,16 +25,6 @@ function extent(values) {
     if (value > high) high = value;
   }
   return [low, high];
-}
-
-function grouped(items, keyOf) {
-  const groups = new Map();
-  for (const item of items) {
-    const key = keyOf(item);
-    if (groups.has(key)) groups.get(key).push(item);
-    else groups.set(key, [item]);
-  }
-  return groups;
 }
 
 const isBlank = (value) =>

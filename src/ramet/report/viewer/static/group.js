@@ -18,7 +18,7 @@ function twinsAmong(rollouts) {
       [rollout.reward, advantageOf(rollout)?.toFixed(6), rollout.error, rollout.masked, rollout.end_reason],
       factsOf(rollout),
     ]);
-  return [...grouped(rollouts, keyOf).values()];
+  return [...Map.groupBy(rollouts, keyOf).values()];
 }
 
 /** What the tables of credit and verdicts do not show already. */
@@ -173,7 +173,7 @@ class GroupView {
     const ordered =
       route.by === "index"
         ? rollouts
-        : rollouts.toSorted((a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE));
+        : rollouts.toSorted((a, b) => unscoredLowest(b.reward) - unscoredLowest(a.reward));
     const key = [this.loaded, route.by, route.q];
     refill(this.heading, [key, route.runs], () => this.headline(rollouts[0]));
     refill(this.upper, key, () => [promptCard(this.detail, this.start), this.credit(ordered)]);
@@ -232,13 +232,7 @@ class GroupView {
       amend({ pick: [...picked].join(NAME_SEPARATOR) });
     };
     const note = creditNote(this.detail);
-    const verdicts = [...verdictsByJudge(ordered)].map(([judge, found]) =>
-      verdictTable(
-        judge,
-        found.map(({ verdict }) => verdict),
-        ordered,
-      ),
-    );
+    const verdicts = [...verdictsByJudge(ordered)].map(([judge, own]) => verdictTable(judge, own, ordered));
     return el("section.stack", creditTable(ordered, pick), note && el("p.faint", note), verdicts);
   }
 
@@ -250,34 +244,18 @@ class GroupView {
       event.preventDefault();
       this.toList();
     };
+    const button = (text, name, key, by, isAtEnd) => {
+      const labels = { title: `${name} (${key})`, "aria-label": `${name} group` };
+      return el("button", { type: "button", ...labels, disabled: isAtEnd && "", onclick: () => this.turn(by) }, text);
+    };
     refill(this.pager, [place, groups.length, route], () => [
       el(
         "a",
         { href: this.listAddress(), onclick },
         place < 0 ? "All groups" : `${(place + 1).toLocaleString("en")} of ${counted(groups.length, "group")}`,
       ),
-      el(
-        "button",
-        {
-          type: "button",
-          title: "Previous (k)",
-          "aria-label": "Previous group",
-          disabled: place < 1 && "",
-          onclick: () => this.turn(-1),
-        },
-        "‹",
-      ),
-      el(
-        "button",
-        {
-          type: "button",
-          title: "Next (j)",
-          "aria-label": "Next group",
-          disabled: place === groups.length - 1 && "",
-          onclick: () => this.turn(1),
-        },
-        "›",
-      ),
+      button("‹", "Previous", "k", -1, place < 1),
+      button("›", "Next", "j", 1, place === groups.length - 1),
     ]);
   }
 

@@ -19,8 +19,8 @@ const FLAG_TEXTS = {
 const ORDERS = new Map([
   ["", ["Newest first", (group) => -group.step]],
   ["oldest", ["Oldest first", (group) => group.step]],
-  ["lowest", ["Lowest reward", (group) => group.mean ?? -Number.MAX_VALUE]],
-  ["highest", ["Highest reward", (group) => -(group.mean ?? -Number.MAX_VALUE)]],
+  ["lowest", ["Lowest reward", (group) => unscoredLowest(group.mean)]],
+  ["highest", ["Highest reward", (group) => -unscoredLowest(group.mean)]],
   ["spread", ["Widest spread", (group) => (group.scored.length ? group.low - group.high : 0)]],
   ["longest", ["Most tokens", (group) => -group.tokens]],
 ]);
@@ -87,7 +87,7 @@ function rewardCell(reward, [low, high]) {
 
 /** In order of reward. Of a large group, evenly spaced ones stand for the rest. */
 function rewardStrip(rewards, range) {
-  const sorted = rewards.toSorted((a, b) => (b ?? -Number.MAX_VALUE) - (a ?? -Number.MAX_VALUE));
+  const sorted = rewards.toSorted((a, b) => unscoredLowest(b) - unscoredLowest(a));
   const count = Math.min(sorted.length, CELLS_SHOWN);
   const shown = Array.from(
     { length: count },

@@ -17,11 +17,11 @@ function ledgerFilter() {
 function outcomeBars(lines) {
   const [first, last] = extent(lines.map((line) => line.step));
   const width = Math.ceil((last - first + 1) / BARS_AT_MOST);
-  const bins = grouped(lines, (line) => Math.floor((line.step - first) / width));
+  const bins = Map.groupBy(lines, (line) => Math.floor((line.step - first) / width));
   const [, tallest] = extent([...bins.values()].map((bin) => bin.length));
   const bar = (place) => {
     const steps = rangeText([first + place * width, Math.min(last, first + (place + 1) * width - 1)]);
-    const counts = grouped(bins.get(place) ?? [], (line) => line.outcome);
+    const counts = Map.groupBy(bins.get(place) ?? [], (line) => line.outcome);
     const present = OUTCOMES.filter((outcome) => counts.has(outcome));
     const title = `Step ${steps}: ${present.map((outcome) => `${counts.get(outcome).length} ${words(outcome)}`).join(", ")}`;
     const part = (outcome) =>
@@ -66,7 +66,7 @@ function outcomeTable(lines) {
     present.map((outcome) => el("th.number", swatch(outcomeColour(outcome)), words(outcome))),
     el("th.number", "drawn"),
   ];
-  const rows = [...grouped(lines, (line) => line.env)].map(([env, own]) => row(env, own));
+  const rows = [...Map.groupBy(lines, (line) => line.env)].map(([env, own]) => row(env, own));
   return table("table.by-outcome", headings, [rows, rows.length > 1 && row(null, lines)]);
 }
 

@@ -43,7 +43,7 @@ function smoothed(points, weight) {
 
 /** Of the points within one pixel, only the lowest and the highest, so that no spike is lost. */
 function pathOf(points, x, y) {
-  const columns = grouped(points, (point) => Math.round(x(point.x)));
+  const columns = Map.groupBy(points, (point) => Math.round(x(point.x)));
   const kept = [...columns.values()].flatMap((column) => {
     if (column.length < 3) return column;
     const ends = extent(column.map((point) => point.y));

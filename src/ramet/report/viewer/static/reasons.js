@@ -23,12 +23,8 @@ function commonText(lines) {
 /** Losses come first, as there are mostly far fewer of them than of prompts without signal. */
 function reasonTable(lines) {
   const isLoss = ([line]) => LOSSES.includes(line.outcome);
-  const kinds = [
-    ...grouped(
-      lines.filter((line) => line.reason),
-      kindOf,
-    ).values(),
-  ];
+  const explained = lines.filter((line) => line.reason);
+  const kinds = [...Map.groupBy(explained, kindOf).values()];
   if (!kinds.length) return null;
   kinds.sort((a, b) => isLoss(b) - isLoss(a) || b.length - a.length);
   const row = (own) => {

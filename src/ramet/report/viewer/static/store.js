@@ -4,7 +4,6 @@ const COLOURS = 8;
 const COMPARED_AT_FIRST = 6;
 
 const runs = new Map();
-const colourOf = (slot) => `var(--series-${slot % COLOURS})`;
 const groupKey = (file, id) => `${file}/${id}`;
 
 class Records {
@@ -101,7 +100,7 @@ class Run {
   }
 
   get colour() {
-    return this.slot === null ? "var(--line)" : colourOf(this.slot);
+    return this.slot === null ? "var(--line)" : `var(--series-${this.slot % COLOURS})`;
   }
 
   async pull() {
@@ -111,7 +110,7 @@ class Run {
     this.names = new Set();
     for (const line of this.metrics.lines) for (const name in line) if (isNumber(line[name])) this.names.add(name);
     this.names.delete("step");
-    this.splits = grouped(this.metrics.lines, (line) => line.split);
+    this.splits = Map.groupBy(this.metrics.lines, (line) => line.split);
     this.environments = labelsIn(this.names, "env");
     this.problem = null;
     try {
