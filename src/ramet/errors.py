@@ -10,7 +10,7 @@ from typing import Any, Self
 from ramet.redaction import hiding, masked_error
 
 TRACEBACK = "traceback"
-"""Among the details of a rollout whose reward has raised or run away, unless `on_error` says what to do."""
+"""A key in the details of a rollout whose reward raised, hung or crashed, unless `on_error` says what to do."""
 REWARD_RAISED = "ramet_reward_raised"
 """How Ramet's own servers mark such a rollout. The traceback stays in their log."""
 
@@ -20,7 +20,7 @@ UNAUTHORISED = 401, 402, 403
 _EXHAUSTED = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE
 ASKING_TO_WAIT = 429, 503
 RETRY_AFTER = "ramet_retry_after"
-"""The attribute that keeps that header with an error from another process."""
+"""The attribute that keeps the `Retry-After` header with an error from another process."""
 
 # How `socket`, `http.client`, aiohttp and httpx say that a call was lost. By name, so that none has to be imported.
 _LOST = {
@@ -221,7 +221,7 @@ def causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def status_of(error: BaseException) -> int | None:
-    """As the common HTTP clients give it."""
+    """The HTTP status, from where the common clients keep it."""
     for owner in (error, getattr(error, "response", None)):
         status = getattr(owner, "status_code", None) or getattr(owner, "status", None)
         if type(status) is int:
@@ -230,7 +230,7 @@ def status_of(error: BaseException) -> int | None:
 
 
 def retry_after_of(error: BaseException) -> str | None:
-    """That header, if the error or one that led to it holds a reply that asks to wait, as the common clients do."""
+    """The `Retry-After` header, if the error or one of its causes holds a 429 or 503 reply."""
     # A tool's error comes wrapped in one of Ramet's own, at which `causes` ends.
     for cause in (*causes(error), *causes(error.__cause__ or error)):
         if RETRY_AFTER in vars(cause):
@@ -242,7 +242,7 @@ def retry_after_of(error: BaseException) -> str | None:
 
 
 def is_outage(error: BaseException) -> bool:
-    """Decided by the first of its causes that tells."""
+    """Whether the infrastructure is at fault. The first cause that shows either way decides."""
     for cause in causes(error):
         is_lost = any(kind.__name__ in _LOST for kind in type(cause).__mro__)
         if is_lost or isinstance(cause, Outage | Unreachable | ConnectionError | TimeoutError):

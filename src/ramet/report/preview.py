@@ -37,7 +37,7 @@ class _Measured:
 
 
 def preview(
-    trial: DryRun,
+    dry_run: DryRun,
     config: Mapping[str, Any],
     planned_steps: int,
     tree_size: Callable[..., int],
@@ -45,24 +45,24 @@ def preview(
     bytes_per_token: int,
 ) -> Iterator[str]:
     """The report's lines. The last two arguments describe the sampler's KV cache, and are 0 if it is not local."""
-    steps = [_Measured(step, tree_size) for step in trial.steps]
-    records = {name: [group.record for group in trial.groups(name)] for name in trial.tasks}
-    yield f"\nTried {len(trial.groups())} prompts in {len(steps)} small steps.\n"
+    steps = [_Measured(step, tree_size) for step in dry_run.steps]
+    records = {name: [group.record for group in dry_run.groups(name)] for name in dry_run.tasks}
+    yield f"\nTried {len(dry_run.groups())} prompts in {len(steps)} small steps.\n"
     yield _overview(records)
     yield from _unanswered_lines(records)
     yield from _sharing_lines(steps)
-    yield _time_line(steps, trial.settings, planned_steps)
+    yield _time_line(steps, dry_run.settings, planned_steps)
     # Of all that a step holds, only the sampler's cache is not bounded by the micro-batch.
     largest = max(steps, key=lambda step: step.size)
-    needed = min(largest.distinct * trial.settings.num_prompts_per_step / largest.size, cache_tokens)
+    needed = min(largest.distinct * dry_run.settings.num_prompts_per_step / largest.size, cache_tokens)
     yield _memory_line(steps, max(0.0, needed - largest.distinct) * bytes_per_token / 2**30)
     history = RunHistory(config, min_steps=1)
     for index, step in enumerate(steps, 1):
         untimed = {name: value for name, value in step.metrics.items() if not name.startswith("timing/")}
         history.add({"split": "train", "step": index, **untimed})
     yield summary(findings(history))
-    for name in trial.tasks:
-        outcomes = [group.outcome for group in trial.groups(name)]
+    for name in dry_run.tasks:
+        outcomes = [group.outcome for group in dry_run.groups(name)]
         if len(outcomes) < GROUPS_WITHOUT_SPREAD and set(outcomes) == {Outcome.NO_SIGNAL}:
             logger.warning("No group of %s had a spread, but %d are too few to tell.", name, len(outcomes))
 

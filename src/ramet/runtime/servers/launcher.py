@@ -110,16 +110,16 @@ class Launcher:
         ready: list[asyncio.Future[Server]] = [loop.create_future() for _ in entries]
         gpus = share_out({entry.name: entry.gpus for entry in entries})
         tasks = [
-            asyncio.create_task(self._live(entry, started, ports, gpus[entry.name]))
+            asyncio.create_task(self._supervise(entry, started, ports, gpus[entry.name]))
             for entry, started in zip(entries, ready, strict=True)
         ]
         stack.push_async_callback(cancel, [*tasks, *ready])
         return {server.name: server for server in await asyncio.gather(*ready)}
 
-    async def _live(
+    async def _supervise(
         self, entry: ServerSpec, ready: "asyncio.Future[Server]", ports: Ports, gpus: dict[str, str]
     ) -> None:
-        """One server's whole life. It ends by being cancelled."""
+        """Start one server and restart it whenever it dies, until this is cancelled."""
         path = log_file(self.log_dir, entry.name)
         output = self.output(entry.name) if self.output else Output(entry.name, path)
         url = f"http://{LOOPBACK}:{ports[entry.name]}"
