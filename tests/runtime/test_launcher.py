@@ -12,7 +12,8 @@ import pytest
 
 from ramet import ConfigError, RunError
 from ramet.redaction import hiding
-from ramet.runtime.processes.child import Command
+from ramet.runtime.processes import child
+from ramet.runtime.processes.child import Command, Output
 from ramet.runtime.servers.launcher import Launcher
 from ramet.runtime.servers.ports import PortRange, reserved
 from ramet.runtime.servers.supervisor import ServerSpec
@@ -169,3 +170,10 @@ def test_a_venv_is_isolated_built_once_and_reused_while_its_requirements_stand(t
     (tmp_path / "pinned.txt").write_text("greeting==3")
     with pytest.raises(RunError, match=r"(?s)the venv of a could not be built.*greeting"):
         launch(Launcher(tmp_path / "logs", venv_dir=tmp_path / "venvs"), [entry("a", python=needs_of(tmp_path))])
+
+
+def test_a_log_that_cannot_be_written_hides_neither_the_exit_code_nor_a_last_line_without_an_end(tmp_path):
+    output = Output("a", path=tmp_path)  # A folder, so every write raises.
+    dying = Command([sys.executable, "-c", "print('first'); print('last', end=''); raise SystemExit(3)"])
+    assert asyncio.run(child.run(dying, output.write)) == 3
+    assert list(output.last_lines) == ["first", "last"]

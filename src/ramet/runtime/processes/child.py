@@ -117,6 +117,11 @@ async def run(command: Command, write: Write) -> int:
 
 
 async def _follow(reaper: asyncio.subprocess.Process, write: Write) -> int:
+    def emit(lines: list[bytes]) -> None:
+        # A full disk must neither stop the reading, which would block the process, nor hide its exit code.
+        with suppress(OSError):
+            write([line.decode(errors="replace").rstrip() for line in lines])
+
     assert reaper.stdout is not None
     unfinished = b""
     while chunk := await reaper.stdout.read(_LONGEST_LINE):
@@ -124,9 +129,7 @@ async def _follow(reaper: asyncio.subprocess.Process, write: Write) -> int:
         if len(unfinished) > _LONGEST_LINE:
             lines.append(unfinished)
             unfinished = b""
-        # A full disk must not stop the reading, or the process would block on its next line.
-        with suppress(OSError):
-            write([line.decode(errors="replace").rstrip() for line in lines])
+        emit(lines)
     if unfinished:
-        write([unfinished.decode(errors="replace")])
+        emit([unfinished])
     return await reaper.wait()
