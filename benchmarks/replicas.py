@@ -16,7 +16,7 @@ from pathlib import Path
 from rollout_rate import rate_of
 
 import ramet
-from ramet.integrations.shards import launch
+from ramet.integrations.shards import provider
 
 HERE = Path(__file__).parent
 GROUP = 8
@@ -82,12 +82,12 @@ def simulate(folder: Path, model_url: str) -> None:
     """The run is the real one. Its instances are played by one other process, over real connections."""
     with helper("simulated_instances.py", EPISODE_S) as simulator:
 
-        class SimulatedPlacement(launch.LocalPlacement):
+        class SimulatedPlacement(provider.LocalPlacement):
             async def run(self, slot, module, variables, output):
                 print(json.dumps(variables), file=simulator.stdin)
                 await asyncio.Event().wait()
 
-        launch.LocalPlacement = SimulatedPlacement
+        provider.LocalPlacement = SimulatedPlacement
         before = time.process_time()
         with sampling_profile() as samples:
             rate = evaluate(folder, model_url, replicas=INSTANCES, rollouts=SIMULATED, in_flight=IN_FLIGHT)

@@ -193,7 +193,7 @@ class PromptGroupRecord:
     task: Task
     completions: tuple[Completion, ...]
     skipped: str | None = None
-    figures: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
     """The metrics of the group as a whole: the judges', and the counts of retries."""
 
     @property

@@ -150,7 +150,7 @@ async def scoped(project, place, source, timeout_s):
     try:
         code = LocalCode() if place == "in process" else HostedCode(host)
         runner = code.environment("env.main.type", Limit(f"{path}:custom", timeout_s), {})
-        yield manager_for(runner, patience=None, timeout_s=timeout_s)
+        yield manager_for(runner, batch_wait_s=None, timeout_s=timeout_s)
     finally:
         await host.close()
 

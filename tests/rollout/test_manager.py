@@ -45,12 +45,12 @@ def logprobs(record):
     return [value for completion in record.completions for turn in completion.turns for value in turn.logprobs]
 
 
-@pytest.mark.parametrize("patience", [20.0, None], ids=["deterministic", "free-running"])
+@pytest.mark.parametrize("batch_wait_s", [20.0, None], ids=["deterministic", "free-running"])
 @pytest.mark.parametrize("environment", [BY_LENGTH, Chat()], ids=["one turn", "two turns"])
-def test_a_prompt_gives_the_same_record_alone_and_in_a_batch(environment, patience):
+def test_a_prompt_gives_the_same_record_alone_and_in_a_batch(environment, batch_wait_s):
     def manager():
         engine = engine_for(tiny_policy(), end_ids=range(30))
-        return manager_for(environment, engine, patience=patience, max_new_tokens=10)
+        return manager_for(environment, engine, batch_wait_s=batch_wait_s, max_new_tokens=10)
 
     tasks = [task("Question " + "?" * index, f"group-{index}") for index in range(5)]
     batch = {record.task.group_id: record for record in stream(manager(), tasks)}
@@ -161,7 +161,7 @@ def test_episodes_that_wait_for_each_other_are_let_through_with_a_warning(caplog
         async def run_rollouts(self, episodes):
             return [len(await episode.generate()) for episode in episodes]
 
-    assert run(manager_for(OneByOne(), patience=0.05)).rewards == [7] * 4
+    assert run(manager_for(OneByOne(), batch_wait_s=0.05)).rewards == [7] * 4
     assert "deterministic: false" in caplog.text
 
 

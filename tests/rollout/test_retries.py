@@ -91,7 +91,7 @@ def test_a_group_reward_sees_the_whole_group_and_no_finished_episode_calls_a_too
 
     engine = ScriptedEngine(lambda prompt, _: "Done" if "paid" in prompt else tool_call("pay"))
     record = run(manager_for(RewardFunction(rank, [pay], together=True), engine, context=4000))
-    assert (record.rewards, record.figures) == ([0, 1, 2, 3], {"num_infrastructure_retries": 2})
+    assert (record.rewards, record.metrics) == ([0, 1, 2, 3], {"num_infrastructure_retries": 2})
     assert seen == [3, 4, 4] and len(effects) == len(set(effects)) == 5
 
 

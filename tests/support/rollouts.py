@@ -23,10 +23,10 @@ def task(text="Hello", group_id="group", **row):
     return Task(group_id, "main", Prompt(({"role": "user", "content": text},)), {"prompt": text, **row})
 
 
-def model_for(engine=None, *, tokenizer=None, context=CONTEXT, patience=20.0, **generation):
+def model_for(engine=None, *, tokenizer=None, context=CONTEXT, batch_wait_s=20.0, **generation):
     tokenizer = tokenizer or tiny_tokenizer()
-    gate, chat = BatchBarrier(engine or ScriptedEngine(), patience), ChatFormat(tokenizer, templated=True)
-    return TokenModel(gate, chat, GenerationSettings(**generation), context, len(tokenizer))
+    barrier, chat = BatchBarrier(engine or ScriptedEngine(), batch_wait_s), ChatFormat(tokenizer, templated=True)
+    return TokenModel(barrier, chat, GenerationSettings(**generation), context, len(tokenizer))
 
 
 def manager_for(environment, engine=None, *, timeout_s=20.0, max_turns=8, seed=0, **model):
@@ -35,7 +35,7 @@ def manager_for(environment, engine=None, *, timeout_s=20.0, max_turns=8, seed=0
     return RolloutManager(
         {"main": Route(environment, model_for(engine, **model), max_turns, timeout_s)},
         seed,
-        retries=Retries(FailureSettings(backoff_base_s=0), patience=20),
+        retries=Retries(FailureSettings(backoff_base_s=0), batch_wait_s=20),
     )
 
 

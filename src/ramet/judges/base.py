@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
 from ramet.records import Message, Reply
 
@@ -20,10 +20,11 @@ class Response:
     messages: Sequence[Message] = ()
     """Its whole conversation, with the prompt and any tool calls."""
 
-    @classmethod
-    def _of(cls, replies: Sequence[Reply], messages: Sequence[Message] = ()) -> Self:
-        reasoning = "".join(reply.message.get("reasoning_content", "") for reply in replies)
-        return cls(replies[-1].message["content"], reasoning, sum(r.turn.num_sampled for r in replies), messages)
+
+def response_of(replies: Sequence[Reply], messages: Sequence[Message] = ()) -> Response:
+    reasoning = "".join(reply.message.get("reasoning_content", "") for reply in replies)
+    num_tokens = sum(reply.turn.num_sampled for reply in replies)
+    return Response(replies[-1].message["content"], reasoning, num_tokens, messages)
 
 
 class ComparisonStrategy(Protocol):

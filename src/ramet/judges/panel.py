@@ -7,7 +7,7 @@ from itertools import combinations
 from statistics import fmean
 
 from ramet.judges.attached import Judge
-from ramet.judges.base import Comparison, Response
+from ramet.judges.base import Comparison, Response, response_of
 from ramet.records import Completion, Score, Task
 from ramet.runtime.coroutines import all_of
 
@@ -22,7 +22,7 @@ async def judged(
     results = list(completions)
     if not judges or not members:
         return results, {}
-    responses = [Response._of(completions[index].replies, completions[index].messages) for index in members]
+    responses = [response_of(completions[index].replies, completions[index].messages) for index in members]
     found = list(zip(judges, await all_of(judge.judge(task, responses) for judge in judges), strict=True))
     metrics: dict[str, float] = {}
     for judge, comparison in found:

@@ -125,7 +125,7 @@ class RolloutManager:
         judges = self.routes[played.task.env].judges
         with self._listed(played.task, lambda: f"it is with the judge {' and '.join(judge.name for judge in judges)}"):
             completions, metrics = await judged(judges, played.task, played.completions)
-        return self.shape(replace(played, completions=tuple(completions), figures={**played.figures, **metrics}))
+        return self.shape(replace(played, completions=tuple(completions), metrics={**played.metrics, **metrics}))
 
     def shape(self, record: PromptGroupRecord) -> PromptGroupRecord:
         return replace(record, completions=self._shaper.shape(record.task, record.completions))
@@ -268,4 +268,4 @@ def _record(
     task: Task, episodes: Sequence[RecordedEpisode], completions: Sequence[Completion], metrics: Mapping[str, float]
 ) -> PromptGroupRecord:
     skipped = _obstacle(episodes)
-    return PromptGroupRecord(task, () if skipped else tuple(completions), skipped=skipped, figures=metrics)
+    return PromptGroupRecord(task, () if skipped else tuple(completions), skipped=skipped, metrics=metrics)

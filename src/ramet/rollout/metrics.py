@@ -36,7 +36,7 @@ class RolloutStatistics:
     def add(self, record: PromptGroupRecord) -> None:
         for completion in record.completions:
             self._add(completion)
-        self._note(record.figures)
+        self._note(record.metrics)
 
     def _add(self, completion: Completion) -> None:
         self._endings[completion.end_reason] += 1

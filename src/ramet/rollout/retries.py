@@ -14,20 +14,20 @@ from ramet.rollout.settings import FailureSettings
 class Retries:
     """`recovered` returns once no server is being restarted, so that no attempt is spent on one.
 
-    If `patience` is given, retries start in `Rounds` with that timeout.
+    If `batch_wait_s` is given, retries start in `Rounds` with that timeout.
     """
 
     def __init__(
         self,
         settings: FailureSettings,
         *,
-        patience: float | None = None,
+        batch_wait_s: float | None = None,
         recovered: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self.settings = settings
-        self.patience = patience
+        self.batch_wait_s = batch_wait_s
         self._recovered = recovered
-        self._rounds = Rounds(patience)
+        self._rounds = Rounds(batch_wait_s)
 
     @contextmanager
     def budget(self, infra_attempts: int | None = None) -> Iterator["Budget"]:

@@ -40,7 +40,7 @@ class FinishedGroups:
         if not lines or (lines[0].get("row"), lines[0]["opponent"]) != (saved_row(task.row), masked(task.opponent)):
             return None
         metrics = {name: value for name, value in lines[0]["group_metrics"].items() if value is not None}
-        return PromptGroupRecord(task, tuple(map(completion_of, lines)), figures=metrics)
+        return PromptGroupRecord(task, tuple(map(completion_of, lines)), metrics=metrics)
 
     def close(self) -> None:
         self._file.close()

@@ -41,7 +41,7 @@ def rollout_lines(record: PromptGroupRecord, extras: Callable[[int], Mapping[str
             "truncated": completion.truncated,
             "end_reason": completion.end_reason,
             "tool_errors": completion.tool_errors,
-            "group_metrics": record.figures,
+            "group_metrics": record.metrics,
             "opponent": task.opponent,
             **(row if repeats_row or index == 0 else {}),
             "messages": completion.messages,

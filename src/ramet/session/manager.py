@@ -109,7 +109,7 @@ def build_manager(
             settings.on_error,
         )
     batch_wait_s = config.policy.batch_wait_s if ordered else None
-    retries = Retries(config.rollout_failure, patience=batch_wait_s, recovered=session.fleet.recovered)
+    retries = Retries(config.rollout_failure, batch_wait_s=batch_wait_s, recovered=session.fleet.recovered)
     return RolloutManager(routes, config.seed, shaper, retries)
 
 

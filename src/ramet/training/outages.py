@@ -56,7 +56,7 @@ class Outages:
         self._max_pauses = max_pauses
         manager.on_scoring = Runaways(manager.routes).observe
         self._observer = observer
-        self._rounds = Rounds(manager.retries.patience)
+        self._rounds = Rounds(manager.retries.batch_wait_s)
         self._statuses: defaultdict[str, _Status] = defaultdict(_Status)
         self._held: dict[int, Task] = {}
         self._probing = asyncio.Lock()
@@ -159,8 +159,8 @@ def _better(earlier: PromptGroupRecord, later: PromptGroupRecord) -> PromptGroup
     record = min(later, earlier, key=lambda each: sum(rollout.error is not None for rollout in each.completions))
     retries = Counter(num_infrastructure_retries=1)
     for each in (earlier, later):
-        retries.update({name: number for name, number in each.figures.items() if name.endswith("_retries")})
-    return replace(record, figures={**record.figures, **retries})
+        retries.update({name: number for name, number in each.metrics.items() if name.endswith("_retries")})
+    return replace(record, metrics={**record.metrics, **retries})
 
 
 def _lost_rollouts(record: PromptGroupRecord) -> list[Completion]:
@@ -190,7 +190,7 @@ def _finding(probe: PromptGroupRecord, failed: PromptGroupRecord) -> Literal["up
     lost = _lost_rollouts(probe)
     if lost and len(lost) >= len(scored):
         return "down"
-    judge_failed = any(number for name, number in failed.figures.items() if name.endswith("/num_failed"))
+    judge_failed = any(number for name, number in failed.metrics.items() if name.endswith("/num_failed"))
     if not scored or (judge_failed and _needs_no_judge(probe)):
         return "unclear"
     return "up"

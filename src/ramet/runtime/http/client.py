@@ -89,11 +89,14 @@ class Client:
     ) -> None:
         self.url = url.rstrip("/")
         self.name = name
-        self._server = str(URL(url).origin())
         self._token = token
         self._timeout_s = timeout_s
         self._slots = asyncio.Semaphore(within_file_limit(connections) if connections else sys.maxsize)
         self._session: aiohttp.ClientSession | None = None
+
+    @property
+    def _server(self) -> str:
+        return str(URL(self.url).origin())
 
     async def get(self, path: str) -> HttpResponse:
         return await self._send("GET", path, None, {})

@@ -23,7 +23,7 @@ from ramet.errors import BadInput, Outage, complaint
 from ramet.integrations.gym.rollouts import ROLLOUT_INDEX, aggregate, gym_replies, verdict
 from ramet.integrations.gym.serving.cohorts import Cohorts
 from ramet.judges.attached import Judge
-from ramet.judges.base import Response
+from ramet.judges.base import response_of
 from ramet.records import Completion, Sampling, Score, Task
 from ramet.rollout.episode import EpisodeGroup, RecordedEpisode
 from ramet.rollout.manager import RolloutManager
@@ -67,7 +67,7 @@ async def _compare(judge: Judge, request: web.Request) -> web.Response:
     reference = str(body["reference"]) if body.get("reference") else None
     if not isinstance(objects, list) or len(objects) > _MAX_RESPONSES:
         raise BadInput(f"response_objs should be a list of at most {_MAX_RESPONSES} responses")
-    group = [Response._of(gym_replies({"response": each})) for each in objects]
+    group = [response_of(gym_replies({"response": each})) for each in objects]
     result: dict[str, Any] = {"rewards": [], "comparison_results": None, "metrics": None}
     if group:
         found = await judge.compare(conversation, group, body.get("principle"), reference)
