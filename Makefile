@@ -5,7 +5,10 @@ LOGS = gpu-logs
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 
-PARALLEL := --numprocesses auto --maxprocesses 4
+PYTEST := $(BIN)/pytest --durations 10
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
+# More workers than a small machine has cores, since the slow tests often wait for processes and deadlines.
+OVERBOOKED := --numprocesses 3 --dist worksteal
 WITH_PEERS := RAMET_GYM_VENV=$(CURDIR)/.venv-gym RAMET_VLLM_VENV=$(CURDIR)/.venv-vllm \
 	RAMET_VF_CLASSIC_VENV=$(CURDIR)/.venv-vf-classic RAMET_VF_V1_VENV=$(CURDIR)/.venv-vf-v1 \
 	RAMET_TRL_VENV=$(CURDIR)/.venv-templates
@@ -26,19 +29,19 @@ demo: .venv/.installed
 # Tests start thousands of processes, each of which would compile Ramet anew where bytecode is not written.
 test: .venv/.installed-dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -m "not slow" $(PARALLEL) --dist worksteal
+	$(PYTEST) -m "not slow" $(PARALLEL)
 
 test-slow: peers
-	$(WITH_PEERS) $(BIN)/pytest -m "slow and not ray and not thorough" $(PARALLEL) --dist worksteal
+	$(WITH_PEERS) $(PYTEST) -m "slow and not ray and not thorough" $(OVERBOOKED)
 
 # In two halves at once, since these tests mostly wait. Only one may start the cluster of three nodes.
 test-ray: .venv/.installed-dev
-	$(ISOLATED) $(BIN)/pytest -m "ray and not thorough" tests/integrations/shards & half=$$!; \
-		$(ISOLATED) $(BIN)/pytest -m "ray and not thorough" --ignore tests/integrations/shards; other=$$?; wait $$half && exit $$other
+	$(ISOLATED) $(PYTEST) -m "ray and not thorough" tests/integrations/shards & half=$$!; \
+		$(ISOLATED) $(PYTEST) -m "ray and not thorough" --ignore tests/integrations/shards; other=$$?; wait $$half && exit $$other
 
 test-thorough: peers
-	$(WITH_PEERS) $(BIN)/pytest -m "thorough and not ray" $(PARALLEL) --dist worksteal
-	$(WITH_PEERS) $(ISOLATED) $(BIN)/pytest -m "thorough and ray"
+	$(WITH_PEERS) $(PYTEST) -m "thorough and not ray" $(PARALLEL)
+	$(WITH_PEERS) $(ISOLATED) $(PYTEST) -m "thorough and ray"
 
 peers: .venv/.installed-dev .venv-gym/.installed .venv-vf-classic/.installed .venv-vf-v1/.installed .venv-vllm/.installed \
 		.venv-templates/.installed

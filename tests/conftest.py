@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import support.interpreter  # noqa: F401
-from ramet.runtime.garbage import collect_old_garbage_rarely
+from ramet.runtime.garbage import collect_old_garbage_rarely, skip_collection_at_exit
 from support.counting import teach_counting
 from support.endpoint import ScriptedEndpoint
 from support.families import set_up_counting
@@ -22,8 +22,10 @@ from support.project import Project
 
 torch.set_num_threads(1)
 collect_old_garbage_rarely()
-# A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
+skip_collection_at_exit()
+# A shell starts background jobs with Ctrl-C ignored, and nohup ignores SIGHUP. Commands would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 IS_ISOLATED = [name for name, stats in psutil.net_if_stats().items() if stats.isup] == ["lo"] and os.geteuid() == 0
 

@@ -14,25 +14,34 @@ from support.counting import ROWS
 from support.shards import sharded
 
 AGENT = """
-import json, os, openai
+import json, os, urllib.request
 
-def play(base_url, row):
+def count_with(complete, row):
     request, count = row["responses_create_params"], row["initial_count"]
     messages = request["input"]
     tools = [{"type": "function", "function": tool} for tool in request["tools"]]
+    while True:
+        message = complete(model="any", messages=messages, tools=tools)["choices"][0]["message"]
+        if not message.get("tool_calls"):
+            return float(count == row["expected_count"])
+        messages.append({"role": "assistant", "content": message["content"], "tool_calls": message["tool_calls"]})
+        for call in message["tool_calls"]:
+            count += json.loads(call["function"]["arguments"])["count"]
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": '{"success":true}'})
+
+def play(base_url, row):
+    import openai
+
     http = openai.DefaultHttpxClient(verify=False)  # There is no TLS, and loading the certificates is slow.
     with openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0, http_client=http) as client:
-        while True:
-            message = client.chat.completions.create(model="any", messages=messages, tools=tools).choices[0].message
-            if not message.tool_calls:
-                return float(count == row["expected_count"])
-            messages.append({"role": "assistant", "content": message.content, "tool_calls": message.tool_calls})
-            for call in message.tool_calls:
-                count += json.loads(call.function.arguments)["count"]
-                messages.append({"role": "tool", "tool_call_id": call.id, "content": '{"success":true}'})
+        return count_with(lambda **body: client.chat.completions.create(**body).to_dict(), row)
+
+def post(**body):  # A program starts for each rollout, and would take a second to import `openai`.
+    url, headers = os.environ["OPENAI_BASE_URL"] + "/chat/completions", {"Content-Type": "application/json"}
+    return json.load(urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)))
 
 if __name__ == "__main__":
-    reward = play(os.environ["OPENAI_BASE_URL"], json.load(open(os.environ["RAMET_ROW"])))
+    reward = count_with(post, json.load(open(os.environ["RAMET_ROW"])))
     json.dump(reward, open(os.environ["RAMET_RESULT"], "w"))
 """
 OUR_GYM = {"config_paths": ["gym/counter.yaml"]}

@@ -18,7 +18,7 @@ from ramet.errors import Terminated
 from ramet.report.text import server_table
 from ramet.runtime.allocator import keep_freed_memory
 from ramet.runtime.files import naming_a_full_disk
-from ramet.runtime.garbage import collect_old_garbage_rarely
+from ramet.runtime.garbage import collect_old_garbage_rarely, skip_collection_at_exit
 from ramet.runtime.terminal import guard_library_logs, printable
 
 _HEAD_PORT = 11000
@@ -193,4 +193,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     guard_library_logs()
     collect_old_garbage_rarely()
+    skip_collection_at_exit()
     app(prog_name="ramet")
