@@ -93,3 +93,10 @@ def test_kl_in_the_reward_gives_each_token_its_own_advantage():
         replace(sample([1], [2, 3], -1.0), reference_kl=(0.0, -4.0)),
     ]
     assert [each.advantage for each in finish(settings, samples, kl_penalty=0.5)] == [(1, -1), (-1, 1)]
+
+
+@pytest.mark.parametrize("weights", [None, [1, 2], {"a": 1, "b": 2}])
+def test_gdpo_finds_no_signal_in_a_step_of_equal_rewards_without_components(weights):
+    settings = EstimatorSettings(name="gdpo", reward_weights=weights)
+    groups = [group_of([Score(reward), Score(reward)]) for reward in (0, -1)]
+    assert [values.tolist() for values in rollout_advantages(settings, groups)] == [[0, 0], [0, 0]]

@@ -225,3 +225,16 @@ def test_kills_at_random_points_change_no_bit(project, monkeypatch, kl):
     resumed, whole = project.train(*settings), project.train(*settings, "run_dir=whole")
     assert resumed.without_timing() == whole.without_timing() and torch.equal(resumed.weights(24), whole.weights(24))
     assert kills >= 3
+
+
+def test_a_step_that_fails_before_its_update_saves_the_steps_before_it(project):
+    source = """
+        def custom(answer, row):
+            value = sum(answer.encode()) % 97
+            return {"a": value, "b": 1} if row["id"] < 3 else {"a": value, "c": 1}
+    """
+    project.use(source)
+    with pytest.raises(ramet.ConfigError, match=r"no weight for the components \['c'\]"):
+        project.train("data.shuffle=false", "grpo.adv_estimator={name: gdpo, reward_weights: {a: 1, b: 1}}")
+    assert project.run.checkpoints() == ["step_1"]
+    assert [line["outcome"] for line in project.run.accounted()] == ["trained"] * 3 + ["unused"] * 3

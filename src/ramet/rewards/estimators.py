@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,13 +87,14 @@ class GdpoSettings(GroupRelativeSettings):
 
 
 def _gdpo(settings: GdpoSettings, groups: Sequence[Group]) -> list[Floats]:
-    if not groups:
-        return []
-    weights = _component_weights(settings, sorted(set().union(*map(_component_names, groups))))
+    if any(varies(group.rewards) and not _component_names(group) for group in groups):
+        raise ConfigError("grpo.adv_estimator.name: gdpo needs named reward components from every environment")
+    names = sorted(set().union(*map(_component_names, groups)))
+    if not names:  # As when `on_error` has given every reward of a step.
+        return [np.zeros(len(group.rewards)) for group in groups]
+    weights = _component_weights(settings, names)
     sums = []
     for group in groups:
-        if not _component_names(group) and varies(group.rewards):
-            raise ConfigError("grpo.adv_estimator.name: gdpo needs named reward components from every environment")
         terms = [weight * _relative(settings, _component(group, name)) for name, weight in weights.items()]
         sums.append(np.sum(terms, axis=0))
     batch = np.concatenate(sums)
@@ -122,10 +123,11 @@ def _component_weights(settings: GdpoSettings, names: list[str]) -> dict[str, fl
             raise ConfigError(f"{key}.reward_weights: there is no weight for the components {unknown}")
         names = sorted(weights)
         weights = [weights[name] for name in names]
+    found = f"this step's rewards have {names}. If other steps have others, give reward_weights by name"
     if len(names) < 2:
-        raise ConfigError(f"{key}.name: gdpo needs at least two named reward components, and the rewards have {names}")
+        raise ConfigError(f"{key}.name: gdpo needs at least two named reward components, and {found}")
     if weights is not None and len(weights) != len(names):
-        raise ConfigError(f"{key}.reward_weights: there are {len(weights)} weights for the components {names}")
+        raise ConfigError(f"{key}.reward_weights: there are {len(weights)} weights, and {found}")
     return dict(zip(names, weights or [1.0] * len(names), strict=True))
 
 
@@ -157,10 +159,14 @@ ESTIMATORS = {
     "gdpo": Estimator(GdpoSettings, _gdpo),
     "reinforce_plus_plus": Estimator(ReinforceSettings, _reinforce, _explain_reinforce, _normalize_over_tokens),
 }
+if TYPE_CHECKING:
+    EstimatorName = str
+else:
+    EstimatorName = Literal[*ESTIMATORS]
 
 
 class _Choice(Settings):
-    name: Literal["grpo", "gdpo", "reinforce_plus_plus"] = "grpo"
+    name: EstimatorName = "grpo"
     """The advantage estimator. `gdpo` normalises each reward component on its own, and needs at least two."""
 
 

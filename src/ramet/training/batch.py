@@ -63,9 +63,9 @@ class Batch:
         self._members = [group for group in groups if group.outcome is Outcome.TRAINED]
         self._settings = settings
         self._loss = loss
+        self._estimate()
 
     async def train(self, learner: Learner, step: int) -> Metrics:
-        self._estimate()
         if self._settings.seq_logprob_error_threshold is not None or self._loss.use_kl_in_reward:
             self._replace(await learner.measure(self._samples()))
             self._mask_mismatched()

@@ -30,6 +30,8 @@ class Step:
     metrics: Metrics
     started: float
     engine_busy_before: float
+    reached_learner: bool = False
+    """Until then, a failure leaves the weights as they were."""
     learned: bool = False
     """True once the learner has updated its weights, even if the weight sync then failed."""
 
@@ -66,6 +68,7 @@ class StepRunner:
         try:
             async with self.engine.updating(number):
                 batch = Batch(step.groups, self.collector.settings, self.loss)
+                step.reached_learner = True
                 step.metrics = await batch.train(self.learner, number) | step.metrics
                 step.learned = True
             self.collector.advance()

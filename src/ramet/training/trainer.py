@@ -92,7 +92,7 @@ class Trainer:
 
     async def _train(self) -> None:
         await self._reset_engine()
-        await self._fix_references()
+        await self._prepare_references()
         # A run that was stopped during a validation repeats it, so that its checkpoint is ranked by it.
         await self._validate_if_due()
         await uninterrupted(self._save())
@@ -114,10 +114,10 @@ class Trainer:
 
     async def _learn(self, runner: StepRunner, step: Step) -> None:
         filled = sum(group.outcome is Outcome.TRAINED for group in step.groups)
-        self._consistent = False
         try:
             await runner.learn(step, self.step + 1)
         finally:
+            self._consistent = not step.reached_learner
             if step.learned:
                 self._record(step, self.step + 1)
         self.health.check()
@@ -136,7 +136,7 @@ class Trainer:
         self._consistent = True
         self.observer.stepped(number, step.metrics, [group.record for group in step.groups])
 
-    async def _fix_references(self) -> None:
+    async def _prepare_references(self) -> None:
         asked = await self.validator.prepare() if self.validator else 0
         if asked:
             await self._reset_engine()
