@@ -251,7 +251,7 @@ def is_outage(error: BaseException) -> bool:
             return True
         status = status_of(cause)
         if status is not None:
-            return is_passing(status) or status in UNAUTHORISED
+            return is_transient(status) or status in UNAUTHORISED
     return False
 
 
@@ -264,7 +264,7 @@ def own_traceback(error: BaseException) -> str:
     return masked_error("".join(traceback.format_list(own or frames))) + describe(error)
 
 
-def is_passing(status: int) -> bool:
+def is_transient(status: int) -> bool:
     """Whether the same HTTP request may succeed later."""
     return status >= 500 or status in (408, 429)
 

@@ -38,7 +38,7 @@ def test_the_gradient_is_the_plain_one(gpu, sizes, architecture, switched_off):
         # In bfloat16 a token may go to another expert.
         assert relative_error(found, expected) < gpu.model_tolerance * (3 if architecture == "qwen3-moe" else 1)
     fast = policy.network.fast
-    assert fast.head and fast.flash == policy.network.shares and not switched_off()
+    assert fast.head and fast.flash == policy.network.runs_trees and not switched_off()
 
 
 def test_an_adapters_gradient_is_the_plain_one(gpu, sizes, switched_off):

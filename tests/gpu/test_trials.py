@@ -128,4 +128,4 @@ def test_the_first_ids_which_are_special_in_many_models_take_no_part_in_a_trial(
     module = tiny_module("qwen3", **sizes)
     module.get_input_embeddings().weight.data[5:20] = torch.nan
     policy = Policy(Network(module.to(gpu.device)), gpu.dtype)
-    assert policy.network.shares and policy.network.fast.flash and switched_off() == []
+    assert policy.network.runs_trees and policy.network.fast.flash and switched_off() == []

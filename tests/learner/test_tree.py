@@ -51,7 +51,7 @@ def test_values_and_gradients_equal_plain_passes_however_the_batch_is_cut(archit
             logprob_chunk_size=random.choice([1, 5, 1024]),
             activation_checkpointing=random.random() < 0.3,
         )
-        assert policy.network.shares == (architecture in SHARING)
+        assert policy.network.runs_trees == (architecture in SHARING)
         torch.testing.assert_close(measured(learner, samples), expected_logprobs, atol=1e-4, rtol=0)
         _, (found_gradient,) = train(learner, samples)
         assert relative_error(found_gradient, expected_gradient) < 1e-4

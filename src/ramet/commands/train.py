@@ -4,21 +4,15 @@ import logging
 import shlex
 
 from ramet.config.saved import as_runnable
-from ramet.data.stream import TaskStream
 from ramet.model.fingerprints import MODEL
 from ramet.records import Outcome, RunResult
 from ramet.runs.checkpoints import Checkpoint, Checkpoints
 from ramet.runs.setups import Setup, continued
 from ramet.session.fingerprints import setup_of
-from ramet.session.manager import validation_plan
 from ramet.session.resuming import fork_wandb_run, restored_stream
 from ramet.session.run import Run
-from ramet.session.training import TrainingParts, check_launch, open_training
-from ramet.training.collector import Collector
-from ramet.training.outages import Outages
-from ramet.training.time_limit import TimeLimit
+from ramet.session.training import build_trainer, check_launch, open_training
 from ramet.training.trainer import Trainer, planned_steps
-from ramet.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +40,7 @@ async def train(run: Run) -> RunResult:
         logger.info("The data ends after %d steps. Raise grpo.max_num_epochs, or set it to null, to go on.", steps)
     parts = await open_training(run, resumed, steps)
     setup = _setup(run, resumed)
-    trainer = _trainer(run, parts, stream, checkpoints, setup)
+    trainer = build_trainer(run, parts, stream, checkpoints, setup)
     if resumed is None:
         run.folder.start(as_runnable(config), setup)
     else:
@@ -65,25 +59,6 @@ async def train(run: Run) -> RunResult:
         commentary.conclude()
         result = _conclude(run, trainer)
     return result
-
-
-def _trainer(run: Run, parts: TrainingParts, stream: TaskStream, checkpoints: Checkpoints, setup: Setup) -> Trainer:
-    config, watchdog = run.session.config, parts.watchdog
-    plan, budget = validation_plan(run.session, ordered=parts.ordered), config.checkpointing.budget_s
-    outages = Outages(parts.manager, watchdog)
-    return Trainer(
-        settings=config.grpo,
-        loss=config.loss,
-        collector=Collector(stream, outages, config.policy.generation.training, config.grpo, watchdog),
-        engine=parts.engine,
-        learner=parts.learner,
-        validator=Validator(plan, outages, run.folder, watchdog) if run.session.validation else None,
-        folder=run.folder,
-        checkpoints=checkpoints,
-        observer=watchdog,
-        time_limit=TimeLimit(None if budget is None else run.started + budget),
-        fingerprints=setup.fingerprints,
-    )
 
 
 def _setup(run: Run, resumed: Checkpoint | None) -> Setup:

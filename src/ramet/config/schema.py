@@ -8,6 +8,7 @@ from ramet.config.variables import Reference
 from ramet.data.settings import DataSettings
 from ramet.envs.settings import EnvironmentSettings
 from ramet.evaluation.settings import EvalSettings
+from ramet.gateway.settings import GatewaySettings
 from ramet.integrations.gym.settings import GymSettings, ShardsSettings
 from ramet.integrations.nemo_rl import advice
 from ramet.integrations.verifiers.settings import NamedVerifiers
@@ -31,13 +32,6 @@ SHARDING = ShardsSettings
 """The further keys of `env.nemo_gym`, which are checked only when its shards are planned."""
 NEMO_RL_ADVICE = advice
 """What to say of the keys and resolvers of a NeMo RL recipe that is given as a config."""
-
-
-class GatewaySettings(Settings):
-    host: str = "127.0.0.1"
-    """Where agents that Ramet has not launched reach the gateway. Beyond loopback it demands `RAMET_TOKEN`."""
-    port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    """Its port there. Null is a free one, and the log says which."""
 
 
 class Environments(Settings):

@@ -63,7 +63,7 @@ class ChatClient(Protocol):
         """The ids that `reply` would be prompted with."""
         raise BadInput("this model's tokenizer is not available")
 
-    def away(self) -> AbstractContextManager[None]:
+    def outside_barrier(self) -> AbstractContextManager[None]:
         """No call will come during the block, so no batch need wait for one."""
         return nullcontext()
 

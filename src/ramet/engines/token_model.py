@@ -92,7 +92,7 @@ class _TokenClient(ChatClient):
         return self._write(prompt)[1]
 
     @contextmanager
-    def away(self) -> Iterator[None]:
+    def outside_barrier(self) -> Iterator[None]:
         self.close()
         try:
             yield

@@ -70,14 +70,14 @@ class ManagedEpisode(Episode, Protocol):
     def adopt(self, replies: Sequence[Reply]) -> None:
         """Record replies that were sampled elsewhere as this episode's."""
 
-    def unawaited(self) -> AbstractContextManager[None]:
+    def outside_barrier(self) -> AbstractContextManager[None]:
         """During the block, no batch waits for this episode."""
 
-    def away(self) -> AbstractContextManager[None]:
-        """During the block, the episode is `unawaited` and its timeout is paused."""
+    def suspended(self) -> AbstractContextManager[None]:
+        """During the block, the episode is `outside_barrier` and its timeout is paused."""
 
     def queued(self, slots: asyncio.Semaphore) -> AbstractAsyncContextManager[None]:
-        """Hold one of the slots, and be `away` until one is free."""
+        """Hold one of the slots, and be `suspended` until one is free."""
 
 
 class Runner:
@@ -180,7 +180,7 @@ class Runner:
         return await self.toolbox.run(name, arguments, episode, episode.suspect_calls)
 
     async def score_within_timeout(self, episode: ManagedEpisode) -> Any:
-        with episode.away() if self.has_grader_timeout else nullcontext():
+        with episode.suspended() if self.has_grader_timeout else nullcontext():
             async with episode.deadline():
                 return await call(self.score, episode)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
 
-from ramet.errors import UNAUTHORISED, Outage, causes, is_outage, is_passing, status_of
+from ramet.errors import UNAUTHORISED, Outage, causes, is_outage, is_transient, status_of
 
 _REMEMBERED = 4096
 
@@ -56,7 +56,7 @@ class ToolFaults:
     def shows_status(self, status: int, tool: str, arguments: Any, suspect_calls: SuspectCalls) -> bool:
         """Whether the model is shown this error. If not, the episode has met an outage."""
         if status != 500:
-            return status not in UNAUTHORISED and not is_passing(status)
+            return status not in UNAUTHORISED and not is_transient(status)
         key = hash((tool, repr(arguments)))
         earlier_began, failed = self._first_failures.setdefault(key, (suspect_calls.began, time.monotonic()))
         if len(self._first_failures) > _REMEMBERED:

@@ -53,13 +53,13 @@ class GroupServer:
         async with AsyncExitStack() as stack:
             with ExitStack() as waiting:
                 for episode in episodes:
-                    waiting.enter_context(episode.away())
+                    waiting.enter_context(episode.suspended())
                 async with self._admission:
                     for _ in episodes[: self._concurrency]:
                         await stack.enter_async_context(self._slots)
             if in_turns:
                 for episode in episodes:
-                    stack.enter_context(episode.unawaited())
+                    stack.enter_context(episode.outside_barrier())
             gateway = self._services.gateway
             request = {
                 "row": episodes[0].row,

@@ -213,13 +213,13 @@ class LocalLearner:
         return _CPU_BUDGET if self._size(*samples) <= _CPU_BUDGET else _CPU_BUDGET // 2
 
     def _size(self, *samples: Sample) -> int:
-        return size_of(*samples, share=self._network.shares)
+        return size_of(*samples, share=self._network.runs_trees)
 
     def _own_batches(self, samples: Sequence[Sample], budget: int) -> list[list[int]]:
-        return cut(samples, budget, share=self._network.shares)
+        return cut(samples, budget, share=self._network.runs_trees)
 
     def _prefixes(self, batches: list[list[Sample]]) -> Prefixes:
-        return Prefixes(shared_prefixes(batches) if self._network.splits else ())
+        return Prefixes(shared_prefixes(batches) if self._network.runs_prefix_passes else ())
 
     async def _from_all(self, own: T) -> list[T]:
         """All-gather a value over the data-parallel ranks, of which there is one here."""

@@ -46,7 +46,7 @@ def tree_logprobs(
 
 def _hidden(network: Network, tree: Tree, prefix: Prefix | None) -> Tensor:  # [nodes, width]
     token_ids = network.tensor(tree.token_ids)
-    if network.shares:
+    if network.runs_trees:
         return network.on_tree(token_ids, network.attention(tree.runs, prefix.store() if prefix else None))
     return torch.cat([network.on_sequence(chain)[0] for chain in token_ids.split([run.length for run in tree.runs])])
 

@@ -112,7 +112,7 @@ class Passes:
             work.nodes -= prefixes.advance()
 
     def _measure(self, samples: list[Sample], prefixes: Prefixes) -> list[Sample]:
-        tree = pack(samples, share=self._network.shares)
+        tree = pack(samples, share=self._network.runs_trees)
         logprobs = self._logprobs("policy", self._network, tree, prefixes)
 
         def split(values: Tensor) -> list[tuple[float, ...]]:
@@ -125,7 +125,7 @@ class Passes:
         return samples
 
     def _learn(self, samples: list[Sample], totals: Totals, work: Work, prefixes: Prefixes) -> None:
-        tree = pack(samples or [_FILLER], share=self._network.shares)
+        tree = pack(samples or [_FILLER], share=self._network.runs_trees)
         reference = self._reference(tree, prefixes) if self._objective.loss.kl_in_loss else None
         logprobs = self._logprobs("policy", self._network, tree, prefixes)
         if not samples:

@@ -57,7 +57,7 @@ class Network:
         self.module = module.eval()
         self.device: torch.device = device or module.device
         self._head: torch.nn.Module = module.get_output_embeddings()
-        self.shares = False
+        self.runs_trees = False
         self.fast = FastPaths()
         with torch.no_grad():
             self.head_is_last = self._check_head()
@@ -70,10 +70,10 @@ class Network:
             )
 
     @cached_property
-    def splits(self) -> bool:
+    def runs_prefix_passes(self) -> bool:
         """Whether a prefix can have a pass of its own. Some rotary embeddings depend on a pass's last position."""
         kinds = " ".join(str(getattr(layer, "rope_type", "")) for layer in self.module.modules())
-        return self.shares and "longrope" not in kinds and "dynamic" not in kinds
+        return self.runs_trees and "longrope" not in kinds and "dynamic" not in kinds
 
     @property
     def vocabulary(self) -> int:
@@ -107,7 +107,7 @@ class Network:
         """The head's input at each token of one sequence."""
         ids = self.tensor(token_ids)
         runs = [Segment(np.arange(len(token_ids)), len(token_ids))]
-        return self.on_tree(ids, self.attention(runs)) if self.shares else self.on_sequence(ids)[0]
+        return self.on_tree(ids, self.attention(runs)) if self.runs_trees else self.on_sequence(ids)[0]
 
     def on_tree(self, token_ids: Tensor, attention: Attention) -> Tensor:  # [tokens] -> [tokens, width]
         """The head's input at each token of a tree."""
@@ -134,7 +134,7 @@ class Network:
 
     def _through_module(self, hidden: Tensor) -> Tensor:
         """Some models cap or scale their logits. Reach that code by a one-token pass with the head's input swapped."""
-        arguments = _tree_arguments(TreeAttention([Segment(np.arange(1), 1)], self.device)) if self.shares else {}
+        arguments = _tree_arguments(TreeAttention([Segment(np.arange(1), 1)], self.device)) if self.runs_trees else {}
         logits: Tensor = self._call(self.tensor([0]), lambda _: hidden[None], **arguments).logits[0]
         return logits
 
@@ -160,12 +160,12 @@ class Network:
             self.module.set_attn_implementation(IMPLEMENTATION)
             found = self.on_tree(token_ids, self.attention(runs))[branch]
             rounding = 1e-4 if found.dtype == torch.float32 else 0.1
-            self.shares = bool((found - expected).norm() <= rounding * expected.norm())
-            return None if self.shares else "a trial tree gave other values than a plain pass"
+            self.runs_trees = bool((found - expected).norm() <= rounding * expected.norm())
+            return None if self.runs_trees else "a trial tree gave other values than a plain pass"
         except Exception as error:
             return f"a trial tree failed ({describe(error)})"
         finally:
-            if not self.shares:
+            if not self.runs_trees:
                 self.module.set_attn_implementation(original)
 
 

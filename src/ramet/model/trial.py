@@ -45,7 +45,7 @@ def find_fast_paths(network: Network, *, kernels: bool = True) -> FastPaths:
         if expected.dtype not in DTYPES:
             return FastPaths()
         trials = _Trials(network, expected.dtype)
-        paths = FastPaths(flash=network.shares and passes("FlashAttention", trials.flash))
+        paths = FastPaths(flash=network.runs_trees and passes("FlashAttention", trials.flash))
         if kernels:
             head = passes("The fused log-probability head", trials.head)
             paths = replace(paths, triton=True, head=head, forwards=trials.fused_layers())
@@ -96,13 +96,13 @@ class _Trials:
         self._network = network
         self._device = network.device
         self._dtype = dtype
-        self._shapes = set(network.attention_shapes()) if network.shares else set()
+        self._shapes = set(network.attention_shapes()) if network.runs_trees else set()
 
     def fused_layers(self) -> Forwards:
         module = self._network.module
         forwards: dict[Any, Any] = {}
         norms, mlps = fusion.norm_forwards(module), fusion.mlp_forwards(module)
-        rotaries = fusion.rotary_forwards(module) if self._network.shares else {}
+        rotaries = fusion.rotary_forwards(module) if self._network.runs_trees else {}
         if norms and passes("The fused RMS norm", partial(self.norm, norms)):
             forwards |= norms
         if mlps and passes("The fused gated MLP", self.swiglu):

@@ -103,7 +103,7 @@ class EpisodeGroup:
 
 
 class RecordedEpisode:
-    """A `ManagedEpisode`. `obstacle` says why a model call could not be made, and `fault` why one failed."""
+    """A `ManagedEpisode`. `call_refusal` says why a model call could not be made, and `fault` why one failed."""
 
     def __init__(self, group: EpisodeGroup, index: int, chat_client: ChatClient) -> None:
         self.runner = group.route.environment
@@ -122,7 +122,7 @@ class RecordedEpisode:
         self.started = False
         self.played = False
         self.closed = False
-        self.obstacle: str | None = None
+        self.call_refusal: str | None = None
         self.fault: NotScored | None = None
         self._group = group
         self._chat_client = chat_client
@@ -206,7 +206,7 @@ class RecordedEpisode:
 
     @asynccontextmanager
     async def queued(self, slots: asyncio.Semaphore) -> AsyncIterator[None]:
-        with self.away():
+        with self.suspended():
             await slots.acquire()
         try:
             yield
@@ -214,15 +214,15 @@ class RecordedEpisode:
             slots.release()
 
     @contextmanager
-    def unawaited(self) -> Iterator[None]:
-        with nullcontext() if self.closed else self._chat_client.away():
+    def outside_barrier(self) -> Iterator[None]:
+        with nullcontext() if self.closed else self._chat_client.outside_barrier():
             yield
         if self.closed:
             self._chat_client.close()
 
     @contextmanager
-    def away(self) -> Iterator[None]:
-        with self._group.clock.paused(), self._clock.paused(), self.unawaited():
+    def suspended(self) -> Iterator[None]:
+        with self._group.clock.paused(), self._clock.paused(), self.outside_barrier():
             yield
 
     def close(self) -> None:
@@ -268,7 +268,7 @@ class RecordedEpisode:
                     shown = _without_secrets(prompt, self.replies, group.task.env)
                     reply = await self._chat_client.reply(shown, group.sampling, seed)
             except (OutOfContext, BadInput) as error:
-                self.obstacle = str(error)
+                self.call_refusal = str(error)
                 if isinstance(error, OutOfContext):
                     self.end_reason = "context"
                 raise

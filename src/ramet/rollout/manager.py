@@ -2,8 +2,7 @@
 
 Every task yields exactly one record, whatever its environment does: a rollout that raises, hangs or returns nonsense
 becomes a completion with an error and no reward. Only a `RunError` of the engine or of `on_scoring` is raised.
-Every episode that was started is released. Judges and shaping see a group once, after its last attempt, and `score` is
-their only caller.
+Every episode that was started is released. Judges and shaping see a group once, after its last attempt.
 """
 
 import asyncio
@@ -46,7 +45,7 @@ logger = logging.getLogger(__name__)
 
 _RELEASE_TIMEOUT_S = 30
 _MAX_FREE_ATTEMPTS = 32
-"""For a rollout lost to another's crash. Without it, one that outlasts the time between crashes would never end."""
+"""Caps the uncharged retries of a rollout whose process another rollout crashed, or a long one might never end."""
 
 
 class RolloutManager:
@@ -89,7 +88,9 @@ class RolloutManager:
         try:
             with self.retries.budget(infra_attempts) as budget, self._listed(task, status):
                 latest = best = await self._attempt(group, episodes)
-                while not _obstacle(episodes) and (_has_bystanders(group, episodes) or budget.allows_another(latest)):
+                while not _skip_reason(episodes) and (
+                    _has_bystanders(group, episodes) or budget.allows_another(latest)
+                ):
                     together = route.environment.scores_together
                     again = [index for index, each in enumerate(latest) if together or each.fault]
                     to_replay = [episodes[index] for index in again if not episodes[index].can_be_scored_again]
@@ -180,7 +181,7 @@ class RolloutManager:
         error = episode.fault or result
         if not isinstance(error, BaseException):
             if not episode.replies:
-                return episode.completion(Score(), episode.obstacle or "the episode made no model call")
+                return episode.completion(Score(), episode.call_refusal or "the episode made no model call")
             try:
                 return episode.completion(checked(result))
             except NotScored as reason:
@@ -204,7 +205,7 @@ class RolloutManager:
         if not is_expected:
             self._report(group.task, error, "Such rollouts are not scored")
         failed = episode.completion(Score(), str(error) if is_expected else describe(error))
-        if isinstance(error, Declined) or (episode.obstacle and not episode.replies):
+        if isinstance(error, Declined) or (episode.call_refusal and not episode.replies):
             return failed
         return replace(failed, fault="infrastructure" if is_outage(error) else "data")
 
@@ -257,15 +258,15 @@ def _waiting_for(group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> st
     return f"in attempt {group.attempt + 1} with the environment {group.task.env!r}, {counts}"
 
 
-def _obstacle(episodes: Sequence[RecordedEpisode]) -> str | None:
+def _skip_reason(episodes: Sequence[RecordedEpisode]) -> str | None:
     """Why the prompt cannot be run at all, if so."""
     if any(episode.replies for episode in episodes):
         return None
-    return next((episode.obstacle for episode in episodes if episode.obstacle), None)
+    return next((episode.call_refusal for episode in episodes if episode.call_refusal), None)
 
 
 def _record(
     task: Task, episodes: Sequence[RecordedEpisode], completions: Sequence[Completion], metrics: Mapping[str, float]
 ) -> PromptGroupRecord:
-    skipped = _obstacle(episodes)
+    skipped = _skip_reason(episodes)
     return PromptGroupRecord(task, () if skipped else tuple(completions), skipped=skipped, metrics=metrics)

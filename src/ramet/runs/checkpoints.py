@@ -72,7 +72,7 @@ class Checkpoints:
         return list(map(_read, self._folders()))
 
     def latest_whole(self, *, set_aside: bool) -> Checkpoint | None:
-        """The one to resume from. With `set_aside`, the damaged ones after it lose their names, and nothing else."""
+        """The newest intact checkpoint. With `set_aside`, newer damaged ones are renamed, but not deleted."""
         damaged: dict[Path, str] = {}
         for path in reversed(self._folders()):
             try:

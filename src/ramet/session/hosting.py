@@ -5,10 +5,10 @@ import os
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
-from ramet.config.schema import GatewaySettings
 from ramet.errors import RunError
 from ramet.gateway.server import Gateway
 from ramet.gateway.services import Services
+from ramet.gateway.settings import GatewaySettings
 from ramet.integrations.gym.serving.head import instance
 from ramet.redaction import masked_settings
 from ramet.runtime.encoding import dumps

@@ -1,20 +1,27 @@
-"""Opens the parts that `ramet train` and `ramet check` share."""
+"""Opens the parts that `ramet train` and `ramet check` share, and joins them into a trainer."""
 
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from ramet.data.stream import TaskStream
 from ramet.engines.base import Engine
 from ramet.errors import ConfigError
 from ramet.learner.base import Learner
 from ramet.learner.build import check_ranks
 from ramet.rollout.manager import RolloutManager
-from ramet.runs.checkpoints import Checkpoint
+from ramet.runs.checkpoints import Checkpoint, Checkpoints
+from ramet.runs.setups import Setup
 from ramet.runtime.http.server import LOOPBACK
 from ramet.session.hosting import start_servers
-from ramet.session.manager import build_manager, is_ordered
+from ramet.session.manager import build_manager, is_ordered, validation_plan
 from ramet.session.policy import open_trainable_policy
 from ramet.session.run import Run
+from ramet.training.collector import Collector
+from ramet.training.outages import Outages
+from ramet.training.time_limit import TimeLimit
+from ramet.training.trainer import Trainer
+from ramet.training.validation import Validator
 from ramet.training.watchdog import Watchdog
 
 
@@ -53,3 +60,24 @@ async def open_training(run: Run, resumed: Checkpoint | None, steps: int) -> Tra
         run.display, config.stall_watchdog, manager.awaited, lambda: (learning.calls(), engine.busy_seconds)
     )
     return TrainingParts(learning.learner, engine, models.tokenizer, manager, watchdog, ordered)
+
+
+def build_trainer(
+    run: Run, parts: TrainingParts, stream: TaskStream, checkpoints: Checkpoints, setup: Setup
+) -> Trainer:
+    config, watchdog = run.session.config, parts.watchdog
+    plan, budget = validation_plan(run.session, ordered=parts.ordered), config.checkpointing.budget_s
+    outages = Outages(parts.manager, watchdog)
+    return Trainer(
+        settings=config.grpo,
+        loss=config.loss,
+        collector=Collector(stream, outages, config.policy.generation.training, config.grpo, watchdog),
+        engine=parts.engine,
+        learner=parts.learner,
+        validator=Validator(plan, outages, run.folder, watchdog) if run.session.validation else None,
+        folder=run.folder,
+        checkpoints=checkpoints,
+        observer=watchdog,
+        time_limit=TimeLimit(None if budget is None else run.started + budget),
+        fingerprints=setup.fingerprints,
+    )

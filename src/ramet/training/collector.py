@@ -115,7 +115,7 @@ class Collector(Generic[Source]):
             self._run(task)
 
     def _run(self, task: Task) -> None:
-        job = asyncio.create_task(self._outages.outlast(self._play, task, self.stream.tables))
+        job = asyncio.create_task(self._outages.run_until_up(self._play, task, self.stream.tables))
         self._jobs[task.group_id] = job
         job.add_done_callback(partial(self._ended, task.group_id))
 

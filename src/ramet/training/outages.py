@@ -61,7 +61,7 @@ class Outages:
         self._held: dict[int, Task] = {}
         self._probing = asyncio.Lock()
 
-    async def outlast(self, play: Play, task: Task, tables: Sequence[Table]) -> PromptGroupRecord:
+    async def run_until_up(self, play: Play, task: Task, tables: Sequence[Table]) -> PromptGroupRecord:
         """The task's record, once no outage stands in its way. Probes take their rows from the tables."""
         status = self._statuses[task.env]
         with self._rounds.member() as ticket:
@@ -107,7 +107,7 @@ class Outages:
                 await self.manager.retries.back_off(status.failed_probes)
             task = _probe_for(failed.task, f"{name}-{number}", tables, [*self._held.values(), *tried])
             if unclear == _MAX_UNCLEAR_PROBES - 1:
-                task = self._also_held(failed.task) or task
+                task = self._other_held_task(failed.task) or task
             tried.append(task)
             probe = await play(task, attempts)
             found = _finding(probe, failed)
@@ -118,8 +118,8 @@ class Outages:
                 self._note_up(environment)
                 return
 
-    def _also_held(self, failed: Task) -> Task | None:
-        """Where few rows need what has failed, a second one that waits is the only evidence at hand."""
+    def _other_held_task(self, failed: Task) -> Task | None:
+        """A task to probe with when few rows use the failing tool or judge, so that a random one would pass."""
         others = (task for task in self._held.values() if task.env == failed.env and task.place != failed.place)
         return next((task for task in others if task.validating == failed.validating), None)
 

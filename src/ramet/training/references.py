@@ -43,7 +43,7 @@ class References:
 
         # Another id gives other seeds, or the first validation would compare an answer with itself.
         renamed = (replace(task, group_id=f"reference-{key}") for key, task in missing.items())
-        jobs = (self._outages.outlast(play, task, tables) for task in renamed)
+        jobs = (self._outages.run_until_up(play, task, tables) for task in renamed)
         async with aclosing(as_finished(jobs, width)) as records:
             async for record in records:
                 if record.completions and not record.first_error:

@@ -182,7 +182,7 @@ class Validator:
             earlier = self.finished(task)
             if earlier:
                 return self.outages.manager.shape(earlier)
-            return await self.outages.outlast(play, task, plan.tables)
+            return await self.outages.run_until_up(play, task, plan.tables)
 
         if not plan.ordered:
             async with aclosing(as_finished(map(run, tasks), plan.width)) as records:

@@ -64,9 +64,9 @@ class LocalEngine:
         self._end_ids = end_ids
         self._decode = decode
         self._packed = PackedWeights(network)
-        self._shapes = network.attention_shapes() if network.shares else []
+        self._shapes = network.attention_shapes() if network.runs_trees else []
         footprint = Footprint.of(network.module, network.module.dtype)
-        if network.shares:
+        if network.runs_trees:
             footprint = replace(footprint, kv_bytes=sum(shape.bytes_per_token for shape in self._shapes))
         self.bytes_per_token = footprint.kv_bytes
         self._decoder = self._new_decoder(limits_for(settings, footprint, context_length, memory))
@@ -135,7 +135,7 @@ class LocalEngine:
         self._policy.close()
 
     def _new_decoder(self, limits: Limits) -> Decoder:
-        if self._network.shares:
+        if self._network.runs_trees:
             return TreeDecoder(self._network, self._shapes, limits, self._context_length)
         return PlainDecoder(self._network, limits)
 

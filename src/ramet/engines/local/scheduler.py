@@ -76,7 +76,7 @@ class _Holder:
 
 
 class Scheduler:
-    """It may be given at most `max_sequences` at once, and no more than `max_tokens`."""
+    """A pass computes at most `max_tokens` tokens. It is given no more sequences than that, or `max_sequences`."""
 
     def __init__(self, capacity: int, max_tokens: int, max_sequences: int) -> None:
         self.cache = PrefixCache(capacity)

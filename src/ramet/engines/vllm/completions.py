@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ramet.errors import RunError, Unreachable, describe, is_passing
+from ramet.errors import RunError, Unreachable, describe, is_transient
 from ramet.records import FinishReason
 from ramet.runtime.http.client import HttpResponse
 
@@ -46,7 +46,7 @@ def sampled(choices: list[Any], server: str) -> tuple[tuple[int, ...], tuple[flo
 
 def _refuse_failure(answer: HttpResponse) -> None:
     # The 404 is for an adapter, which a restarted server lacks.
-    if answer.status == 404 or is_passing(answer.status):
+    if answer.status == 404 or is_transient(answer.status):
         raise Unreachable(answer.complaint())
     if answer.status >= 300:
         raise RunError(answer.complaint())

@@ -110,7 +110,7 @@ class Cluster:
             return found
         with ExitStack() as waiting:
             for episode in episodes:
-                waiting.enter_context(episode.away())
+                waiting.enter_context(episode.suspended())
             while self._failure is None:
                 await self._change.wait()
                 found = find()

@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from ramet.errors import ASKING_TO_WAIT, BadInput, ConfigError, RequestFailed, Unreachable, describe, is_passing
+from ramet.errors import ASKING_TO_WAIT, BadInput, ConfigError, RequestFailed, Unreachable, describe, is_transient
 from ramet.redaction import MASK
 from ramet.runtime.clock import deadlines_paused
 from ramet.runtime.encoding import dumps, loads_reply
@@ -41,7 +41,7 @@ class HttpResponse:
 
     def json(self) -> Any:
         if self.status >= 300:
-            kind = Unreachable if is_passing(self.status) else RequestFailed
+            kind = Unreachable if is_transient(self.status) else RequestFailed
             raise kind(self.complaint(), self.status)
         try:
             return loads_reply(self.body)
@@ -109,7 +109,7 @@ class Client:
         for attempt in range(1, attempts):
             try:
                 answer = await self._send("POST", path, data, cookies or {})
-                if not is_passing(answer.status):
+                if not is_transient(answer.status):
                     return answer
             except Unreachable as error:
                 if isinstance(error.__cause__, TimeoutError):

@@ -21,7 +21,7 @@ from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.utils.compile import validate_pairing
 
 from ramet.envs.tool_faults import SuspectCalls
-from ramet.errors import ConfigError, NotScored, Outage, RewardRaised, is_outage, is_passing, own_traceback
+from ramet.errors import ConfigError, NotScored, Outage, RewardRaised, is_outage, is_transient, own_traceback
 from ramet.integrations.verifiers.worker.base import (
     LIMIT_CODES,
     MODEL,
@@ -209,7 +209,7 @@ class V1:
         raised = [(trace, self._exceptions[trace.id]) for trace in traces if trace.id in self._exceptions]
         if any(is_outage(exception) for _, exception in raised):
             return Outage(message)
-        if any(map(_OUTAGE.search, texts)) or any(is_passing(error.status_code or 0) for error in errors):
+        if any(map(_OUTAGE.search, texts)) or any(is_transient(error.status_code or 0) for error in errors):
             return Outage(message)
         for trace, exception in raised:
             if trace.timing.scoring.start:
