@@ -325,7 +325,7 @@ def test_waiting_for_a_thread_does_not_count_and_a_hung_call_holds_none(monkeypa
         return 1
 
     manager = manager_for(RewardFunction(reward), timeout_s=0.3)
-    manager._retries.settings = manager._retries.settings.model_copy(update={"max_infra_attempts_per_prompt": 1})
+    manager.retries.settings = manager.retries.settings.model_copy(update={"max_infra_attempts_per_prompt": 1})
     hung, *others = sorted(run(manager, task(), 4).completions, key=lambda each: each.answer)
     never.set()
     assert "timeout_s" in hung.error and [each.reward for each in others] == [1] * 3
