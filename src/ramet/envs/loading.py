@@ -11,12 +11,12 @@ from ramet.envs.builtin.settings import BUILT_IN
 from ramet.envs.class_runner import ClassRunner
 from ramet.envs.functions import RewardFunction
 from ramet.envs.host.wire import Limit
-from ramet.envs.references import Finder, blaming
 from ramet.envs.runner import Runner
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.user_code import Agent, UserCode
 from ramet.errors import Runaway
 from ramet.runtime.processes.pool import Died, TimedOut, WorkerPool
+from ramet.runtime.references import Finder, blaming
 
 
 class EnvironmentLoader:

@@ -17,9 +17,9 @@ from ramet.envs.host import classes, functions
 from ramet.envs.host.calls import CodeHost
 from ramet.envs.host.proxies import HostedObject, HostedRunner, HostedStrategy, HostedToolbox
 from ramet.envs.host.wire import Limit
-from ramet.envs.references import Finder
 from ramet.envs.runner import ManagedEpisode, Runner
 from ramet.envs.tools import Toolbox
+from ramet.runtime.references import Finder
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from ramet.envs.builtin.settings import BUILT_IN
 from ramet.envs.loading import EnvironmentLoader
-from ramet.envs.references import blaming
 from ramet.envs.runner import Runner
 from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import ConfigError
@@ -14,6 +13,7 @@ from ramet.gateway.remote import RemoteRunner
 from ramet.gateway.services import DEFAULT_CONCURRENCY, Services
 from ramet.providers.base import ProvidedEnvironment, Provider
 from ramet.runtime.http.client import within_file_limit
+from ramet.runtime.references import blaming
 from ramet.runtime.servers.supervisor import ServerSpec
 
 logger = logging.getLogger(__name__)

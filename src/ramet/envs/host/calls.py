@@ -21,10 +21,10 @@ from ramet.envs.host import worker
 from ramet.envs.host.process import HostCall, HostFailure, HostProcess
 from ramet.envs.host.sessions import SESSION, HostSession
 from ramet.envs.host.wire import Event, Limit, unpacked
-from ramet.envs.references import LoadError
 from ramet.errors import NotScored, Outage
 from ramet.runtime.clock import deadlines_paused
 from ramet.runtime.coroutines import cancel, within
+from ramet.runtime.references import LoadError
 
 logger = logging.getLogger(__name__)
 

@@ -28,11 +28,11 @@ from typing import Any
 from ramet.envs.host.marks import MarkingLoop, call_number
 from ramet.envs.host.scoring import Scorer
 from ramet.envs.host.wire import OWN_PYTHONPATH, Kind, Portable, plain
-from ramet.envs.references import Finder, blaming
 from ramet.errors import Outage
 from ramet.records import Row
 from ramet.redaction import hiding
 from ramet.runtime.clock import Clock
+from ramet.runtime.references import Finder, blaming
 from ramet.runtime.terminal import guard_library_logs
 
 logger = logging.getLogger(__name__)
