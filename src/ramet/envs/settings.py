@@ -15,7 +15,10 @@ from ramet.settings import (
     unanchored,
 )
 
-ONE_SOURCE = "needs exactly one of reward, group_reward, type and url, unless an agent or a judge gives the reward"
+ONE_SOURCE = (
+    "needs exactly one of reward, group_reward, reward_funcs, reward_model, type and url, unless it has a teacher, or "
+    "an agent or a judge gives the reward"
+)
 
 
 def _type(value: object) -> str:
