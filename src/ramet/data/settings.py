@@ -5,7 +5,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, P
 
 from ramet.chat.last_reply import LastAssistant
 from ramet.data.files import files_at
-from ramet.settings import AnyPath, Conflicts, FilePath, FolderOrHubName, Settings
+from ramet.settings import AnyPath, CodeReference, Conflicts, FilePath, FolderOrHubName, Keywords, Settings
 
 DEFAULT_SET = "validation"
 
@@ -106,6 +106,10 @@ class DataSettings(Settings):
     """The validation rows, given like `train`; or several sets of them, as `name: sources`."""
     shuffle: bool = True
     """Draw each epoch's training rows in a new order, decided by `seed`."""
+    sampler: CodeReference | None = None
+    """A class that chooses the next training rows and hears of each finished group, as `file.py:Class`."""
+    args: Keywords = Field(default_factory=dict)
+    """Keyword arguments for that class."""
 
     @property
     def holds_out(self) -> bool:
@@ -116,6 +120,8 @@ class DataSettings(Settings):
         return bool(self.validation) or self.holds_out
 
     def conflicts(self) -> Conflicts:
+        if not self.sampler:
+            yield from self.without_effect("without a sampler", "args")
         for name, sources in self.validation.items():
             if any(source.split_validation_size for source in sources):
                 yield "validation", f"split_validation_size has no effect in the set {name!r}; it is for data.train"
