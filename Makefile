@@ -108,7 +108,7 @@ $(BIN)/uv: | $(BIN)/python
 	.venv-trl/bin/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock $(TRL)
 	touch $@
 
-# TRL without what it needs to run, for the chat templates that it ships.
+# TRL alone, for its chat templates and its trainers. The tests run it on the packages of .venv.
 .venv-templates/.installed: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --no-project --python $(BIN)/python $(@D)
 	$(UV_INSTALL) --python $(@D)/bin/python --no-deps $(TRL)
