@@ -17,8 +17,21 @@ FinishReason: TypeAlias = Literal["end_token", "stop_string", "length"]
 EndReason: TypeAlias = Literal["completed", "length", "context", "max_turns", "error"]
 Fault: TypeAlias = Literal["infrastructure", "data"]
 Tool: TypeAlias = dict[str, Any]
+Objective: TypeAlias = Literal["reward", "teacher", "sft"]
+"""What a group teaches: its rewards, to which a teacher may add; a teacher alone; or its row's own messages."""
 
 TRUNCATING: tuple[EndReason, ...] = ("length", "context")
+LOSS_METRICS = ("sft_loss", "teacher_kl")
+"""What shows progress where there is no reward. Lower is better."""
+
+
+def is_loss(metric_name: str) -> bool:
+    return metric_name.endswith(LOSS_METRICS)
+
+
+def main_metric(metrics: Metrics) -> str | None:
+    """The name of the reward, or else of a loss. None if nothing was measured."""
+    return next((name for name in ("reward", *LOSS_METRICS) if metrics.get(name) is not None), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +88,10 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """One model call, as sampled. `logprobs` and the weight `versions` have an entry for each of `token_ids`."""
+    """One model call, as sampled. `logprobs` and the weight `versions` have an entry for each of `token_ids`.
+
+    A demonstration's turn was not sampled, so it has no `versions`, and `logprobs` only in validation.
+    """
 
     prompt_ids: tuple[int, ...]
     token_ids: tuple[int, ...]
@@ -108,6 +124,8 @@ class Reply:
 
     message: Message
     turn: Turn
+    prompt: Prompt | None = field(default=None, compare=False)
+    """What was asked, for a teacher that is asked in other words. It is not saved."""
 
 
 def final_text(replies: Sequence[Reply]) -> str:
@@ -141,9 +159,21 @@ class Shaped:
     """For each turn, what replaces its advantage. Empty if nothing does."""
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class TeacherScores:
+    """A teacher's log-probabilities for one rollout, as arrays with a row for each sampled token."""
+
+    logprobs: Any  # [tokens]
+    top_ids: Any = None  # [tokens, top_k]
+    top_logprobs: Any = None  # [tokens, top_k]
+    weight: float = 1.0
+    forward_share: float = 1.0
+    """Of the KL over the top tokens. The rest is the reverse KL."""
+
+
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """One finished rollout. It has either a raw reward in `score`, or an `error` that says why it has none."""
+    """One finished rollout. An `error` says why it has no reward in `score`, where it should have one."""
 
     messages: tuple[Message, ...]
     replies: tuple[Reply, ...]
@@ -155,6 +185,7 @@ class Completion:
     """The class of the error, if a retry could fix it."""
     shaped: Shaped | None = None
     """What is trained on. Every scored rollout of a record has it."""
+    teacher: TeacherScores | None = None
 
     def unscored(self, error: str, fault: Fault | None = None) -> "Completion":
         score = replace(self.score, reward=None, components={})
@@ -195,6 +226,15 @@ class PromptGroupRecord:
     skipped: str | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     """The metrics of the group as a whole: the judges', and the counts of retries."""
+    objective: Objective = "reward"
+
+    @property
+    def usable(self) -> dict[int, Completion]:
+        """The rollouts that can be trained on, by their index."""
+        rollouts = enumerate(self.completions)
+        if self.objective == "reward":
+            return {index: each for index, each in rollouts if each.shaped}
+        return {index: each for index, each in rollouts if each.error is None}
 
     @property
     def rewards(self) -> list[float]:
@@ -221,6 +261,11 @@ class Sample:
     reference_kl: tuple[float, ...] | None = None
     turn_advantages: tuple[float | None, ...] = ()
     """As in `Shaped.advantages`."""
+    teacher: TeacherScores | None = None
+    supervised: bool = False
+    """Whether it is a demonstration, which is trained by cross-entropy."""
+    place: str = ""
+    """Its row, as in `Task.place`."""
 
     @property
     def logprobs(self) -> list[float]:
@@ -232,6 +277,8 @@ class Sample:
 
     @property
     def has_signal(self) -> bool:
+        if self.supervised or self.teacher:
+            return True
         return any(self.advantage) if isinstance(self.advantage, tuple) else self.advantage != 0
 
 

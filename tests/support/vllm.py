@@ -18,7 +18,7 @@ from typing import ClassVar
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 WORKERS = 2
 
@@ -120,6 +120,12 @@ class StandIn(ThreadingHTTPServer):
             self.running.wait()
             with self.computing, torch.no_grad():
                 return {"choices": [self._complete(body)]}
+        if path == "/tokenize":
+            if body["model"] not in self.models:
+                raise Refused(404, f"The model `{body['model']}` does not exist.")
+            tokenizer = AutoTokenizer.from_pretrained(self.started_on)
+            tokens = tokenizer.encode(body["prompt"], add_special_tokens=body["add_special_tokens"], verbose=False)
+            return {"tokens": tokens, "count": len(tokens), "max_model_len": 256}
         if path in ("/update_weight_version", "/weight_info"):
             self.weight_version = body.get("new_version", self.weight_version)
             return {"weight_version": self.weight_version}

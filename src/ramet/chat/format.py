@@ -26,6 +26,7 @@ from ramet.records import Message, Prompt, Tool, Turn
 _PIECE = 1 << 16
 _TOKENS_FOR_A_CUT = 32
 """The most extra tokens that come of cutting a text in two."""
+_LEAD_LENGTH = 32
 _USUAL_TOKEN_LENGTH = 8
 """In characters, generously. A text that would fit at this rate is not counted first."""
 
@@ -126,6 +127,45 @@ class ChatFormat:
                 return None
             text = text.removesuffix(self._closings.after_last)
         return text if (last.get("reasoning_content") or "").strip() in unescaped(text) else None
+
+    def reply_ids(self, prompt: Prompt, prompt_text: str, message: Message, limit: int) -> tuple[int, ...]:
+        """The ids that the model would sample to give this message, with the token that ends its turn."""
+        text = self._written(prompt, prompt_text, message)
+        self.check_length(text, limit)
+        # In its context, since some tokenizers put a space before the start of a text.
+        lead = prompt_text[prompt_text.rfind(" ", 0, -_LEAD_LENGTH) + 1 :]
+        before, together = self.encode(lead), self.encode(lead + text)
+        ids = together[len(before) :] if together[: len(before)] == before else self.encode(text)
+        ending = self._closings.of_calls if message.get("tool_calls") else self._closings.of_answer
+        end_id = self._tokenizer.convert_tokens_to_ids(ending) if ending else self._tokenizer.eos_token_id
+        if end_id is None:
+            raise BadInput("neither the tokenizer nor the chat template has a token that ends a turn")
+        return (*ids, end_id)
+
+    def _written(self, prompt: Prompt, prompt_text: str, message: Message) -> str:
+        if not self._templated:
+            if message.get("tool_calls"):
+                raise BadInput("tool calls need a chat template")
+            return str(message["content"]).removeprefix(prompt.prefill)
+        parsed = self.reader.parser.parse(message["content"], ())
+        reasoning = message.get("reasoning_content") or parsed.reasoning
+        text = self.text_through_reply(replace(prompt, messages=(*prompt.messages, message), prefill=""))
+        if text is not None and text.startswith(prompt_text) and reasoning.strip() in unescaped(text):
+            return text.removeprefix(prompt_text)
+
+        # The template shows this reply otherwise than it is sampled: it may drop reasoning that its prompt has opened.
+        markers = self._probe.dialect.reasoning_markers
+        answer = {"role": "assistant", "content": parsed.content, "tool_calls": message.get("tool_calls")}
+        answer = self._controls.escaped(_for_template({key: part for key, part in answer.items() if part is not None}))
+        text = self._probe.written(answer).rpartition(markers.closing)[2].lstrip()
+        if prompt.prefill or parsed.content.strip() not in unescaped(text):
+            raise BadInput("the chat template does not show how the model would write this reply")
+        if reasoning and prompt_text.rstrip().endswith(markers.closing):
+            raise BadInput("the reply has reasoning, but the chat template's prompt has switched reasoning off")
+        is_opened = markers.is_opened_by(prompt_text)
+        if reasoning or is_opened:
+            text = markers.write(self._controls.user(reasoning), text)
+        return text.removeprefix(f"{markers.opening}\n") if is_opened else text
 
     def after_turn(self, turn: Turn, text: str) -> tuple[int, ...] | None:
         """The ids for the text that follows a turn's. None if it starts with more of that reply."""

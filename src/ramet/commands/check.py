@@ -127,4 +127,5 @@ def _plan(session: Session, rows: Counter[str], tasks: Mapping[str, list[Task]],
         if not rows[name] + held_out[name]:
             yield f"No row names the environment {name!r}, so it would never run."
     prompts, count = config.grpo.num_prompts_per_step, config.grpo.num_generations_per_prompt
-    yield f"The run takes {steps:,} steps of {prompts} prompts, with {count} rollouts for each."
+    each = "conversations" if config.is_sft else f"prompts, with {count} rollouts for each"
+    yield f"The run takes {steps:,} steps of {prompts} {each}."

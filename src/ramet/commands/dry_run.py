@@ -30,6 +30,7 @@ async def try_steps(run: Run, tasks: Mapping[str, Sequence[Task]], steps: int) -
         engine=parts.engine,
         learner=parts.learner,
         observer=parts.watchdog,
+        teachers=parts.teachers,
     )
     async with parts.watchdog.watching():
         await dry_run.run()

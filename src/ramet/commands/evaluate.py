@@ -13,7 +13,7 @@ from ramet.errors import ConfigError, RunError
 from ramet.evaluation.comparison import compare
 from ramet.integrations.gym.output import gym_paths, write_gym_files
 from ramet.model.fingerprints import whole_fingerprint
-from ramet.records import Metrics, RunResult
+from ramet.records import Metrics, RunResult, main_metric
 from ramet.report.text import comparison_summary
 from ramet.runs.checkpoints import Checkpoints
 from ramet.runs.finished_groups import FinishedGroups
@@ -120,6 +120,10 @@ async def _evaluate(run: Run, plan: ValidationPlan, model: str, folder: RunFolde
         validator = Validator(
             plan, outages, folder, watchdog, strict=True, finished=earlier.record, reference_folders=sources
         )
+        if models.tokenizer and any(route.objective != "reward" for route in manager.routes.values()):
+            from ramet.session.teachers import with_losses
+
+            validator = await with_losses(validator, run.session, model, models.tokenizer, stack)
         asked = await validator.prepare()
         if asked and folder is run.folder:
             logger.warning(
@@ -131,7 +135,7 @@ async def _evaluate(run: Run, plan: ValidationPlan, model: str, folder: RunFolde
         earlier.path.unlink()
     if commentary:
         commentary.conclude()
-    if metrics["reward"] is None:
+    if main_metric(metrics) is None:
         raise RunError(f"no rollout could be scored. The first: {validator.first_error}")
     return metrics
 

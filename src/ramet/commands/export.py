@@ -62,7 +62,7 @@ def _choose(checkpoints: Checkpoints, run_dir: Path, which: str) -> Checkpoint:
 
 
 def _why_best(checkpoints: Checkpoints, best: Checkpoint) -> str:
-    name, saved = checkpoints.settings.metric_name, checkpoints.all()
+    name, saved = checkpoints.metric_name(best), checkpoints.all()
     values = {each.step: checkpoints.metric(each) for each in saved}
     others = [each.step for each in saved if values[each.step] is not None and not each.is_graded_as(best)]
     if values[best.step] is None:

@@ -5,15 +5,25 @@ from collections.abc import Iterator
 from ramet.config.schema import NO_MODEL, Config, Mode
 from ramet.envs.settings import ONE_SOURCE
 from ramet.judges.settings import GroupJudgeSettings
+from ramet.learner.settings import NORMALISATION_KEYS, LossSettings
 from ramet.rewards.shaping.settings import ShapingSettings
 from ramet.settings import Conflicts, within
 
 _OFF_POLICY = "with grpo.max_trajectory_age_steps above 0"
+_SFT_KEYS = (
+    "type",
+    "args",
+    "max_total_sequence_length",
+    "chat_template_kwargs",
+    "use_chat_template",
+    "parse_reasoning",
+)
 
 
 def conflicts_of(config: Config, mode: Mode) -> Conflicts:
     yield from _data(config, mode)
     yield from _scoring(config, mode)
+    yield from _objectives(config)
     yield from _sampling(config)
     if config.loss_fn.truncated_importance_sampling_type and not config.loss.use_importance_sampling_correction:
         yield "loss_fn.truncated_importance_sampling_type", "needs use_importance_sampling_correction: true"
@@ -48,8 +58,7 @@ def _data(config: Config, mode: Mode) -> Conflicts:
 
 def _scoring(config: Config, mode: Mode) -> Conflicts:
     for name, settings in config.env.named.items():
-        names = {name: name, f"{name}_simple_agent": name}
-        if not settings.gives_reward and not any(judge.judges(name, names) for judge in config.judges.values()):
+        if not settings.gives_reward and not settings.teacher and not _is_judged(config, name):
             yield f"env.{name}", ONE_SOURCE
     for key in ShapingSettings.model_fields:
         if hasattr(config.env.nemo_gym, key):
@@ -65,6 +74,45 @@ def _scoring(config: Config, mode: Mode) -> Conflicts:
                 yield key, f"is odd, but the judge {name} pairs neighbours"
             elif count < 2:
                 yield key, f"is 1, but the judge {name} compares a prompt's rollouts with each other"
+
+
+def _is_judged(config: Config, name: str) -> bool:
+    names = {name: name, f"{name}_simple_agent": name}
+    return any(judge.judges(name, names) for judge in config.judges.values())
+
+
+def _objectives(config: Config) -> Conflicts:
+    """What SFT and distillation rule out."""
+    env, grpo, generation = config.env, config.grpo, config.policy.generation
+    trains_rewards = bool(env.vf or env.nemo_gym)
+    for name, settings in env.named.items():
+        teacher = settings.teacher
+        if settings.type == "sft":
+            unused = [key for key in type(settings).model_fields if key not in _SFT_KEYS]
+            yield from within(f"env.{name}", settings.without_effect("with type: sft", *unused))
+            for key, judge in config.judges.items():
+                if name in (judge.agent_names or ()):
+                    yield f"judges.{key}.agent_names", f"names {name}, which is of type sft and samples nothing"
+        elif teacher is None or not teacher.replaces_reward:
+            trains_rewards |= teacher is None or settings.gives_reward or _is_judged(config, name)
+        if teacher and teacher.base_url and not {generation.temperature, generation.validation.temperature} <= {0, 1}:
+            yield f"env.{name}.teacher.base_url", "scores only at temperature 1, so the policy must sample at that too"
+
+    if trains_rewards:
+        if grpo.num_generations_per_prompt < max(grpo.adv_estimator.min_group_size, 1 + grpo.use_dynamic_sampling):
+            yield "grpo.num_generations_per_prompt", "must be at least 2, since a rollout is compared with its siblings"
+        return
+    unused = ["adv_estimator", "advantage_clip_low", "advantage_clip_high", "use_dynamic_sampling"]
+    yield from within("grpo", grpo.without_effect("where no reward is trained on", *unused))
+    if config.is_sft:
+        unused = [key for key in LossSettings.model_fields if key not in NORMALISATION_KEYS]
+        yield from within("loss_fn", config.loss_fn.without_effect("on SFT", *unused))
+        yield from config.without_effect("on SFT", "judges", "shaping")
+        yield from within("policy.generation", generation.without_effect("on SFT", "backend", "device", "own_process"))
+        if grpo.num_generations_per_prompt > 1:
+            yield from within(
+                "grpo", grpo.without_effect("on SFT, which samples nothing", "num_generations_per_prompt")
+            )
 
 
 def _group_sizes(config: Config, mode: Mode, judge: GroupJudgeSettings) -> Iterator[tuple[str, int]]:
@@ -125,7 +173,7 @@ def _training(config: Config) -> Conflicts:
         yield "policy.generation.temperature", "is 0, so all rollouts of a prompt would be the same"
     if grpo.max_trajectory_age_steps:
         yield from _off_policy(config)
-    rollouts = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
+    rollouts = grpo.num_prompts_per_step * (1 if config.is_sft else grpo.num_generations_per_prompt)
     per_update = policy.train_global_batch_size or rollouts
     if per_update > rollouts:
         yield "policy.train_global_batch_size", f"is more than the {rollouts} rollouts of a step"

@@ -132,6 +132,12 @@ class Config(Settings):
         )
 
     @property
+    def is_sft(self) -> bool:
+        """Whether nothing is ever sampled."""
+        env = self.env
+        return not (env.vf or env.nemo_gym) and all(settings.type == "sft" for settings in env.named.values())
+
+    @property
     def shares_weights(self) -> bool:
         """Whether the engine samples from the learner's own weights, and so never runs beside it."""
         generation = self.policy.generation

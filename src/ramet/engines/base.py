@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ramet.errors import BadInput
-from ramet.records import Prompt, Reply, Sampling, Turn
+from ramet.records import Message, Prompt, Reply, Sampling, Turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +61,10 @@ class ChatClient(Protocol):
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
         """The ids that `reply` would be prompted with."""
+        raise BadInput("this model's tokenizer is not available")
+
+    def given(self, prompt: Prompt, message: Message, sampled: Turn | None = None) -> Reply:
+        """As `reply`, had the model given this message, in the tokens of `sampled` or else in its own."""
         raise BadInput("this model's tokenizer is not available")
 
     def outside_barrier(self) -> AbstractContextManager[None]:

@@ -10,7 +10,7 @@ from ramet.engines.barrier import BatchBarrier
 from ramet.engines.base import ChatClient, LabelProbabilities, Request
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import BadInput, OutOfContext, RunError, describe
-from ramet.records import Prompt, Reply, Sampling, Turn
+from ramet.records import Message, Prompt, Reply, Sampling, Turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +86,19 @@ class _TokenClient(ChatClient):
         shown = self._shown_part(turn, text) if prompt.stop_strings else turn
         if shown:
             self._transcript.add(prompt, message, shown)
+        return Reply(message, turn, prompt)
+
+    def given(self, prompt: Prompt, message: Message, sampled: Turn | None = None) -> Reply:
+        chat, limit = self._model.chat, self._model.context_length
+        prompt_text, ids = self._write(prompt)
+        if sampled:
+            turn = replace(sampled, prompt_ids=ids)
+        else:
+            turn = Turn(ids, chat.reply_ids(prompt, prompt_text, message, limit), (), (), "end_token")
+            length = turn.num_prompt + turn.num_sampled
+            if length > limit:
+                raise OutOfContext(f"the conversation has at least {length} tokens, and the context holds {limit}")
+        self._transcript.add(prompt, message, turn)
         return Reply(message, turn)
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:

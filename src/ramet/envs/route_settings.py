@@ -1,8 +1,64 @@
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt
 
-from ramet.settings import Keywords, Settings
+from ramet.errors import BadInput, describe
+from ramet.model.settings import Device, ModelSettings
+from ramet.records import Row
+from ramet.settings import Conflicts, FolderOrHubName, Keywords, Settings, Url
+
+
+class TeacherSettings(Settings):
+    model_name: FolderOrHubName
+    """The teacher for [on-policy distillation](distillation.md). It must have the policy's tokenizer."""
+    base_url: Url | None = None
+    """A running vLLM server that has this model. Null loads the model in the run's own process."""
+    api_key: str | None = None
+    """The bearer token of that server."""
+    device: Device | None = None
+    """Null takes `policy.device`."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """As `policy.precision`."""
+    weight: PositiveFloat = 1.0
+    """The factor of its term in the advantage, or with `top_k` in the loss."""
+    replaces_reward: bool = False
+    """Learn from the teacher alone. The environment's reward is still reported, and validated."""
+    system_prompt: str | None = None
+    """Text that only the teacher sees, at the start of the system message. `{name}` stands for a field of the row.
+    Double every other brace."""
+    top_k: PositiveInt | None = None
+    """Minimise the KL over this many of the teacher's top tokens, with all others as one. Null uses only the sampled
+    token, whose advantage is the teacher's log-probability minus the student's."""
+    kl_type: Literal["forward", "reverse", "mixed"] = "forward"
+    """The direction of that KL. `forward` is the expectation under the teacher."""
+    mixed_kl_weight: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """The forward KL's share of `mixed`."""
+
+    @property
+    def forward_share(self) -> float:
+        return {"forward": 1.0, "reverse": 0.0, "mixed": self.mixed_kl_weight}[self.kl_type]
+
+    def placed(self, policy: ModelSettings) -> tuple[str, str, str]:
+        """The model, its device and its precision. Local teachers that agree on these are loaded once."""
+        return self.model_name, self.device or policy.device, self.precision
+
+    def system_prompt_for(self, row: Row) -> str:
+        try:
+            return (self.system_prompt or "").format_map(row)
+        except (LookupError, ValueError, AttributeError, TypeError) as error:
+            rule = "write {name} for a field of the row, and double every other brace"
+            raise BadInput(f"teacher.system_prompt cannot be filled in ({describe(error)}); {rule}") from error
+
+    def conflicts(self) -> Conflicts:
+        if self.base_url:
+            yield from self.without_effect("with base_url", "device", "precision")
+            yield from ((key, "needs a local teacher, without base_url") for key in self.changed("top_k"))
+        else:
+            yield from self.without_effect("without base_url", "api_key")
+        if self.top_k is None:
+            yield from self.without_effect("without top_k", "kl_type")
+        if self.kl_type != "mixed":
+            yield from self.without_effect("unless kl_type is mixed", "mixed_kl_weight")
 
 
 class RouteSettings(Settings):
@@ -26,6 +82,7 @@ class RouteSettings(Settings):
     max_concurrency: PositiveInt | None = None
     """The maximum number of concurrent episodes for an agent or a server. Null means 256, or 16 for an agent program.
     A low limit on open files lowers it."""
+    teacher: TeacherSettings | None = None
 
     def parses_reasoning(self, default: bool) -> bool:
         return default if self.parse_reasoning is None else self.parse_reasoning

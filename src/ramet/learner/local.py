@@ -25,7 +25,7 @@ from ramet.model.companions import Companions
 from ramet.model.devices import GIB, is_out_of_memory
 from ramet.model.loading import write_weights
 from ramet.model.policy import Policy
-from ramet.records import Metrics, Sample
+from ramet.records import Metrics, Sample, Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +57,7 @@ class LocalLearner:
         self._settings = settings
         self._loss = objective.loss
         self._passes = Passes(policy, settings, objective)
+        self._supervised_passes = Passes(policy, settings, Objective(objective.loss.for_demonstrations, Sampling()))
         self._optimizer = self._optimizer_type(policy, settings, total_steps)
         self._budget = settings.micro_batch_tokens
         self._activations = activations
@@ -82,7 +83,7 @@ class LocalLearner:
         if samples and not updates:
             # Nothing to learn from, but the sampler is still checked against the learner, on one rollout.
             probe = [min(samples, key=self._size)]
-            work = await self._accumulate(torch.no_grad()(self._passes.learn), probe, _totals(probe))
+            work = await self._accumulate(torch.no_grad()(Passes.learn), probe, _totals(probe))
             accumulator = work.accumulator
 
         applied = {index for indices, work in zip(updates, works, strict=True) if work.applied for index in indices}
@@ -112,24 +113,28 @@ class LocalLearner:
 
     def _needs_pass(self, sample: Sample) -> bool:
         loss = self._loss
-        return sample.has_signal or loss.kl_in_loss or (loss.positive_example_nll_weight > 0 and sample.reward > 0)
+        is_positive_example = loss.positive_example_nll_weight > 0 and sample.reward > 0
+        return sample.has_signal or loss.trains_every_rollout or is_positive_example
 
     async def _with_previous(self, samples: Sequence[Sample], later: set[int]) -> list[Sample]:
         """Measure the samples that are trained after the weights have moved. The first update needs no such pass."""
-        missing = [i for i in sorted(later) if samples[i].prev_logprobs is None and self._needs_pass(samples[i])]
+        unmeasured = [i for i in sorted(later) if samples[i].prev_logprobs is None and not samples[i].supervised]
+        missing = [index for index in unmeasured if self._needs_pass(samples[index])]
         measured = dict(zip(missing, await self.measure([samples[index] for index in missing]), strict=True))
         return [measured.get(index, sample) for index, sample in enumerate(samples)]
 
     async def _update(self, samples: list[Sample], step: int) -> Work:
         needed = [sample for sample in samples if self._needs_pass(sample)]
-        work = await self._accumulate(self._passes.learn, needed, _totals(samples))
+        work = await self._accumulate(Passes.learn, needed, _totals(samples))
         work.grad_norm = await self._policy.compute(self._optimizer.apply, step)
         return work
 
     async def _accumulate(self, learn: Callable[..., None], samples: list[Sample], totals: Totals) -> Work:
         async def own_share() -> Work:
             work = Work(MetricAccumulator(self._loss))
-            await self._each_batch(samples, lambda batch, prefixes: learn(batch, totals, work, prefixes))
+            await self._each_batch(
+                samples, lambda passes, batch, prefixes: learn(passes, batch, totals, work, prefixes)
+            )
             await self._policy.compute(work.to_host)
             return work
 
@@ -139,21 +144,29 @@ class LocalLearner:
         return work
 
     async def _measure_all(self, samples: Sequence[Sample]) -> list[Sample]:
-        results = await self._each_batch(samples, self._passes.measure)
+        results = await self._each_batch(samples, Passes.measure)
         own = {index: sample for batch, found in results for index, sample in zip(batch, found, strict=True)}
         measured = {index: sample for share in await self._from_all(own) for index, sample in share.items()}
         return [measured[index] for index in range(len(samples))]
 
     async def _each_batch(
-        self, samples: Sequence[Sample], run: Callable[[list[Sample], Prefixes], T]
+        self, samples: Sequence[Sample], run: Callable[[Passes, list[Sample], Prefixes], T]
     ) -> list[tuple[list[int], T]]:
-        """The sample indices of each of this rank's micro-batches, with what `run` returns for it."""
-        budget, self._passes.recomputed = self._plan(samples)
-        batches = self._own_batches(samples, budget)
-        members = [[samples[index] for index in batch] for batch in batches]
-        with closing(self._prefixes(members)) as prefixes:
-            results = [await self._policy.compute(run, each, prefixes) for each in members]
-        return list(zip(batches, results, strict=True))
+        """The sample indices of each of this rank's micro-batches, with what `run` returns for it.
+
+        Demonstrations have micro-batches of their own, as no temperature and no reference applies to them.
+        """
+        results = []
+        for supervised, passes in ((False, self._passes), (True, self._supervised_passes)):
+            indices = [index for index, sample in enumerate(samples) if sample.supervised == supervised]
+            part = [samples[index] for index in indices]
+            budget, passes.recomputed = self._plan(part)
+            batches = [[indices[place] for place in batch] for batch in self._own_batches(part, budget)]
+            members = [[samples[index] for index in batch] for batch in batches]
+            with closing(self._prefixes(members)) as prefixes:
+                for batch, each in zip(batches, members, strict=True):
+                    results.append((batch, await self._policy.compute(run, passes, each, prefixes)))
+        return results
 
     async def _within_memory(self, job: Callable[[], Awaitable[T]], samples: Sequence[Sample]) -> T:
         """Start the job again with smaller micro-batches, for good, whenever memory runs out.

@@ -17,6 +17,8 @@ from ramet.records import Sampling
 class Logprobs(NamedTuple):
     policy: Tensor  # [sampled tokens], under the distribution that the sampler draws from
     unfiltered: Tensor  # [sampled tokens], before top-k and top-p
+    others: Tensor  # [the tree's further targets], also unfiltered
+    entropy: Tensor | None  # [sampled tokens], of the unfiltered distribution
 
 
 def tree_logprobs(
@@ -27,24 +29,27 @@ def tree_logprobs(
     chunk_size: int,
     *,
     keep_logits: bool = False,
+    with_entropy: bool = False,
 ) -> Logprobs:
     """Logits are made once for each node that predicts a sampled token, and for `chunk_size` nodes at a time."""
     tree = tree.after(prefix.length) if prefix else tree
     # Siblings that sampled the same token after the same node make one pair.
     pairs, pair_of_token = np.unique(tree.predictors << 32 | tree.targets, return_inverse=True)
     nodes, rows = np.unique(pairs >> 32, return_inverse=True)
-    chunks = _hidden(network, tree, prefix).index_select(0, network.tensor(nodes)).split(chunk_size)
+    chunks = hidden_states(network, tree, prefix).index_select(0, network.tensor(nodes)).split(chunk_size)
     pairs_per_chunk = np.bincount(rows // chunk_size).tolist()
     indices = network.tensor([rows % chunk_size, pairs & 0xFFFFFFFF]).split(pairs_per_chunk, 1)
     parts = []
     for chunk, (chunk_rows, targets) in zip(chunks, indices, strict=True):
         # The backward pass starts with the last chunk, which can therefore keep its logits. The rest are made again.
         compute = _chunk_logprobs if keep_logits or chunk is chunks[-1] else checkpointed(_chunk_logprobs)
-        parts.append(compute(network, sampling, chunk, chunk_rows, targets))
-    return Logprobs(*torch.cat(parts, dim=1).index_select(1, network.tensor(pair_of_token)))
+        parts.append(compute(network, sampling, chunk, chunk_rows, targets, with_entropy))
+    values = torch.cat(parts, dim=1).index_select(1, network.tensor(pair_of_token))
+    sampled, others = values.tensor_split([tree.num_sampled], dim=1)
+    return Logprobs(sampled[0], sampled[1], others[1], sampled[2] if with_entropy else None)
 
 
-def _hidden(network: Network, tree: Tree, prefix: Prefix | None) -> Tensor:  # [nodes, width]
+def hidden_states(network: Network, tree: Tree, prefix: Prefix | None) -> Tensor:  # [nodes, width]
     token_ids = network.tensor(tree.token_ids)
     if network.runs_trees:
         return network.on_tree(token_ids, network.attention(tree.runs, prefix.store() if prefix else None))
@@ -57,9 +62,10 @@ def _chunk_logprobs(
     hidden: Tensor,  # [nodes, width]
     rows: Tensor,  # [pairs]
     targets: Tensor,  # [pairs]
-) -> Tensor:  # [2, pairs]
+    with_entropy: bool,
+) -> Tensor:  # [2, pairs], or [3, pairs] with the entropy
     logits = network.logits(hidden)
-    if not sampling.truncates:
+    if not sampling.truncates and not with_entropy:
         target_logprobs = distribution.target_logprobs
         if network.fast.head:
             from ramet.model.kernels.head import target_logprobs
@@ -67,8 +73,13 @@ def _chunk_logprobs(
     logprobs = distribution.logprobs(logits.float(), sampling.temperature)
     # Not `logprobs[rows, targets]`: its backward pass adds repeated entries in an order that varies between runs.
     unfiltered = logprobs.flatten().index_select(0, rows * logprobs.shape[1] + targets)
-    excluded = distribution.excluded(logprobs, sampling)
-    kept = logprobs.masked_fill(excluded, -torch.inf).logsumexp(-1).index_select(0, rows)
-    # A sampled token stays possible, even if rounding or an update has pushed it over the edge since.
-    policy = unfiltered - torch.where(excluded[rows, targets], torch.logaddexp(kept, unfiltered), kept)
-    return torch.stack([policy, unfiltered])
+    policy = unfiltered
+    if sampling.truncates:
+        excluded = distribution.excluded(logprobs, sampling)
+        kept = logprobs.masked_fill(excluded, -torch.inf).logsumexp(-1).index_select(0, rows)
+        # A sampled token stays possible, even if rounding or an update has pushed it over the edge since.
+        policy = unfiltered - torch.where(excluded[rows, targets], torch.logaddexp(kept, unfiltered), kept)
+    if not with_entropy:
+        return torch.stack([policy, unfiltered])
+    entropy = -(logprobs.exp() * logprobs.nan_to_num(neginf=0.0)).sum(-1)
+    return torch.stack([policy, unfiltered, entropy.index_select(0, rows)])

@@ -13,6 +13,8 @@ from torch import Tensor
 from ramet.learner.settings import KlType, LossSettings
 
 _EPSILON = 1e-8
+_LEAST_MASS = 1e-6
+"""Below this, what float32 probabilities leave of 1 is rounding."""
 
 KL_ESTIMATORS: dict[KlType, Callable[[Tensor], Tensor]] = {
     "k1": lambda log_ratio: -log_ratio,
@@ -49,6 +51,10 @@ class Tokens:
     versions: Tensor
     """The weight version that sampled each token. This tensor stays on the host."""
     reference: Tensor | None
+    entropy: Tensor | None = None
+    distillation: Tensor | None = None
+    """The weighted KL to a teacher over its top tokens, with gradient. It is 0 for tokens without one."""
+    supervised: bool = False
 
     def spread(self, per_sample: Tensor) -> Tensor:  # [samples] -> [tokens]
         return per_sample.repeat_interleave(self.lengths, output_size=len(self.current))
@@ -59,6 +65,20 @@ class Tokens:
 
     def sample_mean(self, values: Tensor) -> Tensor:  # [tokens] -> [samples]
         return self.sample_sum(values) / self.lengths
+
+
+@dataclass(frozen=True, slots=True)
+class LossInputs:
+    """What a custom loss is given for one rollout. Each tensor has a value for each sampled token."""
+
+    logprobs: Tensor
+    """Under the weights being trained. Only this one carries the gradient."""
+    prev_logprobs: Tensor
+    """Before this step's first update."""
+    sampler_logprobs: Tensor
+    advantages: Tensor
+    reference_logprobs: Tensor | None = None
+    teacher_logprobs: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +93,12 @@ class Loss:
     out_of_bounds: Tensor | None  # [tokens], or [samples] where whole samples are judged
 
 
-def policy_loss(settings: LossSettings, tokens: Tokens, totals: Totals) -> Loss:
+def policy_loss(settings: LossSettings, tokens: Tokens, totals: Totals, custom: Tensor | None = None) -> Loss:
+    """`custom` has each token's loss, in place of the surrogate."""
+
     def reduce(values: Tensor) -> Tensor:
+        if settings.fixed_length:
+            return values.sum() / (totals.samples * settings.fixed_length)
         if settings.token_level_loss:
             return values.sum() / (totals.tokens + _EPSILON)
         return tokens.sample_mean(values).sum() / (totals.samples + _EPSILON)
@@ -85,9 +109,13 @@ def policy_loss(settings: LossSettings, tokens: Tokens, totals: Totals) -> Loss:
         log_ratio = tokens.spread(tokens.sample_mean(log_ratio))
     ratio = log_ratio.exp()
     clipped = ratio.clamp(1 - settings.ratio_clip_min, 1 + settings.ratio_clip_max)
-    terms = _surrogate(settings, tokens, ratio, clipped)
+    terms = _surrogate(settings, tokens, ratio, clipped) if custom is None else custom
     weights, out_of_bounds = _importance_weights(settings, tokens, previous - tokens.sampled)
     value = reduce(terms * weights if settings.use_importance_sampling_correction else terms)
+    if tokens.distillation is not None:
+        value = value + reduce(tokens.distillation)
+    if tokens.entropy is not None:
+        value = value - settings.entropy_coef * reduce(tokens.entropy)
 
     kl = value.new_zeros(())
     if settings.kl_in_loss:
@@ -97,6 +125,19 @@ def policy_loss(settings: LossSettings, tokens: Tokens, totals: Totals) -> Loss:
         nll = -tokens.current.where(tokens.positive, 0).sum() / (totals.positive_tokens + _EPSILON)
         value = value + settings.positive_example_nll_weight * nll
     return Loss(value, kl.detach(), ratio.detach(), clipped.detach(), weights, out_of_bounds)
+
+
+def top_k_kl(student: Tensor, teacher: Tensor, forward_share: float) -> Tensor:  # 2 x [tokens, top_k] -> [tokens]
+    """From log-probabilities of the teacher's top tokens. All other tokens count as one, so both sum to 1."""
+    student, teacher = _with_rest(student), _with_rest(teacher)
+    forward = (teacher.exp() * (teacher - student)).sum(-1)
+    reverse = (student.exp() * (student - teacher)).sum(-1)
+    return forward_share * forward + (1 - forward_share) * reverse
+
+
+def _with_rest(logprobs: Tensor) -> Tensor:  # [tokens, top_k] -> [tokens, top_k + 1]
+    rest = -logprobs.logsumexp(-1, keepdim=True).expm1()
+    return torch.cat([logprobs, rest.clamp(min=_LEAST_MASS).log()], dim=-1)
 
 
 def kl_estimate(settings: LossSettings, log_ratio: Tensor, weight: Tensor | None = None) -> Tensor:

@@ -24,6 +24,9 @@ class MetricAccumulator:
 
     @torch.no_grad()
     def add(self, tokens: Tokens, loss: Loss) -> None:
+        if tokens.supervised:
+            self._values["sft_loss"].append(-tokens.current.double())
+            return
         previous = tokens.current if self._settings.force_on_policy_ratio else tokens.previous
         log_ratio = previous - tokens.sampled
         middle = torch.logaddexp(previous, tokens.sampled) - math.log(2)
@@ -38,7 +41,9 @@ class MetricAccumulator:
             "approx_entropy": -(tokens.current - tokens.sampled).exp() * tokens.current,
             "probs_ratio": loss.ratio,
         }
-        if not self._settings.disable_ppo_ratio:
+        if tokens.entropy is not None:
+            values["entropy"] = tokens.entropy
+        if not self._settings.disable_ppo_ratio and not self._settings.custom:
             values["probs_ratio_clamped"] = loss.clipped_ratio
             values["clip_fraction"] = loss.ratio != loss.clipped_ratio
         if loss.out_of_bounds is not None:

@@ -1,11 +1,10 @@
 """The passes over one micro-batch: forward to measure it, or forward and backward to add to the gradient."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -19,13 +18,14 @@ from ramet.learner.memory import Recomputed
 from ramet.learner.metrics import MetricAccumulator
 from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings, LossSettings
+from ramet.learner.tokens import custom_losses, tokens_of
 from ramet.learner.tree import Tree, pack
-from ramet.model.devices import upload
 from ramet.model.layers import checkpointed, computing_with
 from ramet.model.multimodal import text_layers
 from ramet.model.network import Network
 from ramet.model.policy import Policy
 from ramet.records import Sample, Sampling, Turn
+from ramet.runtime.hooks import Hook
 
 # What a rank without work runs, since the others need its shards in every pass.
 _FILLER = Sample((Turn((0, 1), (0,), (0.0,), (0,), "length"),), reward=0.0, advantage=0.0)
@@ -41,6 +41,15 @@ class Objective:
     loss: LossSettings
     sampling: Sampling
     reference: Network | None = None
+    custom_loss: Hook | None = None
+
+
+def load_custom_loss(settings: LossSettings) -> Hook | None:
+    if settings.custom is None:
+        return None
+    hook = Hook("loss_fn.custom", settings.custom, settings.args)
+    hook.check_signature("inputs")
+    return hook
 
 
 @dataclass(slots=True)
@@ -132,8 +141,9 @@ class Passes:
             if logprobs.unfiltered.requires_grad:
                 logprobs.unfiltered.backward(torch.zeros_like(logprobs.unfiltered))
             return
-        tokens = _tokens(samples, logprobs, reference)
-        loss = policy_loss(self._objective.loss, tokens, totals)
+        tokens = tokens_of(samples, logprobs, reference)
+        hook = self._objective.custom_loss
+        loss = policy_loss(self._objective.loss, tokens, totals, custom_losses(hook, samples, tokens) if hook else None)
         if loss.value.requires_grad:
             loss.value.backward()
         work.add(tokens, loss, len(tree.token_ids))
@@ -141,7 +151,11 @@ class Passes:
     def _logprobs(self, role: str, network: Network, tree: Tree, prefixes: Prefixes) -> Logprobs:
         prefix = prefixes.longest(role, network)
         sampling = self._objective.sampling
-        return tree_logprobs(network, tree, prefix, sampling, self._chunk_size, keep_logits=not self.recomputed.logits)
+        keep_logits = not self.recomputed.logits
+        with_entropy = role == "policy" and self._objective.loss.entropy_coef > 0
+        return tree_logprobs(
+            network, tree, prefix, sampling, self._chunk_size, keep_logits=keep_logits, with_entropy=with_entropy
+        )
 
     @torch.no_grad()
     def _reference(self, tree: Tree, prefixes: Prefixes) -> Tensor:
@@ -149,24 +163,3 @@ class Passes:
             return self._logprobs("reference", self._objective.reference, tree, prefixes).unfiltered
         with self._policy.adapter.disable_adapter():
             return self._logprobs("reference", self._network, tree, prefixes).unfiltered
-
-
-def _tokens(samples: list[Sample], logprobs: Logprobs, reference: Tensor | None) -> Tokens:
-    current = logprobs.policy
-
-    def column(of: Callable[[Sample], float | Sequence[float]]) -> Tensor:
-        values = np.concatenate([np.broadcast_to(of(sample), sample.num_sampled) for sample in samples])
-        return upload(values, current.device, current.dtype)
-
-    measured = column(lambda sample: sample.prev_logprobs is not None).bool()
-    return Tokens(
-        lengths=upload([sample.num_sampled for sample in samples], current.device),
-        advantages=column(lambda sample: sample.advantage),
-        current=current,
-        previous=torch.where(measured, column(lambda sample: sample.prev_logprobs or 0.0), current.detach()),
-        sampled=column(lambda sample: sample.logprobs),
-        unfiltered=logprobs.unfiltered,
-        positive=column(lambda sample: sample.reward > 0).bool(),
-        reference=reference,
-        versions=torch.from_numpy(np.concatenate([turn.versions for sample in samples for turn in sample.turns])),
-    )

@@ -2,9 +2,12 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ramet.settings import Conflicts, Settings
+from ramet.settings import CodeReference, Conflicts, Keywords, Settings
 
 KlType: TypeAlias = Literal["k1", "k2", "k3"]
+
+NORMALISATION_KEYS = ("token_level_loss", "fixed_length")
+_CLIP_KEYS = ("ratio_clip_min", "ratio_clip_max", "ratio_clip_c")
 
 
 class OptimizerSettings(Settings):
@@ -98,6 +101,15 @@ class LossSettings(Settings):
     """Dual-clip PPO: the upper bound on the ratio where the advantage is negative. Typically 3."""
     token_level_loss: bool = True
     """Average over all tokens of an update. If false, average within each rollout and then over rollouts."""
+    fixed_length: PositiveInt | None = None
+    """Dr. GRPO: divide the sum over all tokens by the number of rollouts times this, usually `max_new_tokens`."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """The weight of a bonus for the entropy of each sampled token's distribution, before top-k and top-p."""
+    custom: CodeReference | None = None
+    """[A function](hooks.md) from one rollout's `ramet.LossInputs` to a loss for each of its sampled tokens, in place
+    of the clipped objective."""
+    args: Keywords = Field(default_factory=dict)
+    """Keyword arguments for `custom`."""
     sequence_level_importance_ratios: bool = False
     """GSPO: one ratio for each rollout, the geometric mean of its tokens' ratios."""
     use_cispo: bool = False
@@ -135,7 +147,24 @@ class LossSettings(Settings):
     def kl_in_loss(self) -> bool:
         return self.reference_policy_kl_penalty > 0 and not self.use_kl_in_reward
 
+    @property
+    def trains_every_rollout(self) -> bool:
+        """Whether there may be a gradient without an advantage."""
+        return self.kl_in_loss or self.entropy_coef > 0 or self.custom is not None
+
+    @property
+    def for_demonstrations(self) -> "LossSettings":
+        """Cross-entropy is REINFORCE with an advantage of 1."""
+        normalisation = {name: getattr(self, name) for name in NORMALISATION_KEYS}
+        return LossSettings(disable_ppo_ratio=True, **normalisation)
+
     def conflicts(self) -> Conflicts:
+        if self.fixed_length:
+            yield from self.without_effect("with fixed_length", "token_level_loss")
+        if self.custom:
+            yield from self.without_effect("with a custom loss", *_CLIP_KEYS, "use_cispo", "disable_ppo_ratio")
+        else:
+            yield from self.without_effect("without custom", "args")
         if self.sequence_level_importance_ratios and self.token_level_loss:
             yield "sequence_level_importance_ratios", "needs token_level_loss: false"
         if self.use_cispo:
@@ -143,8 +172,7 @@ class LossSettings(Settings):
             for name in self.changed(*rivals, "token_level_loss"):
                 yield name, "cannot be changed together with use_cispo"
         if self.disable_ppo_ratio:
-            ratio_keys = ("ratio_clip_min", "ratio_clip_max", "ratio_clip_c", "force_on_policy_ratio")
-            yield from self.without_effect("with disable_ppo_ratio", *ratio_keys)
+            yield from self.without_effect("with disable_ppo_ratio", *_CLIP_KEYS, "force_on_policy_ratio")
         if not self.reference_policy_kl_penalty:
             kl_keys = ("reference_policy_kl_type", "kl_input_clamp_value", "kl_output_clamp_value", "use_kl_in_reward")
             condition = "while reference_policy_kl_penalty is 0"

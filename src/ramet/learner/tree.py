@@ -18,12 +18,16 @@ _SHORTEST_PREFIX = 32
 
 @dataclass(frozen=True, slots=True)
 class Tree:
-    """Nodes in depth-first order, and for each sampled token in sample order, the node that predicts it."""
+    """Nodes in depth-first order, and for each sampled token in sample order, the node that predicts it.
+
+    A teacher's top tokens follow the sampled ones as further targets.
+    """
 
     token_ids: Indices  # [nodes]
     runs: list[Segment]
-    predictors: Indices  # [sampled tokens]
-    targets: Indices  # [sampled tokens]
+    predictors: Indices  # [targets]
+    targets: Indices  # [targets]
+    num_sampled: int
 
     def after(self, length: int) -> "Tree":
         """The tree without its first nodes, which must lie on every path and predict nothing. Paths count them."""
@@ -62,12 +66,14 @@ def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
             runs.append(Segment(path, new))
         predictors[index] = path[len(turns[index].prompt_ids) - 1 :]
         size += new
-    return Tree(
-        np.concatenate(token_ids),
-        runs,
-        np.concatenate([predictors[index] for index in range(len(turns))]),
-        np.array([token for turn in turns for token in turn.token_ids], dtype=np.int64),
-    )
+    nodes = [np.concatenate([predictors[index] for index in range(len(turns))])]
+    targets = [np.array([token for turn in turns for token in turn.token_ids], dtype=np.int64)]
+    ends = accumulate(sample.num_sampled for sample in samples)
+    for sample, end in zip(samples, ends, strict=True):
+        if sample.teacher and sample.teacher.top_ids is not None:
+            nodes.append(nodes[0][end - sample.num_sampled : end].repeat(sample.teacher.top_ids.shape[1]))
+            targets.append(sample.teacher.top_ids.ravel())
+    return Tree(np.concatenate(token_ids), runs, np.concatenate(nodes), np.concatenate(targets), len(targets[0]))
 
 
 def size_of(*samples: Sample, share: bool) -> int:

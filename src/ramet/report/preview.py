@@ -69,7 +69,7 @@ def preview(
 
 def _overview(groups: Mapping[str, Sequence[PromptGroupRecord]]) -> str:
     """A row for each environment, and then its best and its worst answer to one prompt."""
-    header = ["environment", "reward", "groups with spread", "spread", "tokens", "truncated", "unscored"]
+    header = ["environment", "reward", "groups with spread", "spread", "teacher_kl", "tokens", "truncated", "unscored"]
     rows = [[*header, "failed tool calls", "failed comparisons"]]
     rows += [[name, *_cells(records)] for name, records in groups.items()]
     used = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
@@ -82,8 +82,9 @@ def _cells(records: Sequence[PromptGroupRecord]) -> Iterator[str]:
     scored = [Group.of(record).rewards for record in records if len(record.shaped) > 1]
     rollouts = [completion for record in records for completion in record.completions]
     yield number(metrics["reward"])
-    yield f"{sum(map(varies, scored))} of {len(records)}"
+    yield _share(sum(map(varies, scored)), sum(record.objective == "reward" for record in records))
     yield number(fmean(map(pstdev, scored)) if scored else None)
+    yield number(metrics["teacher_kl"]) if "teacher_kl" in metrics else "-"
     yield number(metrics["gen_tokens_per_sample/mean"], ".0f")
     yield number(metrics["truncation_rate"], ".0%")
     yield _share(metrics["num_unscored_rollouts"] or 0, len(rollouts))

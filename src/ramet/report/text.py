@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from ramet.records import Metrics
+from ramet.records import LOSS_METRICS, Metrics
 from ramet.redaction import masked_error
 from ramet.runtime.terminal import printable
 
@@ -36,7 +36,10 @@ def sparkline(values: Sequence[float], width: int) -> str:
 
 def _rewards(metrics: Metrics) -> list[str]:
     shaped = [f"shaped {number(metrics['shaped_reward'])}"] if _stages(metrics) else []
-    return [f"reward {reward_of(metrics)}", *shaped]
+    losses = [f"{name} {number(metrics[name])}" for name in LOSS_METRICS if name in metrics]
+    if losses and metrics["reward"] is None:
+        return losses
+    return [f"reward {reward_of(metrics)}", *shaped, *losses]
 
 
 def reward_of(metrics: Metrics) -> str:
@@ -65,6 +68,8 @@ def step_summary(metrics: Metrics) -> str:
         f"{number(metrics['seconds'], '.1f')} s",
         f"({', '.join(f'{count} {outcome}' for outcome, count in counts if count)})",
     ]
+    if "sft_loss" in metrics and metrics["token_mult_prob_error"] is None:
+        del parts[2]
     return "  ".join(_rewards(metrics) + parts)
 
 

@@ -19,7 +19,19 @@ from ramet.envs.runner import GroupAttempt, Runner
 from ramet.envs.tool_faults import SuspectCalls
 from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, Runaway, RunError
 from ramet.judges.attached import Judge
-from ramet.records import TRUNCATING, Completion, EndReason, Message, Prompt, Reply, Sampling, Score, Task, final_text
+from ramet.records import (
+    TRUNCATING,
+    Completion,
+    EndReason,
+    Message,
+    Objective,
+    Prompt,
+    Reply,
+    Sampling,
+    Score,
+    Task,
+    final_text,
+)
 from ramet.redaction import hiding, masked, masked_error, secrets_in_row
 from ramet.rollout.replay import Replay
 from ramet.runtime.clock import Clock
@@ -42,6 +54,9 @@ class Route:
     group_timeout_s: float | None = None
     judges: Sequence[Judge] = ()
     on_error: float | Literal["unscored"] | None = None
+    objective: Objective = "reward"
+    only_last_reply: bool = False
+    """Of a demonstration."""
 
     @property
     def scores_groups(self) -> bool:
@@ -50,6 +65,8 @@ class Route:
     @property
     def needs_reward(self) -> bool:
         """Whether a rollout is lost if the environment gives it none."""
+        if self.objective != "reward":
+            return False
         return self.environment.gives_reward and not any(judge.settings.alone for judge in self.judges)
 
 

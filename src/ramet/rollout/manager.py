@@ -35,6 +35,7 @@ from ramet.errors import (
 from ramet.judges.panel import judged
 from ramet.records import Completion, PromptGroupRecord, Sampling, Score, Task
 from ramet.rewards.shaping.pipeline import Shaper
+from ramet.rollout.demonstration import demonstrate
 from ramet.rollout.episode import EpisodeGroup, RecordedEpisode, Route, ScoringListener
 from ramet.rollout.retries import Retries
 from ramet.rollout.settings import FailureSettings
@@ -64,6 +65,8 @@ class RolloutManager:
         self, task: Task, count: int, sampling: Sampling, infra_attempts: int | None = None
     ) -> PromptGroupRecord:
         """Run `count` rollouts of one task. The seed, the group's id and a rollout's index decide what it draws."""
+        if self.routes[task.env].objective == "sft":
+            return demonstrate(task, self.routes[task.env])
         return await self.score(await self.play(task, count, sampling, infra_attempts))
 
     def awaited(self) -> list[str]:
@@ -129,7 +132,8 @@ class RolloutManager:
         return self.shape(replace(played, completions=tuple(completions), metrics={**played.metrics, **metrics}))
 
     def shape(self, record: PromptGroupRecord) -> PromptGroupRecord:
-        return replace(record, completions=self._shaper.shape(record.task, record.completions))
+        completions = self._shaper.shape(record.task, record.completions)
+        return replace(record, completions=completions, objective=self.routes[record.task.env].objective)
 
     async def release(self, group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> None:
         started = [episode for episode in episodes if episode.started]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean, median
 from typing import get_args
 
-from ramet.records import Completion, EndReason, Metrics, PromptGroupRecord
+from ramet.records import Completion, EndReason, Metrics, Objective, PromptGroupRecord
 
 _FAMILIES = ("total_reward", "gen_tokens_per_sample", "total_tokens_per_sample", "turns_per_sample")
 _SPREADS = ("min", "max", "median", "stddev")
@@ -32,10 +32,14 @@ class RolloutStatistics:
         self._totals: defaultdict[str, float] = defaultdict(int)
         self._medians: defaultdict[str, Counter[float]] = defaultdict(Counter)
         self._endings: Counter[str] = Counter()
+        self._unscored = 0
 
     def add(self, record: PromptGroupRecord) -> None:
         for completion in record.completions:
             self._add(completion)
+            self._add_tokens(completion, record.objective)
+            lacks_reward = completion.reward is None and record.objective == "reward"
+            self._unscored += lacks_reward or completion.error is not None
         self._note(record.metrics)
 
     def _add(self, completion: Completion) -> None:
@@ -62,6 +66,14 @@ class RolloutStatistics:
             for stage, change in shaped.changes.items():
                 self.observe(f"shaping/{stage}", change)
 
+    def _add_tokens(self, completion: Completion, objective: Objective) -> None:
+        turns = completion.turns
+        if completion.teacher:
+            log_ratio = sum(sum(turn.logprobs) for turn in turns) - float(completion.teacher.logprobs.sum())
+            self.observe("teacher_kl", log_ratio, completion.num_sampled)
+        if objective == "sft" and turns and turns[0].logprobs:
+            self.observe("sft_loss", -sum(sum(turn.logprobs) for turn in turns), completion.num_sampled)
+
     def _note(self, metrics: Mapping[str, float]) -> None:
         """A metric's name says how it is aggregated: `num_` by its sum, `median_` by its median, others by the mean."""
         for name, value in metrics.items():
@@ -73,12 +85,12 @@ class RolloutStatistics:
             else:
                 self.observe(name, value)
 
-    def observe(self, name: str, value: float) -> None:
-        """Add a value to a metric that is a mean."""
+    def observe(self, name: str, value: float, count: int = 1) -> None:
+        """Add a value, or the sum of `count` values, to a metric that is a mean."""
         if math.isfinite(value):
             total = self._sums[name]
             total[0] += value
-            total[1] += 1
+            total[1] += count
 
     def metrics(self) -> Metrics:
         rollouts = self._endings.total()
@@ -87,7 +99,7 @@ class RolloutStatistics:
             "reward": families["total_reward/mean"],
             "shaped_reward": None,
             "num_rollouts": rollouts,
-            "num_unscored_rollouts": rollouts - self._counts["total_reward"].total(),
+            "num_unscored_rollouts": self._unscored,
             "truncation_rate": None,
             "total_num_tokens": sum(length * n for length, n in self._counts["total_tokens_per_sample"].items()),
             **families,

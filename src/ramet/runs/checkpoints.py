@@ -19,7 +19,7 @@ from typing import Any
 
 from ramet.errors import ConfigError, RunError, describe
 from ramet.learner.base import Learner
-from ramet.records import FORMAT_VERSION, Metrics
+from ramet.records import FORMAT_VERSION, Metrics, is_loss, main_metric
 from ramet.runs.checksums import checksums, differences
 from ramet.runs.folder import check_format
 from ramet.runs.settings import CheckpointSettings
@@ -112,9 +112,10 @@ class Checkpoints:
         ranked = sorted(self.all(), key=self._merit, reverse=True)
         return [each for comparable in self._comparable_sets(ranked) for each in comparable]
 
-    def _merit(self, checkpoint: Checkpoint) -> tuple[bool, float, int]:
-        value = self.metric(checkpoint)
-        return value is not None, (value or 0) * (1 if self.settings.higher_is_better else -1), checkpoint.step
+    def _merit(self, checkpoint: Checkpoint) -> tuple[bool, bool, float, int]:
+        name, value = self.metric_name(checkpoint), self.metric(checkpoint)
+        sign = 1 if self.settings.higher_is_better and not is_loss(name) else -1
+        return value is not None, name == self.settings.metric_name, sign * (value or 0), checkpoint.step
 
     def _comparable_sets(self, checkpoints: list[Checkpoint]) -> Iterator[list[Checkpoint]]:
         """Those whose metrics can be compared, from the newest on, and last those without the metric."""
@@ -131,8 +132,14 @@ class Checkpoints:
         kept = ranked[: self.settings.keep_top_k] + [each[0] for each in list(self._comparable_sets(ranked))[:-1]]
         return [each for each in ranked if each not in kept]
 
-    def metric(self, checkpoint: Checkpoint) -> float | None:
+    def metric_name(self, checkpoint: Checkpoint) -> str:
+        """Where there is no reward, a loss stands in for it."""
         split, _, name = (self.settings.metric_name or "").partition(":")
+        metrics: Metrics = checkpoint.state["metrics"].get(split) or {}
+        return f"{split}:{main_metric(metrics) or name}" if name == "reward" else self.settings.metric_name or ""
+
+    def metric(self, checkpoint: Checkpoint) -> float | None:
+        split, _, name = self.metric_name(checkpoint).partition(":")
         metrics: Metrics = checkpoint.state["metrics"].get(split) or {}
         return metrics.get(name)
 

@@ -21,9 +21,10 @@ class CheckpointSettings(Settings):
     """Keep this many of the best checkpoints, and the latest. Null keeps all."""
     metric_name: Annotated[str, Field(pattern=r"^(val|train):.+")] | None = "val:reward"
     """What makes a checkpoint the best: `val:` or `train:` and a metric's name. Checkpoints without that metric rank
-    last, and ties go to the newer. Null ranks by age alone."""
+    last, and ties go to the newer. Null ranks by age alone. In a run without rewards, `reward` stands for `sft_loss`
+    or else `teacher_kl`."""
     higher_is_better: bool = True
-    """Whether a higher value of `metric_name` is better."""
+    """Whether a higher value of `metric_name` is better. For `sft_loss` and `teacher_kl`, a lower one always is."""
     save_optimizer: bool = True
     """Save the optimiser's state, which is twice the size of the model. Without it, a resumed optimiser starts anew."""
     checkpoint_must_save_by: Annotated[str, BeforeValidator(_duration)] | None = None

@@ -42,6 +42,10 @@ def setup_of(session: Session, model: str) -> Setup:
     for name, judge in session.config.judges.items():
         if judge.calls_a_model and judge.base_url is None and not judge.is_policy:
             found[judge_key(name)] = whole_fingerprint(str(judge.model))
+    for name, environment in session.environments.items():
+        teacher = environment.settings.teacher
+        if teacher and teacher.base_url is None:
+            found[f"the teacher of {name!r}"] = whole_fingerprint(teacher.model_name)
     weights = model_fingerprint(model)
     return Setup(config, found | ({MODEL: weights} if weights else {}))
 

@@ -10,9 +10,12 @@ from ramet.engines.base import ChatModel
 from ramet.engines.endpoint.build import open_endpoints
 from ramet.engines.endpoint.served_template import ServedTemplate
 from ramet.engines.settings import BACKENDS
+from ramet.envs.builtin.sft import Sft
 from ramet.errors import ConfigError
 from ramet.judges.build import open_judges
 from ramet.model.folders import folder_of_model
+from ramet.providers.base import ProvidedEnvironment
+from ramet.records import Objective
 from ramet.rewards.shaping.pipeline import Shaper
 from ramet.rollout.episode import Route
 from ramet.rollout.manager import RolloutManager
@@ -89,7 +92,7 @@ def build_manager(
     judges = open_judges(
         config.judges,
         seed=config.seed,
-        environments=session.environments,
+        environments=[name for name, each in session.environments.items() if not isinstance(each.runner, Sft)],
         aliases=session.names,
         policy=models,
         strategies=session.strategies,
@@ -98,19 +101,29 @@ def build_manager(
     )
     routes = {}
     for name, each in session.environments.items():
-        settings = each.settings
+        settings, runner = each.settings, each.runner
         routes[name] = Route(
-            each.runner,
+            runner,
             models[name] if models else NoModel(),
             settings.max_rollout_turns or config.grpo.max_rollout_turns,
             settings.timeout_s,
             settings.group_timeout_s,
-            judges[name],
+            judges.get(name, ()),
             settings.on_error,
+            _objective(each, is_judged=bool(judges.get(name))),
+            only_last_reply=isinstance(runner, Sft) and runner.settings.only_unmask_final,
         )
     batch_wait_s = config.policy.batch_wait_s if ordered else None
     retries = Retries(config.rollout_failure, batch_wait_s=batch_wait_s, recovered=session.fleet.recovered)
     return RolloutManager(routes, config.seed, shaper, retries)
+
+
+def _objective(environment: ProvidedEnvironment, *, is_judged: bool) -> Objective:
+    if isinstance(environment.runner, Sft):
+        return "sft"
+    teacher = environment.settings.teacher
+    has_reward = environment.runner.gives_reward or is_judged
+    return "teacher" if teacher and (teacher.replaces_reward or not has_reward) else "reward"
 
 
 def _local_model(name: str, device: str, stack: AsyncExitStack) -> ChatModel:

@@ -7,11 +7,13 @@ from typing import Any
 from ramet.engines.barrier import BatchBarrier
 from ramet.engines.base import Engine
 from ramet.engines.build import EngineSpec, TrainedWeights, open_engine
+from ramet.engines.idle import IdleEngine
 from ramet.engines.token_model import TokenModel
 from ramet.errors import ConfigError
 from ramet.learner.base import LearnerJob
 from ramet.learner.build import Learning, open_learner
 from ramet.model.companions import Companions
+from ramet.model.loading import load_skeleton
 from ramet.runs.checkpoints import Checkpoint
 from ramet.session.formats import Formats, open_formats, open_tokenizer
 from ramet.session.memory import plan_sampling, plan_training
@@ -43,6 +45,9 @@ async def open_trainable_policy(
         reserved_bytes=plan.beside_learner,
     )
     learning = await open_learner(job, plan.activations, config.cluster, run.torchrun, run.stack)
+    if config.is_sft:
+        idle = IdleEngine()
+        return learning, idle, _models(session, idle, learning.module, tokenizer, formats, ordered=False)
     shared, staleness = learning.policy if config.shares_weights else None, config.grpo.max_trajectory_age_steps
     trained = TrainedWeights(learning.source, learning.sender, shared, learning.module, learning.precision, staleness)
     engine, module = await open_engine(_spec(session, weights, tokenizer, formats, plan, trained), run.stack)
@@ -52,7 +57,10 @@ async def open_trainable_policy(
 async def open_frozen_policy(session: Session, weights: str, stack: AsyncExitStack, *, ordered: bool) -> PolicyModels:
     """`weights` are a whole model, or an adapter that is merged as it loads."""
     tokenizer = open_tokenizer(session.config.policy.tokenizer, weights)
-    formats, plan = open_formats(session, tokenizer, weights), _announced(plan_sampling(session, weights))
+    formats = open_formats(session, tokenizer, weights)
+    if session.config.is_sft:
+        return _models(session, IdleEngine(), load_skeleton(weights), tokenizer, formats, ordered=False)
+    plan = _announced(plan_sampling(session, weights))
     engine, module = await open_engine(_spec(session, weights, tokenizer, formats, plan, None), stack)
     return _models(session, engine, module, tokenizer, formats, ordered=ordered)
 

@@ -5,11 +5,13 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from ramet.chat.demonstrations import demonstration_of
 from ramet.data.settings import SourceSettings
 from ramet.data.table import Table
+from ramet.envs.builtin.sft import Sft
 from ramet.errors import ConfigError, Problems, complaint
 from ramet.providers.base import Dataset, Provider
-from ramet.records import Row
+from ramet.records import Prompt, Row
 from ramet.rewards.shaping.lengths import LengthPenalty
 
 
@@ -27,7 +29,8 @@ class SourceReader:
         for given in sources:
             with self.problems.collected():
                 for source, repeats in self._datasets(given, split):
-                    tables.append(Table(source, self.names, partial(self._problems_of, source), repeats))
+                    check = partial(self._problems_of, source)
+                    tables.append(Table(source, self.names, check, repeats, self._check_prompt))
                     self.stack.callback(tables[-1].close)
         return tables
 
@@ -53,6 +56,13 @@ class SourceReader:
             found = environment.row_checker.problems_of(rows)
         problems = [problem or self._shaping_problem(name, row) for problem, row in zip(found, rows, strict=True)]
         return [problem and f"for {name}, {problem}" for problem in problems]
+
+    def _check_prompt(self, name: str, prompt: Prompt, row: Row) -> None:
+        environment = self.provider.environments.get(name)
+        if environment and isinstance(environment.runner, Sft):
+            demonstration_of(prompt, row)
+        if environment and environment.settings.teacher:
+            environment.settings.teacher.system_prompt_for(row)
 
     def _shaping_problem(self, name: str, row: Row) -> str | None:
         try:

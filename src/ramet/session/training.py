@@ -17,8 +17,10 @@ from ramet.session.hosting import start_servers
 from ramet.session.manager import build_manager, is_ordered, validation_plan
 from ramet.session.policy import open_trainable_policy
 from ramet.session.run import Run
+from ramet.session.teachers import open_teachers
 from ramet.training.collector import Collector
 from ramet.training.outages import Outages
+from ramet.training.teachers import Teachers
 from ramet.training.time_limit import TimeLimit
 from ramet.training.trainer import Trainer
 from ramet.training.validation import Validator
@@ -33,6 +35,7 @@ class TrainingParts:
     manager: RolloutManager
     watchdog: Watchdog
     ordered: bool
+    teachers: Teachers | None
 
 
 def check_launch(run: Run) -> None:
@@ -59,7 +62,8 @@ async def open_training(run: Run, resumed: Checkpoint | None, steps: int) -> Tra
     watchdog = Watchdog(
         run.display, config.stall_watchdog, manager.awaited, lambda: (learning.calls(), engine.busy_seconds)
     )
-    return TrainingParts(learning.learner, engine, models.tokenizer, manager, watchdog, ordered)
+    teachers = await open_teachers(session, session.environments, manager, models.tokenizer, watchdog, run.stack)
+    return TrainingParts(learning.learner, engine, models.tokenizer, manager, watchdog, ordered, teachers)
 
 
 def build_trainer(
@@ -68,13 +72,19 @@ def build_trainer(
     config, watchdog = run.session.config, parts.watchdog
     plan, budget = validation_plan(run.session, ordered=parts.ordered), config.checkpointing.budget_s
     outages = Outages(parts.manager, watchdog)
+    validator = None
+    if run.session.validation:
+        validator = Validator(
+            plan, outages, run.folder, watchdog, teachers=parts.teachers, measure=parts.learner.measure
+        )
     return Trainer(
         settings=config.grpo,
         loss=config.loss,
         collector=Collector(stream, outages, config.policy.generation.training, config.grpo, watchdog),
         engine=parts.engine,
         learner=parts.learner,
-        validator=Validator(plan, outages, run.folder, watchdog) if run.session.validation else None,
+        validator=validator,
+        teachers=parts.teachers,
         folder=run.folder,
         checkpoints=checkpoints,
         observer=watchdog,

@@ -3,20 +3,23 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ramet.learner.base import Learner
 from ramet.learner.settings import LossSettings
-from ramet.records import Metrics, Outcome, PromptGroupRecord, Sample
+from ramet.records import Completion, Metrics, Objective, Outcome, PromptGroupRecord, Sample
 from ramet.rewards.advantages import finish, rollout_advantages
 from ramet.rewards.group import Group, varies
 from ramet.rollout.metrics import labelled, mean, summarize
 from ramet.runs.saved_rollouts import rollout_lines
 from ramet.training.settings import GrpoSettings
+
+_SAMPLED: tuple[Objective, ...] = ("reward", "teacher")
 
 
 @dataclass
@@ -36,7 +39,9 @@ class BatchGroup:
     def lines(self) -> Iterator[dict[str, Any]]:
         def extras(index: int) -> dict[str, Any]:
             advantage = self.samples[index].advantage if index in self.samples else None
-            return {"outcome": self.outcome, "advantage": advantage, "masked": self.masked.get(index)}
+            fields = {"outcome": self.outcome, "advantage": advantage, "masked": self.masked.get(index)}
+            teacher = self.record.completions[index].teacher
+            return fields | ({"teacher_logprobs": teacher.logprobs.tolist()} if teacher else {})
 
         return rollout_lines(self.record, extras)
 
@@ -44,13 +49,14 @@ class BatchGroup:
 def admit(record: PromptGroupRecord, settings: GrpoSettings) -> BatchGroup:
     """The group's outcome is still `trained` if it may join a batch."""
     group = BatchGroup(record)
-    scored = len(record.rewards)
+    scored = len(record.usable)
+    is_rewarded = record.objective == "reward"
     before_overlong = [shaped.reward - shaped.changes.get("reward_shaping", 0) for shaped in record.shaped]
     if record.skipped:
         group.end(Outcome.SKIPPED, record.skipped)
-    elif scored < settings.adv_estimator.min_group_size:
+    elif scored < (settings.adv_estimator.min_group_size if is_rewarded else 1):
         group.end(Outcome.FAILED, f"{scored} of {len(record.completions)} rollouts were scored: {record.first_error}")
-    elif settings.use_dynamic_sampling and not varies(before_overlong):
+    elif is_rewarded and settings.use_dynamic_sampling and not varies(before_overlong):
         group.end(Outcome.NO_SIGNAL, "all rewards are equal, so dynamic sampling replaced it")
     return group
 
@@ -67,9 +73,10 @@ class Batch:
 
     async def train(self, learner: Learner, step: int) -> Metrics:
         if self._settings.seq_logprob_error_threshold is not None or self._loss.use_kl_in_reward:
-            self._replace(await learner.measure(self._samples()))
+            self._replace(await learner.measure(self._samples(*_SAMPLED)), *_SAMPLED)
             self._mask_mismatched()
-        self._replace(finish(self._settings, self._samples(), self._loss.reference_policy_kl_penalty))
+        finished = finish(self._settings, self._samples("reward"), self._loss.reference_policy_kl_penalty)
+        self._replace(finished, "reward")
         update = await learner.train(self._samples(), step)
 
         places = self._places()
@@ -83,34 +90,35 @@ class Batch:
         return self._metrics() | self._staleness(step - 1) | update.metrics
 
     def _estimate(self) -> None:
-        shaped_groups = [Group.of(group.record) for group in self._members]
-        advantages = rollout_advantages(self._settings.adv_estimator, shaped_groups)
-        for group, values in zip(self._members, advantages, strict=True):
-            scored = [(index, each, each.shaped) for index, each in enumerate(group.record.completions) if each.shaped]
-            for (index, completion, shaped), value in zip(scored, values, strict=True):
+        rewarded = [Group.of(group.record) for group in self._members if group.record.objective == "reward"]
+        estimates = iter(rollout_advantages(self._settings.adv_estimator, rewarded))
+        for group in self._members:
+            record = group.record
+            advantages = next(estimates) if record.objective == "reward" else [0.0] * len(record.usable)
+            for (index, completion), advantage in zip(record.usable.items(), advantages, strict=True):
                 if self._settings.overlong_filtering and completion.truncated:
                     group.masked[index] = "overlong"
                 else:
-                    group.samples[index] = Sample(
-                        completion.turns, shaped.reward, float(value), turn_advantages=shaped.advantages
-                    )
+                    group.samples[index] = _sample(record, completion, advantage)
 
     def _mask_mismatched(self) -> None:
         threshold = self._settings.seq_logprob_error_threshold or math.inf
-        for group, index in self._places():
+        for group, index in self._places(*_SAMPLED):
             sample = group.samples[index]
             if np.exp(np.abs(np.array(sample.prev_logprobs) - sample.logprobs)).mean() > threshold:
                 group.masked[index] = "logprob_error"
                 del group.samples[index]
 
-    def _places(self) -> list[tuple[BatchGroup, int]]:
-        return [(group, index) for group in self._members for index in group.samples]
+    def _places(self, *objectives: Objective) -> list[tuple[BatchGroup, int]]:
+        """Of the samples with one of the objectives, or of all."""
+        groups = [group for group in self._members if not objectives or group.record.objective in objectives]
+        return [(group, index) for group in groups for index in group.samples]
 
-    def _samples(self) -> list[Sample]:
-        return [group.samples[index] for group, index in self._places()]
+    def _samples(self, *objectives: Objective) -> list[Sample]:
+        return [group.samples[index] for group, index in self._places(*objectives)]
 
-    def _replace(self, samples: Sequence[Sample]) -> None:
-        for (group, index), sample in zip(self._places(), samples, strict=True):
+    def _replace(self, samples: Sequence[Sample], *objectives: Objective) -> None:
+        for (group, index), sample in zip(self._places(*objectives), samples, strict=True):
             group.samples[index] = sample
 
     def _staleness(self, version: int) -> Metrics:
@@ -120,7 +128,7 @@ class Batch:
 
     def _metrics(self) -> Metrics:
         masks = Counter(reason for group in self.groups for reason in group.masked.values())
-        advantages = [fmean(np.atleast_1d(sample.advantage)) for sample in self._samples()]
+        advantages = [fmean(np.atleast_1d(sample.advantage)) for sample in self._samples("reward")]
         scored = [group for group in self.groups if group.outcome not in (Outcome.FAILED, Outcome.SKIPPED)]
         metrics = summarize_groups(self.groups) | {
             "no_signal_rate": mean(group.outcome is Outcome.NO_SIGNAL for group in scored),
@@ -138,6 +146,18 @@ class Batch:
         return metrics | by_environment(self.groups)
 
 
+def _sample(record: PromptGroupRecord, completion: Completion, advantage: ArrayLike) -> Sample:
+    sample = Sample(completion.turns, reward=0.0, teacher=completion.teacher, place=record.task.place)
+    shaped = completion.shaped
+    if record.objective == "sft":
+        return replace(sample, advantage=1.0, supervised=True)
+    if record.objective == "teacher" or shaped is None:
+        return sample
+    values = np.asarray(advantage, dtype=np.float64)
+    own = tuple(values.tolist()) if values.ndim else float(values)
+    return replace(sample, reward=shaped.reward, advantage=own, turn_advantages=shaped.advantages)
+
+
 def summarize_groups(groups: Sequence[BatchGroup]) -> Metrics:
     outcomes = Counter(group.outcome for group in groups)
     counts = {f"prompts/{outcome}": outcomes[outcome] for outcome in Outcome if outcome is not Outcome.UNUSED}
@@ -152,7 +172,7 @@ def by_environment(groups: Sequence[BatchGroup]) -> Metrics:
 
 def _why_no_signal(group: BatchGroup) -> str:
     rewards = [shaped.reward for shaped in group.record.shaped]
-    if not varies(rewards):
+    if group.record.objective == "reward" and not varies(rewards):
         return f"all rewards are {rewards[0]:g}" + (" after shaping" if rewards != group.record.rewards else "")
     if group.masked:
         return f"the rollouts with an advantage were masked ({', '.join(sorted(set(group.masked.values())))})"

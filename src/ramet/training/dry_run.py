@@ -23,6 +23,7 @@ from ramet.training.observer import Observer
 from ramet.training.outages import Outages
 from ramet.training.settings import GrpoSettings
 from ramet.training.step import Step, StepRunner, sync_weights
+from ramet.training.teachers import Teachers
 
 GROUPS_WITHOUT_SPREAD = 16
 """How many groups it takes to show that an environment has no reward spread."""
@@ -57,6 +58,7 @@ class DryRun:
     engine: Engine
     learner: Learner
     observer: Observer
+    teachers: Teachers | None = None
     steps: list[Step] = field(default_factory=list)
 
     async def run(self) -> None:
@@ -69,7 +71,7 @@ class DryRun:
             settings = self.settings.model_copy(update={"num_prompts_per_step": size})
             source = _FixedTasks(list(islice(tasks, size)))
             collector = Collector(source, outages, self.sampling, settings, self.observer)
-            runner = StepRunner(collector, self.engine, self.learner, self.loss, self.observer)
+            runner = StepRunner(collector, self.engine, self.learner, self.loss, self.observer, self.teachers)
             try:
                 self.steps.append(await runner.collect())
             finally:

@@ -77,7 +77,7 @@ class Outages:
                 record = _better(record, await play(task, None if met_outage else 1))
                 if not met_outage and status.outages_ended == outages_before and not status.failed_probes:
                     break
-        status.has_worked |= bool(record.rewards)
+        status.has_worked |= bool(record.usable)
         return record
 
     async def _hold(

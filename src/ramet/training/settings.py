@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from ramet.records import is_loss
 from ramet.rewards.advantages import AdvantageSettings
 from ramet.settings import Conflicts, Settings
 
@@ -48,7 +49,8 @@ class GrpoSettings(AdvantageSettings):
     val_num_generations_per_prompt: PositiveInt = 1
     """The number of rollouts of each validation prompt, which is the highest k of pass@k."""
     stop_at_validation_metric: str | None = None
-    """End the run once this validation metric, such as `reward`, reaches the threshold."""
+    """End the run once this validation metric, such as `reward`, rises to the threshold, or once `sft_loss` or
+    `teacher_kl` falls to it."""
     stop_at_validation_threshold: float | None = None
     """The threshold for `stop_at_validation_metric`."""
 
@@ -64,9 +66,13 @@ class GrpoSettings(AdvantageSettings):
 
     def stops_at(self, step: int, validation: Mapping[str, float | None]) -> bool:
         """Whether the run ends here, whatever data is left."""
-        value = validation.get(self.stop_at_validation_metric or "")
-        threshold = self.stop_at_validation_threshold
-        return step >= self.max_num_steps or (value is not None and threshold is not None and value >= threshold)
+        if step >= self.max_num_steps:
+            return True
+        name, threshold = self.stop_at_validation_metric or "", self.stop_at_validation_threshold
+        value = validation.get(name)
+        if value is None or threshold is None:
+            return False
+        return value <= threshold if is_loss(name) else value >= threshold
 
     def conflicts(self) -> Conflicts:
         yield from super().conflicts()
@@ -74,8 +80,6 @@ class GrpoSettings(AdvantageSettings):
             yield from self.without_effect("in off-policy training, which replaces prompts singly", "batch_multiplier")
         else:
             yield from self.without_effect("while max_trajectory_age_steps is 0", "straggler_factor")
-        if self.num_generations_per_prompt < 2 and (self.adv_estimator.minus_baseline or self.use_dynamic_sampling):
-            yield "num_generations_per_prompt", "must be at least 2, since a rollout is compared with its siblings"
         if not self.use_dynamic_sampling:
             keys = ("dynamic_sampling_max_gen_batches", "batch_multiplier")
             yield from self.without_effect("without use_dynamic_sampling", *keys)

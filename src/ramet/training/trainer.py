@@ -21,7 +21,7 @@ from ramet.engines.base import Engine
 from ramet.errors import ConfigError, RametError
 from ramet.learner.base import Learner
 from ramet.learner.settings import LossSettings
-from ramet.records import Metrics, Outcome
+from ramet.records import Metrics, Outcome, main_metric
 from ramet.runs.checkpoints import Checkpoints
 from ramet.runs.folder import RunFolder
 from ramet.runtime.coroutines import uninterrupted
@@ -30,6 +30,7 @@ from ramet.training.health import Health
 from ramet.training.observer import Observer
 from ramet.training.settings import GrpoSettings
 from ramet.training.step import Step, StepRunner, sync_weights
+from ramet.training.teachers import Teachers
 from ramet.training.time_limit import TimeLimit
 from ramet.training.validation import Validator
 
@@ -51,6 +52,7 @@ class Trainer:
     engine: Engine
     learner: Learner
     validator: Validator | None
+    teachers: Teachers | None = None
     folder: RunFolder
     checkpoints: Checkpoints
     observer: Observer
@@ -96,7 +98,7 @@ class Trainer:
         # A run that was stopped during a validation repeats it, so that its checkpoint is ranked by it.
         await self._validate_if_due()
         await uninterrupted(self._save())
-        runner = StepRunner(self.collector, self.engine, self.learner, self.loss, self.observer)
+        runner = StepRunner(self.collector, self.engine, self.learner, self.loss, self.observer, self.teachers)
         while not self._finished():
             step = await runner.collect()
             with self.time_limit.reserving("learning"):
@@ -163,7 +165,7 @@ class Trainer:
         }
         for key, value in wanted.items():
             where, _, name = value.partition(":")
-            if where == split == "val" and name not in metrics and metrics["reward"] is not None:
+            if where == split == "val" and name not in metrics and main_metric(metrics):
                 nearest = get_close_matches(name, metrics, 1, 0)[0]
                 raise ConfigError(f"{key}: validation has no metric {name!r}; the nearest is {nearest!r}")
             if where == split == "train" and name not in metrics:

@@ -6,25 +6,26 @@ Each group is written and counted as it finishes, and none is kept.
 import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ramet.data.sample import sample_of
 from ramet.data.table import Table
-from ramet.records import Completion, Metrics, PromptGroupRecord, Sampling, Task
+from ramet.records import Completion, Metrics, PromptGroupRecord, Sample, Sampling, Task
 from ramet.rollout.metrics import RolloutStatistics, labelled
 from ramet.rollout.pass_at_k import majority_at, pass_at
 from ramet.runs.folder import RunFolder
 from ramet.runs.saved_rollouts import rollout_lines
-from ramet.runtime.coroutines import as_finished
+from ramet.runtime.coroutines import as_finished, uninterrupted
 from ramet.training.health import PROMPT_WINDOW, RecentFailures, RewardErrors
 from ramet.training.observer import Observer
 from ramet.training.outages import Outages
 from ramet.training.references import References
+from ramet.training.teachers import Teachers
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +93,14 @@ def _lines(record: PromptGroupRecord, name: str) -> Iterator[dict[str, Any]]:
     return rollout_lines(record, lambda _: {"set": name})
 
 
+def _with_logprobs(completion: Completion, logprobs: Iterator[float]) -> Completion:
+    replies = []
+    for reply in completion.replies:
+        turn = replace(reply.turn, logprobs=tuple(islice(logprobs, reply.turn.num_sampled)))
+        replies.append(replace(reply, turn=turn))
+    return replace(completion, replies=tuple(replies))
+
+
 def _vote(completion: Completion) -> str | None:
     answer = completion.score.details.get("extracted_answer", completion.answer.strip() or None)
     return None if answer is None else str(answer)
@@ -108,6 +117,9 @@ class Validator:
     finished: Callable[[Task], PromptGroupRecord | None] = lambda _: None
     """Gives a task's record, if it has one already."""
     reference_folders: Sequence[Path] = ()
+    teachers: Teachers | None = None
+    measure: Callable[[Sequence[Sample]], Awaitable[list[Sample]]] | None = None
+    """The policy's log-probabilities of demonstrations, as `Learner.measure` gives them."""
     first_error: str | None = None
 
     def __post_init__(self) -> None:
@@ -139,7 +151,7 @@ class Validator:
         self.first_error = None
         with self.folder.rollouts("validation", step, live=self.strict) as write:
             for name in self.plan.sets:
-                async with aclosing(self._records(name)) as records:
+                async with aclosing(self._measured_records(name)) as records:
                     async for record in records:
                         write(_lines(record, name))
                         whole.add(record)
@@ -155,7 +167,7 @@ class Validator:
                             reward_errors.check()
                         self.first_error = self.first_error or record.skipped or record.first_error
                         if self.strict:
-                            failures.reasons.append(None if record.rewards else record.first_error)
+                            failures.reasons.append(None if record.usable else record.first_error)
                             failures.check()
                         self.observer.progressed(f"validating {name!r}", whole.prompts, self.plan.size)
 
@@ -170,6 +182,33 @@ class Validator:
             message = "Validation leaves out %d skipped prompts and %d unscored rollouts. The first: %s."
             logger.warning(message, metrics["prompts/skipped"], metrics["num_unscored_rollouts"], self.first_error)
         return metrics
+
+    async def _measured_records(self, name: str) -> AsyncGenerator[PromptGroupRecord, None]:
+        """Groups without a reward are held back, and measured many at once so that they share their prefixes."""
+        held: list[PromptGroupRecord] = []
+        async with aclosing(self._records(name)) as records:
+            async for record in records:
+                if record.objective == "reward" or record.rewards:
+                    yield record
+                    continue
+                held.append(record)
+                if len(held) == self.plan.width:
+                    for measured in await self._measured(held):
+                        yield measured
+                    held = []
+        for measured in await self._measured(held):
+            yield measured
+
+    async def _measured(self, records: list[PromptGroupRecord]) -> list[PromptGroupRecord]:
+        if self.teachers:
+            records = await self.teachers.score(records, self.plan.sampling.temperature)
+        numbers = [number for number, record in enumerate(records) if record.objective == "sft" and record.completions]
+        if self.measure and numbers:
+            samples = [Sample(records[number].completions[0].turns, 0.0, supervised=True) for number in numbers]
+            for number, sample in zip(numbers, await uninterrupted(self.measure(samples)), strict=True):
+                completion = _with_logprobs(records[number].completions[0], iter(sample.prev_logprobs or ()))
+                records[number] = replace(records[number], completions=(completion,))
+        return records
 
     async def _records(self, name: str) -> AsyncGenerator[PromptGroupRecord, None]:
         plan = self.plan

@@ -26,13 +26,19 @@ class Closings:
     """Whether an end token lies between calls and their results."""
     token: str | None
     """Closes an earlier reply. None if turns are not closed, so that the first token opens the next one."""
+    of_answer: str | None
+    """The end token that follows a last answer."""
+    of_calls: str | None
 
     @classmethod
     def of(cls, probe: Probe, vocabulary: Vocabulary) -> Self:
         last, earlier = (text[probe.first_end(text) :] for text in _after_answer(probe))
         after_call = between(probe.as_earlier(reply(calls=[ARGUMENTS])), VALUES[1], RESULT)
         tokens = vocabulary.added_in(earlier) if vocabulary.added_in(last) else []
-        return cls(last, earlier, probe.first_end(after_call) is not None, next(iter(tokens), None))
+        answer_ends = [token for token in vocabulary.added_in(last + earlier) if token in probe.ends]
+        call_ends = [token for token in vocabulary.added_in(after_call) if token in probe.ends]
+        firsts = (next(iter(each), None) for each in (tokens, answer_ends, call_ends + answer_ends))
+        return cls(last, earlier, probe.first_end(after_call) is not None, *firsts)
 
 
 def find_ends(probe: Probe, vocabulary: Vocabulary) -> frozenset[str]:

@@ -90,6 +90,11 @@ class CodeSettings(Settings):
             yield from self.without_effect("without a sandbox", "max_processes")
 
 
+class SftSettings(Settings):
+    only_unmask_final: bool = False
+    """Train only on the last assistant message of each conversation."""
+
+
 BUILT_IN: dict[str, tuple[str, type[Settings]]] = {
     "mcqa": ("mcqa:Mcqa", McqaSettings),
     "math": ("maths:Maths", MathSettings),
@@ -101,5 +106,6 @@ BUILT_IN: dict[str, tuple[str, type[Settings]]] = {
     "code": ("programs:Code", CodeSettings),
     "llm_judge": ("llm_judge:LlmJudge", LlmJudgeSettings),
     "counter": ("counter:Counter", Settings),
+    "sft": ("sft:Sft", SftSettings),
 }
 """By name: the module and class, and the options."""

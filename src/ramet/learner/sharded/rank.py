@@ -18,7 +18,7 @@ import torch.distributed as dist
 from ramet.errors import ConfigError, LearnerLost, RametError, RunError, describe
 from ramet.learner.base import LearnerJob
 from ramet.learner.memory import Activations, fit
-from ramet.learner.passes import Objective
+from ramet.learner.passes import Objective, load_custom_loss
 from ramet.learner.sharded.learner import RankLearner
 from ramet.learner.sharded.loading import load_shard
 from ramet.learner.sharded.mesh import KEY, make_mesh
@@ -77,6 +77,7 @@ class _Rank:
         settings = job.learner.dtensor_v2_cfg
         if not job.run_dir.is_dir():
             raise ConfigError(f"run_dir: {socket.gethostname()} has no {job.run_dir}, which every rank must share")
+        custom_loss = load_custom_loss(job.loss)
         device = pick_device(job.model)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if device.type == "cuda":
@@ -92,7 +93,7 @@ class _Rank:
         reference = None
         if job.needs_reference:
             reference = load_shard(job.model, job.model.model_name, mesh, trainable=False, merged=job.merged).network
-        objective = Objective(job.loss, job.sampling, reference)
+        objective = Objective(job.loss, job.sampling, reference, custom_loss)
         self._learner = RankLearner(policy, job.companions, job.learner, objective, job.total_steps, mesh, activations)
         if job.checkpoint:
             self._learner.restore(job.checkpoint)

@@ -19,6 +19,7 @@ def time_spent(history: RunHistory) -> Iterator[Finding]:
     parts = {
         "sampling": sampling,
         "learning": run.total("timing/learning"),
+        "scoring by the teacher": run.total("timing/teacher"),
         _WAITING: collecting - sampling,
         "validating": history.validation.span().total("seconds"),
     }

@@ -23,8 +23,10 @@ def plan_training(session: Session, weights: str, stated_gib: float | None = Non
     config, policy = session.config, session.config.policy
     job = LearnerJob(policy, policy, config.loss, policy.generation.training, None, 1, Path())
     ranks_on_ray = policy.dtensor_v2_cfg.enabled and bool(config.cluster.ray_address)
-    demand = Demand(job, policy.generation, _lengths(session, weights), config.shares_weights, ranks_on_ray)
+    lengths = _lengths(session, weights)
+    demand = Demand(job, policy.generation, lengths, config.shares_weights, ranks_on_ray, samples=not config.is_sft)
     gpus = _beside_judges(session, Gpus.here() if stated_gib is None else Gpus.of_size(stated_gib))
+    gpus = _beside_teachers(session, gpus)
     if not any(demand.gpus_among(gpus)):
         return MemoryPlan(demand.lengths.required, beside_learner=demand.vllm_bytes(gpus))
     module = load_skeleton(weights)
@@ -43,7 +45,7 @@ def plan_sampling(session: Session, weights: str) -> MemoryPlan:
     if policy.generation.backend != "local":
         return plan
     settings = policy.model_copy(update={"device": policy.generation.device or policy.device, "lora": None})
-    gpus = _beside_judges(session, Gpus.here())
+    gpus = _beside_teachers(session, _beside_judges(session, Gpus.here()))
     gpu = gpus.find(settings.device)
     if gpu is None:
         return plan
@@ -64,6 +66,18 @@ def _lengths(session: Session, weights: str) -> Lengths:
     stated = [each.max_total_sequence_length or policy.max_total_sequence_length for each in routes]
     usual = min(declared, max(_USUAL_ROLLOUT, policy.generation.max_new_tokens or 0))
     return Lengths(max(length or declared for length in stated), max(length or usual for length in stated))
+
+
+def _beside_teachers(session: Session, gpus: Gpus) -> Gpus:
+    """A teacher's passes are about as large as a judge's."""
+    teachers = [each.settings.teacher for each in session.environments.values()]
+    local = {each.placed(session.config.policy) for each in teachers if each and not each.base_url}
+    for name, device, precision in local:
+        gpu = gpus.find(device)
+        if gpu:
+            dtype = torch.float32 if precision == "float32" else torch.bfloat16
+            gpus = gpus.without(gpu, Footprint.of(load_skeleton(name), dtype).weight_bytes + JUDGE_MEMORY)
+    return gpus
 
 
 def _beside_judges(session: Session, gpus: Gpus) -> Gpus:

@@ -83,6 +83,7 @@ class Demand:
     shares_weights: bool
     ranks_on_ray: bool = False
     """Their GPUs are then not this machine's."""
+    samples: bool = True
 
     def vllm_bytes(self, gpus: Gpus) -> int:
         """What a launched server keeps of a learner's GPU during an update."""
@@ -99,7 +100,7 @@ class Demand:
     def gpus_among(self, gpus: Gpus) -> tuple[torch.device | None, torch.device | None]:
         """The learner's and the local engine's. Of several, the learner's is the one that it shares."""
         device, engine_gpu = self.job.model.device, None
-        if self.generation.backend == "local":
+        if self.samples and self.generation.backend == "local":
             engine_gpu = gpus.find(self.generation.device or device)
         if engine_gpu is not None and engine_gpu.index in self._learner_indices(gpus):
             return engine_gpu, engine_gpu
