@@ -305,3 +305,5 @@ class RunResult:
     """The latest checkpoint's model folder."""
     finished: bool = True
     """False if the wall-clock budget has stopped the run, so that running it again would go on."""
+    metrics: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """The whole run's metrics: a row for each step and each validation, with its `split` and `step`."""

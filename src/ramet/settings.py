@@ -6,10 +6,30 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, field_serializer, field_validator
 from pydantic_core import ErrorDetails
 
 Conflicts: TypeAlias = Iterator[tuple[str, str]]
+
+
+class PythonObject:
+    """A function, class, instance or set of rows that a config given to the Python API holds in place of a name."""
+
+    def __init__(self, value: Any, description: str, reference: str, fingerprint: str) -> None:
+        self.value = value
+        self.description = description
+        self.reference = reference
+        """`module:name` if it can be imported, and otherwise the description."""
+        self.fingerprint = fingerprint
+
+    def __repr__(self) -> str:
+        return self.description.rpartition(">")[0] + ">"
+
+
+class _Arguments(dict[str, Any]):
+    """`args` with the objects themselves. `described` is what is saved of them."""
+
+    described: dict[str, Any]
 
 
 class Settings(BaseModel):
@@ -27,6 +47,19 @@ class Settings(BaseModel):
 
     named_section: ClassVar[type["Settings"] | None] = None
     """What any other key holds, in a section that takes names of the user's choice."""
+
+    @field_validator("args", check_fields=False)
+    @classmethod
+    def _unwrap_objects(cls, args: Any) -> Any:
+        if not any(isinstance(leaf, PythonObject) for _, leaf in flattened(args)):
+            return args
+        unwrapped = _Arguments(map_leaves(args, lambda leaf: leaf.value if isinstance(leaf, PythonObject) else leaf))
+        unwrapped.described = map_leaves(args, lambda leaf: getattr(leaf, "description", leaf))
+        return unwrapped
+
+    @field_serializer("args", check_fields=False)
+    def _describe_objects(self, args: Any) -> Any:
+        return args.described if isinstance(args, _Arguments) else args
 
     def conflicts(self) -> Conflicts:
         """Yield (key, reason) for each value that the other values rule out."""
@@ -94,6 +127,8 @@ def folder_or_hub_name(value: object) -> str:
 
 
 def code_reference(value: object) -> str:
+    if isinstance(value, PythonObject):
+        return value.reference
     module, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
     if not module or not name.isidentifier():
         raise ValueError(f"should look like 'file.py:name' or 'package.module:name', not {value!r}")

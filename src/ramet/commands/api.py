@@ -1,6 +1,7 @@
 """The commands as Python functions."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from ramet.commands import restarts
 from ramet.config.load import ConfigSource
 from ramet.learner.sharded import torchrun
 from ramet.records import RunResult
+from ramet.runs.folder import RunFolder
 from ramet.runtime.coroutines import run_async, until_terminated
 from ramet.session.run import opened, running
 
@@ -19,11 +21,13 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool = 
     """Train a model, or resume if `run_dir` holds a checkpoint.
 
     `config` is a YAML file, the name of a packaged recipe, or a mapping. `overrides` look like `"dotted.key=value"`.
+    A mapping may hold functions, classes and instances where YAML names code, and rows where it names a data file.
     Raises `ConfigError` if the config or a file that it names is wrong, and `RunError` if the run fails.
     Ctrl-C, SIGTERM and SIGHUP save a checkpoint, and then raise `KeyboardInterrupt` and `SystemExit`.
     """
     with torchrun.joined() as launcher:
-        return run_async(until_terminated(restarts.train(config, _listed(overrides), launcher, quiet=quiet)))
+        result = run_async(until_terminated(restarts.train(config, _listed(overrides), launcher, quiet=quiet)))
+    return _with_metrics(result)
 
 
 def evaluate(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool = False) -> RunResult:
@@ -33,7 +37,7 @@ def evaluate(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool
         async with running(config, _listed(overrides), "eval", quiet=quiet) as run:
             return await evaluating.evaluate(run)
 
-    return run_async(until_terminated(main()))
+    return _with_metrics(run_async(until_terminated(main())))
 
 
 def rescore(
@@ -73,6 +77,10 @@ def export(
     source, target = Path(run_dir).expanduser(), Path(output).expanduser()
     step, _ = exporting.export(source, target, str(checkpoint), precision, adapter=adapter)
     return step
+
+
+def _with_metrics(result: RunResult) -> RunResult:
+    return replace(result, metrics=list(RunFolder(result.run_dir).read_metrics()))
 
 
 def _listed(overrides: Iterable[str]) -> list[str]:

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from ramet.config.objects import lost_objects, misplaced_objects, unreachable_objects
 from ramet.config.schema import NEMO_RL_ADVICE, Config, Mode
 from ramet.config.validate import validate
 from ramet.config.variables import Reference, references_in
@@ -26,6 +27,9 @@ def read_config(source: ConfigSource, overrides: Iterable[str], mode: Mode) -> t
     top = source if isinstance(source, Mapping) else _config_file(source)
     written, problems = layered(top, overrides, amend=_follow_run_folder)
     values = resolve(written, problems, NEMO_RL_ADVICE.RESOLVER_HINTS)
+    lost = list(lost_objects(values))
+    if lost:
+        return None, lost
     references = tuple(references_in(written, values))
     for key, value in flattened(values):
         if isinstance(value, str) and MASK in value:
@@ -36,6 +40,10 @@ def read_config(source: ConfigSource, overrides: Iterable[str], mode: Mode) -> t
     # A key that could not be resolved has been left out, and is not missing on top of that.
     reported = {problem.key for problem in problems}
     problems += [problem for problem in found if problem.key not in reported]
+    if config is not None:
+        misplaced = list(misplaced_objects(config))
+        problems += [*misplaced, *unreachable_objects(config)]
+        config = None if misplaced else config
     with hiding(_secrets(values, references)):
         problems = [problem.masked() for problem in problems]
     return config and config.with_references(references), problems

@@ -53,13 +53,13 @@ class Environments(Settings):
         if not self.named and not self.vf and self.nemo_gym is None:
             yield "", "needs at least one environment"
         for name, settings in self.named.items():
-            if not self._is_on_a_shard(name):
+            if not self.is_on_a_shard(name):
                 yield from within(name, settings.conflicts_outside_shards())
         for name in self.vf:
             if name in self.named or "/" in name:
                 yield f"vf.{name}", "needs a name that no other environment has, without a slash"
 
-    def _is_on_a_shard(self, name: str) -> bool:
+    def is_on_a_shard(self, name: str) -> bool:
         """The shards are checked later, so they may have any form."""
         shards = getattr(self.nemo_gym, "shards", None)
         if not isinstance(shards, list):

@@ -20,6 +20,7 @@ from ramet.data.rows import PROMPT_FIELDS
 from ramet.data.settings import SourceSettings
 from ramet.errors import BadInput, describe
 from ramet.runtime.encoding import not_utf8
+from ramet.runtime.objects import held
 
 _CHUNK = 1 << 20
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -28,10 +29,15 @@ Rows: TypeAlias = Iterator[tuple[int, Any]]
 
 
 def read(source: SourceSettings, other_columns: Collection[str] = ()) -> Iterator[tuple[str, str, Rows]]:
-    """For each file: its name, what its places count ("line" or "row"), and its rows.
+    """For each file: its name, what its places count ("line", "item", or in a table "row"), and its rows.
 
     A header is known by the prompt's column, or else by one of the `other_columns`.
     """
+    given = held(source.dataset)
+    if given:
+        is_list = isinstance(given.value, list | tuple)
+        yield source.name, "item" if is_list else "row", enumerate(given.value, 1)
+        return
     if source.path is None:
         yield source.name, "row", _dataset(source)
         return

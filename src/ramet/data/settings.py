@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
@@ -5,9 +6,40 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, P
 
 from ramet.chat.last_reply import LastAssistant
 from ramet.data.files import files_at
-from ramet.settings import AnyPath, CodeReference, Conflicts, FilePath, FolderOrHubName, Keywords, Settings
+from ramet.runtime.objects import is_object
+from ramet.settings import (
+    AnyPath,
+    CodeReference,
+    Conflicts,
+    FilePath,
+    Keywords,
+    PythonObject,
+    Settings,
+    folder_or_hub_name,
+)
 
 DEFAULT_SET = "validation"
+
+_ORIGINS = {"path", "dataset", "gym", "vf"}
+_ONLY_IN_ROWS = {"prompt", "messages", "responses_create_params", "instruction", "conversation", "conversations"}
+
+
+def is_rows(value: object, key: object) -> bool:
+    """Whether the value under this key is a `Dataset` or a list of rows, and not a list of sources."""
+    if not isinstance(value, list | tuple):
+        return hasattr(value, "column_names") and hasattr(value, "__len__") and not isinstance(value, Mapping)
+    if key in ("path", "dataset"):
+        return True
+    first = value[0] if value else None
+    return isinstance(first, Mapping) and bool(first.keys() & _ONLY_IN_ROWS or not first.keys() & _ORIGINS)
+
+
+def _dataset(value: object) -> str:
+    if not isinstance(value, PythonObject):
+        return folder_or_hub_name(value)
+    if not is_rows(value.value, "dataset"):
+        raise ValueError(f"should be a path, a list of rows or a datasets.Dataset, not {value!r}")
+    return value.description
 
 
 def _with_files(path: Path) -> Path:
@@ -19,8 +51,8 @@ class SourceSettings(Settings):
     path: Annotated[AnyPath, AfterValidator(_with_files)] | None = None
     """A `.jsonl`, `.json`, `.csv` or `.tsv` file, each also as `.gz`, or a `.parquet` file. Or a folder of such
     shards, or a pattern such as `data/train-*.parquet`."""
-    dataset: FolderOrHubName | None = None
-    """A Hugging Face dataset, by name or folder, in place of `path`."""
+    dataset: Annotated[str, BeforeValidator(_dataset)] | None = None
+    """A Hugging Face dataset, by name or folder, in place of `path`. In Python, also a `Dataset` or a list of rows."""
     gym: str | None = None
     """In place of `path`, the datasets that `env.nemo_gym` declares with this type, such as `train`, or this name."""
     vf: str | None = None
@@ -57,6 +89,8 @@ class SourceSettings(Settings):
     def name(self) -> str:
         if self.vf:
             return f"{self.vf}[{self.split}]"
+        if is_object(self.dataset):
+            return str(self.dataset)
         return self.path.name if self.path else f"{self.dataset}[{self.split or 'train'}]"
 
     @property
@@ -75,22 +109,30 @@ class SourceSettings(Settings):
             yield from self.without_effect("with vf", "subset")
             if self.split not in (None, "train", "eval"):
                 yield "split", "should be train or eval"
+        elif is_object(self.dataset):
+            yield from self.without_effect("on rows that are given as an object", "subset", "split")
         elif not self.dataset:
             yield from self.without_effect("on a file", "subset", "split")
 
 
 def _source(value: Any) -> Any:
-    return {"path": value} if isinstance(value, str | Path) else value
+    if isinstance(value, str | Path | PythonObject):
+        value = {"path": value}
+    if isinstance(value, dict) and isinstance(value.get("path"), PythonObject) and not value.get("dataset"):
+        return value | {"path": None, "dataset": value["path"]}
+    return value
 
 
 def _sources(value: Any) -> Any:
+    if isinstance(value, dict) and isinstance(value.get("train"), PythonObject):
+        raise ValueError("is a whole DatasetDict; choose one of its splits, such as dataset['train']")
     return value if isinstance(value, list) else [value]
 
 
 def _named_sets(value: Any) -> Any:
     if value is None:
         return {}
-    is_named = isinstance(value, dict) and not value.keys() & {"path", "dataset", "gym", "vf"}
+    is_named = isinstance(value, dict) and not value.keys() & _ORIGINS
     return value if is_named else {DEFAULT_SET: value}
 
 

@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, TypeAlias
 
+from ramet.envs.base import Environment
 from ramet.envs.calling import call
 from ramet.envs.class_runner import ClassRunner
 from ramet.envs.host import classes, functions
@@ -19,7 +20,9 @@ from ramet.envs.host.proxies import HostedObject, HostedRunner, HostedStrategy, 
 from ramet.envs.host.wire import Limit
 from ramet.envs.runner import ManagedEpisode, Runner
 from ramet.envs.tools import Toolbox
-from ramet.runtime.references import Finder
+from ramet.errors import ConfigError
+from ramet.runtime.objects import held
+from ramet.runtime.references import BUILT_ALREADY, Finder
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +46,12 @@ class LocalCode:
         return Toolbox(self._finder.find_all(key, references))
 
     def environment(self, key: str, limit: Limit, arguments: dict[str, Any]) -> Runner:
-        return ClassRunner.of_class(self._finder.find(limit.name), arguments)
+        found = self._finder.find(limit.name)
+        if not isinstance(found, Environment):
+            return ClassRunner.of_class(found, arguments)
+        if arguments:
+            raise ConfigError(BUILT_ALREADY)
+        return ClassRunner(found)
 
     def strategy(self, key: str, limit: Limit, arguments: dict[str, Any]) -> Any:
         return self._finder.strategy(limit.name, arguments)
@@ -75,8 +83,10 @@ UserCode: TypeAlias = LocalCode | HostedCode
 
 
 def open_user_code(references: Iterable[str], stack: AsyncExitStack) -> UserCode:
-    """A module that the calling program has imported holds that program's state, which no other process would see."""
+    """The calling program's objects, and the modules that it has imported, hold state that no other process sees."""
     for reference in references:
+        if held(reference):
+            return LocalCode()
         module = reference.rpartition(":")[0]
         if module in sys.modules and module.partition(".")[0] not in sys.stdlib_module_names:
             logger.info("The environments' code runs in this process, which has imported %s already.", module)

@@ -1,7 +1,8 @@
 """What the rest of Ramet knows about a learner."""
 
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -48,6 +49,8 @@ class LearnerJob:
     """What others are going to take of a rank's GPU."""
     merged: Path | None = None
     """Where ranks read the configured model, if that is an adapter."""
+    search_path: list[str] = field(default_factory=lambda: [*sys.path])
+    """The run's, where ranks look for the module of a custom loss."""
 
     @property
     def needs_reference(self) -> bool:

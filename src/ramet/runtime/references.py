@@ -13,6 +13,9 @@ from types import ModuleType
 from typing import Any
 
 from ramet.errors import ConfigError, describe
+from ramet.runtime.objects import held
+
+BUILT_ALREADY = "is an instance, so args have no effect; give its class, or leave them out"
 
 
 class LoadError(ConfigError):
@@ -26,6 +29,9 @@ class Finder:
         self._files: dict[str, ModuleType] = {}
 
     def find(self, reference: str) -> Any:
+        given = held(reference)
+        if given:
+            return given.value
         source, _, name = reference.rpartition(":")
         if source.endswith(".py") and source not in self._files:
             self._files[source] = _run_file(Path(source))
@@ -44,6 +50,8 @@ class Finder:
     def function(self, reference: str, expected: str, arguments: dict[str, Any]) -> Callable[..., Any]:
         """The function with its `args` bound. `expected` names the two parameters that it must take before them."""
         target = self.find(reference)
+        if not callable(target):
+            raise ConfigError(f"cannot be called, and should be a function of {expected}")
         try:
             inspect.signature(target).bind(None, None, **arguments)
         except TypeError as error:
@@ -52,7 +60,11 @@ class Finder:
         return partial(target, **arguments)
 
     def strategy(self, reference: str, arguments: dict[str, Any]) -> Any:
-        strategy = self.find(reference)(**arguments)
+        strategy = self.find(reference)
+        if inspect.isclass(strategy) or not hasattr(strategy, "compare"):
+            strategy = strategy(**arguments)
+        elif arguments:
+            raise ConfigError(BUILT_ALREADY)
         if not inspect.iscoroutinefunction(getattr(strategy, "compare", None)):
             raise ConfigError("should define `async def compare`")
         inspect.signature(strategy.compare).bind("conversation", "responses", "principle", "reference")

@@ -3,6 +3,7 @@
 Every string comes out `Anchored` at the folder of the file that gave it, or at the working directory.
 """
 
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -63,7 +64,10 @@ def layered(
 
 
 def _anchor(value: Any, folder: Path) -> Any:
-    return map_leaves(value, lambda leaf: Anchored.at(str(leaf), folder) if isinstance(leaf, str | Path) else leaf)
+    def anchored(leaf: Any) -> Any:
+        return Anchored.at(os.fspath(leaf), folder) if isinstance(leaf, str | os.PathLike) else leaf
+
+    return map_leaves(value, anchored)
 
 
 def _override(values: dict[str, Any], override: str) -> None:
@@ -98,7 +102,7 @@ def _override(values: dict[str, Any], override: str) -> None:
 def resolve(values: dict[str, Any], problems: list[Problem], hints: Mapping[str, str] | None = None) -> dict[str, Any]:
     """A value that cannot be resolved is reported and left out. `hints` explain unknown resolvers, by their names."""
     try:
-        root = OmegaConf.create(unanchored(values))
+        root = OmegaConf.create(unanchored(values), flags={"allow_objects": True})
     except OmegaConfBaseException as error:
         raise ConfigError(*problems, explain(error)) from error
 

@@ -9,6 +9,7 @@ from typing import Any
 from ramet.config.saved import as_saved
 from ramet.model.fingerprints import MODEL, model_fingerprint, whole_fingerprint
 from ramet.runs.setups import Setup
+from ramet.runtime.objects import held
 from ramet.session.session import Session
 from ramet.settings import flattened
 
@@ -34,6 +35,10 @@ def setup_of(session: Session, model: str) -> Setup:
     config = as_saved(session.config)
     config["policy"]["model_name"] = model
     found = {str(path): file_fingerprint(path) for path in named_files(config)}
+    for _, value in flattened(config):
+        given = held(value)
+        if given and given.fingerprint:
+            found[value] = given.fingerprint
     for name, tables in session.validation.items():
         limit, rows = session.config.grpo.max_val_samples, sum(map(len, tables))
         sample = [limit] if limit is not None and limit < rows else []

@@ -23,9 +23,11 @@ from ramet.report.display import Display
 from ramet.report.sinks import Sinks
 from ramet.runs.folder import RunFolder
 from ramet.runtime.files import naming_a_full_disk
+from ramet.runtime.objects import is_object
 from ramet.runtime.terminal import without_secrets
 from ramet.session.session import Session
 from ramet.session.setup import open_session
+from ramet.settings import flattened
 
 logger = logging.getLogger("ramet")
 
@@ -88,7 +90,7 @@ async def running(
         path = after.folder.path if after else session.config.run_dir or _new_run_dir(source)
         session, folder = open_folder(path, session, stack)
         logger.info("Run folder: %s", folder.path)
-        run = Run(session, folder, display, stack, started, torchrun, _command(mode, source, overrides, folder))
+        run = Run(session, folder, display, stack, started, torchrun, _command(mode, source, overrides, session))
         try:
             yield run
         except asyncio.CancelledError:
@@ -96,11 +98,14 @@ async def running(
             raise
 
 
-def _command(mode: Mode, source: ConfigSource, overrides: Sequence[str], folder: RunFolder) -> str:
+def _command(mode: Mode, source: ConfigSource, overrides: Sequence[str], session: Session) -> str:
+    run_dir = session.config.run_dir
+    if any(is_object(value) for _, value in flattened(session.config.model_dump())):
+        return f"run the same program with run_dir={run_dir}"
     if isinstance(source, Mapping):
-        return shlex.join(["ramet", mode, str(folder.path / "config.yaml")])
+        return shlex.join(["ramet", mode, f"{run_dir}/config.yaml"])
     kept = [override for override in overrides if not override.startswith("run_dir=")]
-    return shlex.join(["ramet", mode, str(source), *kept, f"run_dir={folder.path}"])
+    return shlex.join(["ramet", mode, str(source), *kept, f"run_dir={run_dir}"])
 
 
 def open_folder(path: Path, session: Session, stack: AsyncExitStack) -> tuple[Session, RunFolder]:

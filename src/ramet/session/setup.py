@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 
 from ramet.config.conflicts import conflicts_of
 from ramet.config.load import ConfigSource, read_config, secrets_of
+from ramet.config.objects import with_objects_held
 from ramet.config.schema import Config, Mode
 from ramet.data.settings import DEFAULT_SET
 from ramet.envs.loading import EnvironmentLoader
@@ -14,14 +15,18 @@ from ramet.judges.base import ComparisonStrategy
 from ramet.judges.settings import KINDS
 from ramet.providers.base import Provider
 from ramet.rewards.shaping.lengths import LengthPenalty
+from ramet.runtime.objects import is_object
 from ramet.runtime.servers.launcher import Fleet
 from ramet.session.providers import open_providers
 from ramet.session.session import Session
 from ramet.session.sources import SourceReader
+from ramet.settings import flattened
 
 
 async def open_session(source: ConfigSource, overrides: Iterable[str], mode: Mode, stack: AsyncExitStack) -> Session:
     """`stack` closes what was opened."""
+    if isinstance(source, Mapping):
+        source = with_objects_held(source, stack)
     config, found = read_config(source, overrides, mode)
     if config is None:
         raise ConfigError(*found)
@@ -58,7 +63,9 @@ async def open_session(source: ConfigSource, overrides: Iterable[str], mode: Mod
 
 
 def _user_code(config: Config) -> Iterator[str]:
-    """The references to code that has no server of its own."""
+    """The references to code that has no server of its own, and to the objects among its arguments."""
+    sections = config.model_dump(include={"env", "judges"})
+    yield from (value for _, value in flattened(sections) if is_object(value))
     for settings in config.env.named.values():
         if not settings.server:
             yield from settings.references

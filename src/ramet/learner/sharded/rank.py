@@ -8,6 +8,7 @@ import pickle
 import signal
 import socket
 import struct
+import sys
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -77,6 +78,7 @@ class _Rank:
         settings = job.learner.dtensor_v2_cfg
         if not job.run_dir.is_dir():
             raise ConfigError(f"run_dir: {socket.gethostname()} has no {job.run_dir}, which every rank must share")
+        sys.path += [path for path in job.search_path if path not in sys.path]
         custom_loss = load_custom_loss(job.loss)
         device = pick_device(job.model)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
