@@ -109,6 +109,14 @@ def test_a_reference_a_judge_and_a_sampler_with_its_own_weights_get_their_share(
     assert number("# for activations", apart) >= plain and number("# GiB of KV cache", apart) > 65
 
 
+def test_a_reward_model_gets_its_share_of_its_own_gpu(plan, model, project):
+    plain = number("# for activations", plan("0.6b", 80)[1])
+    name = model("4b").partition("=")[2]
+    for settings, taken in (({}, 7.5 + 2), ({"precision": "float32"}, 15 + 2), ({"device": "cuda:1"}, 0)):
+        project.configure(env={"main": {"reward_model": {"model_name": name, **settings}}})
+        assert plain - number("# for activations", plan("0.6b", 80)[1]) == pytest.approx(taken, abs=0.15)
+
+
 def test_a_sampler_shares_with_any_rank_on_its_gpu_and_with_none_on_ray(plan):
     def cache_and_activations(*overrides):
         code, text = plan("0.6b", 80, "policy.dtensor_v2_cfg={enabled: true, data_parallel_size: 2}", *overrides)

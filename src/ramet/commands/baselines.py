@@ -18,7 +18,7 @@ from ramet.runs.folder import RunFolder, step_of
 from ramet.runs.saved_rollouts import read_lines
 from ramet.runs.setups import Setup, setup_at
 from ramet.runtime.encoding import dumps
-from ramet.session.fingerprints import file_fingerprint, judge_key, named_files, setup_of
+from ramet.session.fingerprints import file_fingerprint, judge_key, named_files, reward_model_key, setup_of
 from ramet.session.manager import build_manager
 from ramet.session.session import Session
 
@@ -99,7 +99,7 @@ def _other_rules(session: Session, before: Setup) -> Iterator[str]:
 
     for section in ("env", "judges", "shaping"):
         yield from differences(section, before.config[section], now.config[section], stated.get(section))
-    for key in map(judge_key, session.config.judges):
+    for key in [*map(judge_key, session.config.judges), *map(reward_model_key, session.config.env.named)]:
         if before.fingerprints.get(key, now.fingerprints.get(key)) != now.fingerprints.get(key):
             yield key
 

@@ -1,5 +1,6 @@
 """Builds the environment that a config section names."""
 
+import asyncio
 import inspect
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -14,6 +15,7 @@ from ramet.envs.host.wire import Limit
 from ramet.envs.runner import Runner
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.user_code import Agent, UserCode
+from ramet.envs.weighted import Term, WeightedRewards
 from ramet.errors import Runaway
 from ramet.runtime.processes.pool import Died, TimedOut, WorkerPool
 from ramet.runtime.references import Finder, blaming
@@ -25,8 +27,11 @@ class EnvironmentLoader:
     def __init__(self, stack: AsyncExitStack, code: UserCode) -> None:
         self._stack = stack
         self._code = code
+        self._trl_turn = asyncio.Lock()
 
     def load(self, name: str, settings: EnvironmentSettings) -> Runner:
+        if settings.is_weighted:
+            return self._with_tools(self._weighted(name, settings), name, settings)
         (kind,) = settings.changed("reward", "group_reward", "type", "url") or ["agent"]
         key = f"env.{name}.{kind}"
         with blaming(key, str(getattr(settings, kind))):
@@ -58,6 +63,18 @@ class EnvironmentLoader:
             return self._code.environment(key, Limit(settings.type, settings.timeout_s), settings.args)
         runner = RewardFunction(self.load_reward(name, settings), together=bool(settings.group_reward))
         runner.has_grader_timeout = settings.grader_timeout_s is not None
+        return self._with_tools(runner, name, settings)
+
+    def _weighted(self, name: str, settings: EnvironmentSettings) -> Runner:
+        terms, key = [], f"env.{name}.reward_funcs"
+        weights = settings.reward_weights or [1.0] * len(settings.reward_funcs)
+        for reference, weight in zip(settings.reward_funcs, weights, strict=True):
+            with blaming(key, reference):
+                score, function = self._code.trl_function(key, _limit(reference, settings, together=True))
+            terms.append(Term(function, score, weight))
+        return WeightedRewards(terms, settings.reward_model, self._trl_turn)
+
+    def _with_tools(self, runner: Runner, name: str, settings: EnvironmentSettings) -> Runner:
         if settings.tools:
             limit = Limit(" or ".join(settings.tools), settings.timeout_s)
             runner.toolbox = self._code.toolbox(f"env.{name}.tools", limit, settings.tools)
@@ -67,9 +84,7 @@ class EnvironmentLoader:
         reference = settings.reward or settings.group_reward
         if not reference:
             return None
-        limit = Limit(reference, settings.timeout_s)
-        if settings.group_timeout_s and (settings.group_reward or settings.group_timeout_s < settings.timeout_s):
-            limit = Limit(reference, settings.group_timeout_s, "group_timeout_s")
+        limit = _limit(reference, settings, together=bool(settings.group_reward))
         key = f"env.{name}.group_reward" if settings.group_reward else f"env.{name}.reward"
         with blaming(key, reference):
             function = self._code.reward(key, limit, settings.args, together=bool(settings.group_reward))
@@ -78,6 +93,12 @@ class EnvironmentLoader:
         workers = WorkerPool(reference, settings.grader_timeout_s)
         self._stack.push_async_callback(workers.close)
         return partial(_score_in, workers, settings.args)
+
+
+def _limit(reference: str, settings: EnvironmentSettings, *, together: bool) -> Limit:
+    if settings.group_timeout_s and (together or settings.group_timeout_s < settings.timeout_s):
+        return Limit(reference, settings.group_timeout_s, "group_timeout_s")
+    return Limit(reference, settings.timeout_s)
 
 
 async def _score_in(workers: WorkerPool, arguments: dict[str, Any], answer: Any, row: Any) -> Any:

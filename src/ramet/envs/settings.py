@@ -4,6 +4,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from ramet.envs.builtin.settings import BUILT_IN
 from ramet.envs.route_settings import RouteSettings
+from ramet.model.settings import RewardModelSettings
 from ramet.runtime.yaml_files import merge
 from ramet.settings import (
     CodeReference,
@@ -16,9 +17,10 @@ from ramet.settings import (
 )
 
 ONE_SOURCE = (
-    "needs exactly one of reward, group_reward, reward_funcs, reward_model, type and url, unless it has a teacher, or "
-    "an agent or a judge gives the reward"
+    "needs exactly one of reward, group_reward, reward_funcs (with or without reward_model), reward_model, type and "
+    "url, unless it has a teacher, or an agent or a judge gives the reward"
 )
+_WEIGHTED = ("reward_funcs", "reward_model")
 
 
 def _type(value: object) -> str:
@@ -33,11 +35,29 @@ def _agent(value: object) -> object:
     return list(map(near_config, value)) if isinstance(value, list) else value and code_reference(value)
 
 
+def _reward_funcs(value: object) -> object:
+    listed = value if isinstance(value, list) else [value]
+    for each in listed:
+        if isinstance(each, str) and ":" not in each:
+            raise ValueError(f"{each!r} should look like 'file.py:name'; a model goes under reward_model")
+    return listed
+
+
+def _reward_model(value: object) -> object:
+    return {"model_name": value} if isinstance(value, str) else value
+
+
 class EnvironmentSettings(RouteSettings):
     reward: CodeReference | None = None
     """A function `(answer, row)` that scores one answer, as `file.py:name` or `module:name`."""
     group_reward: CodeReference | None = None
     """A function `(answers, row)` that scores all answers to one prompt."""
+    reward_funcs: Annotated[list[CodeReference], BeforeValidator(_reward_funcs)] = Field(default_factory=list)
+    """Reward functions with [TRL's signature](trl.md#reward-functions). The reward is their weighted sum."""
+    reward_weights: list[float] | None = None
+    """One for each of `reward_funcs`. Null means 1 for each."""
+    reward_model: Annotated[RewardModelSettings | None, BeforeValidator(_reward_model)] = None
+    """[A sequence classifier](environments.md#reward-models) that scores the conversation, or just its name."""
     type: Annotated[str, BeforeValidator(_type)] | None = None
     """A subclass of `ramet.Environment`, or the name of a built-in one, whose options may stand beside this key."""
     url: Url | None = None
@@ -62,12 +82,16 @@ class EnvironmentSettings(RouteSettings):
 
     @property
     def gives_reward(self) -> bool:
-        return bool(self.changed("reward", "group_reward", "type", "url", "agent"))
+        return bool(self.changed("reward", "group_reward", "type", "url", "agent", *_WEIGHTED))
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool(self.changed(*_WEIGHTED))
 
     @property
     def references(self) -> list[str]:
         """The user's code that it names."""
-        named = (self.reward, self.group_reward, self.type, self.agent, *self.tools)
+        named = (self.reward, self.group_reward, self.type, self.agent, *self.tools, *self.reward_funcs)
         return [each for each in named if isinstance(each, str) and each not in BUILT_IN]
 
     @model_validator(mode="before")
@@ -86,12 +110,18 @@ class EnvironmentSettings(RouteSettings):
         return own | {"args": model.model_validate(merge(given, beside)).model_dump(mode="json")}
 
     def conflicts(self) -> Conflicts:
-        if len(self.changed("reward", "group_reward", "type", "url")) > 1:
+        if len(self.changed("reward", "group_reward", "type", "url")) + self.is_weighted > 1:
             yield "", ONE_SOURCE
+        elif self.is_weighted:
+            source = self.changed(*_WEIGHTED)[0]
+            unusable = self.changed("args", "grader_timeout_s", "agent", "server")
+            yield from ((name, f"cannot be combined with {source}") for name in unusable)
         elif not self.gives_reward:
             yield from self.without_effect("without a reward of its own", "args", "grader_timeout_s", "server")
         elif not (self.reward or self.group_reward):
             yield from self.without_effect("without a reward function", "tools", "grader_timeout_s")
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.reward_funcs):
+            yield "reward_weights", f"needs one weight for each of the {len(self.reward_funcs)} reward_funcs"
         if self.type in BUILT_IN:
             yield from BUILT_IN[self.type][1].model_validate(self.args).conflicts()
         if self.agent:

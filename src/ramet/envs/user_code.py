@@ -20,6 +20,7 @@ from ramet.envs.host.proxies import HostedObject, HostedRunner, HostedStrategy, 
 from ramet.envs.host.wire import Limit
 from ramet.envs.runner import ManagedEpisode, Runner
 from ramet.envs.tools import Toolbox
+from ramet.envs.trl import TrlFunction, adapted, refuse_trl_style
 from ramet.errors import ConfigError
 from ramet.runtime.objects import held
 from ramet.runtime.references import BUILT_ALREADY, Finder
@@ -37,7 +38,12 @@ class LocalCode:
         self._finder = Finder()
 
     def reward(self, key: str, limit: Limit, arguments: dict[str, Any], *, together: bool) -> Callable[..., Any]:
+        refuse_trl_style(self._finder.find(limit.name))
         return self._finder.function(limit.name, _REWARD_PARAMETERS[together], arguments)
+
+    def trl_function(self, key: str, limit: Limit) -> tuple[Callable[..., Any], TrlFunction]:
+        score, function = adapted(self._finder.find(limit.name))
+        return partial(call, score), function
 
     def agent(self, key: str, limit: Limit, concurrency: int) -> Agent:
         return function_agent(self._finder.function(limit.name, _AGENT_PARAMETERS, {}), concurrency)
@@ -64,6 +70,10 @@ class HostedCode:
     def reward(self, key: str, limit: Limit, arguments: dict[str, Any], *, together: bool) -> Callable[..., Any]:
         hosted = self._load(key, limit, functions.build_function, limit.name, _REWARD_PARAMETERS[together], arguments)
         return hosted.score_answers
+
+    def trl_function(self, key: str, limit: Limit) -> tuple[Callable[..., Any], TrlFunction]:
+        hosted = self._load(key, limit, functions.build_trl_function, limit.name)
+        return hosted.score_answers, hosted.description
 
     def agent(self, key: str, limit: Limit, concurrency: int) -> Agent:
         return self._load(key, limit, functions.build_function, limit.name, _AGENT_PARAMETERS, {}).run_agent

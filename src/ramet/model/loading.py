@@ -22,7 +22,7 @@ from ramet.model import lora, multimodal
 from ramet.model.devices import free_bytes, is_gpu, less_margin
 from ramet.model.network import Network
 from ramet.model.policy import Policy
-from ramet.model.settings import ModelSettings
+from ramet.model.settings import ModelSettings, RewardModelSettings
 
 DECLARED_ENDS = "declared_eos_token_id"
 """A checkpoint's `eos_token_id` lists all that its run stops at, and this entry the model's own among them.
@@ -33,7 +33,7 @@ Otherwise one environment's end tokens would end every environment's turns once 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
-def pick_device(settings: ModelSettings) -> torch.device:
+def pick_device(settings: ModelSettings | RewardModelSettings) -> torch.device:
     if settings.device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     device = torch.device(settings.device)
@@ -42,7 +42,7 @@ def pick_device(settings: ModelSettings) -> torch.device:
     return device
 
 
-def precision_of(settings: ModelSettings, device: torch.device) -> str:
+def precision_of(settings: ModelSettings | RewardModelSettings, device: torch.device) -> str:
     if settings.precision != "auto":
         return settings.precision
     return "bfloat16" if device.type == "cuda" else "float32"
@@ -84,12 +84,13 @@ def load_context_length(name: str) -> int | None:
     return length
 
 
-def load_skeleton(name: str) -> Any:
+def load_skeleton(name: str, auto_class: Any = None) -> Any:
     """The module with its configs, but without memory for its weights."""
     config = load_config(name)
+    auto_class = auto_class or multimodal.auto_class(config)
     # Not `torch.device("meta")`, which would also take the values of buffers such as rotary frequencies.
     with reading(name), register_module_parameter_registration_hook(_without_memory):  # type: ignore[arg-type]
-        module = multimodal.auto_class(config).from_config(config, dtype=torch.float32)
+        module = auto_class.from_config(config, dtype=torch.float32)
     module.generation_config = load_generation_config(name)
     return module
 
@@ -122,8 +123,8 @@ def load_module(name: str, dtype: torch.dtype) -> Any:
     """An adapter's folder gives its base model, with the adapter merged in."""
     base, *adapters = lora.lineage(name)
     if not adapters:
-        return _load_whole(name, dtype)
-    module = _load_whole(base, torch.float32)
+        return load_whole(name, dtype)
+    module = load_whole(base, torch.float32)
     for folder in adapters:
         with reading(folder):
             module = lora.merged(lora.saved_adapter(module, folder))
@@ -135,13 +136,14 @@ def load_module(name: str, dtype: torch.dtype) -> Any:
     return module
 
 
-def _load_whole(name: str, dtype: torch.dtype) -> Any:
-    auto_class = multimodal.auto_class(load_config(name))
+def load_whole(name: str, dtype: torch.dtype, auto_class: Any = None) -> Any:
+    auto_class = auto_class or multimodal.auto_class(load_config(name))
     with reading(name), _without_progress_bars():
         module, found = auto_class.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
     missing = sorted(found["missing_keys"])
     if missing:
-        raise ConfigError(f"cannot load the model {name!r}: it lacks {len(missing)} weights, such as {missing[0]}")
+        lack = f"it lacks {len(missing)} weights, such as {missing[0]}, which a {type(module).__name__} needs"
+        raise ConfigError(f"cannot load the model {name!r}: {lack}")
     return module
 
 

@@ -1,10 +1,18 @@
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from ramet.settings import FolderOrHubName, Settings
 
 Device: TypeAlias = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+
+_PEFT_HINTS = {
+    "r": "PEFT's r is dim here",
+    "lora_alpha": "PEFT's lora_alpha is alpha here",
+    "lora_dropout": "leave out lora_dropout, since dropout is always off",
+    "task_type": "leave out task_type, which is always CAUSAL_LM",
+    "bias": "leave out bias, since biases are never trained",
+}
 
 
 class LoraSettings(Settings):
@@ -15,6 +23,17 @@ class LoraSettings(Settings):
     target_modules: Annotated[list[str], Field(min_length=1)] | None = None
     """The names of the layers to adapt, such as `q_proj`. Null takes every linear layer but the output head.
     A vision tower is never adapted."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_peft_names(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            hints = [hint for name, hint in _PEFT_HINTS.items() if name in values]
+            if values.get("target_modules") in ("all-linear", ["all-linear"]):
+                hints.append("leave out target_modules, since all-linear is the default")
+            if hints:
+                raise ValueError("; ".join(hints))
+        return values
 
 
 class ModelSettings(Settings):
@@ -29,3 +48,21 @@ class ModelSettings(Settings):
     forward and backward pass."""
     lora: LoraSettings | None = None
     """Train a LoRA adapter in place of the full weights. `{}` takes the defaults."""
+
+
+class RewardModelSettings(Settings):
+    model_name: FolderOrHubName
+    """A sequence classifier with one label: its folder, or its name on the Hugging Face Hub."""
+    device: Device = "auto"
+    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is float32 on a CPU and bfloat16 on a GPU."""
+    max_batch_tokens: PositiveInt = 8192
+    """The most tokens in one forward pass, with the padding. A longer conversation goes alone."""
+    weight: float = 1.0
+    """Multiplies its score."""
+
+    @property
+    def unweighted(self) -> Self:
+        """Equal for all that share one copy of the model."""
+        return self.model_copy(update={"weight": 1.0})

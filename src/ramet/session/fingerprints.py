@@ -51,8 +51,15 @@ def setup_of(session: Session, model: str) -> Setup:
         teacher = environment.settings.teacher
         if teacher and teacher.base_url is None:
             found[f"the teacher of {name!r}"] = whole_fingerprint(teacher.model_name)
+    for name, settings in session.config.env.named.items():
+        if settings.reward_model:
+            found[reward_model_key(name)] = whole_fingerprint(settings.reward_model.model_name)
     weights = model_fingerprint(model)
     return Setup(config, found | ({MODEL: weights} if weights else {}))
+
+
+def reward_model_key(name: str) -> str:
+    return f"the reward model of {name!r}"
 
 
 def judge_key(name: str) -> str:

@@ -21,6 +21,7 @@ from ramet.rollout.episode import Route
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.replay import NoModel
 from ramet.rollout.retries import Retries
+from ramet.session.rewards import equip_rewards
 from ramet.session.session import PolicyModels, Session
 from ramet.training.validation import ValidationPlan
 
@@ -85,10 +86,16 @@ async def open_grader(session: Session, stack: AsyncExitStack) -> RolloutManager
 
 
 def build_manager(
-    session: Session, models: Mapping[str, ChatModel] | None, stack: AsyncExitStack, *, ordered: bool = False
+    session: Session,
+    models: Mapping[str, ChatModel] | None,
+    stack: AsyncExitStack,
+    *,
+    ordered: bool = False,
+    steps: int | None = None,
 ) -> RolloutManager:
     """Every command's manager is made here, so none can lack a judge or a shaping stage."""
     config, shaper = session.config, _shaper(session.config)
+    equip_rewards(session, steps or config.grpo.max_num_steps, ordered=ordered)
     judges = open_judges(
         config.judges,
         seed=config.seed,

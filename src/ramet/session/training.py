@@ -56,7 +56,7 @@ async def open_training(run: Run, resumed: Checkpoint | None, steps: int) -> Tra
     await start_servers(session, run.folder.path, servers, ordered=ordered)
     run.display.working(f"loading {resumed.model_dir if resumed else config.policy.model_name}")
     learning, engine, models = await open_trainable_policy(run, resumed, steps, ordered=ordered)
-    manager = build_manager(session, models.by_environment, run.stack, ordered=ordered)
+    manager = build_manager(session, models.by_environment, run.stack, ordered=ordered, steps=steps)
     # Environments stop before the engine, or their last requests would meet a dead one.
     run.stack.push_async_callback(servers.aclose)
     watchdog = Watchdog(

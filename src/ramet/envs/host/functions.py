@@ -9,14 +9,21 @@ from ramet.envs.calling import call
 from ramet.envs.host.wire import Limit, Portable, plain, portable_reward, portable_rewards
 from ramet.envs.host.worker import HostRequest, Worker
 from ramet.envs.scores import checked
+from ramet.envs.trl import TrlFunction, adapted, refuse_trl_style
 from ramet.errors import NotScored
 from ramet.records import Score
 
 
 def build_function(worker: Worker, reference: str, expected: str, arguments: dict[str, Any]) -> tuple[Any, None]:
+    refuse_trl_style(worker.finder.find(reference))
     function = worker.finder.function(reference, expected, arguments)
     worker.scorer.has_async_code |= inspect.iscoroutinefunction(function)
     return function, None
+
+
+def build_trl_function(worker: Worker, reference: str) -> tuple[Any, TrlFunction]:
+    """As in TRL, async ones leave the main thread to the others, which may use signals."""
+    return adapted(worker.finder.find(reference))
 
 
 def build_strategy(worker: Worker, reference: str, arguments: dict[str, Any]) -> tuple[Any, bool]:

@@ -3,13 +3,14 @@
 from pathlib import Path
 
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from ramet.engines.local.build import ASSUMED_CONTEXT, JUDGE_MEMORY
 from ramet.errors import ConfigError
 from ramet.learner.base import LearnerJob
 from ramet.learner.memory import footprint_on_gpu
 from ramet.model.footprint import Footprint
-from ramet.model.loading import load_context_length, load_skeleton
+from ramet.model.loading import load_context_length, load_skeleton, precision_of
 from ramet.session.memory.plan import Demand, Gpus, Lengths, MemoryPlan, divide, plan_engine
 from ramet.session.memory.remedies import remedies
 from ramet.session.session import Session
@@ -81,9 +82,15 @@ def _beside_teachers(session: Session, gpus: Gpus) -> Gpus:
 
 
 def _beside_judges(session: Session, gpus: Gpus) -> Gpus:
+    """And beside reward models."""
     judges = [each for each in session.config.judges.values() if each.calls_a_model and not each.is_policy]
     for name, device in {(str(judge.model), judge.device) for judge in judges if judge.base_url is None}:
         gpu = gpus.find(device)
         if gpu:
             gpus = gpus.without(gpu, Footprint.of(load_skeleton(name), torch.bfloat16).weight_bytes + JUDGE_MEMORY)
+    for model in {each.reward_model.unweighted for each in session.config.env.named.values() if each.reward_model}:
+        gpu = gpus.find(model.device)
+        if gpu:
+            parameters = load_skeleton(model.model_name, AutoModelForSequenceClassification).num_parameters()
+            gpus = gpus.without(gpu, parameters * getattr(torch, precision_of(model, gpu)).itemsize + JUDGE_MEMORY)
     return gpus
