@@ -38,7 +38,7 @@ COMMANDS = {
     "convert": "recipe overrides --output",
     "check": "config overrides --static --gpu-memory",
     "train": "config overrides",
-    "view": "runs --port --export --force",
+    "view": "runs --port --export --force --table --metric",
     "eval": "config overrides",
     "rescore": "config --rollouts --output overrides --force",
     "export": "run_dir --output --checkpoint --precision --adapter",

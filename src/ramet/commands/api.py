@@ -31,10 +31,14 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool = 
 
 
 def evaluate(config: ConfigSource, overrides: Iterable[str] = (), *, quiet: bool = False) -> RunResult:
-    """Score a model on the validation data, or on the training data if there is none. Arguments are as in `train`."""
+    """Score a model on the validation data, or on the training data if there is none. Arguments are as in `train`.
+
+    `config` may also be the folder of a training run. All its checkpoints are then scored, in `<folder>-eval`.
+    """
+    source, implied = evaluating.config_of(config)
 
     async def main() -> RunResult:
-        async with running(config, _listed(overrides), "eval", quiet=quiet) as run:
+        async with running(source, [*implied, *_listed(overrides)], "eval", quiet=quiet) as run:
             return await evaluating.evaluate(run)
 
     return _with_metrics(run_async(until_terminated(main())))

@@ -90,17 +90,19 @@ def view(
     port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes a free one.")] = 0,
     export: Annotated[Path | None, typer.Option(help="Write one HTML file, and serve nothing.")] = None,
     force: Force = False,
+    table: Annotated[bool, typer.Option("--table", help="Print the mean and the spread over seeds.")] = False,
+    metric: Annotated[str | None, typer.Option(help="The table's, such as val:reward or train:grad_norm.")] = None,
 ) -> None:
     """Show runs' curves, diagnosis and rollouts in a browser."""
     from ramet.commands.view import view
 
     with _exit_codes(), suppress(KeyboardInterrupt):
-        view(runs, port, export, force=force)
+        view(runs, port, export, force=force, table=table, metric=metric)
 
 
 @app.command("eval")
 def evaluate(config: ConfigArgument, overrides: Overrides = None) -> None:
-    """Score a model on the validation data, without training."""
+    """Score a model on the validation data, without training. Given a run's folder, score all its checkpoints."""
     keep_freed_memory()
     with _exit_codes():
         ramet.evaluate(config, overrides or ())

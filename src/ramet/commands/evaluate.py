@@ -1,26 +1,31 @@
-"""`ramet eval`: scores a model, and compares it with a baseline."""
+"""`ramet eval`: scores a model and compares it with a baseline, or scores all of a run's checkpoints."""
 
 import gc
 import json
 import logging
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
 from ramet.commands.baselines import PLACEMENT, earlier_rollouts
+from ramet.config.load import ConfigSource
 from ramet.config.saved import as_runnable
 from ramet.errors import ConfigError, RunError
 from ramet.evaluation.comparison import compare
 from ramet.integrations.gym.output import gym_paths, write_gym_files
 from ramet.model.fingerprints import whole_fingerprint
 from ramet.records import Metrics, RunResult, main_metric
+from ramet.report.commentary import Commentary
+from ramet.report.sweeps import CHECKPOINT, MODEL_FILES, TRAINING_RUN, facts_of, steps_table
 from ramet.report.text import comparison_summary
-from ramet.runs.checkpoints import Checkpoints
+from ramet.runs.checkpoints import Checkpoint, Checkpoints
 from ramet.runs.finished_groups import FinishedGroups
-from ramet.runs.folder import RunFolder
+from ramet.runs.folder import RunFolder, has_records
 from ramet.runs.setups import Setup
 from ramet.runtime.encoding import dumps
 from ramet.runtime.files import check_output, replace_file
+from ramet.runtime.seeds import seed_of
 from ramet.session.fingerprints import setup_of
 from ramet.session.hosting import start_servers
 from ramet.session.manager import build_manager, is_ordered, open_models, validation_plan
@@ -34,14 +39,27 @@ from ramet.training.watchdog import Watchdog
 logger = logging.getLogger(__name__)
 
 
+def config_of(source: ConfigSource) -> tuple[ConfigSource, list[str]]:
+    """A training run's folder stands for its saved config, with the overrides that score its checkpoints."""
+    if isinstance(source, Mapping):
+        return source, []
+    folder = Path(source).expanduser().resolve()
+    if not (folder / "config.yaml").is_file() or not has_records(folder):
+        return source, []
+    paths = {"eval.checkpoints": str(folder), "run_dir": f"{folder}-eval"}
+    return folder / "config.yaml", [f"{key}={json.dumps(path, ensure_ascii=False)}" for key, path in paths.items()]
+
+
 async def evaluate(run: Run) -> RunResult:
     config, settings = run.session.config, run.session.config.eval
     checkpoint = Checkpoints(run.folder.path, config.checkpointing).latest()
     if checkpoint:
         raise ConfigError(
             f"run_dir: {run.folder.path} holds a training run. Give the evaluation a run_dir of its own; to evaluate "
-            f"the trained model, add policy.model_name={checkpoint.model_dir}"
+            f"the trained model, add policy.model_name={checkpoint.model_dir}, or for all its checkpoints, "
+            f"eval.checkpoints={run.folder.path}"
         )
+    checkpoints = _checkpoints(run, settings.checkpoints) if settings.checkpoints else []
     plan = _plan(run.session)
     if settings.gym_output:
         sources = [*(table.source for tables in plan.sets.values() for table in tables), *(config.data.train or ())]
@@ -49,6 +67,8 @@ async def evaluate(run: Run) -> RunResult:
             files = (file for source in sources for file in source.files)
             check_output(path, "eval.gym_output", files, unless=None if settings.overwrite else "eval.overwrite=true")
     await start_servers(run.session, run.folder.path, run.stack, ordered=plan.ordered)
+    if checkpoints:
+        return await _evaluate_checkpoints(run, plan, checkpoints)
     baseline = await _baseline(run, plan, settings.baseline) if settings.baseline else None
     metrics = await _evaluate(run, plan, config.policy.model_name, run.folder)
 
@@ -62,6 +82,16 @@ async def evaluate(run: Run) -> RunResult:
         logger.info("Beside %s:\n%s", settings.baseline, comparison_summary(comparison))
         metrics = metrics | {f"comparison/{name}": value for name, value in comparison["all"].items()}
     return RunResult(run.folder.path, 0, metrics, None)
+
+
+def _checkpoints(run: Run, trained: Path) -> list[Checkpoint]:
+    generation = run.session.config.policy.generation
+    if generation.backend == "openai" or generation.vllm_cfg.urls:
+        raise ConfigError("eval.checkpoints: a server that is running already holds one model, and cannot load these")
+    checkpoints = Checkpoints(trained, run.session.config.checkpointing).all()
+    if not checkpoints:
+        raise ConfigError(f"eval.checkpoints: {trained} is not the folder of a run with checkpoints")
+    return checkpoints
 
 
 def _plan(session: Session) -> ValidationPlan:
@@ -92,13 +122,10 @@ async def _baseline(run: Run, plan: ValidationPlan, baseline: str) -> Path:
 
 async def _evaluate(run: Run, plan: ValidationPlan, model: str, folder: RunFolder, *, keep: bool = False) -> Metrics:
     """Resumes an evaluation with the same config that did not finish. With `keep`, also one that did."""
-    async with AsyncExitStack() as stack:
-        stack.callback(gc.collect)
-        run.display.working(f"loading {model}")
-        models = await open_models(run.session, model, stack, ordered=plan.ordered)
-        manager = build_manager(run.session, models.by_environment, stack, ordered=plan.ordered)
+
+    def begin() -> Commentary | None:
         setup, config = setup_of(run.session, model), as_runnable(run.session.config)
-        setup.fingerprints["the model's files"] = whole_fingerprint(model)
+        setup.fingerprints[MODEL_FILES] = whole_fingerprint(model)
         if folder is not run.folder:
             config["policy"]["model_name"] = model
         is_same = [_decisive(each) for each in folder.setups()[-1:]] == [_decisive(setup)]
@@ -107,12 +134,78 @@ async def _evaluate(run: Run, plan: ValidationPlan, model: str, folder: RunFolde
             folder.describe(config, [setup])
         else:
             folder.start(config, setup)
+        return run.follow_metrics() if folder is run.folder else None
+
+    return await _score(run, plan, model, folder, 0, begin)
+
+
+async def _evaluate_checkpoints(run: Run, plan: ValidationPlan, checkpoints: list[Checkpoint]) -> RunResult:
+    """One model at a time. A checkpoint that an earlier call has scored alike is not loaded again."""
+    done = _resume_checkpoints(run, plan, checkpoints)
+    run.follow_metrics(max(done, default=0) + 1)
+    for checkpoint in checkpoints:
+        if checkpoint.step in done:
+            continue
+        problem = checkpoint.damage(optimizer=False)
+        if problem:
+            logger.warning("%s is left out, as it is damaged or has been deleted: %s.", checkpoint.path, problem)
+            continue
+        done[checkpoint.step] = await _score(run, plan, str(checkpoint.model_dir), run.folder, checkpoint.step)
+        gc.collect()
+    if not done:
+        raise ConfigError("eval.checkpoints: the run has no checkpoint that is whole")
+    logger.info("\n%s", steps_table(done))
+    return RunResult(run.folder.path, max(done), done[max(done)], None)
+
+
+def _resume_checkpoints(run: Run, plan: ValidationPlan, checkpoints: list[Checkpoint]) -> dict[int, Metrics]:
+    """Starts or resumes the folder, and returns the metrics of the steps that it has."""
+    folder, config = run.folder, as_runnable(run.session.config)
+    setup = setup_of(run.session, run.session.config.policy.model_name)
+    _, *training = facts_of(RunFolder(checkpoints[0].path.parents[1]).setups() or [setup])
+    rows = [table.checksum for table in plan.tables]
+    scoring = [rows, plan.count, plan.limit, plan.takes_first, setup.config["shaping"]]
+    setup.fingerprints[TRAINING_RUN] = f"{seed_of(dumps(training)):016x}"
+    setup.fingerprints["the rows and their scoring"] = f"{seed_of(dumps(scoring)):016x}"
+    weights = {f"{CHECKPOINT} {each.step}": whole_fingerprint(str(each.model_dir)) for each in checkpoints}
+    setup.fingerprints.update(weights)
+    for before in folder.setups()[-1:]:
+        # The run may have saved and deleted checkpoints since, so each side is lent those that it lacks.
+        scored = {name: value for name, value in before.fingerprints.items() if name.startswith(CHECKPOINT)}
+        old = replace(before, fingerprints=weights | before.fingerprints)
+        new = replace(setup, fingerprints=scored | setup.fingerprints)
+        is_same_run = old.config["eval"].get("checkpoints") == new.config["eval"]["checkpoints"]
+        if is_same_run and _decisive(old) == _decisive(new):
+            lines = [line for line in folder.read_metrics() if main_metric(line) is not None]
+            replace_file(folder.path / "metrics.jsonl", b"".join(dumps(line) + b"\n" for line in lines))
+            folder.describe(config, [new])
+            return {
+                line["step"]: {name: line[name] for name in line if name not in ("step", "split")} for line in lines
+            }
+    folder.start(config, setup)
+    return {}
+
+
+async def _score(
+    run: Run,
+    plan: ValidationPlan,
+    model: str,
+    folder: RunFolder,
+    step: int,
+    begin: Callable[[], Commentary | None] = lambda: None,
+) -> Metrics:
+    """`begin` prepares the folder, once the model has loaded. The prompts that are done there are kept."""
+    async with AsyncExitStack() as stack:
+        stack.callback(gc.collect)
+        run.display.working(f"loading {model}")
+        models = await open_models(run.session, model, stack, ordered=plan.ordered)
+        manager = build_manager(run.session, models.by_environment, stack, ordered=plan.ordered)
+        commentary = begin()
         folder.write_tokenizer(models.tokenizer)
         (folder.path / "rollouts").mkdir(exist_ok=True)
-        earlier = stack.enter_context(closing(FinishedGroups(folder.rollouts_path("validation", 0), plan.count)))
+        earlier = stack.enter_context(closing(FinishedGroups(folder.rollouts_path("validation", step), plan.count)))
         if len(earlier):
             logger.info("Resuming: %d of %d prompts are done.", len(earlier), plan.size)
-        commentary = run.follow_metrics() if folder is run.folder else None
         sources = _reference_folders(run, model)
         watchdog = Watchdog(run.display, run.session.config.stall_watchdog, manager.awaited)
         await stack.enter_async_context(watchdog.watching())
@@ -131,7 +224,7 @@ async def _evaluate(run: Run, plan: ValidationPlan, model: str, folder: RunFolde
                 "time. Give the rows a reference_answer, or name the model to beat as eval.baseline.",
                 asked,
             )
-        metrics = await validator.run(step=0)
+        metrics = await validator.run(step)
         earlier.path.unlink()
     if commentary:
         commentary.conclude()
@@ -158,9 +251,11 @@ def _decisive(setup: Setup) -> bytes:
     config = setup.config
     generation = config["policy"]["generation"] | dict.fromkeys(("max_connections", "request_timeout_s", "api_key"))
     generation["vllm_cfg"] = generation["vllm_cfg"].get("urls")
-    sections = [config[key] for key in ("seed", "judges", "grpo", "data")]
+    sections = [config[key] for key in ("seed", "judges", "data")]
+    sections.append(config["grpo"] | dict.fromkeys(("max_num_steps", "max_num_epochs")))
     sections.append([(key, value) for key, value in flattened(config["env"], "env") if not PLACEMENT.fullmatch(key)])
     # A judge compares with the baseline's answers.
     sections += [config["policy"] | {"generation": generation}, config["judges"] and config["eval"]["baseline"]]
-    files = {name: value for name, value in setup.fingerprints.items() if not name.startswith("the validation set")}
-    return dumps([sections, files])
+    ignored = ("the validation set", TRAINING_RUN)
+    files = {name: value for name, value in setup.fingerprints.items() if not name.startswith(ignored)}
+    return dumps([sections, sorted(files.items())])

@@ -1,9 +1,10 @@
-"""`ramet view`: serves the viewer until it is interrupted, or writes it to a file."""
+"""`ramet view`: serves the viewer until it is interrupted, writes it to a file, or prints a table."""
 
 import asyncio
 from pathlib import Path
 
 from ramet.errors import ConfigError
+from ramet.report.sweeps import sweep_table
 from ramet.report.viewer import export as exporting
 from ramet.report.viewer.runs import Runs
 from ramet.report.viewer.server import serving
@@ -12,13 +13,37 @@ from ramet.runtime.files import check_output, replace_file
 from ramet.runtime.terminal import printable
 
 
-def view(runs: list[Path], port: int, export: Path | None, *, force: bool = False) -> None:
-    if export is None:
+def view(
+    runs: list[Path],
+    port: int,
+    export: Path | None,
+    *,
+    force: bool = False,
+    table: bool = False,
+    metric: str | None = None,
+) -> None:
+    if metric is not None and not table:
+        raise ConfigError("--metric has no use without --table")
+    if table and (port or export or force):
+        raise ConfigError("--port, --export and --force have no use with --table, which only prints")
+    if table:
+        _print_table(Runs(runs), metric)
+    elif export is None:
         run_async(_serve(Runs(runs), port))
     elif port:
         raise ConfigError("--port has no use with --export, which serves nothing")
     else:
         _write(Runs(runs), export, force=force)
+
+
+def _print_table(runs: Runs, metric: str | None) -> None:
+    for run in runs.named.values():
+        run.check()
+        run.metrics.read()
+    print(sweep_table(runs.pools(), {name: run.metrics.lines for name, run in runs.named.items()}, metric))
+    for name, run in runs.named.items():
+        if "seed" not in run.config:
+            print(f"{printable(name)} has written no config, and is left out.")
 
 
 async def _serve(runs: Runs, port: int) -> None:

@@ -10,6 +10,8 @@ class EvalSettings(Settings):
     """Use the first this many rows of each set. Null uses all, unless `grpo.max_val_samples` is changed."""
     concurrency: PositiveInt = 256
     """The number of concurrent rollouts, rounded down to whole prompts."""
+    checkpoints: AnyPath | None = None
+    """The folder of a training run. Each of its checkpoints is evaluated, in place of `policy.model_name`."""
     baseline: FolderOrHubName | None = None
     """Compare with this, prompt by prompt: another model, which is evaluated first, or an earlier run's folder."""
     allow_other_rules: bool = False
@@ -20,6 +22,8 @@ class EvalSettings(Settings):
     """Replace the files of `gym_output` if they exist."""
 
     def conflicts(self) -> Conflicts:
+        if self.checkpoints:
+            yield from self.without_effect("with checkpoints, as it takes a single model", "baseline", "gym_output")
         if self.baseline is None:
             yield from self.without_effect("without baseline", "allow_other_rules")
         if self.gym_output is None:

@@ -29,7 +29,7 @@ class Export:
 
 
 def export(runs: Runs, budget: int = ROLLOUT_BYTES) -> Export:
-    answers = {name: _answers(run) for name, run in runs.named.items()}
+    answers = {name: _answers(runs.named[name], listing) for name, listing in runs.listings().items()}
     groups = list(_fair_order(runs))
     held = 0
     for run, group in groups:
@@ -49,9 +49,9 @@ def export(runs: Runs, budget: int = ROLLOUT_BYTES) -> Export:
         return Export(page(masked_json(content, loads, dumps)), held, total)
 
 
-def _answers(run: ViewedRun) -> dict[str, Any]:
+def _answers(run: ViewedRun, listing: dict[str, Any]) -> dict[str, Any]:
     return {
-        "listing": run.listing(),
+        "listing": listing,
         "overview": run.overview(),
         "metrics": run.metrics.since(limit=None),
         "ledger": run.ledger.since(limit=None),

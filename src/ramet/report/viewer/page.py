@@ -9,7 +9,7 @@ from string import Template
 _STATIC = files(__package__) / "static"
 _STYLES = ("base", "curves", "tables", "group")
 _SCRIPTS = (
-    *("dom", "format", "route", "sections", "place", "phrase", "source", "store"),
+    *("dom", "format", "route", "sections", "place", "phrase", "source", "store", "pools"),
     *("controls", "plot", "chart", "list"),
     *("summary", "curves", "groups", "conversation", "tokens", "credit", "group", "reasons", "ledger", "config"),
     "main",

@@ -11,6 +11,7 @@ import yaml
 from ramet.errors import ConfigError
 from ramet.redaction import masked_config, secrets_in_config
 from ramet.report.diagnosis import Finding, RunHistory, findings
+from ramet.report.sweeps import Pool, pools_of
 from ramet.report.viewer.activity import Activity
 from ramet.report.viewer.detail import group_detail
 from ramet.report.viewer.index import Index
@@ -36,6 +37,7 @@ class ViewedRun:
         self._activity = Activity(path)
         self._vocabulary = TokenTexts(path / "tokenizer.json")
         self._setups: tuple[object, list[Setup]] = (None, [])
+        self._rows: tuple[object, dict[str, str]] = (None, {})
         self._history = RunHistory({})
         self._diagnosed = self.metrics.lines
         self._num_diagnosed = 0
@@ -51,6 +53,18 @@ class ViewedRun:
         if stamp != self._setups[0]:
             self._setups = stamp, [replace(each, config=masked_config(each.config)) for each in self._read_setups()]
         return self._setups[1]
+
+    def setups_with_rows(self) -> list[Setup]:
+        """With the fingerprint of the training rows that a checkpoint has, as earlier releases saved no other."""
+        stamp = stamp_of(self.path / "checkpoints")
+        if stamp != self._rows[0]:
+            self._rows = stamp, {}
+            with suppress(OSError, LookupError, TypeError, ValueError):
+                state = parsed(max(self.path.glob("checkpoints/step_*/state.json")).read_bytes())
+                checksums = state["data"]["identity"]["checksum of the rows"]
+                self._rows = stamp, {"the rows' checksum": "+".join(f"{each:08x}" for each in checksums)}
+        first, *later = self.setups
+        return [replace(first, fingerprints=first.fingerprints | self._rows[1]), *later]
 
     def secrets(self) -> set[str]:
         """Those that an earlier release has left in the config, and perhaps in the records."""
@@ -126,6 +140,21 @@ class Runs:
             name = _shortest_name(path, [other for other in paths if other != path])
             self.named[name] = ViewedRun(name, path)
         return [run for run in self.named.values() if run.path.is_dir()]
+
+    def pools(self) -> list[Pool]:
+        """Of two runs with one seed, the one with more metrics counts."""
+        runs = [run for run in self.named.values() if "seed" in run.config]
+        runs.sort(key=lambda run: -stamp_of(run.path / "metrics.jsonl").size)
+        return pools_of({run.name: run.setups_with_rows() for run in runs})
+
+    def listings(self) -> dict[str, dict[str, Any]]:
+        listings = {run.name: run.listing() for run in self.discover()}
+        for pool in self.pools():
+            for name in listings.keys() & pool.runs.values():
+                listings[name] |= {"pool": min(pool.runs.values()), "label": pool.label}
+            for name in listings.keys() & pool.repeats:
+                listings[name]["repeats"] = pool.repeats[name]
+        return listings
 
     def _folders(self, path: Path, depth: int) -> Iterator[Path]:
         with suppress(OSError):

@@ -83,7 +83,7 @@ def _admit(request: web.Request) -> None:
 
 def _answer(runs: Runs, topic: str, query: Mapping[str, str]) -> Any:
     if topic == "runs":
-        return [run.listing() for run in runs.discover()]
+        return list(runs.listings().values())
     run = runs.named.get(query.get("run", ""))
     if run is None:
         raise HttpError(404, f"there is no run {query.get('run')!r}")

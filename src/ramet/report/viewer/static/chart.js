@@ -70,7 +70,7 @@ class Chart {
     this.isLog = options.isLog && has((value) => value > 0) && !has((value) => value < 0);
     this.series = series.filter((each) => each.points.length);
     this.options = options;
-    const latest = this.series.filter((each) => each.split === this.series[0].split);
+    const latest = this.series.filter((each) => each.split === this.series[0].split && !each.isRest);
     fill(this.latest, latest.length <= LATEST_UP_TO && latest.map(latestValue));
     this.remark.textContent = options.isLog && has((value) => value < 0) ? "linear: has values below 0" : "";
     this.draw();
@@ -83,11 +83,8 @@ class Chart {
     if (!width || !points.length) return fill(this.canvas, svg("text.x", { x: "50%", y: "50%" }, "No values"));
     const [first, last] = extent(points.map((point) => point.x));
     const xs = first < last ? [first, last] : [first - 0.9, last + 0.9];
-    const { y, levels } = valueAxis(
-      points.map((point) => point.y),
-      height,
-      this.isLog,
-    );
+    const values = points.flatMap((point) => [point.y, ...edgesOf(point, this.isLog)]);
+    const { y, levels } = valueAxis(values, height, this.isLog);
     const left = 16 + DIGIT_PIXELS * Math.max(3, ...levels.map(([, text]) => text.length));
     const x = scale(xs, [left + 5, width - MARGIN.right - 5]);
     const { band, byTime, smoothing } = this.options;
@@ -148,6 +145,7 @@ class Chart {
 
   pointAt(chosen, point) {
     const { x, y, byTime } = this.frame;
+    const { run, count } = this.series[chosen];
     this.cursor = { series: chosen, point };
     const beside = this.series
       .map((series, place) => ({ series, isChosen: place === chosen, at: nearest(series.points, point.x) }))
@@ -161,7 +159,7 @@ class Chart {
         { class: isChosen && "chosen" },
         swatch(series.colour, series.split),
         el("span", series.label),
-        number(at.y, 5),
+        spreadText(at, 5),
       );
     const box = this.area.getBoundingClientRect();
     showTip(
@@ -169,7 +167,7 @@ class Chart {
       box.top + y(point.y),
       el("b", `Step ${point.step}`),
       beside.map(row),
-      el("div.faint", "Click or Enter for its groups"),
+      el("div.faint", `Click or Enter for ${count ? `the groups of ${run.name}` : "its groups"}`),
     );
   }
 

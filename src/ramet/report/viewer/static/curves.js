@@ -3,6 +3,8 @@
 // By name alone, so that a chart stays in its section whatever values come.
 const MAIN_METRICS = [
   /^reward$/,
+  /^sft_loss$/,
+  /^teacher_kl$/,
   /^no_signal_rate$/,
   /^gen_tokens_per_sample\/mean$/,
   /^approx_entropy$/,
@@ -27,7 +29,7 @@ function filterOf(run, metric) {
 
 function seriesOf(compared, metric) {
   const zoom = rangeOf(route.zoom);
-  return compared.flatMap((run) => {
+  const seriesOfRun = (run, name) => {
     const points = { train: [], validation: [] };
     let seconds = 0;
     for (const line of run.metrics.lines) {
@@ -40,9 +42,13 @@ function seriesOf(compared, metric) {
     if (metric === "seconds" && points.train.length) points.validation = [];
     const filter = filterOf(run, metric);
     return Object.keys(points).map((split) => {
-      const label = compared.length > 1 ? `${run.name}, ${split}` : split;
+      const label = compared.length > 1 ? `${name}, ${split}` : split;
       return { run, split, label, filter, colour: run.colour, points: points[split] };
     });
+  };
+  return poolsOf(compared).flatMap((pool) => {
+    const series = pool.seeds.flatMap((run) => seriesOfRun(run, pool.seeds.length > 1 ? run.name : pool.name));
+    return [...Map.groupBy(series, (each) => each.split).values()].flatMap((own) => pooledSeries(pool, own));
   });
 }
 
@@ -157,6 +163,7 @@ class CurvesView {
       searchControl("find", "Find a metric"),
       stepsControl("zoom"),
       choiceControl("env", "All environments", environments),
+      choiceControl("seeds", "Mean over seeds", () => (hasSeeds(comparedRuns()) ? [["each", "Each run"]] : [])),
       choiceControl("axis", "By step", () => [["time", "By time"]]),
       choiceControl("scale", "Linear scale", () => [["log", "Log scale"]]),
       smoothingControl(),
@@ -179,7 +186,10 @@ class CurvesView {
   update() {
     const compared = comparedRuns();
     const prefix = route.env ? `env/${route.env}/` : "";
-    const state = [compared.map((run) => [run.name, run.stamp, run.slot]), { ...route, open: null, shut: null }];
+    const state = [
+      compared.map((run) => [run.name, run.stamp, run.slot, run.listing.pool, run.listing.label]),
+      { ...route, open: null, shut: null },
+    ];
     const isEmpty = compared.every((run) => !run.metrics.lines.length);
     this.isScores = compared.every((run) => run.isEvaluation);
     this.toolbar.sync();
@@ -189,7 +199,12 @@ class CurvesView {
       isEmpty
         ? compared.every((run) => run.stamp) && nothingYet(compared)
         : [
-            figures(compared, prefix),
+            isPooled(compared)
+              ? [
+                  poolTable(compared, prefix),
+                  folded("runs", counted(compared.length, "run"), () => figures(compared, prefix)),
+                ]
+              : figures(compared, prefix),
             diagnosis(compared),
             compared.filter((run) => run.overview.comparison).map(comparisonTable),
           ],

@@ -34,11 +34,22 @@ function tickText(value, [low, high]) {
 
 /** An exponential moving average, without its pull towards zero at the start. */
 function smoothed(points, weight) {
-  let [total, mass] = [0, 0];
+  let [total, spread, mass] = [0, 0, 0];
   return points.map((point) => {
-    [total, mass] = [total * weight + point.y, mass * weight + 1];
-    return { ...point, y: total / mass };
+    [total, spread, mass] = [total * weight + point.y, spread * weight + point.deviation, mass * weight + 1];
+    return { ...point, y: total / mass, deviation: spread / mass };
   });
+}
+
+/** One standard deviation below and above a mean over seeds. On a log scale it reaches a tenth of the mean at most. */
+function edgesOf({ y, deviation }, isLog) {
+  if (!isNumber(deviation)) return [];
+  return [isLog ? Math.max(y - deviation, y / 10) : y - deviation, y + deviation];
+}
+
+function bandOf(points, x, y, isLog) {
+  const edge = (side) => points.map((point) => `${x(point.x).toFixed(1)},${y(edgesOf(point, isLog)[side]).toFixed(1)}`);
+  return svg("polygon.spread", { points: [...edge(0), ...edge(1).reverse()].join(" ") });
 }
 
 /** Of the points within one pixel, only the lowest and the highest, so that no spike is lost. */
@@ -105,11 +116,13 @@ function curve(series, { x, y, isLog }, smoothing) {
   const isDotted = points.length === 1 || (split === "validation" && points.length <= DOTS_UP_TO);
   const line = (some) => some.map((stretch) => pathOf(stretch, x, y)).join("");
   const alone = isDotted ? [] : stretches.filter((stretch) => stretch.length === 1);
+  const shown = isSmoothed ? stretches.map((each) => smoothed(each, smoothing)) : stretches;
   return svg(
-    "g",
+    series.isRest ? "g.rest" : "g",
     { class: split, style: { "--colour": series.colour } },
+    isNumber(points[0].deviation) && shown.map((stretch) => bandOf(stretch, x, y, isLog)),
     isSmoothed && svg("path.raw", { d: line(stretches) }),
-    svg("path.curve", { d: line(isSmoothed ? stretches.map((each) => smoothed(each, smoothing)) : stretches) }),
+    svg("path.curve", { d: line(shown) }),
     alone.length && svg("path.alone", { d: alone.map((stretch) => `${pathOf(stretch, x, y)}h0`).join("") }),
     isDotted && points.map((point) => svg("circle.dot", { cx: x(point.x), cy: y(point.y), r: 3.5 })),
   );

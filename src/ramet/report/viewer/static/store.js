@@ -157,8 +157,9 @@ async function pullRuns() {
 
 function newestNames() {
   const all = [...runs.values()];
-  const newest = all.toSorted((a, b) => b.listing.changed - a.listing.changed).slice(0, COMPARED_AT_FIRST);
-  return all.filter((run) => newest.includes(run)).map((run) => run.name);
+  const byAge = all.toSorted((a, b) => b.listing.changed - a.listing.changed);
+  const newest = distinct(byAge.map(poolOf)).slice(0, COMPARED_AT_FIRST);
+  return all.filter((run) => newest.includes(poolOf(run))).map((run) => run.name);
 }
 
 /** What an address leaves open is chosen once and written into it, so that it shows the same runs ever after. */
@@ -175,12 +176,19 @@ const currentRun = () => runs.get(route.run);
 
 const missingNames = () => distinct([route.run, ...namesIn(route.runs)]).filter((name) => name && !runs.has(name));
 
-/** A run keeps its colour for as long as it is compared. */
+/** A run keeps its colour for as long as it is compared, and shares it with the other seeds of its pool. */
 function comparedRuns() {
   const names = new Set(namesIn(route.runs));
   const compared = [...runs.values()].filter((run) => names.has(run.name));
   for (const run of runs.values()) if (!names.has(run.name)) run.slot = null;
-  for (const run of compared)
-    run.slot ??= [...compared.keys()].find((slot) => compared.every((each) => each.slot !== slot));
+  const pools = [...Map.groupBy(compared, poolOf).values()];
+  const kept = pools.map((seeds) => seeds.find((run) => run.slot !== null)?.slot);
+  const slots = kept.map((slot, place) =>
+    kept.indexOf(slot) === place && slot < Math.max(COLOURS, pools.length) ? slot : undefined,
+  );
+  pools.forEach((seeds, place) => {
+    slots[place] ??= [...pools.keys()].find((slot) => !slots.includes(slot));
+    for (const run of seeds) run.slot = slots[place];
+  });
   return compared;
 }

@@ -3,6 +3,15 @@
 const FINDINGS_SHOWN = 4;
 const ENDLESS_STEPS = 1e6;
 
+/** As [title, split, metric]. SFT and distillation have no reward. */
+const HEADLINES = [
+  ["Training reward", "train", "reward"],
+  ["Validation reward", "validation", "reward"],
+  ["Training loss", "train", "sft_loss"],
+  ["Validation loss", "validation", "sft_loss"],
+  ["KL to the teacher", "train", "teacher_kl"],
+];
+
 const STATE_TEXTS = {
   running: "Running",
   ended: "Ended",
@@ -15,27 +24,42 @@ function stateOf(run) {
   return snapshot && state === "running" ? "Was running" : STATE_TEXTS[state];
 }
 
-/** The mean reward of the first `span` lines and of the last, with the steps that each is of. */
-function rewardChange(lines, name, span, hasSteps = true) {
+/** A metric's mean over the first `span` lines and the last, with the steps that each is of. */
+function changeOf(lines, name, span, hasSteps = true) {
   if (!lines.length) return "–";
   const ends = lines.length > 1 ? [lines.slice(0, span), lines.slice(-span)] : [lines];
-  const rewards = ends.map((some) => number(mean(some.map((line) => line[name]))));
+  const means = ends.map((some) => number(mean(some.map((line) => line[name]))));
   const steps = ends.map((some) => stepsText([some[0].step, some.at(-1).step]));
   return [
-    ends.length > 1 && el("span.faint", `${rewards[0]} → `),
-    rewards.at(-1),
+    ends.length > 1 && el("span.faint", `${means[0]} → `),
+    means.at(-1),
     hasSteps && el("small.faint", steps.join(" → ")),
   ];
 }
 
-function figuresOf(run, prefix) {
-  const [train, validation] = ["train", "validation"].map((split) => run.linesOf(split));
+/** Those that any of the runs has. */
+const headlinesOf = (compared, prefix) =>
+  HEADLINES.filter(([, split, name]) =>
+    compared.some((run) => run.linesOf(split).some((line) => isNumber(line[prefix + name]))),
+  );
+
+function figuresOf(run, prefix, headlines) {
+  const train = run.linesOf("train");
   const column = (lines, name) => lines.map((line) => line[prefix + name]).filter(isNumber);
-  const reward = `${prefix}reward`;
-  const [rewarded, held] = [train, validation].map((lines) => lines.filter((line) => isNumber(line[reward])));
-  const span = clamp(Math.floor(rewarded.length / 4), 1, 20);
   const prompts = sum(OUTCOMES.map((outcome) => sum(column(train, `prompts/${outcome}`))));
   const { max_num_steps: planned, val_at_start: startsValidating } = run.overview.config.grpo ?? {};
+  const headline = ([title, split, metric]) => {
+    const name = prefix + metric;
+    const lines = run.linesOf(split).filter((line) => isNumber(line[name]));
+    if (split === "validation")
+      return [
+        title,
+        changeOf(lines, name, 1, Boolean(!run.isEvaluation || startsValidating)),
+        "The first and the latest",
+      ];
+    const span = clamp(Math.floor(lines.length / 4), 1, 20);
+    return [title, changeOf(lines, name, span), `The means of the first and the last ${counted(span, "step")}`];
+  };
   return [
     [
       "Steps",
@@ -43,16 +67,7 @@ function figuresOf(run, prefix) {
         ? [number(train.at(-1).step), planned < ENDLESS_STEPS && planned && el("span.faint", ` of ${number(planned)}`)]
         : "–",
     ],
-    [
-      "Training reward",
-      rewardChange(rewarded, reward, span),
-      `The means of the first and the last ${counted(span, "step")}`,
-    ],
-    [
-      "Validation reward",
-      rewardChange(held, reward, 1, Boolean(!run.isEvaluation || startsValidating)),
-      "The first and the latest",
-    ],
+    ...headlines.map(headline),
     [
       "Prompts trained on",
       prompts
@@ -66,7 +81,7 @@ function figuresOf(run, prefix) {
 }
 
 function figures(compared, prefix) {
-  const all = compared.map((run) => figuresOf(run, prefix));
+  const all = compared.map((run) => figuresOf(run, prefix, headlinesOf(compared, prefix)));
   if (all.length === 1) {
     const known = all[0].filter(([, value]) => value !== "–");
     return el(
@@ -77,7 +92,7 @@ function figures(compared, prefix) {
   const row = (run, place) =>
     el(
       "tr",
-      el("th", swatch(run.colour), run.name),
+      el("th", swatch(run.colour), run.name, el("small.faint", run.listing.label)),
       all[place].map(([, value, title]) => el("td.number", { title }, value)),
     );
   return table("table.compared", [el("th", "Run"), all[0].map(([name]) => el("th.number", name))], compared.map(row));
@@ -162,21 +177,23 @@ function comparisonTable(run) {
 
 /** One point makes no curve. */
 function scoreTable(compared, names) {
-  const cell = (run, name) => {
-    const line = run.linesOf("validation").at(-1);
-    const href = there("groups", { run: run.name, ...filterOf(run, name) });
-    return el("td.number", isNumber(line?.[name]) ? el("a", { href }, number(line[name], 4)) : "–");
+  const pools = poolsOf(compared);
+  const cell = ({ seeds }, name) => {
+    const values = seeds.map((run) => run.linesOf("validation").at(-1)?.[name]).filter(isNumber);
+    const href = there("groups", { run: seeds[0].name, ...filterOf(seeds[0], name) });
+    const count = values.length < seeds.length && el("span.faint", ` n = ${values.length}`);
+    return el("td.number", values.length ? [el("a", { href }, spreadText(spreadOf(values), 4)), count] : "–");
   };
   const rows = names.map((name) =>
     el(
       "tr",
       el("th", name),
-      compared.map((run) => cell(run, name)),
+      pools.map((pool) => cell(pool, name)),
     ),
   );
   return table(
     "table.scores",
-    [el("th", "Metric"), compared.map((run) => el("th.number", swatch(run.colour), run.name))],
+    [el("th", "Metric"), pools.map((pool) => el("th.number", swatch(pool.colour), pool.name))],
     rows,
   );
 }
