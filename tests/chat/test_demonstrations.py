@@ -34,7 +34,7 @@ class Echo(ramet.Environment):
         """Repeats a text."""
         return text * times
 
-    def respond(self, episode):
+    async def respond(self, episode):
         return "And then?" if episode.answer.strip() == "42" else None
 
     def score(self, episode):

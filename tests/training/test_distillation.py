@@ -22,7 +22,7 @@ TWO_TURNS = """
     import ramet
 
     class custom(ramet.Environment):
-        def respond(self, episode):
+        async def respond(self, episode):
             return "More" if len(episode.messages) < 3 else None
 
         def score(self, episode):
@@ -63,7 +63,7 @@ def distributions(module, prompt, reply):
     ("overrides", "weight", "temperature"),
     [
         (["grpo.num_generations_per_prompt=1"], 1, 1),
-        (["env.main.class=custom.py:custom", "env.main.teacher.weight=0.5"], 0.5, 1),
+        (["env.main.type=custom.py:custom", "env.main.teacher.weight=0.5"], 0.5, 1),
         (["policy.generation.temperature=0.7", "policy.micro_batch_tokens=20"], 1, 0.7),
     ],
     ids=["alone", "beside a reward, over two turns", "in several passes"],
@@ -99,7 +99,7 @@ def test_the_kl_over_the_top_tokens(project, teacher, kl_type, forward_share):
 
 
 def test_a_model_teaches_itself_from_a_prompt_that_the_student_never_sees(project):
-    project.use(TWO_TURNS, "class")
+    project.use(TWO_TURNS, "type")
     own = f"env.main.teacher={{model_name: {project.model_dir}, system_prompt: 'It is {{id}}.'}}"
     run, tokenizer = project.train(*ONE_STEP, own, "env.main.teacher.replaces_reward=true"), tiny_tokenizer()
     module = AutoModelForCausalLM.from_pretrained(project.model_dir)
@@ -112,10 +112,13 @@ def test_a_model_teaches_itself_from_a_prompt_that_the_student_never_sees(projec
 
 @pytest.mark.parametrize("mode", [[], ["env.main.teacher.top_k=16"], ["grpo.max_trajectory_age_steps=1"]], ids=str)
 def test_the_student_comes_closer(project, teacher, mode):
-    steps = "grpo={max_num_steps: 12, max_num_epochs: null, val_at_start: true, val_num_generations_per_prompt: 16}"
+    embeddings = teacher.get_input_embeddings().weight.data
+    embeddings[:] = embeddings[0]  # So that it prefers the same tokens everywhere, which a few steps can learn.
+    teacher.save_pretrained(project.path / "teacher")
+    steps = "grpo={max_num_steps: 8, max_num_epochs: null, val_at_start: true, val_num_generations_per_prompt: 16}"
     run = project.train(steps, "data.validation=held-out.jsonl", "policy.optimizer.lr=0.01", *mode)
     before, *_, after = run.column("teacher_kl", "validation")
-    assert after < before - 0.2
+    assert after < 0.8 * before
     run.accounted()
 
 
@@ -125,19 +128,17 @@ def test_eval_and_check_need_no_reward(project, teacher):
 
 
 @pytest.mark.parametrize(
-    ("tokenizer", "changes", "override", "message"),
+    ("override", "message"),
     [
-        (tiny_tokenizer(merges=[("a", "b")]), {}, "policy.tokenizer.name=other", "another tokenizer"),
-        (None, {"max_position_embeddings": 32}, "env.main.teacher.model_name=other", "must be at most 32"),
-        (None, {}, "env.main.teacher.system_prompt='{hint}'", r"line 1: teacher\.system_prompt .*hint"),
+        ("policy.model_name=other", "another tokenizer .* 'ab' is not its id"),
+        ("env.main.teacher.model_name=other", "must be at most 32"),
+        ("env.main.teacher.system_prompt='{hint}'", r"line 1: teacher\.system_prompt .*hint"),
     ],
     ids=["tokenizer", "context", "field"],
 )
-def test_a_teacher_that_cannot_score_is_refused(project, teacher, tokenizer, changes, override, message):
-    save_teacher(project.path / "other", tokenizer, **changes)
-    if tokenizer:
-        save_teacher(project.path / "other", tokenizer, vocab_size=len(tokenizer))
-        override = "policy.model_name=other"
+def test_a_teacher_that_cannot_score_is_refused(project, teacher, override, message):
+    tokenizer = tiny_tokenizer(merges=[("a", "b")])
+    save_teacher(project.path / "other", tokenizer, vocab_size=len(tokenizer), max_position_embeddings=32)
     with pytest.raises(ramet.ConfigError, match=message):
         project.train(override)
 
@@ -166,7 +167,7 @@ def served(server):
 
 def test_a_server_teaches_as_the_local_model_does_and_its_outage_is_never_trained_on(project, teacher):
     project.write("custom.py", TWO_TURNS)
-    common = ["env.main.class=custom.py:custom", SMOOTH]
+    common = ["env.main.type=custom.py:custom", SMOOTH]
     local = project.train(*common, "run_dir=local")
     with Failing(project.path / "teacher") as server:
         server.healthy = 12 + 5
@@ -179,7 +180,8 @@ def test_a_server_teaches_as_the_local_model_does_and_its_outage_is_never_traine
 
 
 def test_a_server_with_another_tokenizer_or_model_is_refused(project, teacher):
-    save_teacher(project.path / "other", tiny_tokenizer(merges=[("a", "b"), ("c", "d"), ("e", "f"), ("0", "1")]))
+    tokenizer = tiny_tokenizer(merges=[("a", "b")])
+    save_teacher(project.path / "other", tokenizer, vocab_size=len(tokenizer))
     with StandIn(project.path / "other") as server:
         with pytest.raises(ramet.ConfigError, match="has the model 'absent'"):
             project.train(*served(server), "env.main.teacher.model_name=absent")
@@ -192,7 +194,7 @@ def mixed(project, teacher):
     project.write_rows("demos.jsonl", [conversation(f"Say {n}", f"{n}") for n in range(7)])
     names = {"rl": "train.jsonl", "copy": "train.jsonl", "top": "train.jsonl", "demos": "demos.jsonl"}
     project.configure(
-        data={"train": [{"path": path, "env": name, "name": name, "weight": 1} for name, path in names.items()]},
+        data={"train": [{"path": path, "env": name, "weight": 1} for name, path in names.items()]},
         env={
             "rl": {"reward": "rewards.py:noise"},
             "copy": {"teacher": {"model_name": "teacher"}},

@@ -13,7 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ramet.records import Metrics, PromptGroupRecord
+from ramet.records import Metrics, PromptGroupRecord, main_metric
 from ramet.redaction import masked_error
 from ramet.report.text import duration, number, one_line, reward_of, sparkline, step_summary, validation_summary
 from ramet.runtime.terminal import printable, without_secrets
@@ -85,7 +85,8 @@ class Display:
         if record:
             completion = record.completions[0]
             latest["prompt"] = _question(record)
-            latest["answer"] = f"{one_line(completion.answer, 200)}  (reward {number(completion.reward, 'g')})"
+            reward = f"  (reward {number(completion.reward, 'g')})" if record.objective == "reward" else ""
+            latest["answer"] = one_line(completion.answer, 200) + reward
         self._latest = self._latest | latest
         line = f"step {step}/{self._total_steps}  {latest['step']}  {self._remaining()}"
         logger.info("%s", line, extra={"in_panel": True})
@@ -108,8 +109,10 @@ class Display:
             for label, completion in (("before", old.completions[0]), ("after", new.completions[0])):
                 answer = one_line(completion.answer, 100)
                 lines.append(f"  {label + ':':<8}{answer}  [{number(completion.reward, 'g')}]")
-        change = f"{reward_of(first)} at step {first_step} to {reward_of(last)} at step {last_step}"
-        logger.info("%s", "\n".join([*lines, "", f"Validation reward went from {change}."]))
+        name = main_metric(last) or "reward"
+        start, end = (reward_of(each) if name == "reward" else number(each.get(name)) for each in (first, last))
+        change = f"Validation {name} went from {start} at step {first_step} to {end} at step {last_step}."
+        logger.info("%s", "\n".join([*lines, "", change] if pairs else ["", change]))
 
     def _remaining(self) -> str:
         seconds = tuple(self._seconds)

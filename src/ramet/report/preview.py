@@ -72,7 +72,7 @@ def _overview(groups: Mapping[str, Sequence[PromptGroupRecord]]) -> str:
     header = ["environment", "reward", "groups with spread", "spread", "teacher_kl", "tokens", "truncated", "unscored"]
     rows = [[*header, "failed tool calls", "failed comparisons"]]
     rows += [[name, *_cells(records)] for name, records in groups.items()]
-    used = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
+    used = [column for column in zip(*rows, strict=True) if set(column[1:]) - {"-", "n/a"}]
     examples = [line for name, records in groups.items() for line in _example(name, records)]
     return "\n".join([table(list(zip(*used, strict=True))), *examples, ""])
 
@@ -84,7 +84,7 @@ def _cells(records: Sequence[PromptGroupRecord]) -> Iterator[str]:
     yield number(metrics["reward"])
     yield _share(sum(map(varies, scored)), sum(record.objective == "reward" for record in records))
     yield number(fmean(map(pstdev, scored)) if scored else None)
-    yield number(metrics["teacher_kl"]) if "teacher_kl" in metrics else "-"
+    yield number(metrics.get("teacher_kl"))
     yield number(metrics["gen_tokens_per_sample/mean"], ".0f")
     yield number(metrics["truncation_rate"], ".0%")
     yield _share(metrics["num_unscored_rollouts"] or 0, len(rollouts))

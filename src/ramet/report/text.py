@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from ramet.records import LOSS_METRICS, Metrics
+from ramet.records import LOSS_METRICS, Metrics, main_metric
 from ramet.redaction import masked_error
 from ramet.runtime.terminal import printable
 
@@ -83,8 +83,14 @@ def validation_summary(metrics: Metrics) -> str:
     for prefix in ("set/", "env/"):
         names = [name for name in metrics if name.startswith(prefix) and name.endswith("/num_prompts")]
         labels = [name[len(prefix) : -len("/num_prompts")] for name in names]
-        parts += [f"{label} {number(metrics[f'{prefix}{label}/reward'])}" for label in labels if len(labels) > 1]
+        parts += [f"{label} {_main_value(metrics, f'{prefix}{label}/')}" for label in labels if len(labels) > 1]
     return "  ".join([*parts, f"({metrics['num_prompts']} prompts, {number(metrics['seconds'], '.1f')} s)"])
+
+
+def _main_value(metrics: Metrics, prefix: str) -> str:
+    own = {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
+    name = main_metric(own) or "reward"
+    return number(own[name]) if name == "reward" else f"{name} {number(own[name])}"
 
 
 def comparison_summary(comparison: Mapping[str, Mapping[str, Any]]) -> str:

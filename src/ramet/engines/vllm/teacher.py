@@ -13,7 +13,6 @@ from ramet.runtime.coroutines import all_of
 from ramet.runtime.http.client import Client
 
 _CONNECTIONS = 64
-_TRIAL_TOKENS = 256
 
 
 class ServedTeacher:
@@ -26,8 +25,7 @@ class ServedTeacher:
 
     async def connect(self, tokenizer: Any) -> int:
         """Check that it tokenises as the student does, and return the most tokens that it can score at once."""
-        ids = [*range(0, len(tokenizer), len(tokenizer) // _TRIAL_TOKENS + 1), *tokenizer.added_tokens_decoder]
-        text = tokenizer.decode(ids)
+        text = tokenizer.decode(sorted(tokenizer.get_vocab().values()))
         body = {"model": self._model, "prompt": text, "add_special_tokens": False}
         try:
             found = (await self._client.post("/tokenize", body, attempts=3)).json()
