@@ -101,6 +101,8 @@ def test_a_demonstration_is_what_the_sampler_sees(family):
 def test_also_under_every_template_of_trl():
     failures, with_reasoning = {}, 0
     for name, template in trl_templates().items():
+        if name.startswith("diffusion_"):  # Not of a causal model: after a tool's result it writes no opening.
+            continue
         try:
             assert_a_rollout_could_be_the_same(template)
             with_reasoning += assert_reasoning_is_read_back(template)
