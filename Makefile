@@ -71,6 +71,8 @@ bench: .venv/.installed-dev .venv-trl/.installed .venv-vllm/.installed
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/long_tree.py
 	$(BIN)/python benchmarks/time_to_learn.py --trl-python .venv-trl/bin/python
+	$(BIN)/python benchmarks/objectives.py --trl-python .venv-trl/bin/python
+	$(BIN)/python benchmarks/time_to_distil.py
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/replicas.py
 	$(BIN)/python benchmarks/viewer.py
