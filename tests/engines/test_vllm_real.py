@@ -1,12 +1,20 @@
 """Training on vLLM itself, in its CPU build."""
 
 import os
+import subprocess
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from ramet import ConfigError, RunError
 from ramet.engines.vllm.replica import TRAINED, Replica
+from ramet.runtime.http.listener import bind
 from support.models import tiny_module, tiny_tokenizer
+from support.objectives import save_teacher
+from support.project import eventually
+from support.sharded import SMOOTH, assert_same
 
 pytestmark = [pytest.mark.slow, pytest.mark.peer("RAMET_VLLM_VENV"), pytest.mark.timeout(900)]
 
@@ -61,3 +69,27 @@ def test_an_adapter_that_real_vllm_drops_in_silence_is_refused(project):
     only_some = "policy.generation.vllm_cfg.extra_cli_args=[--enforce-eager, --lora-target-modules, o_proj]"
     with pytest.raises(ConfigError, match=r"ignores an adapter for model.layers.\*.mlp.down_proj, .* to \[o_proj\]"):
         project.train(only_some, "policy.lora.target_modules=[o_proj, down_proj]")
+
+
+@pytest.mark.thorough
+def test_real_vllm_teaches_as_a_local_teacher_does(project):
+    def is_up():
+        with suppress(OSError):
+            return urllib.request.urlopen(f"{url}/health", timeout=5).status == 200
+
+    save_teacher(project.path / "teacher", head_dim=32)
+    with bind("127.0.0.1", 0) as holder:
+        port = holder.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    serve = [Path(os.environ["RAMET_VLLM_VENV"], "bin", "vllm"), "serve", "teacher", "--host", "127.0.0.1"]
+    serve += ["--port", str(port), "--enforce-eager", "--dtype", "float32"]
+    variables = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_NO_USAGE_STATS": "1"}
+    variables |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    common = ["env.main.teacher.model_name=teacher", "policy.max_total_sequence_length=99", SMOOTH]
+    with subprocess.Popen(serve, env=os.environ | variables) as server:
+        try:
+            assert eventually(lambda: server.poll() is not None or is_up(), 800) and is_up()
+            served = project.train(*common, f"env.main.teacher.base_url={url}/v1")
+        finally:
+            server.terminate()
+    assert_same(served, project.train(*common, "run_dir=local"))

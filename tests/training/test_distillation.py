@@ -15,6 +15,7 @@ from support.models import gradient, plain_logprobs, relative_error, tiny_tokeni
 from support.objectives import conversation, save_teacher, turns_of
 from support.project import Run, command, eventually
 from support.sharded import SMOOTH, TWO_RANKS, assert_same
+from support.viewer import viewing
 from support.vllm import Refused, StandIn
 
 ONE_STEP = ["grpo.max_num_steps=1", "policy.max_grad_norm=null"]
@@ -228,3 +229,13 @@ def test_a_run_that_mixes_all_objectives_is_killed_and_resumes_bit_for_bit(mixed
 def test_two_ranks_mix_them_as_one_process_does(mixed):
     common = ["grpo.max_num_steps=2", SMOOTH, "policy.train_global_batch_size=5"]
     assert_same(mixed.train(*common, TWO_RANKS), mixed.train(*common, "run_dir=plain"))
+
+
+def test_the_viewer_and_rescore_do_not_take_a_missing_reward_for_a_fault(mixed):
+    mixed.write_rows("demos.jsonl", [conversation("Say 1", "1", "Again", "1")])
+    run = mixed.train("grpo.max_num_steps=1")
+    path = run.path / "rollouts/train_000001.jsonl"
+    before = [(line["env"], line["reward"], None) for line in run.rollouts()]
+    assert [(line["env"], line["reward"], line["error"]) for line in mixed.rescore(path)] == before
+    with viewing(run.path) as viewer:
+        assert ["unscored" in group["flags"] for group in viewer.groups().values()] == [False] * 4

@@ -48,10 +48,10 @@ def _rewards_in(path: Path) -> tuple[dict[tuple[str, int], float], Counter[str]]
     for _, _, line in read_lines(path):
         if line["group_id"] not in rows:
             rows[line["group_id"]] = seed_of(_content(saved_row(line["row"])))
-        if line["reward"] is None:
-            unscored.update(_labels(line["env"]))
-        else:
+        if line["reward"] is not None:
             rewards[line["env"], rows[line["group_id"]]].append(line["reward"])
+        elif line["error"] is not None:
+            unscored.update(_labels(line["env"]))
     return {key: fmean(values) for key, values in rewards.items()}, unscored
 
 

@@ -27,7 +27,7 @@ class FinishedGroups:
         for _, offset, line in read_lines(self.path, torn_end=True):
             if line["index"] == 0:
                 offsets[line["group_id"]].clear()
-            if line["error"] is None:
+            if line["raw_reward"] is not None:
                 offsets[line["group_id"]][line["index"]] = offset
         self._offsets = {name: list(found.values()) for name, found in offsets.items() if len(found) == count}
         self._file = self.path.open("rb")

@@ -1,4 +1,4 @@
-# The warm start for the recipe `tags`. It shows the form of an answer, on questions that have only one city to name.
+# The warm start for the recipe `tags`. Two dozen examples show the form of an answer.
 seed: 0
 policy:
   model_name: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -9,5 +9,5 @@ env:
   demonstrations: {type: sft}
 grpo:
   num_prompts_per_step: 4
-  max_num_steps: 10
+  max_num_steps: 6
   val_at_start: true

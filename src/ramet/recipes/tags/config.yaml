@@ -1,6 +1,6 @@
 # The quickstart's questions, with answers in a form that the starting model never uses. So begin with SFT:
 #   ramet train tags-sft run_dir=runs/sft
-#   ramet train tags policy.model_name=runs/sft/checkpoints/step_10/model
+#   ramet train tags policy.model_name=runs/sft/checkpoints/step_6/model
 seed: 0
 policy:
   model_name: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -25,6 +25,7 @@ class Line(msgspec.Struct, gc=False):
     answer: str = ""
     raw_reward: float | None = None
     reward: float | None = None
+    error: str | None = None
     outcome: str | None = None
     masked: str | None = None
     set: str | None = None
@@ -78,7 +79,7 @@ class Summary:
 
 def _flags(line: Line) -> list[str]:
     found = {
-        "unscored": line.raw_reward is None,
+        "unscored": line.error is not None,
         "truncated": line.truncated,
         "max_turns": line.end_reason == "max_turns",
         "tool_errors": line.tool_errors,

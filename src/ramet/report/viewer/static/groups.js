@@ -101,6 +101,7 @@ function rewardStrip(rewards, range) {
 
 function groupCells(group) {
   const run = currentRun();
+  const hasRewards = group.flags.includes("unscored") || group.rewards.some(isNumber);
   const excerpt = route.q && run.searchFor(route.q).excerptOf(group);
   return [
     el("span.two", el("b", `${group.step}`), el("span.faint", group.split)),
@@ -115,7 +116,7 @@ function groupCells(group) {
       el("span", group.prompt),
       excerpt ? el("span.faint", marked(excerpt, route.q)) : el("span.faint.reply", group.answer),
     ),
-    el("span.optional", rewardStrip(group.rewards, facetsOf(run).rewards)),
+    el("span.optional", hasRewards && rewardStrip(group.rewards, facetsOf(run).rewards)),
     el("span.number", number(group.mean)),
     el("span.number.optional", number(group.tokens)),
     el("span.badges.optional", [group.outcome, ...group.flags].filter(Boolean).map(badge)),

@@ -17,7 +17,7 @@ function spansOf(turn) {
   return spans;
 }
 
-function tokenText(turn, advantageAt) {
+function tokenText(turn, advantageAt, teacher) {
   const spans = spansOf(turn);
   const node = el("div.text.tokens", {
     tabindex: 0,
@@ -41,7 +41,7 @@ function tokenText(turn, advantageAt) {
     if (!current) return hideTip();
     current.classList.add("current");
     const box = current.getBoundingClientRect();
-    showTip(box.left, box.bottom - 8, tokenReading(turn, spans[current.dataset.place], advantageAt));
+    showTip(box.left, box.bottom - 8, tokenReading(turn, spans[current.dataset.place], advantageAt, teacher));
   };
   node.addEventListener("pointermove", (event) => read(event.target));
   node.addEventListener("focus", () => read(current ?? node.firstElementChild));
@@ -61,7 +61,7 @@ function tokenText(turn, advantageAt) {
   return fill(node, spans.slice(0, TOKENS_SHOWN).map(tokenOf), more);
 }
 
-function tokenReading(turn, { text, start, end, logprob }, advantageAt) {
+function tokenReading(turn, { text, start, end, logprob }, advantageAt, teacher) {
   const listed = (values, format = String) =>
     values
       .slice(start, end)
@@ -70,11 +70,12 @@ function tokenReading(turn, { text, start, end, logprob }, advantageAt) {
   const row = (name, value) => el("div.reading", el("span.faint", name), value);
   return [
     el("code", JSON.stringify(text)),
-    row("probability", `${number(100 * Math.exp(logprob))}%`),
-    row("log-probability", listed(turn.logprobs, number)),
+    turn.logprobs.length && row("probability", `${number(100 * Math.exp(logprob))}%`),
+    turn.logprobs.length && row("log-probability", listed(turn.logprobs, number)),
+    teacher && row("teacher's log-probability", listed(teacher, number)),
     row(end - start > 1 ? "ids" : "id", listed(turn.token_ids)),
-    row("weight version", distinct(turn.versions.slice(start, end)).join(", ")),
-    isNumber(advantageAt(start)) && row("advantage", signed(advantageAt(start))),
+    turn.versions.length && row("weight version", distinct(turn.versions.slice(start, end)).join(", ")),
+    isNumber(advantageAt(start)) && row(teacher ? "reward's advantage" : "advantage", signed(advantageAt(start))),
   ];
 }
 
@@ -104,7 +105,7 @@ function rolloutTokens(rollout) {
         place > 0 && !turn.dropped,
       ),
       el("div.turn", facts.join(" · ")),
-      tokenText(turn, advantageAt),
+      tokenText(turn, advantageAt, rollout.teacher_logprobs?.slice(offset, sampled)),
     ];
   });
 }
