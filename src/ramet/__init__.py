@@ -13,12 +13,16 @@ if TYPE_CHECKING:
     from ramet.commands.api import evaluate, export, rescore, train
     from ramet.envs.base import Environment, Episode, tool
     from ramet.judges.base import ComparisonStrategy, Response
+    from ramet.learner.loss import LossInputs
+    from ramet.rewards.group import Group
 
 __all__ = [
     "ComparisonStrategy",
     "ConfigError",
     "Environment",
     "Episode",
+    "Group",
+    "LossInputs",
     "RametError",
     "Response",
     "RunError",
@@ -37,6 +41,8 @@ _HOMES = {
     **dict.fromkeys(("evaluate", "export", "rescore", "train"), "ramet.commands.api"),
     **dict.fromkeys(("Environment", "Episode", "tool"), "ramet.envs.base"),
     **dict.fromkeys(("ComparisonStrategy", "Response"), "ramet.judges.base"),
+    "Group": "ramet.rewards.group",
+    "LossInputs": "ramet.learner.loss",
 }
 
 

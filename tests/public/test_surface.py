@@ -26,6 +26,8 @@ CLASSES = {
     "Score": "reward components metrics details",
     "ComparisonStrategy": "compare",
     "Response": "answer reasoning messages num_tokens",
+    "Group": "row rollouts",
+    "LossInputs": "logprobs prev_logprobs sampler_logprobs advantages reference_logprobs teacher_logprobs",
     "RunResult": "run_dir steps validation model_dir finished",
     "RametError": "",
     "RunError": "",

@@ -59,7 +59,8 @@ def plain_gradient(module, samples):
 
 
 def learner_for(policy, *, loss=None, sampling=None, reference=None, total_steps=10, activations=None, **settings):
-    objective = Objective(LossSettings(**loss or {}), sampling or Sampling(), reference)
+    loss = LossSettings(**loss or {})
+    objective = Objective(loss, sampling or Sampling(), reference, loss.load_custom())
     settings = LearnerSettings.model_validate({"max_grad_norm": None, **settings})
     return LocalLearner(policy, tiny_tokenizer(), settings, objective, total_steps, activations)
 

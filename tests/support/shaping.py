@@ -15,4 +15,4 @@ def rollout(score, *lengths, answer="Answer", reasoning=None, truncated=False, i
 
 def group_of(scores):
     rollouts = [ScoredRollout(rollout(score, 1), Shaped(score.reward, score.components)) for score in scores]
-    return Group(Task("group", "main", Prompt(()), {}), rollouts)
+    return Group(Task("group", "main", Prompt(()), {}), tuple(rollouts))

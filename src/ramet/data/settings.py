@@ -149,7 +149,7 @@ class DataSettings(Settings):
     shuffle: bool = True
     """Draw each epoch's training rows in a new order, decided by `seed`."""
     sampler: CodeReference | None = None
-    """A class that chooses the next training rows and hears of each finished group, as `file.py:Class`."""
+    """[A class](hooks.md#the-prompt-sampler) that chooses the next training rows, as `file.py:Class`."""
     args: Keywords = Field(default_factory=dict)
     """Keyword arguments for that class."""
 

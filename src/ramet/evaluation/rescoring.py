@@ -135,14 +135,14 @@ class Rescorer:
             raise BadInput("a secret was masked in its answer")
         row = _with_secrets(line, tables) if MASK.encode() in dumps(line["row"]) else line["row"]
         prompt = tables[0].prompt(row) if tables else prompt_of(row)
-        return Task("", self._route({"task_source": line["env"]}), prompt, row)
+        return Task("", self._route({"task_source": line["env"]}), prompt, row, line["source"], line["row_index"])
 
     def _gym_task(self, line: dict[str, Any]) -> Task:
         row = {key: value for key, value in line.items() if key != "response" and key not in _VERDICT_KEYS}
         prompt = prompt_of(row)
         task = self._row_of(prompt, row)
         if task is None:
-            return Task("", self._route(row), prompt, row)
+            return Task("", self._route(row), prompt, row, "Gym's data", row.get(TASK_INDEX) or 0)
         return replace(task, row=task.row | {key: row[key] for key in _JUDGED_BY if row.get(key) is not None})
 
     def _route(self, row: Row) -> str:

@@ -18,7 +18,7 @@ from ramet.learner.base import Learner, LearnerJob
 from ramet.learner.local import LocalLearner
 from ramet.learner.memory import Activations
 from ramet.learner.optimizer import has_state
-from ramet.learner.passes import Objective, load_custom_loss
+from ramet.learner.passes import Objective
 from ramet.learner.settings import ShardingSettings
 from ramet.learner.sharded.ticket import TICKET_VARIABLE, Ticket
 from ramet.learner.sharded.torchrun import Torchrun
@@ -92,13 +92,12 @@ def check_ranks(
 
 
 def _local(job: LearnerJob, activations: Activations | None, stack: AsyncExitStack) -> Learning:
-    custom_loss = load_custom_loss(job.loss)
     policy, reference = load_policy(job.model, job.weights, trainable=True), None
     stack.callback(policy.close)
     logger.info("Loaded %s: %s.", job.weights, policy.summary)
     if job.needs_reference:
         reference = load_policy(job.model, job.model.model_name, trainable=False).network
-    objective = Objective(job.loss, job.sampling, reference, custom_loss)
+    objective = Objective(job.loss, job.sampling, reference, job.loss.load_custom())
     learner = LocalLearner(policy, job.companions, job.learner, objective, job.total_steps, activations)
     if job.checkpoint:
         learner.restore(job.checkpoint)

@@ -115,7 +115,7 @@ def policy_loss(settings: LossSettings, tokens: Tokens, totals: Totals, custom: 
     if tokens.distillation is not None:
         value = value + reduce(tokens.distillation)
     if tokens.entropy is not None:
-        value = value - settings.entropy_coef * reduce(tokens.entropy)
+        value = value - settings.entropy_coef * tokens.entropy.sum() / totals.tokens
 
     kl = value.new_zeros(())
     if settings.kl_in_loss:

@@ -70,12 +70,13 @@ def state_of(model: Footprint, settings: LearnerSettings, *, has_reference: bool
 
 @dataclass(frozen=True, slots=True)
 class Activations:
-    """Fits passes into the bytes of `memory` that the state leaves. `truncates` is whether top-k or top-p is set."""
+    """Fits passes into the bytes of `memory` that the state leaves."""
 
     model: Footprint
     settings: LearnerSettings
     memory: int
-    truncates: bool = False
+    needs_distribution: bool = False
+    """Top-k, top-p and the entropy bonus need every token's probability, which the fused head does not give."""
 
     @property
     def longest_rollout(self) -> int:
@@ -122,7 +123,8 @@ class Activations:
 
     @property
     def _has_fused_head(self) -> bool:
-        return self.model.itemsize == 2 and not self.truncates and self.settings.dtensor_v2_cfg.keeps_layers_whole
+        may_fuse = self.model.itemsize == 2 and self.settings.dtensor_v2_cfg.keeps_layers_whole
+        return may_fuse and not self.needs_distribution
 
     def _options(self) -> list[Recomputed]:
         """The choices of recomputation that the settings allow, from the fastest to the smallest."""
@@ -146,7 +148,8 @@ def fit(job: LearnerJob, module: Any, memory: int) -> tuple[State, Activations]:
     """Plan for `memory` bytes on each GPU. Raises `ConfigError` if a rollout of `job.rollout_tokens` does not fit."""
     model = footprint_on_gpu(module, job.model, fused=job.learner.dtensor_v2_cfg.keeps_layers_whole)
     state = state_of(model, job.learner, has_reference=job.needs_reference)
-    activations = Activations(model, job.learner, memory - state.total, job.sampling.truncates)
+    needs_distribution = job.sampling.truncates or job.loss.entropy_coef > 0
+    activations = Activations(model, job.learner, memory - state.total, needs_distribution)
     rollout = activations.needed(job.rollout_tokens, activations.leanest)
     if rollout > activations.memory:
         raise ConfigError(

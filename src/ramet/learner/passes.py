@@ -44,14 +44,6 @@ class Objective:
     custom_loss: Hook | None = None
 
 
-def load_custom_loss(settings: LossSettings) -> Hook | None:
-    if settings.custom is None:
-        return None
-    hook = Hook("loss_fn.custom", settings.custom, settings.args)
-    hook.check_signature("inputs")
-    return hook
-
-
 @dataclass(slots=True)
 class Work:
     """The sums of one optimiser update."""

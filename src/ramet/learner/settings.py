@@ -2,6 +2,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from ramet.runtime.hooks import Hook
 from ramet.settings import CodeReference, Conflicts, Keywords, Settings
 
 KlType: TypeAlias = Literal["k1", "k2", "k3"]
@@ -104,7 +105,7 @@ class LossSettings(Settings):
     fixed_length: PositiveInt | None = None
     """Dr. GRPO: divide the sum over all tokens by the number of rollouts times this, usually `max_new_tokens`."""
     entropy_coef: NonNegativeFloat = 0.0
-    """The weight of a bonus for the entropy of each sampled token's distribution, before top-k and top-p."""
+    """The weight of a bonus for the mean entropy of the sampled tokens' distributions, before top-k and top-p."""
     custom: CodeReference | None = None
     """[A function](hooks.md) from one rollout's `ramet.LossInputs` to a loss for each of its sampled tokens, in place
     of the clipped objective."""
@@ -157,6 +158,9 @@ class LossSettings(Settings):
         """Cross-entropy is REINFORCE with an advantage of 1."""
         normalisation = {name: getattr(self, name) for name in NORMALISATION_KEYS}
         return LossSettings(disable_ppo_ratio=True, **normalisation)
+
+    def load_custom(self) -> Hook | None:
+        return Hook.taking("inputs", "loss_fn.custom", self.custom, self.args) if self.custom else None
 
     def conflicts(self) -> Conflicts:
         if self.fixed_length:

@@ -1,5 +1,6 @@
 """From a micro-batch's samples and log-probabilities to the tensors that its loss is made of."""
 
+import reprlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -69,21 +70,34 @@ def custom_losses(hook: Hook, samples: Sequence[Sample], tokens: Tokens) -> Tens
     for sample in samples:
         own = slice(start, start + sample.num_sampled)
         start = own.stop
-        teacher = sample.teacher
+        teacher, logprobs = sample.teacher, tokens.current[own]
         inputs = LossInputs(
-            logprobs=tokens.current[own].clone(),
+            logprobs=logprobs.clone(),
             prev_logprobs=tokens.previous[own].clone(),
             sampler_logprobs=tokens.sampled[own].clone(),
             advantages=tokens.advantages[own].clone(),
             reference_logprobs=None if tokens.reference is None else tokens.reference[own].clone(),
             teacher_logprobs=None if teacher is None else tokens.sampled.new_tensor(teacher.logprobs),
         )
-        loss = hook(inputs, sample.place)
-        if not isinstance(loss, Tensor) or loss.shape != (sample.num_sampled,):
-            found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"{loss!r:.60}"
-            raise hook.failure(sample.place, f"returned {found}, not a tensor of shape [{sample.num_sampled}]")
-        if not loss.isfinite().all():
-            raise hook.failure(sample.place, "returned a NaN or an infinite loss")
-        # A constant, such as zeros for a rollout that is left out, must not cost a rank its backward pass.
-        losses.append(loss + 0 * tokens.current[own])
+        losses.append(_checked(hook, hook(inputs, sample.place), logprobs, sample.place))
     return torch.cat(losses)
+
+
+def _checked(hook: Hook, result: object, logprobs: Tensor, place: str) -> Tensor:
+    """The gradient is tried here, since a fault in the whole backward pass would name neither hook nor row."""
+    if not isinstance(result, Tensor) or result.shape != logprobs.shape:
+        found = f"a tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else reprlib.repr(result)
+        raise hook.failure(place, f"returned {found}, not a tensor of shape {list(logprobs.shape)}")
+    with hook.calling(place):
+        # Zeros, for a rollout that is left out, must not cost a rank its backward pass.
+        loss = result + 0 * logprobs
+        (gradient,) = torch.autograd.grad(loss.sum(), logprobs, retain_graph=True)
+    if not logprobs.isfinite().all():  # Not the hook's fault. The update is dropped, as it is without one.
+        return loss
+    if not loss.isfinite().all():
+        raise hook.failure(place, "returned a NaN or an infinite loss")
+    if not gradient.isfinite().all():
+        raise hook.failure(place, "returned a loss whose gradient is NaN or infinite")
+    if not result.requires_grad and result.any():
+        raise hook.failure(place, "returned a loss without a gradient; compute it from logprobs, or return zeros")
+    return loss

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ramet.records import Sample
-from ramet.rewards.estimators import ESTIMATORS, EstimatorSettings, Floats
+from ramet.rewards.estimators import Advantages, EstimatorSettings, Floats
 from ramet.rewards.group import Group
 from ramet.settings import Conflicts, Settings
 
@@ -26,14 +26,14 @@ class AdvantageSettings(Settings):
             yield "advantage_clip_high", "is below 0, which would punish every rollout"
 
 
-def rollout_advantages(settings: EstimatorSettings, groups: Sequence[Group]) -> list[Floats]:
-    return ESTIMATORS[settings.name].estimate(settings, groups)
+def rollout_advantages(settings: EstimatorSettings, groups: Sequence[Group]) -> Sequence[Advantages]:
+    return settings.estimator.estimate(settings, groups)
 
 
 def finish(settings: AdvantageSettings, samples: Sequence[Sample], kl_penalty: float = 0.0) -> list[Sample]:
     """The steps that follow masking: the estimator's pass over the batch, the per-turn overrides, and clipping."""
     values = [np.asarray(sample.advantage, dtype=np.float64) for sample in samples]
-    normalize = ESTIMATORS[settings.adv_estimator.name].normalize_batch
+    normalize = settings.adv_estimator.estimator.normalize_batch
     if normalize and samples:
         values = normalize(samples, kl_penalty)
     low = -np.inf if settings.advantage_clip_low is None else settings.advantage_clip_low

@@ -2,24 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from functools import cached_property
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BeforeValidator, Field
 
 from ramet.errors import ConfigError
 from ramet.records import Sample
 from ramet.rewards.group import ROUNDING, Group, varies
-from ramet.settings import Conflicts, Settings
+from ramet.rewards.hooks import rollout_values
+from ramet.runtime.hooks import Hook
+from ramet.settings import Conflicts, Keywords, Settings, code_reference
 
 Floats: TypeAlias = NDArray[np.float64]
+Advantages: TypeAlias = Floats | Sequence[float | Floats]
+"""For each rollout of a group, one number or one for each sampled token."""
 
 
 @dataclass(frozen=True, slots=True)
 class Estimator:
     settings: type[Settings]
     """The keys of `grpo.adv_estimator` that it reads."""
-    estimate: Callable[[Any, Sequence[Group]], list[Floats]]
+    estimate: Callable[[Any, Sequence[Group]], Sequence[Advantages]]
     """From those settings and a step's shaped groups to an advantage for each rollout."""
     explain: Callable[[Any, Floats], dict[str, Floats]] = lambda settings, rewards: {}
     """The terms of one group's advantages, for the viewer."""
@@ -159,27 +165,49 @@ ESTIMATORS = {
     "gdpo": Estimator(GdpoSettings, _gdpo),
     "reinforce_plus_plus": Estimator(ReinforceSettings, _reinforce, _explain_reinforce, _normalize_over_tokens),
 }
-if TYPE_CHECKING:
-    EstimatorName = str
-else:
-    EstimatorName = Literal[*ESTIMATORS]
+
+
+def _name(value: object) -> str:
+    if isinstance(value, str) and ":" not in value:
+        if value not in ESTIMATORS:
+            raise ValueError(f"should be {', '.join(map(repr, ESTIMATORS))} or 'file.py:name', not {value!r}")
+        return str(value)
+    return code_reference(value)
 
 
 class _Choice(Settings):
-    name: EstimatorName = "grpo"
-    """The advantage estimator. `gdpo` normalises each reward component on its own, and needs at least two."""
+    name: Annotated[str, BeforeValidator(_name)] = "grpo"
+    """The advantage estimator: `grpo`, `gdpo`, `reinforce_plus_plus`, or [your own](hooks.md) as `file.py:name`.
+    `gdpo` normalises each reward component on its own, and needs at least two."""
+    args: Keywords = Field(default_factory=dict)
+    """Keyword arguments for your own estimator."""
+
+    @cached_property
+    def estimator(self) -> Estimator:
+        """Loads the user's code, if `name` is a reference."""
+        if self.name in ESTIMATORS:
+            return ESTIMATORS[self.name]
+        hook = Hook.taking("group", "grpo.adv_estimator.name", self.name, self.args)
+        return Estimator(_Choice, lambda settings, groups: [_custom(hook, group) for group in groups])
+
+
+def _custom(hook: Hook, group: Group) -> Advantages:
+    values = rollout_values(hook, group, per_token=True)
+    return [np.array(value, dtype=np.float64) if isinstance(value, list) else float(value) for value in values]
 
 
 class EstimatorSettings(ReinforceSettings, GdpoSettings, _Choice):
     @property
     def min_group_size(self) -> int:
         """The fewest scored rollouts that a group needs to be of use."""
-        return 2 if self.minus_baseline else 1
+        return 2 if self.minus_baseline and self.name in ESTIMATORS else 1
 
     def conflicts(self) -> Conflicts:
         for key in type(self).model_fields:
             readers = [name for name, estimator in ESTIMATORS.items() if key in estimator.settings.model_fields]
             if readers and self.name not in readers:
                 yield from self.without_effect(f"unless name is {' or '.join(readers)}", key)
+        if self.name in ESTIMATORS:
+            yield from self.without_effect("on a built-in estimator", "args")
         if not self.normalize_rewards:
             yield from self.without_effect("without normalize_rewards", "use_leave_one_out_std")

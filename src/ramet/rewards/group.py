@@ -1,19 +1,24 @@
-"""A prompt group as shaping stages and advantage estimators see it, and how its rollouts compare."""
+"""A prompt group as shaping stages, advantage estimators and samplers see it, and how its rollouts compare.
+
+`Group` is public. Its documented members are copies wherever they could be changed, so no hook can alter a record.
+"""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ramet.records import Completion, PromptGroupRecord, Shaped, Task
+from ramet.records import Completion, Message, PromptGroupRecord, Row, Shaped, Task
 
 ROUNDING = 1e-12
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ScoredRollout:
     completion: Completion
     shaped: Shaped
@@ -23,17 +28,43 @@ class ScoredRollout:
     def reward(self) -> float:
         return self.shaped.reward
 
+    @property
+    def components(self) -> dict[str, float]:
+        return dict(self.shaped.components)
 
-@dataclass(frozen=True, slots=True)
+    @property
+    def answer(self) -> str:
+        return self.completion.answer
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        return deepcopy(list(self.completion.messages))
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        """The sampled tokens, turn after turn."""
+        return [token for turn in self.completion.turns for token in turn.token_ids]
+
+    @cached_property
+    def logprobs(self) -> list[float]:
+        """The sampler's, for each of `token_ids`."""
+        return [logprob for turn in self.completion.turns for logprob in turn.logprobs]
+
+
+@dataclass(frozen=True)
 class Group:
-    """Holds only the scored rollouts, so a failed one cannot move a baseline."""
+    """One prompt's `row` and `rollouts`. It holds only the scored ones, so a failed one cannot move a baseline."""
 
     task: Task
-    rollouts: Sequence[ScoredRollout]
+    rollouts: tuple[ScoredRollout, ...]
 
     @classmethod
     def of(cls, record: PromptGroupRecord) -> Self:
-        return cls(record.task, [ScoredRollout(each, each.shaped) for each in record.completions if each.shaped])
+        return cls(record.task, tuple(ScoredRollout(each, each.shaped) for each in record.completions if each.shaped))
+
+    @cached_property
+    def row(self) -> Row:
+        return deepcopy(self.task.row)
 
     @property
     def rewards(self) -> list[float]:

@@ -12,6 +12,7 @@ from ramet.data.table import Table
 from ramet.engines.base import ChatModel
 from ramet.judges.base import ComparisonStrategy
 from ramet.providers.base import ProvidedEnvironment, Provider
+from ramet.runtime.hooks import Hook
 from ramet.runtime.servers.launcher import Fleet
 
 logger = logging.getLogger(__name__)
@@ -70,8 +71,14 @@ class Session:
             leaves_rows = sum(map(len, overlaps)) < sum(map(len, self.train))
             left_out = overlaps if leaves_rows else []
         epochs = config.grpo.max_num_epochs
+        sampler = Hook("data.sampler", config.data.sampler, config.data.args) if config.data.sampler else None
         stream = TaskStream(
-            self.train, seed=config.seed, shuffle=config.data.shuffle, max_epochs=epochs, left_out=left_out
+            self.train,
+            seed=config.seed,
+            shuffle=config.data.shuffle,
+            max_epochs=epochs,
+            left_out=left_out,
+            sampler=sampler,
         )
         if state:
             stream.restore(state)

@@ -38,6 +38,7 @@ async def open_session(source: ConfigSource, overrides: Iterable[str], mode: Mod
     closing.push_async_callback(provider.close)
     stack.enter_context(masking_errors(provider.secrets()))
     strategies = _load_strategies(config, loader, problems)
+    _load_hooks(config, mode, problems)
     if names and not problems.concern("env.nemo_gym"):
         problems += _unknown_names(config, names)
         if config.takes_vf_data:
@@ -79,6 +80,18 @@ def _load_strategies(config: Config, loader: EnvironmentLoader, problems: Proble
             with problems.collected():
                 strategies[name] = loader.load_strategy(f"judges.{name}.type", judge.type, judge.args, judge.timeout_s)
     return strategies
+
+
+def _load_hooks(config: Config, mode: Mode, problems: Problems) -> None:
+    """So that a wrong one is refused before anything starts. The settings keep the stages and the estimator."""
+    for stage in config.shaping.custom:
+        with problems.collected():
+            _ = stage.hook
+    if mode == "train":
+        with problems.collected():
+            _ = config.grpo.adv_estimator.estimator
+        with problems.collected():
+            config.loss_fn.load_custom()
 
 
 def _unknown_names(config: Config, names: Mapping[str, str]) -> Iterator[Problem]:

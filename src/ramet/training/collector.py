@@ -106,7 +106,10 @@ class Collector(Generic[Source]):
     def _run_ahead(self) -> None:
         # In on-policy training, nothing may run beside a validation or a save.
         if self.settings.max_trajectory_age_steps and self._failure is None:
-            self._start_more()
+            try:
+                self._start_more()
+            except RunError as error:  # From `data.sampler`. Raised in a task's callback, it would be lost.
+                self._failure = error
 
     def _start_more(self) -> None:
         for task in self.stream.draw(self._scheduler.room()):

@@ -129,14 +129,16 @@ class Trainer:
     def _record(self, step: Step, number: int) -> None:
         self.folder.write_rollouts("train", number, (line for group in step.groups for line in group.lines()))
         self.folder.write_ledger(number, [(group.record.task, group.outcome, group.reason) for group in step.groups])
-        self.collector.stream.settle(group.record.task for group in step.groups)
+        indices = self.collector.stream.settle(group.record.task for group in step.groups)
         self.health.observe(step.groups)
         step.metrics["seconds"] = time.perf_counter() - step.started
         self.folder.write_metrics("train", number, step.metrics)
         self.step = number
         self._metrics = {"train": step.metrics}
         self._consistent = True
-        self.observer.stepped(number, step.metrics, [group.record for group in step.groups])
+        records = [group.record for group in step.groups]
+        self.observer.stepped(number, step.metrics, records)
+        self.collector.stream.observe(indices, records)
 
     async def _prepare_references(self) -> None:
         asked = await self.validator.prepare() if self.validator else 0

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from ramet.errors import ConfigError, LearnerLost, RametError, RunError, describe
 from ramet.learner.base import LearnerJob
 from ramet.learner.memory import Activations, fit
-from ramet.learner.passes import Objective, load_custom_loss
+from ramet.learner.passes import Objective
 from ramet.learner.sharded.learner import RankLearner
 from ramet.learner.sharded.loading import load_shard
 from ramet.learner.sharded.mesh import KEY, make_mesh
@@ -79,7 +79,7 @@ class _Rank:
         if not job.run_dir.is_dir():
             raise ConfigError(f"run_dir: {socket.gethostname()} has no {job.run_dir}, which every rank must share")
         sys.path += [path for path in job.search_path if path not in sys.path]
-        custom_loss = load_custom_loss(job.loss)
+        custom_loss = job.loss.load_custom()
         device = pick_device(job.model)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if device.type == "cuda":

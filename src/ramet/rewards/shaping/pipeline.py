@@ -29,7 +29,7 @@ class Shaper:
             return tuple(completions)
         for name, stage in self._stages.items():
             try:
-                changes = stage(Group(task, scored))
+                changes = stage(Group(task, tuple(scored)))
             except (NotScored, BadInput) as error:
                 return tuple(each.unscored(each.error or f"shaping.{name}: {error}") for each in completions)
             scored = [_changed(rollout, name, change) for rollout, change in zip(scored, changes, strict=True)]
@@ -44,7 +44,7 @@ class Shaper:
 def _changed(rollout: ScoredRollout, stage: str, change: Change) -> ScoredRollout:
     """Each component is multiplied as the reward is, and takes an equal part of what is added."""
     before = rollout.shaped
-    reward = before.reward * change.factor + change.offset
+    reward = before.reward * change.factor + change.offset if change.reward is None else change.reward
     parts = before.components
     components = {name: value * change.factor + change.offset / len(parts) for name, value in parts.items()}
     changes = {**before.changes, stage: reward - before.reward}

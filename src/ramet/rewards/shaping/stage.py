@@ -18,6 +18,8 @@ class Change:
     factor: float = 1.0
     offset: float = 0.0
     metrics: Mapping[str, float] = field(default_factory=dict)
+    reward: float | None = None
+    """The result, from a stage that knows it without the rounding of that sum."""
 
 
 Stage: TypeAlias = Callable[[Group], list[Change]]
