@@ -3,10 +3,11 @@
 import sys
 
 import pytest
+import yaml
 
 import ramet
 from ramet.errors import ConfigError, RunError
-from support.models import tiny_tokenizer
+from support.models import tiny_module, tiny_tokenizer
 
 FUNCTIONS = """
 import signal
@@ -37,8 +38,8 @@ def constant(completions, value):
 one, nan, infinite, words = (partial(constant, value=each) for each in (1.0, float("nan"), float("inf"), "1"))
 
 def with_signals(completions, **kwargs):
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    time.sleep(0.1)
+    signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
+    time.sleep(0.05)
     return [1.0] * len(completions)
 
 def short(completions, **kwargs):
@@ -110,8 +111,8 @@ def test_a_rollout_that_every_function_skips_is_not_scored(project):
     assert {(line["row_index"] % 2, line["reward"]) for line in lines} == {(0, None), (1, 2.0)}
 
 
-def test_functions_of_one_name_are_told_apart_and_keep_the_main_thread(project):
-    use(project, "one", "one", "with_signals", "odd")
+def test_functions_of_one_name_are_told_apart_and_keep_the_main_thread(project, module):
+    use(project, "one", "one", "with_signals", "odd", module=module)
     lines = project.train("grpo.max_num_steps=1").rollouts()
     assert all(line["components"].keys() - {"odd"} == {"constant", "constant_2", "with_signals"} for line in lines)
 
@@ -179,6 +180,12 @@ def test_a_function_in_trls_style_is_pointed_to_its_key(project, module):
     project.configure(env={"a": {"reward": f"{module}:both"}, "b": {"group_reward": f"{module}:text"}})
     with pytest.raises(ConfigError, match=r"(?s)a.reward: .*under reward_funcs.*b.group_reward: .*under reward_funcs"):
         project.train("data.train={path: train.jsonl, env: a}")
+
+
+def test_a_model_among_the_functions_is_pointed_to_its_key(project):
+    config = yaml.safe_load(project.config.read_text()) | {"env": {"main": {"reward_funcs": [tiny_module()]}}}
+    with pytest.raises(ConfigError, match="is a model, so give its folder or its name as reward_model"):
+        ramet.train(config)
 
 
 def test_pefts_names_get_their_hints(project):

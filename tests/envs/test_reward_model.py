@@ -2,14 +2,12 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from ramet.errors import ConfigError, RunError
 from ramet.model.classifier import Classifier
 from ramet.model.settings import RewardModelSettings
-from support.models import END, END_OF_TURN, SIZES, TOOL_TEMPLATE, VOCABULARY, tiny_tokenizer
-
-TEMPLATE = "{% for message in messages %}<turn>{{ message.role }} says {{ message.content }}<end>{% endfor %}"
+from support.classifiers import TEMPLATE, save_classifier
+from support.models import END, END_OF_TURN, TOOL_TEMPLATE
 
 DAWDLING = """
 import random, time
@@ -19,24 +17,6 @@ def increment_counter(count: int):
     time.sleep(random.SystemRandom().random() / 20)
     return '{"success":true}'
 """
-
-
-def save_classifier(folder, kind="llama", template=TEMPLATE, **changes):
-    settings = SIZES | {"vocab_size": VOCABULARY, "num_labels": 1, "initializer_range": 0.2, "pad_token_id": None}
-    torch.manual_seed(1)
-    module = AutoModelForSequenceClassification.from_config(AutoConfig.for_model(kind, **settings | changes)).eval()
-    module.save_pretrained(folder)
-    tokenizer = tiny_tokenizer(template)
-    tokenizer.save_pretrained(folder)
-
-    def plain_score(messages):
-        if template:
-            ids = tokenizer.apply_chat_template(messages, return_dict=False)
-        else:
-            ids = tokenizer.encode("\n\n".join(message["content"] for message in messages))
-        return module(torch.tensor([ids])).logits.item()
-
-    return plain_score
 
 
 def chat(answer):

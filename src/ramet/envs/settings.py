@@ -10,6 +10,7 @@ from ramet.settings import (
     CodeReference,
     Conflicts,
     FilePath,
+    Settings,
     Url,
     code_reference,
     near_config,
@@ -44,7 +45,7 @@ def _reward_funcs(value: object) -> object:
 
 
 def _reward_model(value: object) -> object:
-    return {"model_name": value} if isinstance(value, str) else value
+    return value if value is None or isinstance(value, dict | Settings) else {"model_name": value}
 
 
 class EnvironmentSettings(RouteSettings):

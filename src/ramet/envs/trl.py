@@ -8,12 +8,14 @@ from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ramet.errors import ConfigError
+from ramet.envs.calling import call, outcome_of, result_of
+from ramet.errors import ConfigError, causes
 from ramet.records import Message, Row, Score
 
 _OF_ROLLOUTS = ("prompts", "completions", "completion_ids")
 _KEYWORDS = {*_OF_ROLLOUTS, "trainer_state", "log_extra", "log_metric"}
 _HIDDEN_COLUMNS = ("prompt", "completion")
+_NO_SIGNALS = "signal only works in main thread"
 
 
 class TrainerState(NamedTuple):
@@ -59,12 +61,12 @@ def adapted(target: Any) -> tuple[Callable[..., Any], TrlFunction]:
     columns = [each.name for each in named if each.default is each.empty and each.name not in _KEYWORDS]
 
     def score(rollouts: list[TrlRollout], state: TrainerState) -> list[Score]:
-        call = _Call(name, rollouts, state)
-        return call.scores(target(**call.keywords))
+        batch = _Batch(name, rollouts, state)
+        return batch.scores(target(**batch.keywords))
 
     async def score_async(rollouts: list[TrlRollout], state: TrainerState) -> list[Score]:
-        call = _Call(name, rollouts, state)
-        return call.scores(await target(**call.keywords))
+        batch = _Batch(name, rollouts, state)
+        return batch.scores(await target(**batch.keywords))
 
     return score_async if is_async else score, TrlFunction(name, is_async, columns)
 
@@ -78,11 +80,29 @@ def refuse_trl_style(target: Any) -> None:
         raise ConfigError(f"has the signature of TRL's reward functions. {advice}")
 
 
+def with_signals(score: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls it in a thread until it asks for a signal, as `math_verify` does. Then it blocks the loop, as in TRL."""
+    uses_signals = False
+
+    async def called(*arguments: Any) -> Any:
+        nonlocal uses_signals
+        if not uses_signals:
+            try:
+                return await call(score, *arguments)
+            except ValueError as error:
+                uses_signals = any(str(cause).startswith(_NO_SIGNALS) for cause in causes(error))
+                if not uses_signals:
+                    raise
+        return await result_of(outcome_of(partial(score, *arguments)))
+
+    return called
+
+
 def _with_only(function: Callable[..., Any], names: set[str], /, **keywords: Any) -> Any:
     return function(**{name: value for name, value in keywords.items() if name in names})
 
 
-class _Call:
+class _Batch:
     def __init__(self, name: str, rollouts: list[TrlRollout], state: TrainerState) -> None:
         self._name = name
         self._count = len(rollouts)

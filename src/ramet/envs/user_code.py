@@ -20,7 +20,7 @@ from ramet.envs.host.proxies import HostedObject, HostedRunner, HostedStrategy, 
 from ramet.envs.host.wire import Limit
 from ramet.envs.runner import ManagedEpisode, Runner
 from ramet.envs.tools import Toolbox
-from ramet.envs.trl import TrlFunction, adapted, refuse_trl_style
+from ramet.envs.trl import TrlFunction, adapted, refuse_trl_style, with_signals
 from ramet.errors import ConfigError
 from ramet.runtime.objects import held
 from ramet.runtime.references import BUILT_ALREADY, Finder
@@ -43,7 +43,7 @@ class LocalCode:
 
     def trl_function(self, key: str, limit: Limit) -> tuple[Callable[..., Any], TrlFunction]:
         score, function = adapted(self._finder.find(limit.name))
-        return partial(call, score), function
+        return with_signals(score), function
 
     def agent(self, key: str, limit: Limit, concurrency: int) -> Agent:
         return function_agent(self._finder.function(limit.name, _AGENT_PARAMETERS, {}), concurrency)
