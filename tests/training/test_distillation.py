@@ -168,6 +168,7 @@ def served(server):
 
 def test_a_server_teaches_as_the_local_model_does_and_its_outage_is_never_trained_on(project, teacher):
     project.write("custom.py", TWO_TURNS)
+    (project.path / "base").mkdir()  # Its name at the server is no path, although there is such a folder.
     common = ["env.main.type=custom.py:custom", SMOOTH]
     local = project.train(*common, "run_dir=local")
     with Failing(project.path / "teacher") as server:

@@ -1,18 +1,19 @@
 from typing import Annotated, Literal
 
-from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt
+from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
 from ramet.errors import BadInput, describe
 from ramet.model.settings import Device, ModelSettings
 from ramet.records import Row
-from ramet.settings import Conflicts, FolderOrHubName, Keywords, Settings, Url
+from ramet.settings import Conflicts, Keywords, Settings, Url, folder_or_hub_name, unanchored
 
 
 class TeacherSettings(Settings):
-    model_name: FolderOrHubName
-    """The teacher for [on-policy distillation](distillation.md). It must have the policy's tokenizer."""
     base_url: Url | None = None
-    """A running vLLM server that has this model. Null loads the model in the run's own process."""
+    """A running vLLM server that has the teacher. Null loads it in the run's own process."""
+    model_name: str
+    """The teacher for [on-policy distillation](distillation.md), or with `base_url` its name there. It must have the
+    policy's tokenizer."""
     api_key: str | None = None
     """The bearer token of that server."""
     device: Device | None = None
@@ -33,6 +34,11 @@ class TeacherSettings(Settings):
     """The direction of that KL. `forward` is the expectation under the teacher."""
     mixed_kl_weight: Annotated[float, Field(gt=0, lt=1)] = 0.5
     """The forward KL's share of `mixed`."""
+
+    @field_validator("model_name", mode="before")
+    @classmethod
+    def _located(cls, name: object, info: ValidationInfo) -> object:
+        return unanchored(name) if info.data.get("base_url", True) else folder_or_hub_name(name)
 
     @property
     def forward_share(self) -> float:

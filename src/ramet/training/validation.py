@@ -6,7 +6,7 @@ Each group is written and counted as it finishes, and none is kept.
 import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -118,7 +118,7 @@ class Validator:
     """Gives a task's record, if it has one already."""
     reference_folders: Sequence[Path] = ()
     teachers: Teachers | None = None
-    measure: Callable[[Sequence[Sample]], Awaitable[list[Sample]]] | None = None
+    measure: Callable[[Sequence[Sample]], Coroutine[Any, Any, list[Sample]]] | None = None
     """The policy's log-probabilities of demonstrations, as `Learner.measure` gives them."""
     first_error: str | None = None
 

@@ -16,5 +16,6 @@ grpo:
   num_generations_per_prompt: 8
   max_num_steps: 30
   val_at_start: true
+  val_at_end: true
   val_period: 0
 checkpointing: {save_period: 30}
