@@ -47,7 +47,7 @@ def init(folder: Annotated[Path, typer.Argument(help="Where to write it.")] = Pa
 
 @app.command()
 def convert(
-    recipe: Annotated[Path, typer.Argument(help="A NeMo RL GRPO recipe.")],
+    recipe: Annotated[Path, typer.Argument(help="A NeMo RL recipe for GRPO, SFT or distillation.")],
     overrides: Overrides = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The file to write, if not stdout.")] = None,
 ) -> None:

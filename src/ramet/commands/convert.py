@@ -17,13 +17,17 @@ from ramet.runtime.terminal import printable
 
 
 def convert(recipe: Path, overrides: Iterable[str], output: Path | None) -> None:
-    converted = conversion.convert(recipe, overrides, schema())
+    template_file = output.resolve().with_name(f"{output.stem}.jinja") if output else None
+    converted = conversion.convert(recipe, overrides, schema(), template_file)
     if output is None:
         print(as_yaml(converted, None), end="", flush=True)
         print(f"\n{printable(report(converted))}", file=sys.stderr)
     else:
-        _create(output, as_yaml(converted, output.resolve().parent))
-        print(f"{printable(report(converted))}\nWrote {output}.")
+        files = {output: as_yaml(converted, output.resolve().parent)}
+        if template_file and converted.template:
+            files[template_file] = converted.template
+        _create(files)
+        print(f"{printable(report(converted))}\nWrote {' and '.join(map(str, files))}.")
 
 
 def schema() -> Schema:
@@ -34,12 +38,14 @@ def schema() -> Schema:
     return Schema(fixed, sections, lambda values: validate(values, "train")[1])
 
 
-def _create(path: Path, text: str) -> None:
-    if path.exists() or path.is_symlink():
-        raise ConfigError(f"{path} exists already; remove it, or name another file")
-    try:
-        if not path.parent.exists():
-            path.parent.mkdir(parents=True)
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from error
-    replace_file(path, text.encode())
+def _create(files: dict[Path, str]) -> None:
+    for path in files:
+        if path.exists() or path.is_symlink():
+            raise ConfigError(f"{path} exists already; remove it, or name another file")
+    for path, text in files.items():
+        try:
+            if not path.parent.exists():
+                path.parent.mkdir(parents=True)
+        except OSError as error:
+            raise ConfigError(f"cannot write {path}: {error.strerror}") from error
+        replace_file(path, text.encode())

@@ -443,7 +443,7 @@ def test_the_table_leads_only_to_real_keys():
 @pytest.mark.parametrize(
     ("text", "overrides", "expected"),
     [
-        ("policy: null", [], "is no GRPO recipe"),
+        ("policy: null", [], "is no NeMo RL recipe that Ramet can run"),
         ("", ["grpo.seed"], "should look like dotted.key=value"),
         ("grpo: {seed: '${nowhere}'}", [], "grpo.seed: Interpolation key 'nowhere' not found"),
         ("grpo: {seed: '${mul:2,${oc.env:SEED}}'}", [], "grpo.seed: mul needs two numbers"),

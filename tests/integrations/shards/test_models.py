@@ -83,6 +83,7 @@ def test_engines_are_started_with_their_flags_and_gpus(counting, monkeypatch, im
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4")
     counting.write("vllm/bin/vllm", f"#!{sys.executable}{VLLM}").chmod(0o755)
     flags = {"tensor_parallel_size": 2, "enforce_eager": True, "use_tqdm": False, "seed": None, "limits": {"image": 0}}
+    flags |= {"distributed_executor_backend": "ray", "data_parallel_backend": "ray", "data_parallel_size_local": 1}
     fields, settings = {"vllm_serve_kwargs": flags | {"data_parallel_size": 2}, "vllm_serve_env_vars": {"KNOB": 7}}, {}
     if implementation == "vllm_model":
         fields = {"spinup_server": True, "router_dp_size": 2, "server_args": flags, "server_env": {"KNOB": 7}} | FOR_GYM
@@ -94,6 +95,7 @@ def test_engines_are_started_with_their_flags_and_gpus(counting, monkeypatch, im
     assert words.startswith(
         'serve big --enforce-eager --limits {"image": 0} --tensor-parallel-size 2 --no-use-tqdm --host 127.0.0.1'
     )
+    assert "ray" not in seen[0]["arguments"] and "--data-parallel" not in words
     assert {each["knob"] for each in seen} == {"7"} and {each["gpus"] for each in seen} <= {"1,2", "3,4"}
     if implementation == "genrm_model":
         assert seen[0]["gpus"] != seen[1]["gpus"] and seen[0]["roles"] == ["user", "response_1", "response_2"]

@@ -22,7 +22,9 @@ from ramet.runtime.servers.supervisor import Ports, ServerSpec
 
 GENRM = "genrm_model"
 
-_OURS = ("host", "port", "model", "distributed_executor_backend")
+_OURS = ("host", "port", "model")
+# How vLLM would spread replicas over Ray. Here each replica is an engine of its own, on one node.
+_PLACEMENT = ("distributed_executor_backend", "data_parallel_backend", "data_parallel_size", "data_parallel_size_local")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +55,8 @@ class HostedModel:
             raise ConfigError.at(where, "its parallel sizes should be whole numbers above 0")
         if not is_genrm and data != 1:
             raise ConfigError.at(where, "data_parallel_size must be 1; router_dp_size starts several engines")
-        for key in arguments:
+        flags = {key: value for key, value in arguments.items() if key not in _PLACEMENT}
+        for key in flags:
             if key in _OURS:
                 raise ConfigError.at(where, f"{keys[0]}.{key} is set by the launcher")
             if is_secret(key):
@@ -64,7 +67,6 @@ class HostedModel:
             count = 0
         elif settings.spinup_backend == "local":
             count = tensor = pipeline = 1
-        flags = {key: value for key, value in arguments.items() if key != "data_parallel_size"}
         return cls(entry, settings, count, tensor * pipeline, flags, variables)
 
     @property

@@ -25,8 +25,10 @@ def translate(draft: Draft) -> None:
 
 def pin(draft: Draft) -> None:
     """Set NeMo RL's defaults. Those that turn out to have no effect are withdrawn later."""
+    if draft.loop != "grpo":
+        return
     draft.pin(_KL, 0.01, "NeMo RL's default")
-    if draft.value("grpo.adv_estimator.use_leave_one_out_baseline", True):
+    if draft.value("grpo.adv_estimator.use_leave_one_out_baseline", True) and not draft.has_teacher:
         draft.pin("grpo.adv_estimator.use_leave_one_out_std", True, "as in NeMo RL; false is more stable")
     if draft.value("shaping.reward_penalties.penalize_malformed_think_tag"):
         draft.pin("shaping.reward_penalties.model_opens_thinking", False, "as in NeMo RL")
@@ -51,6 +53,8 @@ def _loss(draft: Draft) -> None:
         reason = "with use_kl_in_reward and this estimator, NeMo RL has no KL term at all"
         draft.needless(reason, _KL, "loss_fn.use_kl_in_reward")
         draft.derive(_KL, 0.0)
+    if draft.get(f"{_TRUNCATION}type") != "adaptive-ppo-clip":
+        draft.switched_off(*(key for key in draft.pending("loss_fn") if "_adaptive_" in str(key[-1])))
     if not draft.get("loss_fn.use_importance_sampling_correction") or draft.get(f"{_TRUNCATION}ratio") is None:
         draft.needless("no weight is truncated", *(_TRUNCATION + name for name in ("type", "ratio", "ratio_min")))
     elif draft.get(f"{_TRUNCATION}type") is None:
@@ -78,23 +82,25 @@ def _staleness(draft: Draft) -> None:
 
 
 def _batch(draft: Draft) -> None:
-    prompts = draft.get("grpo.num_prompts_per_step", 32)
-    group_size = draft.get("grpo.num_generations_per_prompt", 16)
+    prompts = draft.get(f"{draft.loop}.num_prompts_per_step", 32)
+    group_size = draft.get(f"{draft.loop}.num_generations_per_prompt", 16)
     are_known = isinstance(prompts, int) and isinstance(group_size, int)
     if are_known and draft.get("policy.train_global_batch_size") == prompts * group_size:
         draft.needless("one update for each step is the default", "policy.train_global_batch_size")
 
 
 def _validation(draft: Draft) -> None:
-    period = draft.get("grpo.val_period")
+    period = draft.get(f"{draft.loop}.val_period")
     if isinstance(period, int):
-        draft.derive("grpo.val_period", max(period, 0), "grpo.val_period")
+        draft.derive("grpo.val_period", max(period, 0), f"{draft.loop}.val_period")
     pass_at_k = f"pass@{draft.validation_repeats}"
     names = {"accuracy": "reward", "pass_k": pass_at_k, "avg_length": "gen_tokens_per_sample/mean"}
+    names["val_loss"] = "sft_loss"
+    unprefixed = {"val_reward": "val:accuracy", "val_loss": "val:val_loss"}
     for key in ("checkpointing.metric_name", "grpo.stop_at_validation_metric"):
         given = draft.get(key)
         if isinstance(given, str):
-            split, colon, name = ("val:accuracy" if given == "val_reward" else given).rpartition(":")
+            split, colon, name = unprefixed.get(given, given).rpartition(":")
             name = re.sub(r"^([^/]+)/reward/(?=\w+$)", r"env/\1/total_reward/", name)
             draft.derive(key, split + colon + names.get(name, name), key)
 

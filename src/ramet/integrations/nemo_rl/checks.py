@@ -17,6 +17,7 @@ from ramet.settings import flattened, map_leaves
 
 _REQUIRED_VARIABLE = re.compile(r"(?<!\\)\$\{oc\.env:(\w+)\}")
 _WITH_FALLBACK = re.compile(r"\$\{oc\.env:(\w+),(?:'((?:\\'|[^'])*)'|([^${}']*))\}")
+_TEMPLATE = "policy.tokenizer.chat_template"
 _SECRET_VARIABLE = "RECIPE_SECRET_"
 # A short text, a special token, a stand-in or an interpolation.
 _NO_SECRET = re.compile(r"^.{0,6}$|^<|^dummy| None$|\$\{", re.I)
@@ -74,7 +75,8 @@ def left_to_do(draft: Draft, named_variables: set[str]) -> list[str]:
     gym = values.get("env", {}).get("nemo_gym")
     if isinstance(gym, dict):
         found += gym_problems(gym)
-    known = [str(problem) for problem in found if not _is_about(problem, list(open_keys))]
+    later = [*open_keys, _TEMPLATE] if draft.template else list(open_keys)
+    known = [str(problem) for problem in found if not _is_about(problem, later)]
     return list(dict.fromkeys([*missing, *draft.to_do, *known]))
 
 
@@ -92,7 +94,9 @@ def _refused(draft: Draft) -> Iterator[tuple[str, Fate]]:
     # The schema judges a section without its wrong and open values, so there its word on the others is a guess.
     unsure = {each.key.rpartition(".")[0] for each in problems if each.reason.startswith("should")}
     for problem in problems:
-        if problem.reason.startswith("unknown key"):
+        if problem.reason.startswith("unknown key") and not draft.value(problem.key, True):
+            yield problem.key, Fate(Kind.NEEDLESS, reason="it is switched off")
+        elif problem.reason.startswith("unknown key"):
             yield problem.key, Fate(Kind.LOST, reason="there is no such key here")
         elif _has_no_effect(problem) and problem.key.rpartition(".")[0] not in unsure:
             yield problem.key, Fate(Kind.NEEDLESS, reason=f"it {problem.reason}")
@@ -103,10 +107,13 @@ def _probe(draft: Draft) -> dict[str, Any]:
     values = _plain(draft)
     present = {"train": draft.has("data.train"), "validation": draft.validates}
     splits = [split for split in present if present[split] or draft.has("env.vf")]
+    env: dict[str, Any] = {"type": "sft" if draft.loop == "sft" else "math"}
+    if draft.has_teacher:
+        env["teacher"] = {"model_name": "probe", "replaces_reward": True}
     return values | {
         "policy": values.get("policy", {}) | {"model_name": "probe"},
         "data": {split: {"dataset": "probe"} for split in splits},
-        "env": {"probe": {"type": "math"}},
+        "env": {"probe": env},
     }
 
 

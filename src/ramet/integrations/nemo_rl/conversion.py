@@ -7,10 +7,10 @@ from types import NoneType
 from typing import Any, get_args
 
 from ramet.errors import ConfigError
-from ramet.integrations.nemo_rl import algorithm, checks, environments, genrm, hardware, learner
+from ramet.integrations.nemo_rl import algorithm, checks, environments, genrm, hardware, learner, objectives
 from ramet.integrations.nemo_rl.differences import differences
 from ramet.integrations.nemo_rl.draft import Draft, Fate, Key, Schema, as_key, dotted, is_within, nested
-from ramet.integrations.nemo_rl.recipe import is_open, read_recipe
+from ramet.integrations.nemo_rl.recipe import LOOPS, is_open, read_recipe
 from ramet.integrations.nemo_rl.table import Kind, Rule, rule_at
 
 _OFF_BY_DEFAULT = ("grpo.reward_scaling", "grpo.reward_shaping", "grpo.async_grpo")
@@ -32,9 +32,13 @@ _ALWAYS_WRITTEN = (
 
 @dataclass(frozen=True, slots=True)
 class Conversion:
-    """`given` and `fates` have each leaf of the recipe. The config's paths are absolute `Path`s."""
+    """`given` and `fates` have each leaf of the recipe. The config's paths are absolute `Path`s.
+
+    `template` is the text for the file that the config names as its chat template, if that has yet to be written.
+    """
 
     config: dict[str, Any]
+    template: str | None
     pins: dict[Key, str]
     given: dict[Key, Any]
     fates: dict[Key, Fate]
@@ -42,8 +46,9 @@ class Conversion:
     to_do: list[str]
 
 
-def convert(recipe: Path, overrides: Iterable[str], schema: Schema) -> Conversion:
-    draft = Draft(read_recipe(recipe, overrides), recipe, schema)
+def convert(recipe: Path, overrides: Iterable[str], schema: Schema, template_file: Path | None = None) -> Conversion:
+    draft = Draft(read_recipe(recipe, overrides), recipe, schema, template_file)
+    objectives.refuse_unsupported(draft)
     _switched_off(draft)
     for part in (learner, hardware, environments, genrm, algorithm):
         part.translate(draft)
@@ -56,7 +61,8 @@ def convert(recipe: Path, overrides: Iterable[str], schema: Schema) -> Conversio
     draft.values = {key: draft.values[key] for key in _in_reference_order(schema, written)}
     pins = {key: reason for key, reason in draft.pins.items() if key in draft.values}
     to_do = checks.left_to_do(draft, variables)
-    return Conversion(nested(draft.values), pins, draft.given, draft.fates, list(differences(draft)), to_do)
+    config = nested(draft.values)
+    return Conversion(config, draft.template, pins, draft.given, draft.fates, list(differences(draft)), to_do)
 
 
 def _switched_off(draft: Draft) -> None:
@@ -74,6 +80,7 @@ def _switched_off(draft: Draft) -> None:
             draft.switched_off(f"logger.{logger}")
     if not draft.get("logger.monitor_gpus"):
         draft.switched_off("logger.gpu_monitoring")
+    draft.needless(f"the recipe's algorithm is {draft.loop}", *(loop for loop in LOOPS if loop != draft.loop))
 
 
 def _by_table(draft: Draft, key: Key) -> Fate:
@@ -88,9 +95,21 @@ def _by_table(draft: Draft, key: Key) -> Fate:
         return Fate(Kind.NEEDLESS, reason="it is not set")
     if rule.kind is not Kind.NEEDLESS and value in rule.neutral:
         return Fate(Kind.NEEDLESS, reason="it asks for nothing that differs here")
+    if rule.kind is Kind.LOST and _is_idle(draft, key, rule):
+        return Fate(Kind.NEEDLESS, reason="it is switched off")
     if rule.kind is Kind.DERIVED:
         return Fate(Kind.LOST, reason=f"it could not be turned into {rule.target}")
     return Fate(rule.kind, reason=rule.reason)
+
+
+def _is_idle(draft: Draft, key: Key, rule: Rule) -> bool:
+    """Whether a switch beside the key turns it off. NeMo RL names the switch of `x_size` as `x` or `use_x`."""
+    words = str(key[-1]).split("_")
+    stems = ["_".join(words[:length]) for length in range(1, len(words))]
+    switches = [form.format(stem) for stem in stems for form in ("{}", "use_{}", "enable_{}", "{}_enabled")]
+    if rule.switch and not draft.get((*key[:-1], rule.switch)):
+        return True
+    return any(draft.get((*key[:-1], name)) is False for name in switches)
 
 
 def _rule_for(schema: Schema, key: Key) -> tuple[Rule, Key]:
@@ -105,7 +124,9 @@ def _rule_for(schema: Schema, key: Key) -> tuple[Rule, Key]:
             return rule, rest
     if is_within(key, "env.nemo_gym"):
         return Rule(Kind.MOVED, "env.nemo_gym"), key[2:]
-    return Rule(Kind.LOST, reason="there is no such key here", neutral=({}, [])), ()
+    if str(key[0]).startswith("_"):
+        return Rule(Kind.NEEDLESS, reason="it only serves interpolations"), ()
+    return Rule(Kind.LOST, reason="there is no such key here"), ()
 
 
 def _is_meaningful(schema: Schema, target: Key, value: Any) -> bool:

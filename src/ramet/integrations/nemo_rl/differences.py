@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from ramet.integrations.nemo_rl.draft import Draft
 
-_ALWAYS = (
+_IN_GRPO = (
     "A rollout that fails, or that its environment masks, stays out of the baseline, and does not end the run.",
     "A group is one drawn prompt, and not all rollouts with the same prompt tokens.",
     "Without a KL term, a step whose advantages are all 0 leaves the optimiser alone.",
     "An environment that holds a rollout for its timeout_s, by default 600 s, fails it.",
-    "A seed gives another order of rows and other samples, and NeMo RL's checkpoints are not resumed.",
 )
 
 # By the key or the section that brings the difference about.
@@ -29,6 +28,10 @@ _WITH = {
         "DAPO's penalty counts the tokens of all turns, and stops at overlong_buffer_penalty."
     ),
     "shaping.invalid_tool_call_advantage": "A call of a tool that was not declared is an invalid call too.",
+    "env.sft": (
+        "A reply is trained with the token that ends its turn, and without its role's header. "
+        "A row beyond policy.max_total_sequence_length is skipped."
+    ),
     "env.vf": "A reward function of `verifiers` that raises leaves its rollout unscored, where the library gives 0.",
 }
 
@@ -38,4 +41,10 @@ def differences(draft: Draft) -> Iterator[str]:
     yield from draft.differences
     if draft.holds_out:
         yield "Other rows are held out than in NeMo RL, and those with the same prompt stay on one side."
-    yield from _ALWAYS
+    if draft.loop == "distillation":
+        yield "The KL is over the teacher's top k tokens and one bucket for the rest, which NeMo RL leaves out."
+    if draft.has_teacher:
+        yield "The teacher is not sharded. It is loaded whole on policy.device, or on the teacher's own device."
+    if draft.loop == "grpo":
+        yield from _IN_GRPO
+    yield "A seed gives another order of rows and other samples, and NeMo RL's checkpoints are not resumed."

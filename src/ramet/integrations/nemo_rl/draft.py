@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from pydantic.fields import FieldInfo
 
 from ramet.errors import ConfigError, Problem
-from ramet.integrations.nemo_rl.recipe import is_open
+from ramet.integrations.nemo_rl.recipe import LOOPS, is_open
 from ramet.integrations.nemo_rl.table import Kind
 
 Key: TypeAlias = tuple[Any, ...]
@@ -62,9 +62,15 @@ def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
 
 
 class Draft:
-    """A leaf's first fate stands. `pins` are the keys that are set only because NeMo RL's default differs."""
+    """A leaf's first fate stands. `pins` are the keys that are set only because NeMo RL's default differs.
 
-    def __init__(self, recipe: dict[str, Any], path: Path, schema: Schema) -> None:
+    `loop` is the section with the recipe's steps, and `template` the text that belongs in `template_file`.
+    """
+
+    def __init__(self, recipe: dict[str, Any], path: Path, schema: Schema, template_file: Path | None) -> None:
+        self.loop = next(filter(recipe.get, LOOPS), "grpo")
+        self.template_file = template_file
+        self.template: str | None = None
         self.schema = schema
         self.given = dict(leaves(recipe))
         self.fates: dict[Key, Fate] = {}
@@ -83,6 +89,10 @@ class Draft:
     @property
     def uses_gym(self) -> bool:
         return bool(self.get("env.should_use_nemo_gym", self.get("env.nemo_gym")))
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.loop == "distillation" or self.get("grpo.adv_estimator.name") == "opd"
 
     @property
     def validation_repeats(self) -> Any:

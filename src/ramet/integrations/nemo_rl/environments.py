@@ -6,7 +6,7 @@ from typing import Any
 from ramet.errors import ConfigError, Problem
 from ramet.integrations.gym.entries import POLICY, kinds_of
 from ramet.integrations.gym.settings import unused_keys
-from ramet.integrations.nemo_rl import sources
+from ramet.integrations.nemo_rl import objectives, sources
 from ramet.integrations.nemo_rl.draft import Draft, Fate
 from ramet.integrations.nemo_rl.recipe import MISSING
 from ramet.integrations.nemo_rl.table import Kind
@@ -22,12 +22,17 @@ _TIMEOUT = "async_rl.rollout_failure.nemo_gym.rollout_timeout_s"
 
 
 def translate(draft: Draft) -> None:
-    if draft.get("env.vf"):
+    if draft.loop == "sft":
+        sources.translate(draft, for_gym=False)
+        objectives.supervised(draft)
+        used = []
+    elif draft.get("env.vf"):
         used = _verifiers(draft)
     elif draft.uses_gym:
         used = _gym(draft)
     else:
         used = _own(draft)
+    objectives.add_teacher(draft, used)
     draft.needless("Gym is not in use", _TIMEOUT)
     sections = draft.get("env")
     if isinstance(sections, dict):
@@ -50,7 +55,15 @@ def _own(draft: Draft) -> list[str]:
     names = sources.translate(draft, for_gym=False)
     for name in names:
         section = ("env", name)
-        if name in ("math", "math_default"):
+        grader = (*section, "math_verify_impl")
+        if draft.get(grader) == "dapo_math_verify":
+            draft.derive((*section, "type"), "string_match", grader)
+            draft.differences.append(f"env.{name} reads what follows the last `Answer:` with Ramet's own rules.")
+        elif name == "reward_model":
+            model = draft.get((*section, "model_name"), MISSING)
+            draft.derive((*section, "reward_model"), draft.found(model) or model, (*section, "model_name"))
+            draft.lose(section, "it tunes NeMo RL's worker for the reward model", Kind.MINOR)
+        elif name in ("math", "math_default"):
             draft.derive((*section, "type"), "math")
             grading = f"env.{name} grades the last \\boxed{{}} of an answer, so prompts must ask for one."
             draft.differences.append(grading)
@@ -84,7 +97,7 @@ def _gym(draft: Draft) -> list[str]:
 
 
 def _leave_turns_to_environment(draft: Draft) -> None:
-    draft.needless("NeMo RL leaves the limit on turns to such an environment", _TURNS)
+    draft.needless("NeMo RL leaves the limit on turns to such an environment", f"{draft.loop}.max_rollout_turns")
     draft.pin(_TURNS, _ENOUGH_TURNS, "as in NeMo RL, the environment ends its episodes")
 
 

@@ -4,6 +4,7 @@ import fnmatch
 from typing import Any
 
 from ramet.integrations.nemo_rl.draft import Draft, as_key
+from ramet.integrations.nemo_rl.recipe import is_open
 from ramet.integrations.nemo_rl.table import Kind
 
 MEGATRON = "policy.megatron_cfg"
@@ -34,6 +35,7 @@ def translate(draft: Draft) -> None:
         draft.needless("Megatron has an optimiser of its own", "policy.optimizer", _SCHEDULE)
         _megatron_optimizer(draft)
         _megatron_schedule(draft)
+        _experts(draft)
     elif draft.get(_SCHEDULE):
         _torch_schedule(draft)
 
@@ -61,8 +63,13 @@ def _chat_template(draft: Draft) -> None:
         draft.needless("it is the model's own", key)
     elif str(template).endswith(".jinja"):
         draft.derive(key, draft.path(template), key)
+    elif draft.template_file and isinstance(template, str) and not is_open(template):
+        # NeMo RL's SFT adds this token outside the template.
+        start = "{{ bos_token }}" if draft.get("data.add_bos") and "bos_token" not in template else ""
+        draft.template = start + template.replace(r"\${", "${")
+        draft.derive(key, draft.template_file, key)
     else:
-        draft.lose(key, "save the template as a file, and give its path under this key")
+        draft.lose(key, "save the template as a file, and give its path under this key; -o does that")
 
 
 def _lora(draft: Draft, section: str) -> None:
@@ -119,6 +126,14 @@ def _megatron_schedule(draft: Draft) -> None:
             draft.lose(key, "the learning rate stays constant after the warm-up", kind)
     if not draft.get(f"{MEGATRON}.scheduler.lr_warmup_iters"):
         draft.needless("there is no warm-up", f"{MEGATRON}.scheduler.lr_warmup_init")
+
+
+def _experts(draft: Draft) -> None:
+    """Every Megatron recipe has these keys, though most of their models are dense."""
+    if draft.get(f"{MEGATRON}.expert_model_parallel_size", 1) == 1:
+        keys = [key for key in draft.pending(MEGATRON) if "moe_" in str(key[-1])]
+        draft.needless("it is for a mixture of experts, and the recipe has no expert parallelism", *keys)
+        draft.differences.append("If the model is a mixture of experts, its router is trained, and not balanced.")
 
 
 def _torch_schedule(draft: Draft) -> None:

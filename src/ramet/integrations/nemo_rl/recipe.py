@@ -31,14 +31,17 @@ _RESOLVER = re.compile(rf"(?<!\\)\$\{{\s*(?=(?:{'|'.join(_ARITHMETIC)}|oc\.env):
 # Characters for private use, which carry a `$` and a `???` through the resolution untouched.
 _DOLLAR, _OPEN = "\ue000", "\ue001"
 _IS_RECENT = not omegaconf.__version__.startswith("2.3.")
-_OTHER_ALGORITHMS = ("sft", "dpo", "rm", "ppo", "distillation")
+LOOPS = ("grpo", "distillation", "sft")
+_OTHER_ALGORITHMS = ("dpo", "rm", "ppo")
 
 
 def read_recipe(path: Path, overrides: Iterable[str]) -> dict[str, Any]:
     """Texts come out as a config would have them: with `${oc.env:...}` in place, and any other `${` escaped."""
     values, problems = layered(path, overrides, _merge)
-    if not isinstance(values.get("policy"), dict) or ("grpo" not in values and values.keys() & _OTHER_ALGORITHMS):
-        raise ConfigError(*problems, f"{path} is no GRPO recipe of NeMo RL, which has the sections grpo and policy")
+    is_other = values.keys() & _OTHER_ALGORITHMS and not any(map(values.get, LOOPS))
+    if is_other or not isinstance(values.get("policy"), dict):
+        needs = "it needs the section policy, and grpo, distillation or sft"
+        raise ConfigError(*problems, f"{path} is no NeMo RL recipe that Ramet can run; {needs}")
     _register_resolvers()
     resolved = resolve(map_leaves(_without_markers(values), _shielded), problems)
     if problems:

@@ -1,23 +1,19 @@
 """The recipe's datasets, in any of the layouts that NeMo RL has had."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ramet.data.prompt_files import read_template
+from ramet.data.readers import read
+from ramet.data.settings import SourceSettings
 from ramet.errors import BadInput
 from ramet.integrations.nemo_rl.draft import Draft, Fate, Key, as_key
+from ramet.integrations.nemo_rl.named_sets import NAMED_SETS, NamedSet
 from ramet.integrations.nemo_rl.recipe import MISSING, as_text, is_open
 from ramet.integrations.nemo_rl.table import Kind, rule_at
 
-_OPEN_MATH = "OpenMathInstruct-2"
-# NeMo RL's names for datasets that need no more than a choice of columns: (dataset, split, prompt, answer).
-_NAMED = {
-    _OPEN_MATH: ("nvidia/OpenMathInstruct-2", "train_1M", "problem", "expected_answer"),
-    "DeepScaler": ("agentica-org/DeepScaleR-Preview-Dataset", "train", "problem", "answer"),
-    "AIME2024": ("HuggingFaceH4/aime_2024", "train", "problem", "answer"),
-}
-_FROM_A_PATH = (None, "ResponseDataset", "NemoGymDataset")
-_NEVER_SPLIT = ("DeepScaler", "AIME2024")
+_FROM_A_PATH = (None, "ResponseDataset", "NemoGymDataset", "openai_format")
 _FILE_ENDINGS = (".jsonl", ".json", ".parquet", ".csv", ".tsv", ".gz")
 _FLAT_NAMES = {
     "train": {"data_path": ("train_jsonl_fpath", "train_data_path"), "split": ("train_split",)},
@@ -50,30 +46,55 @@ class _Source:
     def lose(self, name: str, reason: str) -> None:
         self._draft.lose(self.key(name), reason)
 
-    def for_gym(self) -> dict[str, Any]:
+    def for_gym(self) -> list[dict[str, Any]]:
         """Gym's rows hold their whole prompt and name their agent."""
-        return {"path": self._draft.path(self.take("data_path", MISSING))}
+        return [{"path": self._draft.path(self.take("data_path", MISSING))}]
 
-    def for_own_environment(self) -> dict[str, Any]:
-        env = {"env": str(self.take("env_name", "math"))}
-        return self._rows() | self._prompt_file() | self._system_prompt() | self._held_out() | env
+    def for_own_environment(self) -> list[dict[str, Any]]:
+        default = "reward_model" if self._draft.get("env.reward_model.enabled") else "math"
+        env = {"env": "sft" if self._draft.loop == "sft" else str(self.take("env_name", default))}
+        return [rows | self._prompt_file() | self._system_prompt() | self._held_out() | env for rows in self._rows()]
 
-    def _rows(self) -> dict[str, Any]:
-        name = self.get("dataset_name")
+    def _rows(self) -> list[dict[str, Any]]:
+        name = self.take("dataset_name")
         if name in _FROM_A_PATH:
-            self.take("dataset_name")
-            columns = {"prompt": self.take("input_key", "input"), "expected_answer": self.take("output_key", "output")}
-            return self._location() | {"columns": columns}
-        if str(name) not in _NAMED:
-            self.lose("dataset_name", "NeMo RL prepares these rows in code; save them as a file, and give its path")
-            return {"path": MISSING}
-        dataset, split, prompt, answer = _NAMED[self.take("dataset_name")]
+            location = self._location()
+            if name == "openai_format" or _has_messages(location.get("path")):
+                return [location | self._conversations()]
+            return [location | self._columns(self.take("input_key", "input"), self.take("output_key", "output"))]
+        named = NAMED_SETS.get(str(name))
+        if named is None or (named.answer is None and self._draft.loop == "sft"):
+            self._draft.to_do.append(f"data.{self._split}: NeMo RL prepares {name} in code; save its rows as a file")
+            return [{"path": MISSING}]
         if name == "AIME2024" and self.get("repeat") is None:
-            self._draft.differences.append("Each AIME2024 problem is there once, where NeMo RL repeats it 16 times.")
-        if name == _OPEN_MATH:
-            answer = self.take("output_key", answer)
-        columns = {"prompt": prompt, "expected_answer": answer}
-        return {"dataset": dataset, "split": self.take("split", split), "columns": columns}
+            self._draft.differences.append("Each AIME2024 problem is there once, where NeMo RL may repeat it 16 times.")
+        if named.dataset == "openai/gsm8k" and self._draft.loop == "sft" and self.take("extract_answer", True):
+            self._draft.differences.append("GSM8K's whole solutions are trained on, and not only their last number.")
+        rest = {"split": self.take("split", named.split)} | self._named_columns(named)
+        subsets = [self.take("subset")] if self.get("subset") else named.subsets
+        return [{"dataset": named.dataset} | ({"subset": subset} if subset else {}) | rest for subset in subsets]
+
+    def _named_columns(self, named: NamedSet) -> dict[str, Any]:
+        if named.prompt is None:
+            return self._conversations()
+        is_chosen = named.dataset == "nvidia/OpenMathInstruct-2"
+        return self._columns(
+            named.prompt, self.take("output_key", named.answer) if is_chosen else named.answer, named.system
+        )
+
+    def _columns(self, prompt: str, answer: str | None, system: str | None = None) -> dict[str, Any]:
+        # A `system` column goes before an `instruction`, but not before a `prompt`.
+        columns = {"instruction": prompt, "system": system} if system else {"prompt": prompt}
+        if answer:
+            columns["completion" if self._draft.loop == "sft" else "expected_answer"] = answer
+        return {"columns": columns}
+
+    def _conversations(self) -> dict[str, Any]:
+        keys = {"messages": "chat_key", "system": "system_key", "tools": "tool_key"}
+        columns = {field: self.get(key) for field, key in keys.items() if self.take(key, field) != field}
+        if self._draft.loop != "sft":
+            columns["expected_answer"] = f"{columns.get('messages', 'messages')}.-1.content"
+        return {"columns": columns} if columns else {}
 
     def _location(self) -> dict[str, Any]:
         name = self.take("data_path", MISSING)
@@ -95,17 +116,17 @@ class _Source:
         return {"prompt_file": self._draft.path(name)}
 
     def _held_out(self) -> dict[str, Any]:
-        name = self.get("dataset_name")
-        if self._split != "train" or name in _NEVER_SPLIT:
+        named = NAMED_SETS.get(str(self.get("dataset_name")))
+        if self._split != "train" or (named and named.held_out is None):
             return {}
-        by_default = name == _OPEN_MATH and self.key("split_validation_size") not in self._draft.given
-        size = self.take("split_validation_size", 0.05 if by_default else 0)
+        is_given = self.key("split_validation_size") in self._draft.given
+        size = self.take("split_validation_size", 0 if is_given or not named else named.held_out)
         self._draft.holds_out |= bool(size)
         return {"split_validation_size": size} if size else {}
 
     def _system_prompt(self) -> dict[str, Any]:
         if self.get("system_prompt_file") is None:
-            return {}
+            return {"system_prompt": self.take("system_prompt")} if self.get("system_prompt") else {}
         try:
             text = (self._draft.found(self.get("system_prompt_file")) or Path()).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError):
@@ -117,22 +138,39 @@ class _Source:
 
 def translate(draft: Draft, *, for_gym: bool) -> list[str]:
     """Returns the names of NeMo RL's own environments that the rows go to."""
-    sets = {
-        split: [each.for_gym() if for_gym else each.for_own_environment() for each in _sources(draft, split)]
-        for split in _FLAT_NAMES
-    }
+    translated = _Source.for_gym if for_gym else _Source.for_own_environment
+    sets = {split: [new for old in _sources(draft, split) for new in translated(old)] for split in _FLAT_NAMES}
     names = list(dict.fromkeys(source["env"] for sources in sets.values() for source in sources if "env" in source))
     for split, sources in sets.items():
         short = [_shortest(source, is_routed=len(names) > 1) for source in sources]
         if short:
             draft.derive(f"data.{split}", short if len(short) > 1 else short[0])
-    if names and not draft.validates and str(draft.get("data.dataset_name")) in _NAMED:
+    _repeats(draft)
+    if names and not draft.validates and str(draft.get("data.dataset_name")) in NAMED_SETS:
         draft.to_do.append("data.validation: NeMo RL's dataset brought its own validation rows; name some here")
     for key in draft.pending("data"):
         rule = rule_at(key)
         if rule and (rule.kind is Kind.DERIVED or (for_gym and key[-1] == "processor")):
             draft.needless("no source needs it", key)
     return names
+
+
+def _repeats(draft: Draft) -> None:
+    """A validation set that is there n times is one with n rollouts of each row."""
+    target, repeat = "grpo.val_num_generations_per_prompt", "data.validation.repeat"
+    if draft.get(repeat, 1) != 1 and draft.validation_repeats == 1:
+        draft.derive(target, draft.get(repeat), repeat, target, "grpo.num_val_generations_per_prompt")
+
+
+def _has_messages(path: Any) -> bool:
+    """NeMo RL takes a file's `messages` as they are, whatever its input_key and output_key say."""
+    if not isinstance(path, Path) or not path.is_file():
+        return False
+    with suppress(BadInput):
+        for _, _, rows in read(SourceSettings(path=path)):
+            for _, row in rows:
+                return isinstance(row, dict) and "messages" in row
+    return False
 
 
 def _sources(draft: Draft, split: str) -> list[_Source]:

@@ -27,12 +27,16 @@ class Kind(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """At one of the `neutral` values a key asks for nothing, so nothing is lost with it."""
+    """At one of the `neutral` values a key asks for nothing, so nothing is lost with it.
+
+    Nor is it while the key beside it that `switch` names is off.
+    """
 
     kind: Kind
     target: str = ""
     reason: str = ""
     neutral: Sequence[Any] = _NOTHING
+    switch: str = ""
 
 
 _moved = partial(Rule, Kind.MOVED)
@@ -40,8 +44,8 @@ _derived = partial(Rule, Kind.DERIVED)
 _needless = partial(Rule, Kind.NEEDLESS, "")
 
 
-def _lost(reason: str, *neutral: Any) -> Rule:
-    return Rule(Kind.LOST, "", reason, neutral or _NOTHING)
+def _lost(reason: str, *neutral: Any, switch: str = "") -> Rule:
+    return Rule(Kind.LOST, "", reason, neutral or _NOTHING, switch)
 
 
 def _minor(reason: str, *neutral: Any) -> Rule:
@@ -56,12 +60,16 @@ _SOURCE = "data{,.default,.train,.validation}"
 _POLICY_ENTRY = "env.nemo_gym.policy_model.responses_api_models"
 _FAILURE = "async_rl.rollout_failure"
 _LEARNERS = "policy.{dtensor_cfg,dtensor_v2_cfg,automodel_cfg,megatron_cfg}"
+_OPD = "on_policy_distillation"
 _STALENESS = "grpo.max_trajectory_age_steps"
 _GATEWAY = _needless("policy_model is Ramet's gateway")
 _AS_FLAGS = _minor(f"give what is still needed as flags, in {_VLLM}.extra_cli_args", {})
 
 _ALGORITHM = {
-    "grpo.seed": _moved("seed"),
+    "{grpo,distillation,sft}.seed": _moved("seed"),
+    "grpo.masked_reward_policy": _lost("a rollout that overlong_filtering masks counts in the baseline", "include"),
+    "grpo.{adv_estimator.proximal_teacher_alpha,dynamic_sampling_oversample_ratio}": _lost("it is always 1 here", 1),
+    "loss_fn.{metrics_level,enable_torch_compile}": _minor("the loss is always computed in one way"),
     "grpo.{normalize_rewards,use_leave_one_out_baseline}": _moved("grpo.adv_estimator."),
     "grpo.num_val_generations_per_prompt": _moved("grpo.val_num_generations_per_prompt"),
     "grpo.val_start_at": _minor("validation follows grpo.val_period from the first step", -1, 0),
@@ -77,10 +85,26 @@ _ALGORITHM = {
     "env.nemo_gym.{effort_levels,thinking_tags,invalid_tool_call_patterns}": _moved("shaping."),
 }
 
+_OBJECTIVES = {
+    "{distillation,sft}.{max_num_steps,max_num_epochs,val_period,val_at_start,val_at_end}": _moved("grpo."),
+    "distillation.{num_prompts_per_step,num_generations_per_prompt,max_rollout_turns}": _moved("grpo."),
+    "distillation.{max_val_samples,val_batch_size}": _moved("grpo."),
+    "sft.val_micro_batch_size": _needless("policy.micro_batch_tokens bounds the memory"),
+    "data.{add_bos,add_eos,add_generation_prompt}": _needless("a reply is trained in the form that the sampler sees"),
+    "loss_fn.zero_outside_topk": _needless("the tokens outside the teacher's top k always form one bucket"),
+    "teacher": _needless("a teacher only scores the student's tokens"),
+    "teacher.{hf_config_overrides,quant_cfg}": _lost("a teacher is loaded as its own files describe it"),
+    _OPD + ".teacher_model_by_agent_name": _lost("an environment has one teacher, so these agents get the default one"),
+    _OPD + ".{strict_agent_name_match,deduplicate_shared_teacher_checkpoints}": _needless("there is one teacher"),
+    _OPD + ".non_colocated_teachers": _minor("the teacher is loaded beside the learner, unless it has a base_url"),
+}
+
 _LOOP = {
     "grpo.async_grpo{,.enabled,.max_trajectory_age_steps}": _derived(_STALENESS),
     "grpo.async_grpo.in_flight_weight_updates": _lost("new weights are always loaded while sampling goes on", True),
-    "grpo.async_grpo.recompute_kv_cache_after_weight_updates": _lost("a running call keeps its KV cache"),
+    "grpo.async_grpo.recompute_kv_cache_after_weight_updates": _lost(
+        "a running call keeps its KV cache", switch="in_flight_weight_updates"
+    ),
     "grpo.async_grpo.max_generation_failures": _needless("failures are retried by group, under rollout_failure"),
     "async_rl.sampler{,.name,.max_lookahead_versions,.max_staleness_versions}": _derived(_STALENESS),
     "async_rl.max_weight_staleness_versions": _derived(_STALENESS),
@@ -104,6 +128,8 @@ _LOOP = {
     "checkpointing.checkpoint_dir": _derived("run_dir"),
     "checkpointing.{ft_save_period,ft_keep_latest_k}": _minor("the latest checkpoint is always kept; see save_period"),
     "checkpointing.{model_save_format,save_consolidated,is_async}": _needless("checkpoints are Hugging Face folders"),
+    "checkpointing.{load_replay_buffer,save_data_plane}": _needless("a resumed run samples its open prompts again"),
+    "{logger,cluster}": _minor("there is no such key here"),
     "logger.{log_dir,tensorboard}": _needless("logs go to run_dir"),
     "logger.{mlflow_enabled,mlflow,swanlab_enabled,swanlab}": _minor("there are only TensorBoard and W&B"),
     "logger.{monitor_gpus,gpu_monitoring}": _minor("of a GPU, only the peak of its memory is logged"),
@@ -147,19 +173,24 @@ _LEARNER = {
         "it tunes NeMo RL's learner; ours has policy.dtensor_v2_cfg"
     ),
     _DTENSOR + "._v2": _needless("there is one sharded learner"),
-    _MEGATRON + ".{mtp_num_layers,mtp_loss_scaling_factor}": _lost("there is no multi-token prediction"),
+    _MEGATRON + ".{mtp_num_layers,mtp_loss_scaling_factor}": _lost(
+        "there is no multi-token prediction", switch="mtp_num_layers"
+    ),
     _LORA + "{,.enabled,.dim,.alpha,.target_modules,.match_all_linear}": _derived("policy.lora"),
     _LORA + ".{dropout,exclude_modules}": _lost("policy.lora has no dropout, and names only the layers to adapt"),
     _LORA + ".{lora_A_init,lora_A_init_method,lora_B_init_method}": _lost("adapters start as PEFT's do", "zero"),
     _LORA + ".{dropout_position,use_triton,a2a_experimental,lora_dtype}": _needless("adapters are PEFT's"),
-    "policy.{train_micro_batch_size,logprob_batch_size,dynamic_batching,sequence_packing}": _needless(
+    "policy.{train_micro_batch_size,logprob_{batch,chunk}_size,dynamic_batching,sequence_packing}": _needless(
         "rollouts are packed into prefix trees, whose size is policy.micro_batch_tokens"
     ),
     "policy.{make_sequence_length_divisible_by,generation_batch_size}": _needless("batches need no fixed shape"),
     "policy.{offload_optimizer_for_logprob,offload_optimizer_for_refit,offload_policy_before_refit}": _minor(
         "the learner stays on its GPUs, unless policy.dtensor_v2_cfg.cpu_offload is set"
     ),
-    "policy.refit_buffer_size_gb": _needless(f"weights travel as {_VLLM}.weight_transfer says"),
+    "policy.{refit_buffer_size_gb,generation.{refit_cfg,refit_transport,lora_refit_mode}}": _needless(
+        f"weights travel as {_VLLM}.weight_transfer says"
+    ),
+    "policy.{tokenizer.use_fastokens,generation.real_quant_export_cpu_offload}": _minor("there is no such key here"),
     "policy.hf_config_overrides": _lost("a model is built from its own config.json, so change a copy of that"),
     "policy.draft": _minor("there is no speculative decoding"),
     "cluster.{gpus_per_node,num_nodes}": _derived("policy.dtensor_v2_cfg.data_parallel_size"),
@@ -202,18 +233,21 @@ _DATA = {
     _SOURCE + ".data_path": _derived("data.train.path"),
     _SOURCE + ".dataset_name": _derived("data.train.dataset"),
     _SOURCE + ".{split,subset}": _derived("data.train."),
-    _SOURCE + ".{input_key,output_key}": _derived("data.train.columns"),
+    _SOURCE + ".{input_key,output_key,chat_key,system_key,tool_key}": _derived("data.train.columns"),
+    _SOURCE + ".use_preserving_dataset": _needless("tools always keep their own keys"),
     _SOURCE + ".system_prompt_file": _derived("data.train.system_prompt"),
     _SOURCE + ".env_name": _derived("data.train.env"),
     _SOURCE + ".{prompt_file,split_validation_size}": _derived("data.train."),
     _SOURCE + ".processor": _lost(
-        "rows need a prompt, messages or responses_create_params", "math_hf_data_processor", "nemo_gym_data_processor"
+        "rows need a prompt, messages or responses_create_params",
+        *("math_hf_data_processor", "nemo_gym_data_processor", "sft_processor", "helpsteer3_data_processor"),
     ),
     _SOURCE + ".repeat": _lost("use a source's weight, or grpo.val_num_generations_per_prompt", 1),
     _SOURCE + ".seed": _needless("seed orders the rows"),
     "data.max_input_seq_length": _lost("only a prompt beyond policy.max_total_sequence_length is skipped"),
     "data.{use_multiple_dataloader,num_prompts_per_dataloader,custom_dataloader}": _lost("mix sources by their weight"),
     "data.tokenizer_kwargs": _moved("policy.tokenizer.chat_template_kwargs"),
+    "data.backend": _lost("rows come from files and Hugging Face datasets", "hf"),
     "data.num_workers": _needless("rows are read once, at the start"),
 }
 
@@ -221,7 +255,7 @@ _ENVIRONMENTS = {
     "env.should_use_nemo_gym": _needless("Gym is used if there is an env.nemo_gym"),
     "env.should_mask_flagged_samples": _lost("a rollout with mask_sample is never scored", True),
     "env.{use_genrm_compare,genrm_agent_names,genrm_compare_server_name}": _derived("judges"),
-    "env.{math,math_default}.num_workers": _needless("`type: math` starts its own workers"),
+    "env.{math,math_default}.{num_workers,enabled}": _needless("`type: math` starts its own workers"),
     "env.{math,math_default}.{math_verify_impl,verifier_type}": _lost(
         "`type: math` grades with math-verify", "hf_math_verify", "math"
     ),
@@ -244,7 +278,7 @@ _ENVIRONMENTS = {
     _POLICY_ENTRY + ".vllm_model.uses_reasoning_parser": _moved("policy.generation.parse_reasoning"),
     _POLICY_ENTRY + ".vllm_model.extra_body": _lost("sampling follows policy.generation alone"),
     _POLICY_ENTRY + ".vllm_model.{entrypoint,host,port,num_workers,return_token_id_information}": _GATEWAY,
-    _POLICY_ENTRY + ".vllm_model.{base_url,api_key,model}": _GATEWAY,
+    _POLICY_ENTRY + ".vllm_model.{base_url,api_key,model,num_groups_nemo_rl}": _GATEWAY,
     _POLICY_ENTRY: _lost("policy_model is Ramet's gateway, which has no such setting", {}),
 }
 
@@ -270,7 +304,7 @@ def _with_full_target(key: str, rule: Rule) -> Rule:
 
 RULES = {
     key: _with_full_target(key, rule)
-    for part in (_ALGORITHM, _LOOP, _LEARNER, _SAMPLER, _DATA, _ENVIRONMENTS)
+    for part in (_ALGORITHM, _OBJECTIVES, _LOOP, _LEARNER, _SAMPLER, _DATA, _ENVIRONMENTS)
     for pattern, rule in part.items()
     for key in _expanded(pattern)
 }
