@@ -1,10 +1,10 @@
-"""A run's progress: a live panel on a terminal, and plain lines anywhere else."""
+"""A run's progress: a live panel on a terminal or in a notebook, and plain lines anywhere else."""
 
 import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from statistics import fmean
 
 from rich.console import Console, RenderableType
@@ -15,6 +15,7 @@ from rich.text import Text
 
 from ramet.records import Metrics, PromptGroupRecord, main_metric
 from ramet.redaction import masked_error
+from ramet.report.notebook import shown_in_cell
 from ramet.report.text import duration, number, one_line, reward_of, sparkline, step_summary, validation_summary
 from ramet.runtime.terminal import printable, without_secrets
 
@@ -41,15 +42,22 @@ class Display:
 
     @contextmanager
     def showing(self, *, panel: bool) -> Iterator[None]:
-        live = panel and self._console.is_terminal and not self._console.is_dumb_terminal
-        shown = Live(console=self._console, get_renderable=self._panel, refresh_per_second=2, transient=True)
-        handler = _ConsoleHandler(self._console, live=live)
+        console = self._console
+        shown: AbstractContextManager[object] | None = None
+        if panel and console.is_jupyter and not console.quiet:
+            shown = shown_in_cell(self._panel)
+        elif panel and console.is_terminal and not console.is_dumb_terminal:
+            shown = Live(console=console, get_renderable=self._panel, refresh_per_second=2, transient=True)
+        handler = _ConsoleHandler(console, live=shown is not None)
         handler.addFilter(without_secrets)
         root = logging.getLogger("ramet")
         root.addHandler(handler)
         try:
-            with shown if live else nullcontext():
-                yield
+            with shown or nullcontext():
+                try:
+                    yield
+                finally:
+                    self._activity = "ended"
         finally:
             root.removeHandler(handler)
 
