@@ -185,6 +185,8 @@ class Completion:
     """The class of the error, if a retry could fix it."""
     shaped: Shaped | None = None
     """What is trained on. Every scored rollout of a record has it."""
+    tools: tuple[Tool, ...] = ()
+    """Those that its last model call was offered."""
     teacher: TeacherScores | None = None
 
     def unscored(self, error: str, fault: Fault | None = None) -> "Completion":

@@ -91,9 +91,10 @@ def test_a_config_or_a_part_of_one_fits_the_schema(block, enter, monkeypatch):
 
 
 @pytest.mark.parametrize("block", blocks("python"), ids=str)
-def test_python_runs_and_uses_only_public_names(block, enter):
+def test_python_runs_and_uses_only_public_names(block, enter, roomy_model_dir):
     enter(block.page)
-    runpy.run_path(str(write(Path(block.name or "example.py"), block.text)), run_name="__main__")
+    text = re.sub(r"HuggingFaceTB/[\w.-]+", str(roomy_model_dir), block.text)
+    runpy.run_path(str(write(Path(block.name or "example.py"), text)), run_name="__main__")
     assert set(re.findall(r"\bramet\.(\w+)", block.text)) <= set(ramet.__all__)
 
 

@@ -61,6 +61,8 @@ def _shards(folder: Path) -> list[Path]:
     """A folder must hold a single table, or test rows and metadata would be trained on."""
     if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
         raise ValueError(f"{folder} is a saved Hugging Face dataset. Give it as `dataset`, in place of `path`")
+    if (folder / "metrics.jsonl").exists() and (folder / "rollouts").is_dir():
+        raise ValueError(f"{folder} is a run's folder. Its rollouts are rollouts/train_* and rollouts/validation_*")
     shards = [path for path in _matches(folder, "**/*") if any(each.lower() in FORMATS for each in path.suffixes)]
     if not shards:
         raise ValueError(f"the folder {folder} has no file of a format that Ramet reads: {', '.join(FORMATS)}")

@@ -76,6 +76,10 @@ class SourceSettings(Settings):
     in `prompt`, and `history` in a Gym row."""
     allow_media: bool = False
     """Accept rows that have a column of images, sounds or videos. The environment gets them, and the model does not."""
+    min_reward: float | None = None
+    """Keep only the rows whose `reward` is at least this, as in [saved rollouts](data.md#saved-rollouts)."""
+    allow_truncated: bool = False
+    """Keep the saved rollouts that were cut off. SFT then teaches the model to end its turn there."""
     env: str | None = None
     """Send all these rows to this environment, even those that name another."""
     weight: PositiveFloat | None = None

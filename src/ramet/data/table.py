@@ -2,10 +2,12 @@
 
 import copy
 import hashlib
+import logging
 import pickle
 import tempfile
 import zlib
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 
@@ -20,10 +22,13 @@ from ramet.data.opening_tags import OpeningTags
 from ramet.data.padding import without_padding
 from ramet.data.prompt_files import Template, read_template
 from ramet.data.readers import read
+from ramet.data.rollouts import from_rollout, is_rollout, reason_to_leave_out
 from ramet.data.rows import prompt_of, route
 from ramet.data.settings import SourceSettings
 from ramet.errors import BadInput, ConfigError
 from ramet.records import Prompt, Row, Task
+
+logger = logging.getLogger(__name__)
 
 _SHOWN_PROBLEMS = 5
 _CHECKED_AT_ONCE = 32
@@ -60,6 +65,7 @@ class Table:
         self._unchecked: list[tuple[str, str, Row]] = []
         """The place, the environment and the row."""
         self._repeats = repeats
+        self._left_out: Counter[str] = Counter()
         self._template: Template | None = None
         self._template_fields: list[str] | None = None
         # Such as `chosen` or `dialog`, whose last reply must not reach the model.
@@ -167,8 +173,11 @@ class Table:
             return [f"{where}: {problem}"]
         if more:
             problems.append(f"{where}: {more:,} more rows are bad")
+        left_out = "".join(f"; left out {count:,} {reason}" for reason, count in self._left_out.items())
         if not problems and not len(self):
-            return [f"{where}: there are no rows"]
+            return [f"{where}: there are no rows{left_out}"]
+        if left_out and not problems:
+            logger.info("%s: kept %s rows%s.", where, f"{len(self._offsets) - 1:,}", left_out)
         return problems
 
     def _append_all(self, holdout: Holdout | None) -> Iterator[str]:
@@ -211,9 +220,14 @@ class Table:
         if isinstance(raw, BadInput):
             raise raw
         saved = with_columns(raw, self.source.columns)
+        reason = reason_to_leave_out(saved, self.source)
+        if reason:
+            self._left_out[reason] += 1
+            return
         if not self.source.allow_media:
             check_for_media(saved)
-        row = with_prompt_field(without_padding(saved, columnar=columnar), self.source.columns, self._template_fields)
+        row = without_padding(from_rollout(saved) if is_rollout(saved) else saved, columnar=columnar)
+        row = with_prompt_field(row, self.source.columns, self._template_fields)
         prompt = prompt_of(self._for_prompt(row), None, self._last_assistant, self._template)
         bare = _bare_prompt(saved, prompt)
         if holdout:

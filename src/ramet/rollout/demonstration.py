@@ -19,5 +19,5 @@ def demonstrate(task: Task, route: Route) -> PromptGroupRecord:
     except (BadInput, OutOfContext) as error:
         return PromptGroupRecord(task, (), skipped=masked_error(str(error)), objective="sft")
     last_prompt, last_reply = pairs[-1]
-    completion = Completion((*last_prompt.messages, last_reply), replies, Score())
+    completion = Completion((*last_prompt.messages, last_reply), replies, Score(), tools=last_prompt.tools)
     return PromptGroupRecord(task, (completion,), objective="sft")

@@ -147,6 +147,7 @@ class RecordedEpisode:
         self._scoring = False
         self._calling = asyncio.Lock()
         self._calls = 0
+        self._offered = group.task.prompt.tools
 
     @property
     def answer(self) -> str:
@@ -254,7 +255,8 @@ class RecordedEpisode:
         reason = "error" if error else self.end_reason
         messages = masked(tuple(self.messages))
         score = replace(score, details=masked(score.details, self._group.secrets))
-        return Completion(messages, tuple(self.replies), score, reason, self.tool_errors, error and masked_error(error))
+        error = error and masked_error(error)
+        return Completion(messages, tuple(self.replies), score, reason, self.tool_errors, error, tools=self._offered)
 
     @contextmanager
     def _being_scored(self) -> Iterator[None]:
@@ -298,6 +300,7 @@ class RecordedEpisode:
             except NotScored as error:
                 self.fault = error
                 raise
+            self._offered = shown.tools
             self.adopt([reply])
             return reply
 

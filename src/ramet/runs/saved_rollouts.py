@@ -45,6 +45,7 @@ def rollout_lines(record: PromptGroupRecord, extras: Callable[[int], Mapping[str
             "opponent": task.opponent,
             **(row if repeats_row or index == 0 else {}),
             "messages": completion.messages,
+            **({"tools": completion.tools} if completion.tools else {}),
             "turns": list(_turn_fields(completion)),
         }
 

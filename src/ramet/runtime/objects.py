@@ -74,9 +74,8 @@ def _import_path(value: Any) -> str | None:
         return None
     module = sys.modules.get(value.__module__)
     is_importable = value.__module__ != "__main__" and getattr(module, "__spec__", None) is not None
-    if is_importable and getattr(module, value.__name__, None) is value:
-        return f"{value.__module__}:{value.__name__}"
-    return None
+    name = value.__name__
+    return f"{value.__module__}:{name}" if is_importable and getattr(module, name, None) is value else None
 
 
 def _definition(value: Any, seen: set[int]) -> Iterator[object]:
