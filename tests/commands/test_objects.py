@@ -14,6 +14,7 @@ import yaml
 
 import ramet
 from support.project import Run, read_lines
+from support.sharded import SMOOTH, TWO_RANKS, assert_same
 
 ROWS = [{"prompt": f"Row {index}", "id": index} for index in range(12)]
 KEY = "k3Yq8-zX1p-77Lm2"
@@ -214,7 +215,8 @@ def test_no_secret_leaks_from_a_repr(evaluate):
         ({"data": {"train": datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS))}}, "choose one of its splits"),
         ({"data": {"train": {"dataset": ROWS, "split": "test"}}}, "split: has no effect"),
         ({"data": {"train": [*ROWS, {"question": "Why?"}]}}, "<python list of 13 rows>, item 13: no prompt"),
-        ({"data": {"train": [{"prompt": "Hi", "check": lambda: 1}]}}, "item 1: .*cannot be copied"),
+        ({"data": {"train": [{"prompt": "Hi", "check": lambda: 1}]}}, "item 1: check is a function.*Keep text"),
+        ({"data": {"train": [{"prompt": "Hi", "right": [{"a", "b"}]}]}}, "item 1: right.0 is a set"),
         ({"data": {"train": []}}, "needs at least one entry"),
     ],
 )
@@ -233,3 +235,16 @@ def test_an_importable_function_reaches_a_worker(project, evaluate, monkeypatch,
     run = evaluate({"reward": module.apart, "args": {"pid": module.os.getpid()}, **apart})
     assert rewards(run) == {1}
     assert "reward: by_process:apart" in (run.path / "config.yaml").read_text()
+
+
+@pytest.mark.slow
+def test_an_imported_loss_reaches_the_ranks_and_any_other_is_refused(project, monkeypatch):
+    project.write("lib/own_loss.py", "def weighted(inputs, by): return -by * inputs.advantages * inputs.logprobs")
+    monkeypatch.syspath_prepend(project.path / "lib")
+    monkeypatch.delitem(sys.modules, "own_loss", raising=False)
+    weighted = importlib.import_module("own_loss").weighted
+    with pytest.raises(ramet.ConfigError, match=r"loss_fn.custom: <python partial.*dtensor_v2_cfg.*top of a module"):
+        train(project, TWO_RANKS, loss_fn={"custom": partial(weighted, by=3)})
+    alone = train(project, SMOOTH, "run_dir=alone", loss_fn={"custom": partial(weighted, by=3)})
+    train(project, SMOOTH, TWO_RANKS, loss_fn={"custom": weighted, "args": {"by": 3}})
+    assert_same(project.run, Run(alone.run_dir))

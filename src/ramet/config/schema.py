@@ -135,7 +135,7 @@ class Config(Settings):
     def is_sft(self) -> bool:
         """Whether nothing is ever sampled."""
         env = self.env
-        return not (env.vf or env.nemo_gym) and all(settings.type == "sft" for settings in env.named.values())
+        return not (env.vf or env.nemo_gym) and {settings.type for settings in env.named.values()} == {"sft"}
 
     @property
     def shares_weights(self) -> bool:

@@ -21,6 +21,7 @@ from ramet.data.settings import SourceSettings
 from ramet.errors import BadInput, describe
 from ramet.runtime.encoding import not_utf8
 from ramet.runtime.objects import held
+from ramet.settings import flattened
 
 _CHUNK = 1 << 20
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -36,7 +37,8 @@ def read(source: SourceSettings, other_columns: Collection[str] = ()) -> Iterato
     given = held(source.dataset)
     if given:
         is_list = isinstance(given.value, list | tuple)
-        yield source.name, "item" if is_list else "row", enumerate(given.value, 1)
+        rows = map(_if_plain, given.value) if is_list else given.value
+        yield source.name, "item" if is_list else "row", enumerate(rows, 1)
         return
     if source.path is None:
         yield source.name, "row", _dataset(source)
@@ -50,6 +52,20 @@ def read(source: SourceSettings, other_columns: Collection[str] = ()) -> Iterato
             yield name, "row", _parquet(path)
         else:
             yield name, "line", _text(path, header_columns)
+
+
+def _if_plain(row: Any) -> Any:
+    """A row is copied to other processes, and a resume knows it by its `repr`."""
+    for field, value in flattened(row):
+        if isinstance(value, str | int | float | None):
+            continue
+        is_own = type(value).__module__ == "__main__" or "<locals>" in type(value).__qualname__
+        if is_own or isinstance(value, set | frozenset) or " at 0x" in repr(value):
+            return BadInput(
+                f"{field or 'it'} is a {type(value).__name__}, which another process would not know again. Keep text, "
+                "numbers, lists and dicts in the rows, and let your code look other objects up by a field"
+            )
+    return row
 
 
 def _text(path: Path, header_columns: Sequence[Collection[str]]) -> Rows:

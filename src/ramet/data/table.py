@@ -249,14 +249,7 @@ class Table:
         texts = tuple(str(message["content"]).strip() for message in bare.messages)
         row_hash = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
         self._traits.write(array("q", (hash((texts, bare.prefill)), row_hash, number)))
-        self._offsets.append(self._offsets[-1] + self._file.write(_pickled(row)))
-
-
-def _pickled(row: Row) -> bytes:
-    try:
-        return pickle.dumps(row)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise BadInput(f"it has a value that cannot be copied for each rollout ({error})") from error
+        self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(row)))
 
 
 def _bare_prompt(saved: Row, prompt: Prompt) -> Prompt:
