@@ -10,6 +10,7 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import yaml
 
 import ramet
@@ -43,6 +44,7 @@ def rewards(run):
     return {line["raw_reward"] for line in run.rollouts("validation")}
 
 
+@pytest.mark.slow
 def test_objects_train_as_files_do_and_resume(project):
     files = project.train("run_dir=files", "data.validation=held-out.jsonl", "grpo.val_at_end=true")
     sections = {
@@ -221,6 +223,7 @@ def test_no_secret_leaks_from_a_repr(evaluate):
     ],
 )
 def test_an_object_that_cannot_work_is_refused(project, sections, message):
+    sections = {"env": {"main": {"reward": lambda answer, row: 1}}} | sections
     with pytest.raises(ramet.ConfigError, match=message):
         ramet.train(config_of(project, **sections), quiet=True)
     assert not project.run.path.exists()
@@ -235,6 +238,48 @@ def test_an_importable_function_reaches_a_worker(project, evaluate, monkeypatch,
     run = evaluate({"reward": module.apart, "args": {"pid": module.os.getpid()}, **apart})
     assert rewards(run) == {1}
     assert "reward: by_process:apart" in (run.path / "config.yaml").read_text()
+
+
+def test_hooks_as_objects_train_and_resume(project):
+    class Backwards:
+        def start(self, rows, seed):
+            self.left = len(rows)
+
+        def next_rows(self, count):
+            self.left -= count
+            return range(self.left, self.left + count)
+
+        def observe(self, index, group):
+            pass
+
+        def state_dict(self):
+            return {"left": self.left}
+
+        def load_state_dict(self, state):
+            self.left = state["left"]
+
+    def loss(inputs, factor):
+        return -factor * inputs.advantages * inputs.logprobs
+
+    def run(steps):
+        estimator = {"name": lambda group: [rollout.reward for rollout in group.rollouts]}
+        stages = [lambda group: [1.0] * len(group.rollouts), lambda group: [3.0] * len(group.rollouts)]
+        return train(
+            project,
+            f"grpo.max_num_steps={steps}",
+            data={"train": ROWS, "sampler": Backwards()},
+            env={"main": {"reward": lambda answer, row: 0}},
+            shaping={"custom": stages},
+            grpo=config_of(project)["grpo"] | {"adv_estimator": estimator},
+            loss_fn={"custom": loss, "args": {"factor": torch.tensor(0.0)}},
+        )
+
+    run(1)
+    metrics = run(2).metrics
+    assert [line["row_index"] for line in project.run.ledger()] == [9, 10, 11, 6, 7, 8]
+    assert {line["advantage"] for line in project.run.rollouts()} == {3}
+    assert [(row["shaping/lambda_2"], row["grad_norm"]) for row in metrics] == [(2, 0), (2, 0)]
+    assert "has changed;" not in project.run.log()
 
 
 @pytest.mark.slow

@@ -30,14 +30,15 @@ def held(reference: object) -> PythonObject | None:
 
 
 def hold(value: Any, *, is_rows: bool = False) -> PythonObject:
-    """Until `release`. The reference ends with the object's name, numbered if another has it too."""
+    """Until `release`. The reference to code ends with its name, as one in YAML does."""
     if is_rows:
-        kind = f"{type(value).__name__} of {len(value)} rows"
-        options = (f"{_PREFIX}{kind}{suffix}>" for suffix in _suffixes(" #"))
+        kind, ending = f"{type(value).__name__} of {len(value)} rows", ""
     else:
         kind, name = _kind_and_name(value)
-        options = (f"{_PREFIX}{kind}>:{name}{suffix}" for suffix in _suffixes("_"))
-    description = next(option for option in options if not held(option))
+        ending = f":{name}"
+    description, numbers = f"{_PREFIX}{kind}>{ending}", count(2)
+    while held(description):
+        description = f"{_PREFIX}{kind} #{next(numbers)}>{ending}"
     fingerprint = "" if is_rows else f"{zlib.crc32(ascii(list(_definition(value, set()))).encode()):08x}"
     _held.append(PythonObject(value, description, _import_path(value) or description, fingerprint))
     return _held[-1]
@@ -51,11 +52,6 @@ def secrets_of_object(value: Any) -> set[str]:
     """Those that its `repr` could show in an error."""
     attributes = value.keywords if isinstance(value, partial) else getattr(value, "__dict__", {})
     return secrets_in({name: item for name, item in attributes.items() if isinstance(item, str)})
-
-
-def _suffixes(mark: str) -> Iterator[str]:
-    yield ""
-    yield from (f"{mark}{number}" for number in count(2))
 
 
 def _kind_and_name(value: Any) -> tuple[str, str]:
