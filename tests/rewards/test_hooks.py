@@ -122,6 +122,16 @@ def test_stages_run_after_the_built_in_ones_and_each_has_its_own_name(project):
 
 
 @pytest.mark.slow
+def test_eval_shapes_and_refuses_a_baseline_that_an_edited_stage_has_graded(project):
+    settings = [STAGES, "data.validation=held-out.jsonl"]
+    assert_shaped(project.evaluate(*settings).rollouts("validation"))
+    project.evaluate(*settings, "run_dir=same", "eval.baseline=run")
+    project.write("hooks.py", HOOKS.replace("0.125", "0.25"))
+    with pytest.raises(ConfigError, match=r"graded by other rules, as shaping\.custom changed"):
+        project.evaluate(*settings, "run_dir=edited", "eval.baseline=run")
+
+
+@pytest.mark.slow
 def test_a_hook_cannot_change_the_records(project):
     project.write("plain.py", "def vandal(group): return [rollout.reward for rollout in group.rollouts]")
     plain, changed = (

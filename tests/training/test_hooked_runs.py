@@ -85,7 +85,9 @@ def test_a_fault_of_the_loss_names_the_row_and_the_run_resumes_from_its_checkpoi
     with pytest.raises(RunError, match=FAULT):
         project.train(*FAULTY, "loss_fn.custom=grpo.py:faulty")
     assert project.run.checkpoints() == ["step_1"]
-    assert project.train(*FAULTY, HOOKED[-1]).outcomes() == ["trained"] * 6
+    project.write("grpo.py", GRPO.replace("- 7", "+ 7"))
+    run = project.train(*FAULTY, "loss_fn.custom=grpo.py:faulty")
+    assert run.outcomes() == ["trained"] * 6 and "grpo.py has changed" in run.log()
 
 
 @pytest.mark.slow

@@ -108,6 +108,8 @@ def _by_content(value: Any, setup: Setup) -> Any:
     """With its fingerprint in place of a file's path, as the project may have moved."""
     if isinstance(value, list):
         return [_by_content(item, setup) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _by_content(item, setup) for key, item in value.items()}
     if not isinstance(value, str):
         return value
     path, _, name = value.rpartition(":") if ".py:" in value else (value, "", "")

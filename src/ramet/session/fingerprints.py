@@ -17,8 +17,9 @@ _TEMPLATE_KEYS = (".prompt_file", ".prompt_template")
 
 
 def named_files(config: Mapping[str, Any]) -> list[Path]:
-    """The code and the templates of a saved config's environments, judges and sources."""
-    values = dict(flattened([config["env"], config["judges"]]))
+    """The code and the templates of a saved config's environments, judges, hooks and sources."""
+    sections = [config.get(name) for name in ("env", "judges", "shaping", "grpo", "loss_fn")]
+    values = dict(flattened([*sections, config["data"].get("sampler")]))
     paths = {Path(f"{value}:".partition(".py:")[0] + ".py") for value in values.values() if ".py:" in f"{value}:"}
     values |= flattened(config["data"], "data")
     paths |= {Path(str(value)) for key, value in values.items() if value and key.endswith(_TEMPLATE_KEYS)}
