@@ -47,9 +47,7 @@ reward_funcs = [
     get_repetition_penalty_reward(ngram_size=1),
     get_soft_overlong_punishment(max_completion_len=8, soft_punish_cache=4),
 ]
-# They are large beside the 1e-4 that TRL adds to a group's spread, where Ramet adds 1e-6. Adam turns that difference
-# into a whole step for a weight whose gradient nearly cancels.
-reward_weights = [200.0, 50.0, 100.0, 30.0, 20.0]
+reward_weights = [2.0, 0.5, 1.0, 0.3, 0.2]
 """
 
 SCRIPT = """
@@ -66,7 +64,7 @@ model, ranker = sys.argv[1:]
 def with_ramet(name, dataset, conversational):
     rewards = {"reward_funcs": reward_funcs, "reward_weights": reward_weights}
     if conversational:
-        rewards["reward_model"] = {"model_name": ranker, "weight": 50, "device": "cpu"}
+        rewards["reward_model"] = {"model_name": ranker, "weight": 0.5, "device": "cpu"}
     policy = {
         "model_name": model,
         "device": "cpu",
@@ -80,7 +78,7 @@ def with_ramet(name, dataset, conversational):
         "num_prompts_per_step": 3,
         "num_generations_per_prompt": 4,
         "max_num_epochs": 1,
-        "adv_estimator": {"use_leave_one_out_baseline": False},
+        "adv_estimator": {"use_leave_one_out_baseline": False, "std_epsilon": 1e-4},
     }
     data = {"train": dataset, "shuffle": False}
     ramet.train({"run_dir": name, "policy": policy, "data": data, "env": {"task": rewards}, "grpo": grpo}, quiet=True)
@@ -104,7 +102,7 @@ def with_trl(name, dataset, conversational):
         num_generations=4,
         num_train_epochs=1,
         shuffle_dataset=False,
-        reward_weights=reward_weights + [50.0] * conversational,
+        reward_weights=reward_weights + [0.5] * conversational,
         logging_steps=1,
         save_strategy="no",
         report_to="none",

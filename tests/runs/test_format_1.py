@@ -39,6 +39,7 @@ def test_a_copy_resumes_in_its_own_folder_and_exports(folder, name):
     moments = load_file(fork.path / "checkpoints/step_3/optimizer.safetensors")
     assert {float(value) for key, value in moments.items() if key.endswith("/step")} == {3}
     assert [line["first_step"] for line in read_lines(fork.path / "setups.jsonl")] == [0, 3]
+    assert "grpo.max_num_steps has changed from 2 to 3" in fork.log() and "changed from None" not in fork.log()
     for step in (1, 2):  # The release sampled from step 1, and today's code from step 2.
         ramet.export(fork.path, folder / f"model-{step}", checkpoint=step)
         assert logprob_gap(open_model(folder / f"model-{step}", folder / "base"), turns_of(fork, step + 1)) < 2e-4

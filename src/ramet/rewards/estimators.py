@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, NonNegativeFloat
 
 from ramet.errors import ConfigError
 from ramet.records import Sample
@@ -60,6 +60,8 @@ def _snapped(normalized: Floats) -> Floats:
 class GroupRelativeSettings(Settings):
     normalize_rewards: bool = True
     """Divide by the group's standard deviation."""
+    std_epsilon: NonNegativeFloat = 1e-6
+    """What is added to that standard deviation. TRL adds 1e-4."""
     use_leave_one_out_baseline: bool = True
     """Compare each rollout with the mean of the others, not of the whole group."""
     use_leave_one_out_std: bool = False
@@ -76,7 +78,7 @@ def _relative(settings: GroupRelativeSettings, rewards: Floats) -> Floats:
     if not settings.normalize_rewards:
         return advantages
     spread = deviations(rewards, leave_one_out=settings.use_leave_one_out_std)
-    return np.where(spread > 0, advantages / (spread + 1e-6), advantages)
+    return advantages / np.where(spread > 0, spread + settings.std_epsilon, 1.0)
 
 
 def _explain_grpo(settings: GroupRelativeSettings, rewards: Floats) -> dict[str, Floats]:
@@ -210,4 +212,4 @@ class EstimatorSettings(ReinforceSettings, GdpoSettings, _Choice):
         if self.name in ESTIMATORS:
             yield from self.without_effect("on a built-in estimator", "args")
         if not self.normalize_rewards:
-            yield from self.without_effect("without normalize_rewards", "use_leave_one_out_std")
+            yield from self.without_effect("without normalize_rewards", "use_leave_one_out_std", "std_epsilon")

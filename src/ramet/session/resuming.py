@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ramet.config.schema import Config
 from ramet.data.stream import TaskStream
 from ramet.errors import ConfigError
 from ramet.model.fingerprints import MODEL
@@ -71,7 +72,9 @@ def _check_start(session: Session, before: Setup, now: Setup) -> None:
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    olds, news = dict(flattened(before)), dict(flattened(now))
+    """A key that was added to Ramet after the run began had its default."""
+    defaults = dict(flattened(Config.model_construct().model_dump(mode="json", exclude={"policy"})))
+    olds, news = defaults | dict(flattened(before)), defaults | dict(flattened(now))
     for key in dict.fromkeys([*news, *olds]):
         old, new = olds.get(key), news.get(key)
         is_in_both = key in olds and key in news
