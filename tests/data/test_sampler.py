@@ -69,6 +69,7 @@ SAMPLER = "data.sampler=samplers.py:Weakest"
 def project(project):
     project.write("samplers.py", SAMPLERS)
     project.write_rows("more.jsonl", [{"prompt": f"More {index}", "id": 100 + index} for index in range(12)])
+    project.score_in_process()
     return project
 
 
@@ -103,7 +104,7 @@ def test_a_sampler_is_offered_only_training_rows_and_sees_every_group(project):
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_as_if_unbroken(project, monkeypatch):
-    settings = [SAMPLER, "grpo.max_num_steps=4", "checkpointing.save_period=2"]
+    settings = [SAMPLER, "grpo.max_num_steps=4", "checkpointing.save_period=2", "env.main.reward=rewards.py:noise"]
     with monkeypatch.context() as patch:
         patch.setenv("KILL_AT", "8")
         assert run_command("train", project.config, *settings).returncode == -9

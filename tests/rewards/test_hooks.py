@@ -60,6 +60,7 @@ PER_TOKEN = "grpo.adv_estimator={name: 'hooks.py:first_token', args: {scale: 2}}
 @pytest.fixture
 def project(project):
     project.write("hooks.py", HOOKS)
+    project.score_in_process()
     return project
 
 

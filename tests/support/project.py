@@ -29,6 +29,10 @@ def constant(answer, row):
 """
 
 
+def noise(answer, row):
+    return sum(answer.encode()) % 97 / 97
+
+
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
 
@@ -139,6 +143,10 @@ class Project:
     def configure(self, **sections):
         """Replace whole sections of the config."""
         self.write("config.yaml", yaml.safe_dump(yaml.safe_load(self.config.read_text()) | sections))
+
+    def score_in_process(self):
+        """With the same reward. It saves each run the start of a code host."""
+        self.configure(env={"main": {"reward": "support.project:noise"}})
 
     def ask(self, endpoint, **generation):
         """Make a scripted endpoint the policy."""

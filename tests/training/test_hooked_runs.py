@@ -64,6 +64,7 @@ FAULT = r"Row 4 of train\.jsonl: the hook faulty of loss_fn\.custom returned a N
 @pytest.fixture
 def project(project):
     project.write("grpo.py", GRPO)
+    project.score_in_process()
     return project
 
 
