@@ -45,14 +45,15 @@ def main() -> None:
     }
     if options.teacher:
         config = DistillationConfig(
-            teacher_model_name_or_path=options.teacher,
             teacher_model_init_kwargs={"dtype": "float32"},
             max_completion_length=options.max_new_tokens,
             shuffle_dataset=False,
             **common,
         )
         prompts = Dataset.from_list([{"prompt": chat_of(row)} for row in rows for _ in range(options.rollouts)])
-        trainer = DistillationTrainer(model=options.model, args=config, train_dataset=prompts, callbacks=[timer])
+        trainer = DistillationTrainer(
+            options.model, options.teacher, args=config, train_dataset=prompts, callbacks=[timer]
+        )
     else:
         config = SFTConfig(max_length=None, train_sampling_strategy="sequential", **common)
         trainer = SFTTrainer(model=options.model, args=config, train_dataset=Dataset.from_list(rows), callbacks=[timer])
