@@ -277,3 +277,15 @@ def test_rescoring_reports_a_bias_too(project, monkeypatch, endpoint, caplog):
     project.configure(env={"main": {}}, judges={"panel": judge_at(endpoint)})
     project.rescore(rollouts)
     assert "has a position bias. It prefers whichever answer is shown first" in caplog.text
+
+
+@pytest.mark.parametrize("reward", [None, 0.5])
+def test_the_rules_on_rewards_leave_a_run_without_any_alone(reward):
+    case = RunHistory({})
+    for step in range(1, 71):
+        own = {"reward": reward, "total_reward/mean": reward, "num_rollouts": 8, "prompts/trained": 8}
+        own["gen_tokens_per_sample/mean"] = step
+        line = own | {f"env/main/{name}": value for name, value in own.items()}
+        case.add(line | {"split": "train", "step": step, "approx_entropy": 0.9**step})
+    expected = {"flat", "length_growth", "entropy_collapse"} if reward else set()
+    assert {each.topic for each in findings(case)} == expected

@@ -189,6 +189,10 @@ class RunHistory:
         """Each environment's steps."""
         return [span for span in map(self.train.span, self.train.environments) if len(span)]
 
+    def rewarded(self) -> list[Span]:
+        """Without the environments that only have demonstrations or a teacher."""
+        return [span for span in self.trained() if len(span.known("reward"))]
+
     def played(self) -> list[Span]:
         """Each environment's steps or, where nothing was trained, its evaluation."""
         evaluated = (self.validation.span(env) for env in self.validation.environments or [None])

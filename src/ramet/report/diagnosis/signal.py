@@ -52,7 +52,7 @@ def entropy_collapse(history: RunHistory) -> Iterator[Finding]:
     run = history.train.span()
     entropies = run.known("approx_entropy")
     span = run[-5:]
-    if len(entropies) <= len(span):
+    if len(entropies) <= len(span) or not history.rewarded():
         return
     # A step without signal measures a single rollout, so one of the five may be far off.
     before = entropies[:5].max()

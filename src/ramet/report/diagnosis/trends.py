@@ -46,7 +46,7 @@ def reward_hacking(history: RunHistory) -> Iterator[Finding]:
 
 def length_growth(history: RunHistory) -> Iterator[Finding]:
     metric = "gen_tokens_per_sample/mean"
-    for whole in history.trained():
+    for whole in history.rewarded():
         for span in _spans(whole):
             length = Trend.of(span, metric)
             reward = Trend.of(span, "reward")
@@ -61,7 +61,7 @@ def length_growth(history: RunHistory) -> Iterator[Finding]:
 
 
 def no_progress(history: RunHistory) -> Iterator[Finding]:
-    for whole in history.trained():
+    for whole in history.rewarded():
         if whole.judges() or whole[-history.min_steps :].is_mastered():
             continue
         trends = ((span, Trend.of(span, "reward")) for span in _spans(whole))
