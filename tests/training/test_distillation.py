@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import ramet
 from ramet.commands.check import check
-from support.models import gradient, plain_logprobs, relative_error, tiny_tokenizer
+from support.models import VOCABULARY, gradient, plain_logprobs, relative_error, tiny_tokenizer
 from support.objectives import conversation, save_teacher, turns_of
 from support.project import Run, command, eventually
 from support.sharded import SMOOTH, TWO_RANKS, assert_same
@@ -121,6 +121,13 @@ def test_the_student_comes_closer(project, teacher, mode):
     before, *_, after = run.column("teacher_kl", "validation")
     assert after < 0.8 * before
     run.accounted()
+
+
+def test_an_id_in_the_students_padding_that_the_teacher_lacks_costs_only_its_rollout(project, teacher):
+    save_teacher(project.path / "padded", vocab_size=VOCABULARY + 40)
+    lines = project.train(*ONE_STEP, "policy.model_name=padded").rollouts()
+    beyond = [max(line["turns"][0]["token_ids"]) >= VOCABULARY for line in lines]
+    assert ["teacher's vocabulary" in str(line["error"]) for line in lines] == beyond and len(set(beyond)) == 2
 
 
 def test_eval_and_check_need_no_reward(project, teacher):

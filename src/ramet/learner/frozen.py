@@ -30,7 +30,8 @@ class FrozenModel:
     def __init__(self, policy: Policy, vocabulary: int) -> None:
         self._policy = policy
         self._network = policy.network
-        self._vocabulary = min(vocabulary, policy.network.vocabulary)
+        self.vocabulary = policy.network.vocabulary
+        self._unpadded = min(vocabulary, self.vocabulary)
         self._forwards = {**fused_forwards(policy.network.module), **policy.network.fast.forwards}
 
     async def score(
@@ -82,7 +83,7 @@ class FrozenModel:
             own = np.flatnonzero(rows // _CHUNK_SIZE == number)
             sampled[tensor(own)] = logprobs[tensor(rows[own] % _CHUNK_SIZE), tensor(targets[own])]
             if top_k:
-                tops.append(logprobs[:, : self._vocabulary].topk(min(top_k, self._vocabulary)))
+                tops.append(logprobs[:, : self._unpadded].topk(min(top_k, self._unpadded)))
         if not tops:
             return [sampled]
         values, ids = (torch.cat(column)[tensor(rows)] for column in zip(*tops, strict=True))

@@ -25,6 +25,9 @@ logger = logging.getLogger(__name__)
 
 
 class TeacherModel(Protocol):
+    vocabulary: int
+    """How many ids it can score. A student whose head is padded further may sample others."""
+
     async def score(
         self, samples: Sequence[Sample], temperature: float, top_k: int | None, on_progress: Callable[[int], None]
     ) -> list[TeacherScores]:
@@ -49,6 +52,9 @@ class Teacher:
             client = self.student.open(ordered=False)
             replies = completion.replies
             turns = tuple(client.given(_told(each.prompt, text), each.message, each.turn).turn for each in replies)
+        highest = max(max(turn.token_ids, default=0) for turn in turns)
+        if highest >= self.model.vocabulary:
+            raise BadInput(f"it has the token id {highest}, which is beyond the teacher's vocabulary")
         length = max(turn.num_prompt + turn.num_sampled for turn in turns)
         if length > self.context_length:
             raise OutOfContext(f"it has {length} tokens, and the teacher's context holds {self.context_length}")

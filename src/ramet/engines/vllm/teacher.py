@@ -21,11 +21,14 @@ class ServedTeacher:
     def __init__(self, key: str, base_url: str, model: str, api_key: str | None) -> None:
         self._key = key
         self._model = model
+        self.vocabulary = 0
         self._client = Client(base_url.removesuffix("/v1"), key, token=api_key, connections=_CONNECTIONS)
 
     async def connect(self, tokenizer: Any) -> int:
         """Check that it tokenises as the student does, and return the most tokens that it can score at once."""
-        text = tokenizer.decode(sorted(tokenizer.get_vocab().values()))
+        ids = sorted(tokenizer.get_vocab().values())
+        self.vocabulary = ids[-1] + 1
+        text = tokenizer.decode(ids)
         body = {"model": self._model, "prompt": text, "add_special_tokens": False}
         try:
             found = (await self._client.post("/tokenize", body, attempts=3)).json()
