@@ -7,12 +7,16 @@ import pytest
 
 import ramet
 from ramet.chat.demonstrations import demonstration_of
+from ramet.chat.format import ChatFormat
 from ramet.chat.messages import tool_call
+from ramet.data.layouts import with_prompt_field
+from ramet.data.rows import prompt_of
 from ramet.errors import BadInput
 from ramet.records import Prompt, Turn
 from ramet.rollout.demonstration import demonstrate
 from ramet.rollout.episode import Route
 from support.engines import ScriptedEngine
+from support.models import END, tiny_tokenizer
 from support.rollouts import manager_for, model_for, run, task
 from support.templates import FAMILIES, tokenizer_for, trl_templates
 
@@ -125,3 +129,31 @@ def test_which_messages_are_trained():
     assert replies(Prompt(unweighted, left_out=(assistant("d"),)), {}) == [(3, "d")]
     with pytest.raises(BadInput, match="no assistant message"):
         replies(Prompt(history[:1]), {"answer": "b"})
+
+
+def said(*texts):
+    return [{"from": speaker, "value": text} for speaker, text in zip(["human", "gpt"] * 2, texts, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"conversations": [each | {"weight": int(each["value"] != "b")} for each in said(*"abcd")]}, [(3, "d")]),
+        ({"conversations": said(*"abcd"), "instruction": "a", "response": "b"}, [(1, "b"), (3, "d")]),
+        ({"prompt": json.dumps([user("a")]), "completion": json.dumps([assistant("b")])}, [(1, "b")]),
+        ({"prompt": "A chat", "completion": '[{"role": "user"}]'}, [(1, '[{"role": "user"}]')]),
+        ({"prompt": [user("a"), assistant("b"), user("c")], "completion": float("nan")}, []),
+    ],
+    ids=["ShareGPT's weights", "a first reply in a column too", "cells of text", "JSON as the answer", "NaN"],
+)
+def test_which_messages_of_a_row_are_trained(row, expected):
+    row = with_prompt_field(row, {}, None)
+    assert replies(prompt_of(row), row) == expected
+
+
+def test_without_a_template_a_reply_ends_once_and_loses_no_reasoning():
+    chat, prompt = ChatFormat(tiny_tokenizer(None), templated=False), Prompt((user("a"),))
+    plain, ended = (chat.reply_ids(prompt, "a", assistant(text), CONTEXT) for text in ("b", "b</s>"))
+    assert plain == ended and plain[1:] == (END,)
+    with pytest.raises(BadInput, match="need a chat template"):
+        chat.reply_ids(prompt, "a", assistant("b", reasoning_content="c"), CONTEXT)

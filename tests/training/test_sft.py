@@ -87,6 +87,12 @@ def test_a_conversation_that_does_not_fit_is_skipped_and_never_cut(sft):
     assert (skipped["outcome"], skipped["row_index"]) == ("skipped", 0) and "64" in skipped["reason"]
 
 
+def test_an_empty_output_is_skipped(sft):
+    sft.write_rows("train.jsonl", [{"instruction": f"Row {n}", "output": "Yes" if n else ""} for n in range(8)])
+    (skipped,) = [line for line in sft.train().accounted() if line["outcome"] != "trained"]
+    assert (skipped["outcome"], skipped["row_index"]) == ("skipped", 0) and "empty" in skipped["reason"]
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

@@ -144,9 +144,9 @@ class ChatFormat:
 
     def _written(self, prompt: Prompt, prompt_text: str, message: Message) -> str:
         if not self._templated:
-            if message.get("tool_calls"):
-                raise BadInput("tool calls need a chat template")
-            return str(message["content"]).removeprefix(prompt.prefill)
+            if message.get("tool_calls") or message.get("reasoning_content"):
+                raise BadInput("tool calls and reasoning_content need a chat template")
+            return str(message["content"]).removeprefix(prompt.prefill).removesuffix(self._tokenizer.eos_token or "")
         parsed = self.reader.parser.parse(message["content"], ())
         reasoning = message.get("reasoning_content") or parsed.reasoning
         text = self.text_through_reply(replace(prompt, messages=(*prompt.messages, message), prefill=""))

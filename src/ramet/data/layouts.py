@@ -82,10 +82,15 @@ def _parsed(text: str, field: str) -> Any:
 def _message(turn: dict[str, Any], field: str) -> Message:
     speaker = str(turn["from"]).strip().lower()
     text = turn.get("value")
+    weight = {"weight": turn["weight"]} if "weight" in turn else {}
     if speaker == "function_call":
         calls = unquoted(text, field)
-        return {"role": "assistant", "content": "", "tool_calls": calls if isinstance(calls, list) else [calls]}
-    return {"role": _SPEAKERS.get(speaker, speaker), "content": text}
+        return {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": calls if isinstance(calls, list) else [calls],
+        } | weight
+    return {"role": _SPEAKERS.get(speaker, speaker), "content": text} | weight
 
 
 def with_system(messages: Any, row: Row) -> Any:

@@ -15,6 +15,8 @@ def demonstrate(task: Task, route: Route) -> PromptGroupRecord:
     try:
         prompt = replace(task.prompt, messages=masked(task.prompt.messages), left_out=masked(task.prompt.left_out))
         pairs = demonstration_of(replace(prompt, tools=masked(prompt.tools)), masked(task.row))
+        if not pairs:
+            raise BadInput("its completion is empty")
         replies = tuple(client.given(*pair) for pair in (pairs[-1:] if route.only_last_reply else pairs))
     except (BadInput, OutOfContext) as error:
         return PromptGroupRecord(task, (), skipped=masked_error(str(error)), objective="sft")
