@@ -11,25 +11,7 @@ from runs import HERE, MAX_NEW_TOKENS, MODEL, WORKLOADS, Run, measure, train
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STEPS, SFT_BATCH, DISTILLATION_BATCH = 3, 16, 32
-WORDS = [
-    "time",
-    "year",
-    "people",
-    "way",
-    "day",
-    "man",
-    "thing",
-    "woman",
-    "life",
-    "child",
-    "world",
-    "school",
-    "state",
-    "family",
-    "student",
-    "group",
-    "country",
-]
+WORDS = ("time", "year", "people", "way", "day", "thing", "life", "child", "world", "school", "state", "group")
 COLUMNS = ("Workload", "Tokens, and distinct ones", "Ramet", "TRL", "Speed-up", "Memory against TRL")
 
 

@@ -145,6 +145,7 @@ def test_eval_and_check_need_no_reward(project, teacher):
     ids=["tokenizer", "context", "field"],
 )
 def test_a_teacher_that_cannot_score_is_refused(project, teacher, override, message):
+    project.write_rows("train.jsonl", [{"prompt": "Row", "hint": None}])
     tokenizer = tiny_tokenizer(merges=[("a", "b")])
     save_teacher(project.path / "other", tokenizer, vocab_size=len(tokenizer), max_position_embeddings=32)
     with pytest.raises(ramet.ConfigError, match=message):

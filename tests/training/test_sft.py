@@ -74,6 +74,13 @@ def test_the_checkpoint_with_the_lowest_loss_is_the_best(sft):
     assert best < 6 and run.checkpoints() == [f"step_{best}", "step_6"]
 
 
+def test_conversations_that_begin_alike_are_held_out_together(sft):
+    sft.write_rows("train.jsonl", [conversation(f"Row {n // 3}", "Yes", f"And {n}?", "No") for n in range(30)])
+    run = sft.train("data.train={path: train.jsonl, split_validation_size: 9}", "grpo.max_num_steps=9")
+    trained, held_out = ({line["row_index"] // 3 for line in run.rollouts(each)} for each in ("train", "validation"))
+    assert (len(trained), len(held_out)) == (7, 3) and not trained & held_out
+
+
 def test_only_the_final_reply_is_trained_if_asked(sft):
     run = sft.train("env.demos.args.only_unmask_final=true")
     assert {tiny_tokenizer().decode(reply) for line in run.rollouts() for _, reply in turns_of(line)} == {"Yes<end>"}

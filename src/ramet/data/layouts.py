@@ -85,11 +85,8 @@ def _message(turn: dict[str, Any], field: str) -> Message:
     weight = {"weight": turn["weight"]} if "weight" in turn else {}
     if speaker == "function_call":
         calls = unquoted(text, field)
-        return {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": calls if isinstance(calls, list) else [calls],
-        } | weight
+        listed = calls if isinstance(calls, list) else [calls]
+        return {"role": "assistant", "content": "", "tool_calls": listed} | weight
     return {"role": _SPEAKERS.get(speaker, speaker), "content": text} | weight
 
 

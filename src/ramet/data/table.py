@@ -39,8 +39,8 @@ class Table:
 
     Every row is checked up front, so that none can stop a run hours in, and is copied to an unnamed temporary file, so
     that a source that changes meanwhile does not change the run. Raises `ConfigError` with the bad rows' places.
-    `names` maps each name that a row may use to its environment. `check` asks an environment what is wrong with rows,
-    and `check_prompt` raises `BadInput` for a prompt that its environment cannot teach with.
+    `names` maps each name that a row may use to its environment. `check` asks an environment what is wrong with rows.
+    `first_prompt` gives the prompt of a row's first trained reply, by which rows are held out, or raises `BadInput`.
 
     The rows that the source holds out are in the table `held_out` instead, which is closed with this one.
     """
@@ -51,7 +51,7 @@ class Table:
         names: Mapping[str, str],
         check: Callable[[str, Sequence[Row]], Sequence[str | None]] | None = None,
         repeats: int = 1,
-        check_prompt: Callable[[str, Prompt, Row], None] | None = None,
+        first_prompt: Callable[[str, Prompt, Row], Prompt] = lambda environment, prompt, row: prompt,
     ) -> None:
         self.source = source
         self.checksum = 0
@@ -61,7 +61,7 @@ class Table:
         self._first_prefill: str | None = None
         self._names = names
         self._check = check
-        self._check_prompt = check_prompt
+        self._first_prompt = first_prompt
         self._unchecked: list[tuple[str, str, Row]] = []
         """The place, the environment and the row."""
         self._repeats = repeats
@@ -230,11 +230,10 @@ class Table:
         row = with_prompt_field(row, self.source.columns, self._template_fields)
         prompt = prompt_of(self._for_prompt(row), None, self._last_assistant, self._template)
         bare = _bare_prompt(saved, prompt)
-        if holdout:
-            holdout.add(saved, bare)
         environment = self._route(row)
-        if self._check_prompt:
-            self._check_prompt(environment, prompt, row)
+        first = self._first_prompt(environment, prompt, row)
+        if holdout:
+            holdout.add(saved, _bare_prompt(saved, first))
         number = self._numbers.setdefault(environment, len(self._numbers))
         if prompt.tools:
             self.routes_with_tools.add(environment)

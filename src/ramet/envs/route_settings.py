@@ -49,8 +49,9 @@ class TeacherSettings(Settings):
         return self.model_name, self.device or policy.device, self.precision
 
     def system_prompt_for(self, row: Row) -> str:
+        fields = {name: value for name, value in row.items() if value is not None}
         try:
-            return (self.system_prompt or "").format_map(row)
+            return (self.system_prompt or "").format_map(fields)
         except (LookupError, ValueError, AttributeError, TypeError) as error:
             rule = "write {name} for a field of the row, and double every other brace"
             raise BadInput(f"teacher.system_prompt cannot be filled in ({describe(error)}); {rule}") from error

@@ -30,7 +30,7 @@ class SourceReader:
             with self.problems.collected():
                 for source, repeats in self._datasets(given, split):
                     check = partial(self._problems_of, source)
-                    tables.append(Table(source, self.names, check, repeats, self._check_prompt))
+                    tables.append(Table(source, self.names, check, repeats, self._first_prompt))
                     self.stack.callback(tables[-1].close)
         return tables
 
@@ -57,12 +57,13 @@ class SourceReader:
         problems = [problem or self._shaping_problem(name, row) for problem, row in zip(found, rows, strict=True)]
         return [problem and f"for {name}, {problem}" for problem in problems]
 
-    def _check_prompt(self, name: str, prompt: Prompt, row: Row) -> None:
+    def _first_prompt(self, name: str, prompt: Prompt, row: Row) -> Prompt:
         environment = self.provider.environments.get(name)
         if environment and isinstance(environment.runner, Sft):
-            demonstration_of(prompt, row)
+            return next((first for first, _ in demonstration_of(prompt, row)), prompt)
         if environment and environment.settings.teacher:
             environment.settings.teacher.system_prompt_for(row)
+        return prompt
 
     def _shaping_problem(self, name: str, row: Row) -> str | None:
         try:
