@@ -28,3 +28,20 @@ def test_the_tools_recipe_trains_on_its_tool_calls(tmp_path):
     run = Run(tmp_path)
     assert min(run.column("tool_calls_per_sample")) > 0.3 and min(run.column("grad_norm")) > 0
     assert max(run.column("token_mult_prob_error")) < 1.001 and run.column("branches_per_sample") == [0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.thorough
+def test_rl_learns_the_tags_only_after_sft(tmp_path):
+    def train(recipe, name, *overrides):
+        result = run_command(
+            "train", recipe, f"run_dir={tmp_path / name}", "policy.device=cpu", *overrides, timeout=900
+        )
+        assert result.returncode == 0, result.stderr
+        return Run(tmp_path / name)
+
+    assert set(train("tags", "alone", "grpo={max_num_steps: 4, max_val_samples: 8}").outcomes()) == {"no_signal"}
+    start = train("tags-sft", "sft").path / "checkpoints/step_6/model"
+    before, after = train("tags", "rl", f"policy.model_name={start}").column("reward", "validation")
+    assert before < 0.9 <= after
