@@ -309,3 +309,17 @@ class RunResult:
     """False if the wall-clock budget has stopped the run, so that running it again would go on."""
     metrics: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """The whole run's metrics: a row for each step and each validation, with its `split` and `step`."""
+
+
+class PythonObject:
+    """A function, class, instance or set of rows that a config given to the Python API holds in place of a name."""
+
+    def __init__(self, value: Any, description: str, reference: str, fingerprint: str) -> None:
+        self.value = value
+        self.description = description
+        self.reference = reference
+        """`module:name` if it can be imported, and otherwise the description."""
+        self.fingerprint = fingerprint
+
+    def __repr__(self) -> str:
+        return self.description.rpartition(">")[0] + ">"

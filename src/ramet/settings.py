@@ -9,21 +9,9 @@ from typing import Annotated, Any, ClassVar, Self, TypeAlias
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, field_serializer, field_validator
 from pydantic_core import ErrorDetails
 
+from ramet.records import PythonObject
+
 Conflicts: TypeAlias = Iterator[tuple[str, str]]
-
-
-class PythonObject:
-    """A function, class, instance or set of rows that a config given to the Python API holds in place of a name."""
-
-    def __init__(self, value: Any, description: str, reference: str, fingerprint: str) -> None:
-        self.value = value
-        self.description = description
-        self.reference = reference
-        """`module:name` if it can be imported, and otherwise the description."""
-        self.fingerprint = fingerprint
-
-    def __repr__(self) -> str:
-        return self.description.rpartition(">")[0] + ">"
 
 
 class _Arguments(dict[str, Any]):

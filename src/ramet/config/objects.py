@@ -11,8 +11,9 @@ from omegaconf import OmegaConf
 from ramet.config.schema import Config
 from ramet.data.settings import is_rows
 from ramet.errors import Problem, masking_errors
+from ramet.records import PythonObject
 from ramet.runtime.objects import held, hold, is_object, release, secrets_of_object
-from ramet.settings import PythonObject, flattened
+from ramet.settings import flattened
 
 _TO_WORKERS = (
     "Define functions and classes at the top of a module and import them from there, and give them plain values as args"

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, P
 
 from ramet.chat.last_reply import LastAssistant
 from ramet.data.files import files_at
+from ramet.records import PythonObject
 from ramet.runtime.objects import is_object
 from ramet.settings import (
     AnyPath,
@@ -13,7 +14,6 @@ from ramet.settings import (
     Conflicts,
     FilePath,
     Keywords,
-    PythonObject,
     Settings,
     folder_or_hub_name,
 )

@@ -13,8 +13,8 @@ from itertools import count
 from types import CellType, CodeType
 from typing import Any
 
+from ramet.records import PythonObject
 from ramet.redaction import secrets_in
-from ramet.settings import PythonObject
 
 _PREFIX = "<python "
 _held: list[PythonObject] = []
