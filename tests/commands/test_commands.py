@@ -62,6 +62,7 @@ def test_a_terminal_gets_a_live_panel_that_data_cannot_restyle(project):
         (["train", "config.yaml", "policy.max_total_sequence_length=5"], 1, "failed or were skipped"),
     ],
 )
+@pytest.mark.slow
 def test_an_error_is_a_message_and_an_exit_code(project, arguments, code, message):
     result = run_command(*arguments)
     assert result.returncode == code and message in result.stderr and "Traceback" not in result.stderr

@@ -265,6 +265,7 @@ def test_without_weights_an_epoch_has_each_row_of_each_source_once(table):
 
 
 @pytest.mark.parametrize("count", [30_000, pytest.param(1_000_000, marks=[pytest.mark.slow, pytest.mark.thorough])])
+@pytest.mark.slow
 def test_rows_are_not_held_in_memory(table, tmp_path, count):
     path = tmp_path / "many.jsonl"
     with path.open("w") as file:

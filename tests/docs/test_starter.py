@@ -40,6 +40,7 @@ def test_it_writes_a_project_and_says_what_comes_next():
     ]
 
 
+@pytest.mark.slow
 def test_the_project_passes_its_own_tests_without_a_model(monkeypatch, capsys):
     init()
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")

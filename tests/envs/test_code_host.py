@@ -126,6 +126,7 @@ def test_a_group_reward_that_hangs_costs_its_group_alone(faulty, kind):
         ("class", "exit", "exited with code 3"),
     ],
 )
+@pytest.mark.slow
 def test_a_call_that_crashes_its_process_is_named(faulty, kind, fault, words):
     run = faulty(kind, fault, timeout_s=600).train()
     ((row, answer, error),) = unscored(run)

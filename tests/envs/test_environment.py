@@ -159,6 +159,7 @@ async def scoped(project, place, source, timeout_s):
 @pytest.mark.parametrize("gathering", ["", GATHERING], ids=["alone", "gathered"])
 @pytest.mark.parametrize("place", PLACES[:2])
 class TestStartAndReleaseShareATask:
+    @pytest.mark.slow
     def test_when_an_episode_ends_fails_or_times_out(self, project, place, gathering, where):
         async def main():
             async with scoped(project, place, SCOPED.replace("WHERE", repr(where)) + gathering, 1) as manager:

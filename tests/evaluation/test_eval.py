@@ -55,6 +55,7 @@ def test_concurrency_is_bounded_and_a_straggler_holds_up_nothing(quiz, endpoint)
 
 
 @pytest.mark.parametrize("server", [False, True], ids=["in process", "own server"])
+@pytest.mark.slow
 def test_two_thousand_rollouts_at_once_with_few_open_files(quiz, server):
     """Failure mode 32."""
     arguments = command("eval", quiz.config, "eval={num_repeats: 10, concurrency: 2000}", f"env.main.server={server}")
@@ -89,6 +90,7 @@ def test_a_killed_evaluation_resumes_without_asking_twice(quiz, endpoint):
     ]
 
 
+@pytest.mark.slow
 def test_a_passing_fault_is_retried_and_a_lasting_one_is_never_a_zero(quiz, endpoint):
     calls = count()
     faults = {

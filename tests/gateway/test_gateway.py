@@ -209,6 +209,7 @@ def test_an_agent_that_recovers_from_a_full_context_completes():
     assert within_a_rollout(agent, "Hi").end_reason == "completed"
 
 
+@pytest.mark.slow
 def test_an_agent_that_never_gives_up_meets_the_deadline():
     def agent(client):
         client.responses.create(model="any", input="Hello")

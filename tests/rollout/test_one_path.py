@@ -103,6 +103,7 @@ def test_a_retried_attempt(shaped, endpoint, lag):
 
 
 @every_family
+@pytest.mark.slow
 def test_each_family(shaped, environments):
     with under(shaped, environments):
         assert found(shaped.train().rollouts()) == expected()

@@ -66,6 +66,7 @@ def test_each_class_has_its_budget_and_only_what_failed_runs_again(where, faults
 
 
 @pytest.mark.parametrize("where", ["play", "score"])
+@pytest.mark.slow
 def test_a_rollout_that_hangs_is_cancelled_alone_and_its_group_is_filled(where):
     """Failure mode 24."""
     environment = Faulty(where, "hang")

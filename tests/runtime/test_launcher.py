@@ -78,6 +78,7 @@ def test_entries_start_together_in_groups_of_their_own_and_are_logged(tmp_path, 
         ("print('loading'); import time; time.sleep(60)", r"(?s)server c did not answer within 4 s.*\(c\) loading"),
     ],
 )
+@pytest.mark.slow
 def test_a_failed_start_names_the_entry_and_ends_the_others(tmp_path, prelude, expected):
     """Failure mode 30."""
     with pytest.raises(RunError, match=expected):

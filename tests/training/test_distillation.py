@@ -174,6 +174,7 @@ def served(server):
     return [teacher, "policy.max_total_sequence_length=99"]
 
 
+@pytest.mark.slow
 def test_a_server_teaches_as_the_local_model_does_and_its_outage_is_never_trained_on(project, teacher):
     project.write("custom.py", TWO_TURNS)
     (project.path / "base").mkdir()  # Its name at the server is no path, although there is such a folder.

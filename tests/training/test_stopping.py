@@ -94,6 +94,7 @@ def test_buffered_and_running_prompts_are_trained_after_a_resume(project, monkey
     ]
 
 
+@pytest.mark.slow
 def test_the_watchdog_names_what_blocks_the_event_loop(project):
     """Failure mode 24."""
     project.use(
@@ -136,6 +137,7 @@ def files_of_at_most(size):
 
 
 @pytest.mark.parametrize(("size", "message"), [(100_000, "step_2 is whole"), (9_000, "cannot write to")])
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_and_the_records_whole(project, size, message):
     settings = ["grpo.max_num_steps=4", "checkpointing={keep_top_k: 1, save_period: 1}"]
     before = project.train().weights(2)

@@ -116,6 +116,7 @@ def test_maths_matches_equal_values_and_no_others():
     )
 
 
+@pytest.mark.slow
 def test_a_tower_of_powers_is_killed_and_the_other_answers_are_scored():
     """Failure mode 14."""
     started, row = time.monotonic(), {"expected_answer": "4"}
