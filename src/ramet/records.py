@@ -23,6 +23,7 @@ Objective: TypeAlias = Literal["reward", "teacher", "sft"]
 TRUNCATING: tuple[EndReason, ...] = ("length", "context")
 LOSS_METRICS = ("sft_loss", "teacher_kl")
 """What shows progress where there is no reward. Lower is better."""
+MAIN_METRICS = ("reward", *LOSS_METRICS)
 
 
 def is_loss(metric_name: str) -> bool:
@@ -31,7 +32,7 @@ def is_loss(metric_name: str) -> bool:
 
 def main_metric(metrics: Metrics) -> str | None:
     """The name of the reward, or else of a loss. None if nothing was measured."""
-    return next((name for name in ("reward", *LOSS_METRICS) if metrics.get(name) is not None), None)
+    return next((name for name in MAIN_METRICS if metrics.get(name) is not None), None)
 
 
 @dataclass(frozen=True, slots=True)

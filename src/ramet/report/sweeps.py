@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 from typing import Any, TypeAlias
 
 from ramet.errors import ConfigError
-from ramet.records import LOSS_METRICS, Metrics
+from ramet.records import MAIN_METRICS, Metrics
 from ramet.report.text import number, one_line, table
 from ramet.runs.setups import Setup
 from ramet.runtime.terminal import printable
@@ -27,8 +27,7 @@ _INCIDENTAL = re.compile(
     r"|.*\.(ray_address|ray_head_node_address|ray_gpu_nodes\.\d+|port_range_(low|high)|nemo_gym_log_dir|api_key)"
     rf"|{CHECKPOINT} \d+"
 )
-_MAIN_METRICS = ("reward", *LOSS_METRICS)
-_DEFAULT_METRICS = [f"{split}:{name}" for name in _MAIN_METRICS for split in ("val", "train")]
+_DEFAULT_METRICS = [f"{split}:{name}" for name in MAIN_METRICS for split in ("val", "train")]
 _STEP_METRICS = re.compile(
     r"((env|set)/.*/)?(reward|sft_loss|teacher_kl)|(pass|majority)@(?!1$)\d+|judge/.*/win_rate"
     r"|gen_tokens_per_sample/mean|truncation_rate|num_unscored_rollouts"
@@ -152,10 +151,10 @@ def steps_table(steps: Mapping[int, Metrics]) -> str:
     """The evaluations of a run's checkpoints. A column that says nothing, or only repeats another, is left out."""
     ordered = sorted(steps)
     columns = {"step": [str(step) for step in ordered]}
-    for name in filter(_STEP_METRICS.fullmatch, [*_MAIN_METRICS, *steps[ordered[-1]]]):
+    for name in filter(_STEP_METRICS.fullmatch, [*MAIN_METRICS, *steps[ordered[-1]]]):
         values = [steps[step].get(name) for step in ordered]
         cells = [number(value, ".4g") for value in values]
-        is_main = name in _MAIN_METRICS and any(value is not None for value in values)
+        is_main = name in MAIN_METRICS and any(value is not None for value in values)
         if is_main or (any(values) and cells != columns.get(name.rpartition("/")[2])):
             columns[one_line(name, 60)] = cells
     return table([list(columns), *zip(*columns.values(), strict=True)])

@@ -21,11 +21,12 @@ def equip_rewards(session: Session, max_steps: int, *, ordered: bool) -> None:
 
         return RewardModel(Classifier(settings), ordered=ordered)
 
+    tokenizer = cache(lambda: _tokenizer(session.config))
     for name, settings in session.config.env.named.items():
         runner = session.environments[name].runner if settings.is_weighted else None
         if isinstance(runner, WeightedRewards):
             runner.max_steps = max_steps
-            runner.tokenizer = _tokenizer(session.config) if settings.reward_funcs else None
+            runner.tokenizer = tokenizer() if settings.reward_funcs else None
             if settings.reward_model:
                 with blaming(f"env.{name}.reward_model", settings.reward_model.model_name):
                     runner.model = load(settings.reward_model.unweighted)

@@ -70,7 +70,7 @@ async def _open(
     key: str, settings: TeacherSettings, policy: ModelSettings, tokenizer: Any, stack: AsyncExitStack
 ) -> tuple[TeacherModel, int | None]:
     """The model, and its context length."""
-    name = settings.model_name
+    name, device, precision = settings.placed(policy)
     if settings.base_url:
         served = ServedTeacher(key, settings.base_url, name, settings.api_key)
         stack.push_async_callback(served.close)
@@ -82,7 +82,7 @@ async def _open(
             f"has another tokenizer than the policy, so it cannot score its tokens: {token!r} is not its id {number}"
         )
         raise ConfigError.at(key, reason)
-    placed = {"device": settings.device or policy.device, "precision": settings.precision}
+    placed = {"device": device, "precision": precision}
     return _open_frozen(policy.model_copy(update=placed), name, tokenizer, stack), load_context_length(name)
 
 

@@ -1,5 +1,6 @@
 """Plans the GPUs' memory from a config, before any weight is loaded."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -26,8 +27,7 @@ def plan_training(session: Session, weights: str, stated_gib: float | None = Non
     ranks_on_ray = policy.dtensor_v2_cfg.enabled and bool(config.cluster.ray_address)
     lengths = _lengths(session, weights)
     demand = Demand(job, policy.generation, lengths, config.shares_weights, ranks_on_ray, samples=not config.is_sft)
-    gpus = _beside_judges(session, Gpus.here() if stated_gib is None else Gpus.of_size(stated_gib))
-    gpus = _beside_teachers(session, gpus)
+    gpus = _beside_frozen_models(session, Gpus.here() if stated_gib is None else Gpus.of_size(stated_gib))
     if not any(demand.gpus_among(gpus)):
         return MemoryPlan(demand.lengths.required, beside_learner=demand.vllm_bytes(gpus))
     module = load_skeleton(weights)
@@ -46,7 +46,7 @@ def plan_sampling(session: Session, weights: str) -> MemoryPlan:
     if policy.generation.backend != "local":
         return plan
     settings = policy.model_copy(update={"device": policy.generation.device or policy.device, "lora": None})
-    gpus = _beside_teachers(session, _beside_judges(session, Gpus.here()))
+    gpus = _beside_frozen_models(session, Gpus.here())
     gpu = gpus.find(settings.device)
     if gpu is None:
         return plan
@@ -69,28 +69,29 @@ def _lengths(session: Session, weights: str) -> Lengths:
     return Lengths(max(length or declared for length in stated), max(length or usual for length in stated))
 
 
-def _beside_teachers(session: Session, gpus: Gpus) -> Gpus:
-    """A teacher's passes are about as large as a judge's."""
+def _beside_frozen_models(session: Session, gpus: Gpus) -> Gpus:
+    """The passes of a teacher or a reward model are about as large as a judge's."""
+    for gpu, weight_bytes in _frozen_models(session, gpus):
+        gpus = gpus.without(gpu, weight_bytes + JUDGE_MEMORY)
+    return gpus
+
+
+def _frozen_models(session: Session, gpus: Gpus) -> Iterator[tuple[torch.device, int]]:
+    """Each local judge, teacher and reward model that is on a GPU, with the bytes of its weights."""
+    config = session.config
+    judges = [each for each in config.judges.values() if each.calls_a_model and not each.is_policy]
     teachers = [each.settings.teacher for each in session.environments.values()]
-    local = {each.placed(session.config.policy) for each in teachers if each and not each.base_url}
-    for name, device, precision in local:
+    placed = [
+        *{(str(judge.model), judge.device, "auto") for judge in judges if judge.base_url is None},
+        *{each.placed(config.policy) for each in teachers if each and not each.base_url},
+    ]
+    for name, device, precision in placed:
         gpu = gpus.find(device)
         if gpu:
             dtype = torch.float32 if precision == "float32" else torch.bfloat16
-            gpus = gpus.without(gpu, Footprint.of(load_skeleton(name), dtype).weight_bytes + JUDGE_MEMORY)
-    return gpus
-
-
-def _beside_judges(session: Session, gpus: Gpus) -> Gpus:
-    """And beside reward models."""
-    judges = [each for each in session.config.judges.values() if each.calls_a_model and not each.is_policy]
-    for name, device in {(str(judge.model), judge.device) for judge in judges if judge.base_url is None}:
-        gpu = gpus.find(device)
-        if gpu:
-            gpus = gpus.without(gpu, Footprint.of(load_skeleton(name), torch.bfloat16).weight_bytes + JUDGE_MEMORY)
-    for model in {each.reward_model.unweighted for each in session.config.env.named.values() if each.reward_model}:
+            yield gpu, Footprint.of(load_skeleton(name), dtype).weight_bytes
+    for model in {each.reward_model.unweighted for each in config.env.named.values() if each.reward_model}:
         gpu = gpus.find(model.device)
         if gpu:
             parameters = load_skeleton(model.model_name, AutoModelForSequenceClassification).num_parameters()
-            gpus = gpus.without(gpu, parameters * getattr(torch, precision_of(model, gpu)).itemsize + JUDGE_MEMORY)
-    return gpus
+            yield gpu, parameters * getattr(torch, precision_of(model, gpu)).itemsize
