@@ -94,7 +94,8 @@ def _run_file(path: Path) -> ModuleType:
     # Its own name, if that leads to it, lets the file's functions be pickled for a process pool.
     name = path.stem if found and found.origin == str(path) else f"_ramet_{abs(hash(path)):x}"
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # From the source: cached bytecode would hide an edit that keeps the file's size and the second it was saved in.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
