@@ -5,6 +5,7 @@ A layer is recognised by what it computes in a trial, and not by its name. One t
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import copy_context
 from copy import copy
 from functools import partial
 from inspect import signature
@@ -40,12 +41,20 @@ def computing_with(forwards: Forwards) -> Iterator[None]:
 
 
 def checkpointed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Activation checkpointing: the function is computed again in the backward pass, if there is one."""
+    """Activation checkpointing: the function is computed again in the backward pass, if there is one.
+
+    It then sees the context variables of the forward pass.
+    """
 
     def run(*arguments: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():
             return function(*arguments, **keywords)
-        return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False, **keywords)
+        context = copy_context()
+
+        def in_context(*arguments: Any, **keywords: Any) -> Any:
+            return context.copy().run(function, *arguments, **keywords)
+
+        return checkpoint(in_context, *arguments, use_reentrant=False, preserve_rng_state=False, **keywords)
 
     return run
 
