@@ -16,7 +16,7 @@ from ramet.engines.local.paged import PagedAttention, describe
 from ramet.engines.local.pools import Pools
 from ramet.learner.tree import pack
 from ramet.model import distribution, flash
-from ramet.model.attention import Segment, common_length
+from ramet.model.attention import AttentionOptions, Reach, Segment, common_length
 from ramet.model.devices import upload
 from ramet.model.kernels import draw, head, norm, paged, rotary, swiglu
 from ramet.model.layers import rotated
@@ -118,14 +118,14 @@ def test_flash_attention_over_a_tree(gpu, seed, monkeypatch):
     runs = tree.after(random.choice([0, random.randint(0, common)])).runs
     heads, kv_heads, width = random.choice(list(HEADS.values()))
     queries, keys = (sum(run.length for run in runs), heads, width), (len(tree.token_ids), kv_heads, width)
-    options = {"scale": width**-0.5 / 2, "window": window}
-    fast = partial(flash.flash_attention(runs, gpu.device), None, **options)
+    options = AttentionOptions(width**-0.5 / 2, Reach(window))
+    fast = partial(flash.flash_attention(runs, gpu.device), None, options=options)
     if window == 1:  # Queries and keys then have no gradient to compare.
         query, key = (random_tensor(shape, gpu.device, gpu.dtype, 5) for shape in (queries, keys))
-        exact = partial(dense_attention, runs, query.double(), key.double(), **options)
+        exact = partial(dense_attention, runs, query.double(), key.double(), options=options)
         assert_agree(gpu, partial(fast, query, key), exact, keys)
     else:
-        assert_agree(gpu, fast, partial(dense_attention, runs, **options), queries, keys, keys)
+        assert_agree(gpu, fast, partial(dense_attention, runs, options=options), queries, keys, keys)
 
 
 def test_flash_attention_over_paths_of_many_blocks_and_single_queries(gpu):
@@ -133,10 +133,10 @@ def test_flash_attention_over_paths_of_many_blocks_and_single_queries(gpu):
     long = [Segment(np.arange(430), 430), Segment(np.r_[prompt, 430:560], 130)]
     single = [Segment(np.r_[prompt, end], 1) for end in (300, 301)]
     for runs, keys in ((long, 560), (single, 302)):
-        options, queries = {"scale": None, "window": None}, sum(run.length for run in runs)
+        options, queries = AttentionOptions(), sum(run.length for run in runs)
         fast, exact = (
-            partial(flash.FlashAttention(runs, gpu.device), None, **options),
-            partial(dense_attention, runs, **options),
+            partial(flash.FlashAttention(runs, gpu.device), None, options=options),
+            partial(dense_attention, runs, options=options),
         )
         assert_agree(gpu, fast, exact, (queries, 4, 128), (keys, 2, 128), (keys, 2, 128))
 
@@ -161,8 +161,9 @@ def test_decoding_reads_the_cache_in_place(gpu, model, seed, monkeypatch):
     bucket = bucket_for(rows)
     query, new = random_tensor((bucket, heads, width), gpu.device, gpu.dtype, 3), np.resize(plan.slots, bucket)
     inputs = upload(describe(plan, bucket, heads // kv_heads), gpu.device)
-    found = PagedAttention(inputs, table, pools.addresses)(None, query, keys[new], values[new], 0.05, window)
+    options = AttentionOptions(0.05, Reach(window))
+    found = PagedAttention(inputs, table, pools.addresses)(None, query, keys[new], values[new], options)
     runs = [Segment(path, 1) for path in paths]
-    expected = dense_attention(runs, query[:rows].double(), keys.double(), values.double(), 0.05, window)
+    expected = dense_attention(runs, query[:rows].double(), keys.double(), values.double(), options)
     assert row_error(found[:rows], expected) < gpu.tolerance and not found[rows:].any()
     assert inputs[10].sum() > 1, "no prefix was shared"

@@ -9,7 +9,7 @@ from ramet.engines.local.decoders import write_entries
 from ramet.engines.local.gathered import GatheredAttention
 from ramet.learner.tree import pack
 from ramet.model import attention, tiles
-from ramet.model.attention import Segment, TreeAttention
+from ramet.model.attention import AttentionOptions, Reach, Segment, TreeAttention
 from ramet.model.tiles import TiledAttention
 from support.attention import decoding_plan, dense_attention
 from support.samples import random_samples
@@ -37,8 +37,9 @@ def test_values_and_gradients_over_a_tree(kind, seed, monkeypatch):
     runs = tree.after(random.choice([0, random.randint(0, common)])).runs
     inputs = inputs_for(runs, random)
 
-    found = (TiledAttention(runs) if kind == "tiles" else TreeAttention(runs, CPU))(None, *inputs, 0.4, window)
-    expected = dense_attention(runs, *inputs, 0.4, window)
+    options = AttentionOptions(0.4, Reach(window))
+    found = (TiledAttention(runs) if kind == "tiles" else TreeAttention(runs, CPU))(None, *inputs, options)
+    expected = dense_attention(runs, *inputs, options)
     torch.testing.assert_close(found, expected)
     direction = torch.randn_like(found)
     gradients = [torch.autograd.grad(each, inputs, direction) for each in (found, expected)]
@@ -52,5 +53,6 @@ def test_one_new_token_on_each_path(seed):
     runs, table = [Segment(path, 1) for path in paths], torch.full((len(plan.ready), 300), -1, dtype=torch.int32)
     write_entries(table, plan)
     (query, key, value), window = inputs_for(runs, random), random.choice([None, 3])
-    found = GatheredAttention(plan, table, lambda *_: (key, value))(None, query, key[:1], value[:1], 0.4, window)
-    torch.testing.assert_close(found, dense_attention(runs, query, key, value, 0.4, window))
+    options = AttentionOptions(0.4, Reach(window))
+    found = GatheredAttention(plan, table, lambda *_: (key, value))(None, query, key[:1], value[:1], options)
+    torch.testing.assert_close(found, dense_attention(runs, query, key, value, options))

@@ -8,7 +8,8 @@ from ramet.engines.local.sequence import Sequence
 from support.engines import request
 
 
-def dense_attention(runs, query, key, value, scale, window):
+def dense_attention(runs, query, key, value, options):
+    scale, window = options.scale, options.reach.window
     paths = [run.path[: depth + 1][-(window or 0) :] for run in runs for depth in run.depths]
     seen = torch.tensor(np.array([np.isin(np.arange(len(key)), path) for path in paths]), device=query.device)
     key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))

@@ -49,6 +49,23 @@ class Segment:
         return np.arange(len(self.path) - self.length, len(self.path))
 
 
+@dataclass(frozen=True, slots=True)
+class Reach:
+    """How far back along its path a token attends."""
+
+    window: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionOptions:
+    """What a layer asks of its attention."""
+
+    scale: float | None = None
+    reach: Reach = Reach()
+    sinks: Tensor | None = None  # [heads]
+    """For each head, a score that takes its share of the softmax and has no value."""
+
+
 class Attention(Protocol):
     """The attention of one forward pass, which every layer calls."""
 
@@ -60,8 +77,7 @@ class Attention(Protocol):
         query: Tensor,  # [tokens, heads, width]
         key: Tensor,  # [tokens, kv_heads, width]
         value: Tensor,  # [tokens, kv_heads, value_width]
-        scale: float | None,
-        window: int | None,
+        options: AttentionOptions,
     ) -> Tensor: ...  # [tokens, heads, value_width]
 
 
@@ -156,11 +172,10 @@ class TreeAttention:
         if sum(self._key_counts) <= _KEPT_KEYS_PER_TOKEN * tokens + _KEPT_KEYS:
             self._keys = upload(np.concatenate([block.keys() for block in self._blocks]), device)
 
-    def __call__(
-        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if self._store is not None:
             key, value = self._store(layer, key, value)
+        scale, window = options.scale, options.reach.window
         queries = query.split(self._query_counts)
         if self._keys is None:
             attend = checkpointed(_gather_and_attend)
@@ -215,7 +230,7 @@ def _attend(
     window = options["sliding_window"] if "sliding_window" in options else _configured_window(layer)
     # Not `tensor[0]`, whose backward pass copies.
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return tree_attention(layer, query, key, value, scaling, window)[None], None
+    return tree_attention(layer, query, key, value, AttentionOptions(scaling, Reach(window)))[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

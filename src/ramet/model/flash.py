@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ramet.model.attention import Attention, Segment, Store, TreeAttention
+from ramet.model.attention import Attention, AttentionOptions, Segment, Store, TreeAttention
 from ramet.model.devices import upload
 
 MAX_GATHERED_KEYS = 1 << 16
@@ -71,15 +71,14 @@ class FlashAttention:
         self._store = store
         self._calls: dict[int | None, list[_Call]] = {}
 
-    def __call__(
-        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if self._store is not None:
             key, value = self._store(layer, key, value)
+        scale, window = options.scale, options.reach.window
         if window not in self._calls:
             self._calls[window] = list(_calls(self._runs, window, query.device))
-        options = {"scale": scale, "window_size_left": window - 1 if window else -1, "window_size_right": 0}
-        result: Tensor = _Flash.apply(query.contiguous(), key, value, self._calls[window], options)  # type: ignore[no-untyped-call]
+        arguments = {"scale": scale, "window_size_left": window - 1 if window else -1, "window_size_right": 0}
+        result: Tensor = _Flash.apply(query.contiguous(), key, value, self._calls[window], arguments)  # type: ignore[no-untyped-call]
         return result
 
 
@@ -164,14 +163,12 @@ class _MixedAttention:
         order = np.argsort(is_short.repeat([run.length for run in runs]), kind="stable")
         self._order, self._inverse = upload([order, np.argsort(order)], device)
 
-    def __call__(
-        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if self._store is not None:
             key, value = self._store(layer, key, value)
         long, short = query.index_select(0, self._order).tensor_split([len(self._flash.positions)])
         parts = (
-            self._flash(layer, long, key, value, scale, window),
-            self._masked(layer, short, key, value, scale, window),
+            self._flash(layer, long, key, value, options),
+            self._masked(layer, short, key, value, options),
         )
         return torch.cat(parts).index_select(0, self._inverse)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ramet.errors import describe
-from ramet.model.attention import IMPLEMENTATION, Attention, Segment, Store, TreeAttention
+from ramet.model.attention import IMPLEMENTATION, Attention, AttentionOptions, Segment, Store, TreeAttention
 from ramet.model.devices import is_gpu, upload
 from ramet.model.flash import flash_attention
 from ramet.model.layers import Forwards
@@ -176,9 +176,7 @@ class _ShapeRecorder:
         self.positions = positions
         self.shapes: list[AttentionShape] = []
 
-    def __call__(
-        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         heads, kv_heads = query.shape[1], key.shape[1]
         self.shapes.append(AttentionShape(heads, kv_heads, key.shape[2], value.shape[2], key.dtype))
         return value.repeat_interleave(heads // kv_heads, dim=1)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ramet.model.attention import Segment, Store
+from ramet.model.attention import AttentionOptions, Segment, Store
 
 _attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _attend_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -50,11 +50,10 @@ class TiledAttention:
             self._ends[run.path] = run.path[-1] + 1
         self._tiles: list[_Tile] = []
 
-    def __call__(
-        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if self._store is not None:
             key, value = self._store(layer, key, value)
+        scale, window = options.scale, options.reach.window
         if window and window <= self._deepest:
             tiles = partial(self._within, window, query.dtype)
         else:

@@ -17,7 +17,7 @@ from torch.nn.functional import rms_norm, silu
 
 from ramet.errors import describe
 from ramet.model import distribution, fusion
-from ramet.model.attention import Segment, TreeAttention
+from ramet.model.attention import AttentionOptions, Reach, Segment, TreeAttention
 from ramet.model.devices import is_gpu, selected, upload
 from ramet.model.flash import FlashAttention
 from ramet.model.layers import Forwards, computing_with, rotated
@@ -116,9 +116,10 @@ class _Trials:
         fast, plain = FlashAttention(runs, self._device), TreeAttention(runs, self._device)
         for shape in self._shapes:
             for window in (None, 50):
+                options = AttentionOptions(0.7 * shape.width**-0.5, Reach(window))
                 yield from self._compare(
-                    partial(fast, None, scale=0.7 * shape.width**-0.5, window=window),
-                    partial(plain, None, scale=0.7 * shape.width**-0.5, window=window),
+                    partial(fast, None, options=options),
+                    partial(plain, None, options=options),
                     (254, shape.heads, shape.width),
                     (254, shape.kv_heads, shape.width),
                     (254, shape.kv_heads, shape.value_width),

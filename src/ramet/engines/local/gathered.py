@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from ramet.engines.local.scheduler import Decode
-from ramet.model.attention import FETCH_COST, Indices, Store
+from ramet.model.attention import FETCH_COST, AttentionOptions, Indices, Store
 from ramet.model.devices import upload
 
 
@@ -27,11 +27,9 @@ class GatheredAttention:
         rows = np.concatenate([(each[:, None] + np.arange(size)).ravel() for each in firsts])
         self._in_order = upload(np.argsort(rows)[: len(plan.lengths)], table.device)
 
-    def __call__(
-        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         keys, values = self._store(layer, key, value)
-        parts = [call.attend(query, keys, values, scale, window) for call in self._calls]
+        parts = [call.attend(query, keys, values, options.scale, options.reach.window) for call in self._calls]
         return (torch.cat(parts) if parts[1:] else parts[0]).index_select(0, self._in_order)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ramet.engines.local.graphs import Graphs, bucket_for
 from ramet.engines.local.scheduler import Decode
-from ramet.model.attention import Indices
+from ramet.model.attention import AttentionOptions, Indices
 from ramet.model.kernels import paged
 from ramet.model.network import AttentionShape, Network
 
@@ -52,13 +52,11 @@ class PagedAttention:
         self._addresses = addresses
         self._layers = count()
 
-    def __call__(
-        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         addresses = self._addresses[next(self._layers)]
         paged.store(key, value, addresses, self._slots)
         paths = self._table, self._table_rows, self._lengths
-        return paged.attend(query, key.shape[1], addresses, *paths, *self._spans, scale, window)
+        return paged.attend(query, key.shape[1], addresses, *paths, *self._spans, options.scale, options.reach.window)
 
 
 def _padding(rows: int) -> Indices:  # [fields, rows]
