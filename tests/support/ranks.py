@@ -37,6 +37,7 @@ class Case:
     loss: dict = field(default_factory=dict)
     offload: bool = False
     resumed: Path | None = None
+    context: int = 1
 
     def settings(self):
         sizes = dict(
@@ -44,7 +45,7 @@ class Case:
         )
         # With the usual epsilon, AdamW turns the rounding of a gradient near 0 into a whole step.
         common = {"optimizer": {"lr": 0.01, "eps": 1e-4}, "micro_batch_tokens": 24, "logprob_chunk_size": 5}
-        sharding = {"enabled": True, "cpu_offload": self.offload, **sizes}
+        sharding = {"enabled": True, "cpu_offload": self.offload, "context_parallel_size": self.context, **sizes}
         return PolicySettings.model_validate(
             {"model_name": str(self.model), "device": "cpu", "dtensor_v2_cfg": sharding} | common | self.policy
         )
@@ -87,7 +88,7 @@ def take_steps(case, folder, *, sharded):
 
 def in_ranks(cases, folder):
     """The metrics of each named case, whose checkpoints are under its name."""
-    (size,) = {case.mesh[0] * case.mesh[1] for case in cases.values()}
+    (size,) = {case.mesh[0] * case.mesh[1] * case.context for case in cases.values()}
     folder.mkdir()
     (folder / "cases").write_bytes(pickle.dumps(cases))
     variables = os.environ | {

@@ -19,7 +19,7 @@ from ramet.learner.local import LocalLearner
 from ramet.learner.memory import Activations
 from ramet.learner.optimizer import has_state
 from ramet.learner.passes import Objective
-from ramet.learner.settings import ShardingSettings
+from ramet.learner.settings import WORLD_SIZE_IN_WORDS, ShardingSettings
 from ramet.learner.sharded.ticket import TICKET_VARIABLE, Ticket
 from ramet.learner.sharded.torchrun import Torchrun
 from ramet.model.loading import load_module, load_policy, load_skeleton, pick_device, precision_of, save_module
@@ -77,7 +77,7 @@ async def open_learner(
 def check_ranks(
     model: ModelSettings, mesh: ShardingSettings, cluster: ClusterSettings, torchrun: Torchrun | None
 ) -> None:
-    ranks = f"data_parallel_size times tensor_parallel_size is {mesh.world_size}"
+    ranks = f"{WORLD_SIZE_IN_WORDS} is {mesh.world_size}"
     if torchrun:
         if torchrun.world_size != mesh.world_size:
             raise ConfigError.at(_KEY, f"torchrun has started {torchrun.world_size} processes, but {ranks}")

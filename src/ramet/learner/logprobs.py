@@ -1,5 +1,6 @@
 """The log-probabilities of a tree's sampled tokens."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from torch import Tensor
 from ramet.learner.prefix import Prefix
 from ramet.learner.tree import Tree
 from ramet.model import distribution
+from ramet.model.attention import Indices
+from ramet.model.context import ContextParallelNetwork
 from ramet.model.layers import checkpointed
 from ramet.model.network import Network
 from ramet.records import Sampling
@@ -33,27 +36,47 @@ def tree_logprobs(
 ) -> Logprobs:
     """Logits are made once for each node that predicts a sampled token, and for `chunk_size` nodes at a time."""
     tree = tree.after(prefix.length) if prefix else tree
-    # Siblings that sampled the same token after the same node make one pair.
-    pairs, pair_of_token = np.unique(tree.predictors << 32 | tree.targets, return_inverse=True)
-    nodes, rows = np.unique(pairs >> 32, return_inverse=True)
-    chunks = hidden_states(network, tree, prefix).index_select(0, network.tensor(nodes)).split(chunk_size)
-    pairs_per_chunk = np.bincount(rows // chunk_size).tolist()
-    indices = network.tensor([rows % chunk_size, pairs & 0xFFFFFFFF]).split(pairs_per_chunk, 1)
-    parts = []
-    for chunk, (chunk_rows, targets) in zip(chunks, indices, strict=True):
-        # The backward pass starts with the last chunk, which can therefore keep its logits. The rest are made again.
-        compute = _chunk_logprobs if keep_logits or chunk is chunks[-1] else checkpointed(_chunk_logprobs)
-        parts.append(compute(network, sampling, chunk, chunk_rows, targets, with_entropy))
-    values = torch.cat(parts, dim=1).index_select(1, network.tensor(pair_of_token))
+    hidden = hidden_states(network, tree, prefix)
+    compute = partial(_target_logprobs, network, hidden, sampling, chunk_size, keep_logits, with_entropy)
+    if isinstance(network, ContextParallelNetwork):
+        values = network.from_owners(compute, tree.predictors, tree.targets)
+    else:
+        values = compute(tree.predictors, tree.targets)
     sampled, others = values.tensor_split([tree.num_sampled], dim=1)
     return Logprobs(sampled[0], sampled[1], others[1], sampled[2] if with_entropy else None)
 
 
 def hidden_states(network: Network, tree: Tree, prefix: Prefix | None) -> Tensor:  # [nodes, width]
+    """Under context parallelism, those of this rank's nodes."""
     token_ids = network.tensor(tree.token_ids)
     if network.runs_trees:
-        return network.on_tree(token_ids, network.attention(tree.runs, prefix.store() if prefix else None))
+        forward = network.on_own_nodes if isinstance(network, ContextParallelNetwork) else network.on_tree
+        return forward(token_ids, network.attention(tree.runs, prefix.store() if prefix else None))
     return torch.cat([network.on_sequence(chain)[0] for chain in token_ids.split([run.length for run in tree.runs])])
+
+
+def _target_logprobs(
+    network: Network,
+    hidden: Tensor,  # [nodes, width]
+    sampling: Sampling,
+    chunk_size: int,
+    keep_logits: bool,
+    with_entropy: bool,
+    predictors: Indices,  # [targets]
+    targets: Indices,  # [targets]
+) -> Tensor:  # [2, targets], or [3, targets] with the entropy
+    # Siblings that sampled the same token after the same node make one pair.
+    pairs, pair_of_token = np.unique(predictors << 32 | targets, return_inverse=True)
+    nodes, rows = np.unique(pairs >> 32, return_inverse=True)
+    chunks = hidden.index_select(0, network.tensor(nodes)).split(chunk_size)
+    pairs_per_chunk = np.bincount(rows // chunk_size).tolist()
+    indices = network.tensor([rows % chunk_size, pairs & 0xFFFFFFFF]).split(pairs_per_chunk, 1)
+    parts = []
+    for chunk, (chunk_rows, chunk_targets) in zip(chunks, indices, strict=True):
+        # The backward pass starts with the last chunk, which can therefore keep its logits. The rest are made again.
+        compute = _chunk_logprobs if keep_logits or chunk is chunks[-1] else checkpointed(_chunk_logprobs)
+        parts.append(compute(network, sampling, chunk, chunk_rows, chunk_targets, with_entropy))
+    return torch.cat(parts, dim=1).index_select(1, network.tensor(pair_of_token))
 
 
 def _chunk_logprobs(

@@ -8,6 +8,7 @@ from ramet.settings import CodeReference, Conflicts, Keywords, Settings
 KlType: TypeAlias = Literal["k1", "k2", "k3"]
 
 NORMALISATION_KEYS = ("token_level_loss", "fixed_length")
+WORLD_SIZE_IN_WORDS = "data_parallel_size times context_parallel_size times tensor_parallel_size"
 _CLIP_KEYS = ("ratio_clip_min", "ratio_clip_max", "ratio_clip_c")
 
 
@@ -37,10 +38,13 @@ class SchedulerSettings(Settings):
 
 class ShardingSettings(Settings):
     enabled: bool = False
-    """Train in `data_parallel_size` times `tensor_parallel_size` processes, each with a GPU and a shard of the model.
-    See [the sharded learner](distributed-learner.md)."""
+    """Train in several processes, each with a GPU and a shard of the model. Their number is the product of the data,
+    context and tensor parallel sizes. See [the sharded learner](distributed-learner.md)."""
     data_parallel_size: PositiveInt = 1
     """The number of data-parallel ranks. FSDP2 shards weights, gradients and optimiser state over them."""
+    context_parallel_size: PositiveInt = 1
+    """The number of context-parallel ranks, which split the tokens of one micro-batch, and so its activations. FSDP2
+    shards over them too."""
     tensor_parallel_size: PositiveInt = 1
     """The number of tensor-parallel ranks, which split the matrix products of one micro-batch."""
     expert_parallel_size: PositiveInt = 1
@@ -54,7 +58,12 @@ class ShardingSettings(Settings):
 
     @property
     def world_size(self) -> int:
-        return self.data_parallel_size * self.tensor_parallel_size
+        return self.fsdp_size * self.tensor_parallel_size
+
+    @property
+    def fsdp_size(self) -> int:
+        """How many ranks have different tokens. FSDP2 shards over them, and adds up their gradients."""
+        return self.data_parallel_size * self.context_parallel_size
 
     @property
     def keeps_layers_whole(self) -> bool:
@@ -68,7 +77,7 @@ class ShardingSettings(Settings):
         elif experts > 1 and experts % self.tensor_parallel_size:
             yield "expert_parallel_size", f"must be 1 or a multiple of tensor_parallel_size, and is {experts}"
         elif self.world_size % experts:
-            ranks = f"data_parallel_size times tensor_parallel_size, which is {self.world_size}"
+            ranks = f"{WORLD_SIZE_IN_WORDS}, which is {self.world_size}"
             yield "expert_parallel_size", f"is {experts}, but must divide the number of ranks: {ranks}"
 
 

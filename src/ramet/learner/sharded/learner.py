@@ -93,5 +93,5 @@ class RankLearner(LocalLearner):
 
     async def _from_all(self, own: T) -> list[T]:
         found = [own] * self._mesh.settings.data_parallel_size
-        await self._policy.compute(dist.all_gather_object, found, own, self._mesh.dense.get_group("fsdp"))
+        await self._policy.compute(dist.all_gather_object, found, own, self._mesh.data_group)
         return found

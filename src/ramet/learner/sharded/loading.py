@@ -10,6 +10,7 @@ from ramet.errors import ConfigError
 from ramet.learner.sharded.mesh import KEY, Mesh, replace_tensor, shard_module
 from ramet.learner.sharded.shards import own_part, region_of
 from ramet.model import layout, lora
+from ramet.model.context import ContextParallelNetwork
 from ramet.model.loading import add_adapter, fetch_weights, load_skeleton, precision_of
 from ramet.model.network import Network
 from ramet.model.policy import Policy
@@ -52,7 +53,10 @@ def load_shard(
             region = region_of(tensor)
             part.copy_(given[key][region] if key in given else reader.read(lora.name_in_base(key), region))
 
-    network = Network(module, device=mesh.device)
+    if mesh.settings.context_parallel_size > 1:
+        network: Network = ContextParallelNetwork(module, mesh.context_group, mesh.device)
+    else:
+        network = Network(module, device=mesh.device)
     module.reshard()
     if not network.runs_trees or not network.head_is_last:
         obstacle = (

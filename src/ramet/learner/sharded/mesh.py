@@ -1,7 +1,8 @@
 """How the ranks are arranged, and how a stock model is spread over them.
 
-Dense weights see the ranks as [data, tensor], and experts see them as [copies, experts]. FSDP2 shards along the
-first axis of each, and the model's own plans along the second.
+Trees see the ranks as [data, context, tensor], and only differ along the first axis. Dense weights see them as
+[data and context, tensor], and experts as [copies, experts]. FSDP2 shards along the first axis of these two, and the
+model's own plans along the second.
 """
 
 from dataclasses import dataclass
@@ -28,17 +29,28 @@ _PLANS_SINCE = "5.27"
 class Mesh:
     settings: ShardingSettings
     device: torch.device
+    trees: DeviceMesh
     dense: DeviceMesh
     experts: DeviceMesh
 
     @property
     def data_rank(self) -> int:
-        return self.dense.get_local_rank("fsdp")
+        return self.trees.get_local_rank("dp")
+
+    @property
+    def data_group(self) -> dist.ProcessGroup:
+        """This rank, and its counterpart for each of the other trees."""
+        return self.trees.get_group("dp")
+
+    @property
+    def context_group(self) -> dist.ProcessGroup:
+        """The ranks that split this rank's trees."""
+        return self.trees.get_group("cp")
 
 
 def make_mesh(settings: ShardingSettings, device: torch.device) -> Mesh:
     """Every rank must call this. The axes have the names that `transformers` looks for."""
-    data, tensor, experts = settings.data_parallel_size, settings.tensor_parallel_size, settings.expert_parallel_size
+    tensor, experts = settings.tensor_parallel_size, settings.expert_parallel_size
 
     def with_axes(**sizes: int) -> DeviceMesh:
         mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
@@ -46,10 +58,11 @@ def make_mesh(settings: ShardingSettings, device: torch.device) -> Mesh:
             group.set_timeout(timedelta(seconds=settings.timeout_s))
         return mesh
 
-    dense = with_axes(pp=1, fsdp=data, tp=tensor)
+    trees = with_axes(dp=settings.data_parallel_size, cp=settings.context_parallel_size, tp=tensor)
+    dense = with_axes(pp=1, fsdp=settings.fsdp_size, tp=tensor)
     if experts == 1:
-        return Mesh(settings, device, dense, dense)
-    return Mesh(settings, device, dense, with_axes(efsdp=dist.get_world_size() // experts, ep=experts))
+        return Mesh(settings, device, trees, dense, dense)
+    return Mesh(settings, device, trees, dense, with_axes(efsdp=dist.get_world_size() // experts, ep=experts))
 
 
 def check_fit(module: Any, settings: ShardingSettings) -> None:
@@ -116,7 +129,7 @@ def _apply_plans(module: Any, mesh: Mesh) -> None:
     settings = mesh.settings
     plans = PlansOnly(
         tp_size=settings.tensor_parallel_size,
-        fsdp_size=settings.data_parallel_size,
+        fsdp_size=settings.fsdp_size,
         ep_size=settings.expert_parallel_size,
         ep_implementation="all_to_all",
     )
