@@ -37,8 +37,29 @@ SIZES = {
     "max_position_embeddings": CONTEXT,
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}
 
-SHARING = {
+HYBRIDS = {
+    "nemotron-h": (
+        "nemotron_h",
+        {name: size for name, size in SIZES.items() if name != "num_hidden_layers"}
+        | {"layers_block_type": ["linear_attention", "moe", "full_attention", "linear_attention", "mlp"]}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 8}
+        | {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16},
+    ),
+    "qwen3.5": ("qwen3_5_text", SIZES | _DELTA_NET | {"rope_parameters": _ROTARY}),
+    "qwen3-next": ("qwen3_next", SIZES | _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "lfm2": ("lfm2", SIZES | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}),
+}
+SHARING = HYBRIDS | {
     "llama": ("llama", SIZES),
     "qwen3": ("qwen3", SIZES),
     "qwen3-moe": ("qwen3_moe", SIZES | _EXPERTS),

@@ -48,11 +48,18 @@ def tree_logprobs(
 
 def hidden_states(network: Network, tree: Tree, prefix: Prefix | None) -> Tensor:  # [nodes, width]
     """Under context parallelism, those of this rank's nodes."""
-    token_ids = network.tensor(tree.token_ids)
     if network.runs_trees:
+        attention = network.attention(tree.runs, prefix.store() if prefix else None)
+        mixing = network.mixing(tree.runs, prefix.state if prefix else None)
         forward = network.on_own_nodes if isinstance(network, ContextParallelNetwork) else network.on_tree
-        return forward(token_ids, network.attention(tree.runs, prefix.store() if prefix else None))
-    return torch.cat([network.on_sequence(chain)[0] for chain in token_ids.split([run.length for run in tree.runs])])
+        return forward(network.tensor(tree.token_ids), attention, mixing)
+    # The chains are padded at their ends, which no token of a causal model sees.
+    lengths = np.array([run.length for run in tree.runs])
+    is_token = np.arange(lengths.max()) < lengths[:, None]
+    batch = np.full(is_token.shape, network.trial_ids[0])
+    batch[is_token] = tree.token_ids
+    hidden = network.on_batch(network.tensor(batch))[0].flatten(0, 1)
+    return hidden.index_select(0, network.tensor(np.flatnonzero(is_token)))
 
 
 def _target_logprobs(

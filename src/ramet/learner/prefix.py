@@ -10,10 +10,12 @@ from torch import Tensor
 
 from ramet.model.attention import KeyValues, Segment, Store
 from ramet.model.network import Network
+from ramet.model.recurrent.mixers import Mixer, State
+from ramet.model.recurrent.tree import Kept
 
 
 class Prefix:
-    """Its keys and values are detached from their graph, and accumulate the gradients of the passes that read them.
+    """Its keys, values and final states are detached from their graph, and gather the gradients of later passes.
 
     `before` is a shorter prefix that this one continues, and which must be finished after it.
     """
@@ -22,6 +24,7 @@ class Prefix:
         self.length = len(token_ids)
         self._held: defaultdict[object, list[KeyValues]] = defaultdict(list)
         self._leaves: list[tuple[Tensor, Tensor]] = []
+        self._states: dict[Mixer, State] = {}
         start = before.length if before else 0
         earlier = before.store() if before else None
         is_first_pass = True
@@ -33,9 +36,15 @@ class Prefix:
                 self._held[layer].append((self._detach(key), self._detach(value)))
             return key, value
 
-        attention = network.attention([Segment(np.arange(self.length), self.length - start)], hold)
+        def hold_state(mixer: Mixer, state: State) -> None:
+            if is_first_pass:
+                self._states[mixer] = {name: self._detach(tensor) for name, tensor in state.items()}
+
+        runs = [Segment(np.arange(self.length), self.length - start)]
+        attention = network.attention(runs, hold)
+        mixing = network.mixing(runs, before.state if before else None, Kept([self.length - start - 1], hold_state))
         try:
-            network.on_tree(network.tensor(token_ids[start:]), attention)
+            network.on_tree(network.tensor(token_ids[start:]), attention, mixing)
         except BaseException:
             self.drop()
             raise
@@ -51,6 +60,9 @@ class Prefix:
 
         return prepend
 
+    def state(self, mixer: Mixer) -> State:
+        return self._states[mixer]
+
     def finish(self) -> None:
         """Run the prefix's one backward pass."""
         reached = {attached: leaf.grad for attached, leaf in self._leaves if leaf.grad is not None}
@@ -61,6 +73,7 @@ class Prefix:
     def drop(self) -> None:
         """Its graph refers back to it, in a cycle that the garbage collector cannot see."""
         self._held = defaultdict(list)
+        self._states = {}
         self._leaves = []
 
     def _detach(self, tensor: Tensor) -> Tensor:

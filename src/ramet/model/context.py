@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 
 from ramet.model.attention import Attention, AttentionOptions, Indices
 from ramet.model.network import Network
+from ramet.model.recurrent.mixers import Mixer, Mixing, along_chain
 
 
 class ContextParallelNetwork(Network):
@@ -27,13 +28,17 @@ class ContextParallelNetwork(Network):
         self._group = group
         super().__init__(module, device=device)
 
-    def on_tree(self, token_ids: Tensor, attention: Attention) -> Tensor:
-        return _Split(self._group, len(token_ids)).gathered(self.on_own_nodes(token_ids, attention))
+    def on_tree(self, token_ids: Tensor, attention: Attention, mixing: Mixing = along_chain) -> Tensor:
+        return _Split(self._group, len(token_ids)).gathered(self.on_own_nodes(token_ids, attention, mixing))
 
-    def on_own_nodes(self, token_ids: Tensor, attention: Attention) -> Tensor:  # [tokens] -> [rows, width]
+    def on_own_nodes(self, token_ids: Tensor, attention: Attention, mixing: Mixing) -> Tensor:  # -> [rows, width]
         """As `on_tree`, for this rank's nodes of the tree."""
         split = _Split(self._group, len(token_ids))
-        return super().on_tree(split.own(token_ids), _SplitAttention(attention, split))
+
+        def split_mixing(mixer: Mixer, hidden: Tensor) -> Tensor:
+            return split.own(mixing(mixer, split.gathered(hidden)))
+
+        return super().on_tree(split.own(token_ids), _SplitAttention(attention, split), split_mixing)
 
     def from_owners(self, compute: Callable[[Indices, Indices], Tensor], nodes: Indices, targets: Indices) -> Tensor:
         """A column for each target. `compute(rows, targets)` gives those whose nodes are rows of `on_own_nodes`.

@@ -1,18 +1,24 @@
 """The sizes of a model that decide how much memory it takes, read off its modules without their weights."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch.nn import Linear
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn import Linear, Parameter
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ramet.model.layers import is_swiglu, rms_norm_form
 from ramet.model.multimodal import text_layers
+from ramet.model.recurrent.mixers import Mixer, find_mixers
 from ramet.model.settings import LoraSettings
 
 _FUSED_ACTIVATIONS, _PLAIN_ACTIVATIONS = 1.05, 2.0
 """What a layer keeps for the backward pass, over the inputs and outputs of its matrix products."""
+_WITHOUT_ATTENTION = {"linear_attention", "mamba", "conv", "mlp", "moe"}
+_TRIAL_TOKENS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +38,8 @@ class Footprint:
     """A token's activations in one layer."""
     is_adapted: bool
     can_recompute: bool
+    state_bytes: int = 0
+    """A sequence's states in all recurrent layers."""
 
     @classmethod
     def of(cls, module: Any, dtype: torch.dtype, lora: LoraSettings | None = None, *, fused: bool = True) -> Self:
@@ -41,11 +49,18 @@ class Footprint:
 
         embeddings = {id(module.get_input_embeddings().weight), id(module.get_output_embeddings().weight)}
         used = {each for layer in text_layers(module) for each in layer.parameters(recurse=False)}
+        mixers = find_mixers(module)
+        used -= {each for mixer in mixers for each in mixer.layer.parameters()}
         matrices = [each for each in used if each.ndim > 1 and id(each) not in embeddings]
         active_experts = max(getattr(layer, "num_experts_per_tok", None) or 1 for layer in layers)
         features = sum(sum(each.shape[-2:]) * (active_experts if each.ndim == 3 else 1) for each in matrices)
         is_fused = fused and dtype.itemsize == 2 and _has_fused_layers(module)
         activations = features / len(layers) * (_FUSED_ACTIVATIONS if is_fused else _PLAIN_ACTIVATIONS)
+
+        hidden_size = module.get_input_embeddings().weight.shape[-1]
+        state_bytes, mixer_bytes = _mixer_bytes(mixers, hidden_size, dtype)
+        kinds = getattr(config, "layer_types", None) or [None] * len(layers)
+        attending = [layer for layer, kind in zip(layers, kinds, strict=False) if kind not in _WITHOUT_ATTENTION]
 
         parameters = sum(each.numel() for each in module.parameters())
         adapter = _adapter_parameters(module, lora) if lora else 0
@@ -56,16 +71,46 @@ class Footprint:
             layers=len(layers),
             hidden_size=module.get_output_embeddings().weight.shape[-1],
             vocabulary=config.vocab_size,
-            kv_bytes=sum(map(_kv_features, layers)) * dtype.itemsize,
+            kv_bytes=sum(map(_kv_features, attending)) * dtype.itemsize,
             query_bytes=max(_heads(layer) * _head_width(layer) for layer in layers) * dtype.itemsize,
-            layer_bytes=int(activations * dtype.itemsize),
+            layer_bytes=int(activations * dtype.itemsize + mixer_bytes / len(layers)),
             is_adapted=lora is not None,
             can_recompute=any(isinstance(layer, GradientCheckpointingLayer) for layer in module.modules()),
+            state_bytes=state_bytes,
         )
 
     @property
     def weight_bytes(self) -> int:
         return self.parameters * self.itemsize
+
+
+def _mixer_bytes(mixers: list[Mixer], width: int, dtype: torch.dtype) -> tuple[int, int]:
+    """A sequence's states and a token's activations in all mixers. Fast kernels keep less than is counted here."""
+    one_of_each_kind = {type(mixer.layer): mixer for mixer in mixers}
+    counted = {kind: _count(mixer, width, dtype) for kind, mixer in one_of_each_kind.items()}
+    sizes = [counted[type(mixer.layer)] for mixer in mixers]
+    return sum(state for state, _ in sizes), sum(token for _, token in sizes)
+
+
+def _count(mixer: Mixer, width: int, dtype: torch.dtype) -> tuple[int, int]:
+    """Runs a copy of the mixer on the meta device."""
+    weights = {
+        id(each): Parameter(torch.empty(each.shape, dtype=dtype, device="meta")) for each in mixer.layer.parameters()
+    }
+    known = {each.untyped_storage() for each in weights.values()}
+    saved = set()
+
+    def note(tensor: Tensor) -> Tensor:
+        saved.add(tensor.untyped_storage())
+        return tensor
+
+    hidden = torch.empty(1, _TRIAL_TOKENS, width, dtype=dtype, device="meta", requires_grad=True)
+    try:
+        with torch.enable_grad(), saved_tensors_hooks(note, lambda tensor: tensor):
+            _, state = deepcopy(mixer, weights)(hidden, {})
+    except Exception:  # It is no mixer, or its kernels need a device.
+        return 0, 2 * dtype.itemsize * sum(sum(each.shape[:2]) for each in mixer.layer.parameters())
+    return sum(each.nbytes for each in state.values()), sum(each.nbytes() for each in saved - known) // _TRIAL_TOKENS
 
 
 def _heads(layer: Any) -> int:

@@ -1,6 +1,7 @@
 """A stock causal language model, split at its output head so that logits are made only where they are needed."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,11 +16,16 @@ from ramet.model.attention import IMPLEMENTATION, Attention, AttentionOptions, S
 from ramet.model.devices import is_gpu, upload
 from ramet.model.flash import flash_attention
 from ramet.model.layers import Forwards
+from ramet.model.recurrent.mixers import Mixer, Mixing, State, along_chain, find_mixers, mixing_with
+from ramet.model.recurrent.tree import SHORTEST_PIECE, Kept, Read, TreeMixing, parents_in
+from ramet.model.recurrent.trial import MixerTrial
 from ramet.model.tiles import TiledAttention
 
 logger = logging.getLogger(__name__)
 
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
+_TOKENWISE_LAYERS = {"mlp", "moe"}
+_MIXER_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +53,7 @@ class AttentionShape(NamedTuple):
 
 
 class Network:
-    """Runs a `module` on prefix trees if it is asked to and the module proves able; `shares` tells which.
+    """Runs a `module` on prefix trees if it is asked to and the module proves able; `runs_trees` tells which.
 
     `device` is where it computes, for a module whose weights are offloaded.
     """
@@ -58,13 +64,15 @@ class Network:
         self.device: torch.device = device or module.device
         self._head: torch.nn.Module = module.get_output_embeddings()
         self.runs_trees = False
+        self.mixers: list[Mixer] = []
+        self._shares_mixers = True
         self.fast = FastPaths()
         with torch.no_grad():
             self.head_is_last = self._check_head()
             obstacle = self._switch_to_trees() if share else None
         if obstacle:
             logger.warning(
-                "%s cannot run on a prefix tree: %s. Each sequence is sampled and trained on its own, which is slower.",
+                "%s cannot run on a prefix tree: %s. Sequences are batched but share no tokens, which is slower.",
                 type(module).__name__,
                 obstacle,
             )
@@ -73,7 +81,7 @@ class Network:
     def runs_prefix_passes(self) -> bool:
         """Whether a prefix can have a pass of its own. Some rotary embeddings depend on a pass's last position."""
         kinds = " ".join(str(getattr(layer, "rope_type", "")) for layer in self.module.modules())
-        return self.runs_trees and "longrope" not in kinds and "dynamic" not in kinds
+        return self.runs_trees and self._shares_mixers and "longrope" not in kinds and "dynamic" not in kinds
 
     @property
     def vocabulary(self) -> int:
@@ -96,6 +104,13 @@ class Network:
         kind = flash_attention if self.fast.flash else TreeAttention
         return kind(runs, self.device, store)
 
+    def mixing(self, runs: Sequence[Segment], read: Read | None = None, kept: Kept | None = None) -> Mixing:
+        """The recurrent layers' way through a tree whose nodes are in depth-first order."""
+        if not self.mixers:
+            return along_chain
+        shortest_piece = SHORTEST_PIECE if self._shares_mixers else math.inf
+        return TreeMixing(parents_in(runs), self.device, read, kept, shortest_piece)
+
     @torch.no_grad()
     def attention_shapes(self) -> list[AttentionShape]:
         """The shape of each attention call of a forward pass, in order."""
@@ -103,22 +118,31 @@ class Network:
         self.on_tree(self.tensor([0]), recorder)
         return recorder.shapes
 
+    def example_states(self) -> dict[Mixer, State]:
+        width = self.module.get_input_embeddings().weight.shape[-1]
+        return {mixer: mixer.example_state(width) for mixer in self.mixers}
+
     def on_chain(self, token_ids: Sequence[int]) -> Tensor:  # -> [tokens, width]
         """The head's input at each token of one sequence."""
         ids = self.tensor(token_ids)
         runs = [Segment(np.arange(len(token_ids)), len(token_ids))]
         return self.on_tree(ids, self.attention(runs)) if self.runs_trees else self.on_sequence(ids)[0]
 
-    def on_tree(self, token_ids: Tensor, attention: Attention) -> Tensor:  # [tokens] -> [tokens, width]
-        """The head's input at each token of a tree."""
-        return self.on_sequence(token_ids, **_tree_arguments(attention))[0]
+    def on_tree(self, token_ids: Tensor, attention: Attention, mixing: Mixing = along_chain) -> Tensor:
+        """The head's input [tokens, width] at each token of a tree."""
+        with mixing_with(mixing):
+            return self.on_sequence(token_ids, **_tree_arguments(attention))[0]
 
     def on_sequence(self, token_ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:  # [tokens] -> [tokens, width]
+        hidden, output = self.on_batch(token_ids[None], **arguments)
+        return hidden.squeeze(0), output
+
+    def on_batch(self, token_ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:  # [sequences, tokens]
         """The head's input at each token, and the module's output, whose logits are empty."""
         seen = []
 
         def withhold(hidden: Tensor) -> Tensor:
-            seen.append(hidden.squeeze(0))
+            seen.append(hidden)
             return hidden[:, :0]
 
         output = self._call(token_ids, withhold, **arguments)
@@ -130,12 +154,12 @@ class Network:
 
     def _call(self, token_ids: Tensor, before_head: Callable[[Tensor], Tensor], **arguments: Any) -> Any:
         with self._head.register_forward_pre_hook(lambda _, inputs: before_head(inputs[0])):
-            return self.module(input_ids=token_ids[None], **{"use_cache": False, **arguments})
+            return self.module(input_ids=token_ids, **{"use_cache": False, **arguments})
 
     def _through_module(self, hidden: Tensor) -> Tensor:
         """Some models cap or scale their logits. Reach that code by a one-token pass with the head's input swapped."""
         arguments = _tree_arguments(TreeAttention([Segment(np.arange(1), 1)], self.device)) if self.runs_trees else {}
-        logits: Tensor = self._call(self.tensor([0]), lambda _: hidden[None], **arguments).logits[0]
+        logits: Tensor = self._call(self.tensor([[0]]), lambda _: hidden[None], **arguments).logits[0]
         return logits
 
     def _check_head(self) -> bool:
@@ -145,10 +169,15 @@ class Network:
     def _switch_to_trees(self) -> str | None:
         """Switch to tree attention if that gives the module's own results. Otherwise return what stands in the way."""
         config = self.module.config.get_text_config()
-        other_layers = sorted(set(getattr(config, "layer_types", None) or ()) - _TREE_LAYERS)
-        if other_layers or getattr(self.module, "_is_stateful", False):
-            return f"it has {' and '.join(other_layers) or 'recurrent'} layers"
-        if not self.module.is_backend_compatible():
+        kinds = getattr(config, "layer_types", None) or ()
+        mixers = find_mixers(self.module)
+        mixed = {mixer.layer.layer_idx for mixer in mixers}
+        unknown = {kind for index, kind in enumerate(kinds) if index not in mixed or kind not in _MIXER_LAYERS}
+        other_layers = sorted(unknown - _TREE_LAYERS - _TOKENWISE_LAYERS)
+        if other_layers or (getattr(self.module, "_is_stateful", False) and not mixers):
+            return f"it has {' and '.join(other_layers) or 'recurrent'} layers of an unknown form"
+        # Hybrids seldom declare it, so for them the trial decides.
+        if not mixers and not self.module.is_backend_compatible():
             return "its attention cannot be replaced"
 
         token_ids = self.tensor(self.trial_ids)
@@ -156,17 +185,30 @@ class Network:
         branch = self.tensor(runs[1].path)
         expected = self.on_sequence(token_ids[branch])[0]
         original = self.module.config._attn_implementation
+        mixing = MixerTrial(parents_in(runs), self.device)
+        for mixer in mixers:
+            mixer.attach()
         try:
             self.module.set_attn_implementation(IMPLEMENTATION)
-            found = self.on_tree(token_ids, self.attention(runs))[branch]
-            rounding = 1e-4 if found.dtype == torch.float32 else 0.1
+            if config._attn_implementation != IMPLEMENTATION:
+                return "its attention cannot be replaced"
+            found = self.on_tree(token_ids, self.attention(runs), mixing)[branch]
+            if not mixing.carries_values:
+                return "its recurrent layers do not continue from a saved state"
+            self._shares_mixers = mixing.carries_gradients
+            is_exact = found.dtype == torch.float32 and not (mixers and is_gpu(self.device))
+            rounding = 1e-4 if is_exact else 0.1
             self.runs_trees = bool((found - expected).norm() <= rounding * expected.norm())
             return None if self.runs_trees else "a trial tree gave other values than a plain pass"
         except Exception as error:
             return f"a trial tree failed ({describe(error)})"
         finally:
-            if not self.runs_trees:
+            if self.runs_trees:
+                self.mixers = mixers
+            else:
                 self.module.set_attn_implementation(original)
+                for mixer in mixers:
+                    mixer.detach()
 
 
 class _ShapeRecorder:

@@ -1,21 +1,23 @@
-"""One forward pass for a batch of sequences: on the prefix tree, or one by one for a model that cannot share."""
+"""One forward pass for a batch of sequences on the prefix tree."""
 
 from collections import abc
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache
 
 from ramet.engines.local.gathered import GatheredAttention
 from ramet.engines.local.limits import Limits
-from ramet.engines.local.pools import Pools
+from ramet.engines.local.plain import PlainDecoder
+from ramet.engines.local.pools import Pools, StatePools
 from ramet.engines.local.scheduler import Decode, Prefill, Scheduler
 from ramet.engines.local.sequence import Sequence
 from ramet.model.devices import upload
 from ramet.model.network import AttentionShape, Network
+from ramet.model.recurrent.mixers import Mixing, along_chain
+from ramet.model.recurrent.tree import Kept, StepMixing, TreeMixing
 
 if TYPE_CHECKING:
     from ramet.engines.local.paged import PagedDecoding
@@ -31,6 +33,7 @@ class TreeDecoder:
         self.limits = limits
         """A change takes effect with `clear`."""
         self.pools = Pools(shapes, network.device)
+        self.states = StatePools(network.example_states(), network.device)
         self.paged: PagedDecoding | None = None
         """A GPU's way to run a decoding pass."""
         self._network = network
@@ -45,6 +48,7 @@ class TreeDecoder:
         """Forget and free all cached state. Sequences in progress are computed again."""
         self._scheduler = self._new_scheduler()
         self.pools.free()
+        self.states.free()
 
     def release(self, sequence: Sequence) -> None:
         self._scheduler.release(sequence)
@@ -66,23 +70,36 @@ class TreeDecoder:
 
     def _run(self, plan: Prefill | Decode, tokens: Tensor | None = None) -> tuple[Tensor, dict[Sequence, int]]:
         self.pools.reserve(self._scheduler.cache.size, self._scheduler.cache.capacity)
+        if self._scheduler.states:
+            self.states.reserve(self._scheduler.states.size, self.limits.states + 1)
         hidden = self._prefill(plan) if isinstance(plan, Prefill) else self._decode(plan, tokens)
         self.computed_tokens += len(plan.token_ids)
         return hidden, plan.ready
 
     def _new_scheduler(self) -> Scheduler:
-        return Scheduler(self.limits.cache_tokens, self.limits.batch_tokens, self.limits.sequences)
+        limits = self.limits
+        return Scheduler(limits.cache_tokens, limits.batch_tokens, limits.sequences, limits.states)
 
     def _prefill(self, plan: Prefill) -> Tensor:
         token_ids, slots = self._network.tensor([plan.token_ids, list(plan.rows)])
-        return self._network.on_tree(token_ids, self._network.path_attention(plan.runs, self.pools.store_at(slots)))
+        attention = self._network.path_attention(plan.runs, self.pools.store_at(slots))
+        return self._network.on_tree(token_ids, attention, self._mixing(plan))
+
+    def _mixing(self, plan: Prefill) -> Mixing:
+        if not self._network.mixers:
+            return along_chain
+        sources, targets = self._network.tensor(plan.sources), self._network.tensor(list(plan.targets))
+        kept = Kept(list(plan.targets.values()), partial(self.states.write, targets))
+        return TreeMixing(np.array(plan.parents), self._network.device, partial(self.states.read, sources), kept)
 
     def _decode(self, plan: Decode, tokens: Tensor | None) -> Tensor:
         write_entries(self.table, plan)
         if self.paged is not None:
             return self.paged.run(plan, tokens)
-        token_ids, slots = self._network.tensor([plan.token_ids, plan.slots])
-        return self._network.on_tree(token_ids, GatheredAttention(plan, self.table, self.pools.store_at(slots)))
+        token_ids, slots, sources, targets = self._network.tensor([plan.token_ids, plan.slots, *plan.states])
+        attention = GatheredAttention(plan, self.table, self.pools.store_at(slots))
+        mixing = StepMixing(partial(self.states.read, sources), partial(self.states.write, targets))
+        return self._network.on_tree(token_ids, attention, mixing)
 
 
 def write_entries(table: Tensor, plan: Decode) -> None:
@@ -92,41 +109,6 @@ def write_entries(table: Tensor, plan: Decode) -> None:
     table_rows, depths, slots = plan.new_entries
     places = upload(table_rows * table.shape[1] + depths, table.device)
     table.put_(places, upload(slots, table.device, table.dtype))
-
-
-class PlainDecoder:
-    """Gives each sequence the model's own kind of cache. Sequences wait while older ones fill the limit."""
-
-    def __init__(self, network: Network, limits: Limits) -> None:
-        self.computed_tokens = 0
-        self.limits = limits
-        self._network = network
-        self._states: dict[Sequence, tuple[int, dict[str, Any]]] = {}
-
-    def clear(self) -> None:
-        self._states.clear()
-
-    def release(self, sequence: Sequence) -> None:
-        self._states.pop(sequence, None)
-
-    def advance(self, sequences: list[Sequence]) -> tuple[Tensor, dict[Sequence, int]]:
-        tokens = np.cumsum([len(sequence.tokens) for sequence in sequences])
-        fitting = max(1, int(np.searchsorted(tokens, self.limits.cache_tokens, side="right")))
-        for sequence in sequences[fitting:]:
-            self.release(sequence)
-        hidden = torch.stack([self._next(sequence) for sequence in sequences[:fitting]])
-        return hidden, {sequence: row for row, sequence in enumerate(sequences[:fitting])}
-
-    def _next(self, sequence: Sequence) -> Tensor:
-        seen, cache = self._states.get(sequence, (0, {}))
-        token_ids = self._network.tensor(sequence.tokens[seen:])
-        hidden, output = self._network.on_sequence(token_ids, use_cache=True, **cache)
-        # Models differ in what they call their cache, but take it back under the name that they return it by.
-        cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
-        if cache:
-            self._states[sequence] = (len(sequence.tokens), cache)
-        self.computed_tokens += len(token_ids)
-        return hidden[-1]
 
 
 Decoder: TypeAlias = TreeDecoder | PlainDecoder

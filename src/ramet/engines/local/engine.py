@@ -21,9 +21,10 @@ from typing import TypeVar
 import torch
 
 from ramet.engines.base import Request
-from ramet.engines.local.decoders import Decoder, PlainDecoder, TreeDecoder
+from ramet.engines.local.decoders import Decoder, TreeDecoder
 from ramet.engines.local.limits import Limits, limits_for
 from ramet.engines.local.packing import PackedWeights
+from ramet.engines.local.plain import PlainDecoder, has_sound_cache
 from ramet.engines.local.pools import CacheTooLarge
 from ramet.engines.local.sampler import Sampler
 from ramet.engines.local.sequence import Sequence
@@ -67,7 +68,10 @@ class LocalEngine:
         self._shapes = network.attention_shapes() if network.runs_trees else []
         footprint = Footprint.of(network.module, network.module.dtype)
         if network.runs_trees:
-            footprint = replace(footprint, kv_bytes=sum(shape.bytes_per_token for shape in self._shapes))
+            kv_bytes = sum(shape.bytes_per_token for shape in self._shapes)
+            state_bytes = sum(each.nbytes for state in network.example_states().values() for each in state.values())
+            footprint = replace(footprint, kv_bytes=kv_bytes, state_bytes=state_bytes)
+        self._use_cache = network.runs_trees or has_sound_cache(network)
         self.bytes_per_token = footprint.kv_bytes
         self._decoder = self._new_decoder(limits_for(settings, footprint, context_length, memory))
         self._sampler = Sampler(network, self._decoder)
@@ -137,7 +141,7 @@ class LocalEngine:
     def _new_decoder(self, limits: Limits) -> Decoder:
         if self._network.runs_trees:
             return TreeDecoder(self._network, self._shapes, limits, self._context_length)
-        return PlainDecoder(self._network, limits)
+        return PlainDecoder(self._network, limits, use_cache=self._use_cache)
 
     async def _drive(self) -> None:
         try:

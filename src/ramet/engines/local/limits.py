@@ -17,6 +17,9 @@ _GPU_TOKENS = 256, 8192
 _BYTES_PER_LOGIT = 14
 """That is the worst case, with top-k or top-p."""
 _FEWEST_TOKENS = 64
+_SLOT_BYTES = 16
+"""What the host keeps for a token, even of a model without attention."""
+_STATES_PER_SEQUENCE = 2, 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +27,15 @@ class Limits:
     cache_tokens: int
     sequences: int
     batch_tokens: int
+    states: int = 0
+    """Of the recurrent layers, if there are any."""
 
     def with_smaller_batch(self) -> Self:
         """The limits to go on with after a pass has run out of memory."""
         batch_tokens = max(self.batch_tokens // 2, min(self.batch_tokens, _FEWEST_TOKENS))
-        return replace(self, sequences=min(max(1, self.sequences // 2), batch_tokens), batch_tokens=batch_tokens)
+        sequences = min(max(1, self.sequences // 2), batch_tokens)
+        states = self.states * sequences // self.sequences
+        return replace(self, sequences=sequences, batch_tokens=batch_tokens, states=states)
 
 
 def limits_for(settings: GenerationSettings, model: Footprint, context_length: int, memory: int | None) -> Limits:
@@ -47,13 +54,21 @@ def limits_for(settings: GenerationSettings, model: Footprint, context_length: i
         working = sequences * sequence_bytes + batch_tokens * model.layer_bytes + gathered
         # While the cache grows, one of its pools exists twice.
         cache_bytes = max(0, memory - working) / (1 + 1 / (2 * model.layers))
-    cache_tokens = int(cache_bytes / model.kv_bytes)
+    states = 0
+    if model.state_bytes:
+        # They may take half of the cache. A pass works on several copies of one layer's.
+        state_bytes = model.state_bytes * (1 + 4 / model.layers)
+        fewest, most = _STATES_PER_SEQUENCE
+        states = max(fewest, min(int(cache_bytes / 2 / state_bytes), most * sequences))
+        sequences = min(sequences, states // fewest)
+        cache_bytes = max(0, cache_bytes - states * state_bytes)
+    cache_tokens = int(cache_bytes / max(model.kv_bytes, _SLOT_BYTES))
     if settings.kv_cache_gib and cache_tokens < context_length:
         raise ConfigError(
             f"policy.generation.kv_cache_gib: {settings.kv_cache_gib} GiB holds {cache_tokens} tokens, but one "
             f"sequence may have {context_length}. Raise it, or lower policy.max_total_sequence_length"
         )
-    return Limits(cache_tokens, sequences, batch_tokens)
+    return Limits(cache_tokens, sequences, batch_tokens, states)
 
 
 def table_bytes(sequences: int, context_length: int) -> int:

@@ -1,28 +1,34 @@
 """A decoding pass on a GPU. All that changes from token to token is in one small tensor."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import count
 
 import numpy as np
 from torch import Tensor
 
 from ramet.engines.local.graphs import Graphs, bucket_for
+from ramet.engines.local.pools import StatePools
 from ramet.engines.local.scheduler import Decode
 from ramet.model.attention import AttentionOptions, Indices
 from ramet.model.kernels import paged
 from ramet.model.network import AttentionShape, Network
+from ramet.model.recurrent.tree import StepMixing
 
 _SHORTEST_PREFIX = 32
-_FIELDS = 13
+_FIELDS = 15
 
 
 class PagedDecoding:
     """Runs the stock model on a batch that is padded to its bucket, as a graph once there are any."""
 
-    def __init__(self, network: Network, shapes: Sequence[AttentionShape], table: Tensor, addresses: Tensor) -> None:
+    def __init__(
+        self, network: Network, shapes: Sequence[AttentionShape], table: Tensor, addresses: Tensor, states: StatePools
+    ) -> None:
         self.graphs: Graphs | None = None
         self._network = network
-        self._group = max(shape.heads // shape.kv_heads for shape in shapes)
+        self._group = max((shape.heads // shape.kv_heads for shape in shapes), default=1)
+        self._states = states
         self._table = table
         self._addresses = addresses
 
@@ -39,7 +45,9 @@ class PagedDecoding:
 
     def _forward(self, inputs: Tensor) -> Tensor:
         attention = PagedAttention(inputs, self._table, self._addresses)
-        return self._network.on_tree(attention.token_ids, attention)
+        sources, targets = inputs[13:]
+        read, write = partial(self._states.read_by_address, sources), partial(self._states.write_by_address, targets)
+        return self._network.on_tree(attention.token_ids, attention, StepMixing(read, write))
 
 
 class PagedAttention:
@@ -47,7 +55,7 @@ class PagedAttention:
 
     def __init__(self, inputs: Tensor, table: Tensor, addresses: Tensor) -> None:
         self.token_ids, self.positions, self._slots, self._table_rows, self._lengths = inputs[:5]
-        self._spans = inputs[5:9], inputs[9:]
+        self._spans = inputs[5:9], inputs[9:13]
         self._table = table
         self._addresses = addresses
         self._layers = count()
@@ -62,7 +70,7 @@ class PagedAttention:
 def _padding(rows: int) -> Indices:  # [fields, rows]
     """The inputs of a pass that reads and writes nothing."""
     inputs = np.zeros((_FIELDS, rows), dtype=np.int64)
-    inputs[2] = -1
+    inputs[2] = inputs[13:] = -1
     return inputs
 
 
@@ -71,7 +79,8 @@ def describe(plan: Decode, rows: int, group: int) -> Indices:  # [fields, rows]
     inputs = _padding(rows)
     used = len(plan.lengths)
     inputs[:5, :used] = plan.token_ids, plan.lengths - 1, plan.slots, plan.table_rows, plan.lengths
-    own_spans, shared_spans = inputs[5:9, :used], inputs[9:]
+    inputs[13:, :used] = plan.states
+    own_spans, shared_spans = inputs[5:9, :used], inputs[9:13]
     own_spans[0], own_spans[1], own_spans[3] = np.arange(used), 1, plan.lengths
     prefixes = _shared_prefixes(plan.shared.tolist(), paged.max_shared_rows(group))
     for index, (first, members, length) in enumerate(prefixes):

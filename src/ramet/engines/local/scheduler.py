@@ -5,6 +5,9 @@ the order of their arrival. When slots run out, the one admitted last gives its 
 so the first always advances. A plan depends only on the sequences and their order, and planning a decoding pass takes
 no longer for long contexts than for short ones.
 
+A model with recurrent layers can start only where their state is saved. The tokens from there on are computed again,
+though their keys and values have slots.
+
 Once every sequence has left its siblings, a decoding pass no longer depends on which tokens they drew. It can then be
 planned ahead, while those are still on the device.
 """
@@ -20,6 +23,7 @@ import numpy as np
 
 from ramet.engines.local.cache import Node, PrefixCache
 from ramet.engines.local.sequence import Sequence
+from ramet.engines.local.states import EMPTY, Saved, StateCache
 from ramet.model.attention import Indices, Segment, common_length
 
 _HEADROOM = 0.02
@@ -34,6 +38,11 @@ class Prefill:
     runs: list[Segment] = field(default_factory=list)
     ready: dict[Sequence, int] = field(default_factory=dict)
     """Each sequence that can then draw a token, with the row that predicts it."""
+    parents: list[int] = field(default_factory=list)
+    """For recurrent layers, each row's parent: a row, or `~n` for the state at the nth of `sources`."""
+    sources: list[int] = field(default_factory=list)
+    targets: dict[int, int] = field(default_factory=dict)
+    """The places to which states are written, each with the row after which its state holds."""
 
     def add(self, run: Segment, token_ids: list[int]) -> None:
         self.runs.append(run)
@@ -58,6 +67,7 @@ class Decode:
     new_paths: list[tuple[int, Indices]]
     """The table row and the path so far, of each sequence that starts to decode."""
     new_entries: Indices  # [3, sequences]: the table row, the depth and the slot
+    states: Indices  # [2, rows]: the places of each row's recurrent state before and after
 
 
 @dataclass(slots=True, eq=False)
@@ -67,6 +77,7 @@ class _Holder:
     sequence: Sequence
     node: Node
     length: int
+    state: Saved | None = None
     # The rest is set once it decodes.
     table_row: int | None = None
     opening: bytes = b""
@@ -76,10 +87,14 @@ class _Holder:
 
 
 class Scheduler:
-    """A pass computes at most `max_tokens` tokens. It is given no more sequences than that, or `max_sequences`."""
+    """A pass computes at most `max_tokens` tokens. It is given no more sequences than that, or `max_sequences`.
 
-    def __init__(self, capacity: int, max_tokens: int, max_sequences: int) -> None:
+    `max_states` is 0 for a model without recurrent layers.
+    """
+
+    def __init__(self, capacity: int, max_tokens: int, max_sequences: int, max_states: int = 0) -> None:
         self.cache = PrefixCache(capacity)
+        self.states = StateCache(max_states) if max_states else None
         self._max_tokens = max_tokens
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._holders: dict[Sequence, _Holder] = {}
@@ -127,6 +142,8 @@ class Scheduler:
         if holder is None:
             return
         self.cache.release(holder.node)
+        if self.states and holder.state:
+            self.states.release(holder.state, stays=True)
         if holder is self._prefilling:
             self._prefilling = None
         elif holder.table_row is None:
@@ -174,23 +191,56 @@ class Scheduler:
 
     def _advance(self, holder: _Holder, plan: Prefill) -> bool:
         """Plan as many of the sequence's missing tokens as fit, and tell whether it is then ready."""
-        tokens = holder.sequence.tokens
-        room = self._max_tokens - len(plan.token_ids)
-        missing = tokens[holder.length : holder.length + room]
-        if missing:
-            holder.node = self.cache.extend(holder.node, missing)
-            holder.length += len(missing)
-            plan.add(Segment(holder.node.path(), len(missing)), missing.tolist())
-        if holder.length < len(tokens):
-            return False
-        slot = holder.node.slots[-1]
-        if slot not in plan.rows:
-            # The cache holds keys and values, but not the output that the next token is drawn from.
-            if not room:
-                return False
-            plan.add(Segment(holder.node.path(), 1), [tokens[-1]])
-        plan.ready[holder.sequence] = plan.rows[slot]
-        return True
+        tokens, cached = holder.sequence.tokens, holder.length
+        start = self._start_of(holder, plan)
+        end = min(len(tokens), start + self._max_tokens - len(plan.token_ids))
+        if end > cached:
+            holder.node = self.cache.extend(holder.node, tokens[cached:end])
+            holder.length = end
+        if end > start:
+            plan.add(Segment(holder.node.path()[:end], end - start), tokens[start:end].tolist())
+        if self.states and (end > start or end == len(tokens)):
+            self._plan_states(self.states, holder, plan, range(start, end), cached)
+        if end == len(tokens):
+            plan.ready[holder.sequence] = plan.rows[holder.node.slots[-1]]
+        return end == len(tokens)
+
+    def _start_of(self, holder: _Holder, plan: Prefill) -> int:
+        """How many of the sequence's tokens the pass need not add."""
+        if not holder.length or holder.node.slots[-1] in plan.rows:
+            return holder.length
+        # The cache holds no output to draw from, so the last token is always computed.
+        known = min(holder.length, len(holder.sequence.tokens) - 1)
+        if self.states is None:
+            return known
+        can_continue = np.isin(holder.node.path()[:known], np.r_[self.states.slots(), list(plan.rows)])
+        return int(np.flatnonzero(can_continue).max(initial=-1)) + 1
+
+    def _plan_states(self, states: StateCache, holder: _Holder, plan: Prefill, depths: range, cached: int) -> None:
+        """Say where the tokens at `depths` start from and which states to save. The first `cached` had slots."""
+        path = holder.node.path()
+        states.forget(path[cached:])
+        if depths:
+            before = int(path[depths.start - 1]) if depths.start else None
+            if before in plan.rows:
+                plan.parents.append(plan.rows[before])
+            else:
+                plan.parents.append(~len(plan.sources))
+                plan.sources.append(EMPTY if before is None else states.read(before))
+            plan.parents += range(len(plan.parents) - 1, len(plan.token_ids) - 1)
+
+        def save(depth: int) -> Saved:
+            saved = states.hold(int(path[depth]))
+            plan.targets[saved.place] = plan.rows[saved.slot]
+            return saved
+
+        if holder.state:
+            states.release(holder.state, stays=True)
+        # Relatives will come to the fork, and siblings to the last token.
+        for depth in (cached - 1, len(holder.sequence.tokens) - 2):
+            if 0 <= depth < depths.stop and path[depth] in plan.rows:
+                states.release(save(depth), stays=True)
+        holder.state = save(depths.stop - 1)
 
     def _plan_decode(self) -> Decode:
         while self.cache.available < len(self._holders):
@@ -220,13 +270,25 @@ class Scheduler:
             table_row = holder.table_row or 0
             entries.append((table_row, holder.length, slot))
             holder.length += 1
+            places = self._move_state(holder, slot)
             if slot not in row_of_slot:
                 row_of_slot[slot] = len(rows)
-                rows.append((token, slot, table_row, holder.length, shared))
+                rows.append((token, slot, table_row, holder.length, shared, *places))
                 shared = holder.length
             ready[holder.sequence] = row_of_slot[slot]
-        token_ids, slots, table_rows, lengths, shared_lengths = np.array(rows).T
-        return Decode(token_ids, slots, table_rows, lengths, shared_lengths, ready, new_paths, np.array(entries).T)
+        columns = np.array(rows).T
+        token_ids, slots, table_rows, lengths, shared_lengths = columns[:5]
+        new_entries = np.array(entries).T
+        return Decode(token_ids, slots, table_rows, lengths, shared_lengths, ready, new_paths, new_entries, columns[5:])
+
+    def _move_state(self, holder: _Holder, slot: int) -> tuple[int, int]:
+        """The places of the holder's recurrent state before and after the token in `slot`."""
+        before = holder.state
+        if self.states is None or before is None:
+            return EMPTY, EMPTY
+        self.states.release(before, stays=False)
+        holder.state = self.states.hold(slot)
+        return before.place, holder.state.place
 
     def _start_decoding(self, holder: _Holder) -> int:
         """Sort it in beside its nearest relatives, and return its row of the slot table."""

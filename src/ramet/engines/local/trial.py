@@ -15,7 +15,7 @@ from ramet.engines.base import Request
 from ramet.engines.local.decoders import TreeDecoder, write_entries
 from ramet.engines.local.gathered import GatheredAttention
 from ramet.engines.local.graphs import bucket_for
-from ramet.engines.local.pools import Pools
+from ramet.engines.local.pools import Pools, StatePools
 from ramet.engines.local.sampler import Draw
 from ramet.engines.local.scheduler import Decode, Scheduler
 from ramet.engines.local.sequence import Sequence
@@ -46,9 +46,11 @@ def fastest_draw(network: Network) -> Draw:
 def speed_up(decoder: TreeDecoder, network: Network, shapes: abc.Sequence[AttentionShape]) -> None:
     if not passes("The decoding kernel", partial(_attention_errors, network, shapes)):
         return
+    if network.mixers and not passes("The kernel for recurrent states", partial(_state_errors, network)):
+        return
     from ramet.engines.local.paged import PagedDecoding
 
-    paged = decoder.paged = PagedDecoding(network, shapes, decoder.table, decoder.pools.addresses)
+    paged = decoder.paged = PagedDecoding(network, shapes, decoder.table, decoder.pools.addresses, decoder.states)
     if not passes("Decoding by CUDA graphs", partial(_graph_errors, decoder, paged)):
         paged.graphs = None
     decoder.clear()
@@ -106,6 +108,16 @@ def _attention_errors(network: Network, shapes: abc.Sequence[AttentionShape]) ->
             query, key, value = (each[:rows].float() for each in new)
             plain = GatheredAttention(plan, table, plain_pools.store_at(network.tensor(plan.slots)))
             yield row_error(found[:rows], plain(None, query, key, value, options))
+
+
+def _state_errors(network: Network) -> Iterator[float]:
+    mixer, example = next(iter(network.example_states().items()))
+    pools, places = StatePools({mixer: example}, network.device), network.tensor([2, 1])
+    pools.reserve(3, 3)
+    state = {name: random_tensor((2, *each.shape[1:]), each.device, each.dtype, 0) for name, each in example.items()}
+    pools.write_by_address(places, mixer, state)
+    for read in (pools.read, pools.read_by_address):
+        yield from (row_error(found, state[name]) for name, found in read(places, mixer).items())
 
 
 def _graph_errors(decoder: TreeDecoder, paged: "PagedDecoding") -> Iterator[float]:

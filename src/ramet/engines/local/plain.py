@@ -1,0 +1,110 @@
+"""Decoding for a model that cannot run on a tree, with the model's own kind of cache.
+
+Sequences of one length that start together, as a prompt's rollouts do, stay one batch. So nothing is padded, and the
+model needs no mask that it might not heed.
+"""
+
+import logging
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from ramet.engines.local.limits import Limits
+from ramet.engines.local.sequence import Sequence
+from ramet.model.network import Network
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True, eq=False)
+class _Batch:
+    """The model's cache of the first `seen` tokens of some rows."""
+
+    seen: int = 0
+    caches: dict[str, Cache] = field(default_factory=dict)
+
+    def advance(self, network: Network, token_ids: Tensor, *, use_cache: bool = True) -> Tensor:
+        """Takes the tokens after those `seen`, and returns the head's input at each row's last."""
+        hidden, output = network.on_batch(token_ids, use_cache=use_cache, **self.caches)
+        # Models differ in what they call their cache, but take it back under the name that they return it by.
+        self.caches = {name: value for name, value in output.items() if use_cache and isinstance(value, Cache)}
+        self.seen += token_ids.shape[1] if self.caches else 0
+        return hidden[:, -1]
+
+    def keep(self, rows: Tensor) -> None:
+        for cache in self.caches.values():
+            cache.reorder_cache(rows)  # type: ignore[arg-type]
+
+
+class PlainDecoder:
+    """Sequences wait while older ones fill the limit. Without `use_cache`, each pass computes them whole."""
+
+    def __init__(self, network: Network, limits: Limits, *, use_cache: bool) -> None:
+        self.computed_tokens = 0
+        self.limits = limits
+        self._network = network
+        self._use_cache = use_cache
+        self._places: dict[Sequence, tuple[_Batch, int]] = {}
+        self._sizes: dict[_Batch, int] = {}
+
+    def clear(self) -> None:
+        self._places = {}
+        self._sizes = {}
+
+    def release(self, sequence: Sequence) -> None:
+        self._places.pop(sequence, None)
+
+    def advance(self, sequences: list[Sequence]) -> tuple[Tensor, dict[Sequence, int]]:
+        tokens = np.cumsum([len(sequence.tokens) for sequence in sequences])
+        fitting = max(1, int(np.searchsorted(tokens, self.limits.cache_tokens, side="right")))
+        batches = self._batches(sequences[:fitting])
+        self._places = {each: (batch, row) for batch, members in batches.items() for row, each in enumerate(members)}
+        self._sizes = {batch: len(members) for batch, members in batches.items()}
+        parts = []
+        for batch, members in batches.items():
+            token_ids = self._network.tensor([sequence.tokens[batch.seen :] for sequence in members])
+            parts.append(batch.advance(self._network, token_ids, use_cache=self._use_cache))
+            self.computed_tokens += token_ids.numel()
+        return torch.cat(parts), {sequence: row for row, sequence in enumerate(self._places)}
+
+    def _batches(self, sequences: list[Sequence]) -> dict[_Batch, list[Sequence]]:
+        """The batches that go on, without the rows of those that have left, and new ones for the newcomers."""
+        batches: defaultdict[_Batch, list[Sequence]] = defaultdict(list)
+        newcomers: defaultdict[int, list[Sequence]] = defaultdict(list)
+        for sequence in sequences:
+            if sequence in self._places:
+                batches[self._places[sequence][0]].append(sequence)
+            else:
+                newcomers[len(sequence.tokens)].append(sequence)
+        for batch, members in batches.items():
+            rows = [self._places[sequence][1] for sequence in members]
+            if rows != list(range(self._sizes[batch])):
+                batch.keep(self._network.tensor(rows))
+        for length, members in newcomers.items():
+            size = max(1, self.limits.batch_tokens // length)
+            batches.update({_Batch(): members[start : start + size] for start in range(0, len(members), size)})
+        return batches
+
+
+@torch.no_grad()
+def has_sound_cache(network: Network) -> bool:
+    """Whether a batch decodes as a plain pass does, after another batch has run and a row has left."""
+    token_ids = network.tensor([network.trial_ids[::-1], network.trial_ids])
+    expected = network.on_sequence(token_ids[1])[0][-1]
+    batch = _Batch()
+    try:
+        batch.advance(network, token_ids[:, :-1])
+        _Batch().advance(network, token_ids[:1, :5])
+        batch.keep(network.tensor([1]))
+        error = (batch.advance(network, token_ids[1:, batch.seen :])[0] - expected).norm() / expected.norm()
+    except Exception:  # Its cache cannot drop a row.
+        error = torch.tensor(torch.inf)
+    is_sound = bool(error <= (1e-2 if expected.dtype == torch.float32 else 0.1))
+    if not is_sound:
+        name = type(network.module).__name__
+        logger.warning("The cache of %s fails a trial, so each token is sampled by a pass over its sequence.", name)
+    return is_sound
