@@ -1,6 +1,8 @@
 """Each kernel against float64, at the widths of real models."""
 
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from random import Random
 
 import numpy as np
@@ -128,6 +130,23 @@ def test_flash_attention_over_a_tree(gpu, seed, monkeypatch):
         assert_agree(gpu, fast, partial(dense_attention, runs, options=options), queries, keys, keys)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_flash_attention_with_sinks_chunks_and_a_cap(gpu, seed, monkeypatch):
+    random = Random(seed)
+    monkeypatch.setattr(flash, "MAX_GATHERED_KEYS", [5, 1 << 16][seed % 2])
+    monkeypatch.setattr(flash, "_SHORT_RUN", 0.3)
+    tree = pack(random_samples(random), share=True)
+    reach = [Reach(), Reach(window=4), Reach(chunk=3), Reach(chunk=7)][seed // 2]
+    options = AttentionOptions(0.1, reach, softcap=1.0 if seed == 5 else None)
+
+    def with_sinks(attend):
+        return lambda query, key, value, sinks: attend(query, key, value, replace(options, sinks=sinks))
+
+    fast, exact = partial(flash.flash_attention(tree.runs, gpu.device), None), partial(dense_attention, tree.runs)
+    queries, keys = (len(tree.token_ids), 8, 64), (len(tree.token_ids), 2, 64)
+    assert_agree(gpu, with_sinks(fast), with_sinks(exact), queries, keys, keys, (8,))
+
+
 def test_flash_attention_over_paths_of_many_blocks_and_single_queries(gpu):
     prompt = np.arange(300)
     long = [Segment(np.arange(430), 430), Segment(np.r_[prompt, 430:560], 130)]
@@ -141,8 +160,10 @@ def test_flash_attention_over_paths_of_many_blocks_and_single_queries(gpu):
         assert_agree(gpu, fast, exact, (queries, 4, 128), (keys, 2, 128), (keys, 2, 128))
 
 
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("model", HEADS)
+@pytest.mark.parametrize(
+    ("model", "seed"),
+    [*product(HEADS, range(2)), *(pytest.param("smollm2", n, marks=pytest.mark.slow) for n in (2, 3))],
+)
 def test_decoding_reads_the_cache_in_place(gpu, model, seed, monkeypatch):
     random, (heads, kv_heads, width) = Random(f"{model}{seed}"), HEADS[model]
     if gpu.device.type == "cpu":
@@ -151,7 +172,7 @@ def test_decoding_reads_the_cache_in_place(gpu, model, seed, monkeypatch):
     plan, paths = decoding_plan(random, *((70, 4) if gpu.device.type == "cpu" else (1500, 40)))
     table = torch.full((len(plan.ready), max(plan.lengths)), 1 << 30, dtype=torch.int32, device=gpu.device)
     write_entries(table, plan)
-    size, rows, window = int(plan.slots.max()) + 1, len(paths), [None, 40][seed]
+    size, rows = int(plan.slots.max()) + 1, len(paths)
     pools = Pools([AttentionShape(heads, kv_heads, width, width, gpu.dtype)], gpu.device)
     pools.reserve(size, size)
     keys, values = (random_tensor((size, kv_heads, width), gpu.device, gpu.dtype, seed) for seed in (1, 2))
@@ -161,7 +182,13 @@ def test_decoding_reads_the_cache_in_place(gpu, model, seed, monkeypatch):
     bucket = bucket_for(rows)
     query, new = random_tensor((bucket, heads, width), gpu.device, gpu.dtype, 3), np.resize(plan.slots, bucket)
     inputs = upload(describe(plan, bucket, heads // kv_heads), gpu.device)
-    options = AttentionOptions(0.05, Reach(window))
+    sinks = 3 + 2 * random_tensor((heads,), gpu.device, gpu.dtype, 4)
+    options = [
+        AttentionOptions(0.05),
+        AttentionOptions(0.05, Reach(window=40)),
+        AttentionOptions(0.05, Reach(chunk=30), softcap=0.5),
+        AttentionOptions(0.05, sinks=sinks),
+    ][seed]
     found = PagedAttention(inputs, table, pools.addresses)(None, query, keys[new], values[new], options)
     runs = [Segment(path, 1) for path in paths]
     expected = dense_attention(runs, query[:rows].double(), keys.double(), values.double(), options)

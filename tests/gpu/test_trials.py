@@ -1,5 +1,6 @@
 """A fast path that is wrong or raises is switched off at start-up, and the run goes on with the right results."""
 
+from dataclasses import replace
 from importlib import import_module
 
 import pytest
@@ -11,8 +12,9 @@ import triton
 import triton.language as tl
 
 from ramet.engines.local.graphs import Graphs
-from ramet.model import fusion
-from ramet.model.kernels import swiglu
+from ramet.model import flash, fusion
+from ramet.model.attention import Reach
+from ramet.model.kernels import paged, swiglu
 from ramet.model.network import Network
 from ramet.model.policy import Policy
 from ramet.records import Sample
@@ -49,7 +51,7 @@ def raising(_):
 
 
 def without_window(function):
-    return lambda *arguments: function(*arguments[:-1], None)
+    return lambda *arguments: function(*arguments[:-1], replace(arguments[-1], reach=Reach()))
 
 
 @pytest.fixture
@@ -83,6 +85,28 @@ def test_a_planted_fault_costs_only_its_own_path(assert_right, switched_off, mon
     monkeypatch.setattr(module, function, fault(getattr(module, function)))
     assert_right()
     assert switched_off() == [name]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "forget"),
+    [
+        ("gpt-oss", lambda options: replace(options, sinks=None)),
+        ("gemma2", lambda options: replace(options, softcap=None)),
+        ("llama4", lambda options: replace(options, reach=Reach(options.reach.window))),
+    ],
+    ids=["sinks", "cap", "chunks"],
+)
+def test_a_kernel_that_forgets_what_the_model_needs_is_caught(
+    gpu, sizes, switched_off, monkeypatch, architecture, forget
+):
+    def forgetful(function):
+        return lambda *arguments: function(*arguments[:-1], forget(arguments[-1]))
+
+    monkeypatch.setattr(paged, "attend", forgetful(paged.attend))
+    monkeypatch.setattr(flash.FlashAttention, "__call__", forgetful(flash.FlashAttention.__call__))
+    policy = Policy(Network(tiny_module(architecture, **sizes).to(gpu.device)), gpu.dtype)
+    generate(engine_for(policy, max_batch_sequences=8), [request([5, 6, 7], 2)])
+    assert switched_off() == ["FlashAttention", "The decoding kernel"]
 
 
 def test_a_wrong_triton_kernel_is_caught(assert_right, switched_off, monkeypatch):

@@ -24,6 +24,14 @@ def inputs_for(runs, random):
     return [torch.randn(shape, requires_grad=True) for shape in shapes]
 
 
+def random_options(random):
+    reach = random.choice(
+        [Reach(), Reach(), *(Reach(**{name: n}) for name in ("window", "chunk") for n in (1, 5, 1000))]
+    )
+    sinks = random.choice([None, torch.tensor([-3.0, 0.0, 1.0, 4.0], requires_grad=True)])
+    return AttentionOptions(0.4, reach, random.choice([None, None, 1.5]), sinks)
+
+
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize("kind", ["tiles", "blocks", "blocks made again"])
 def test_values_and_gradients_over_a_tree(kind, seed, monkeypatch):
@@ -31,17 +39,19 @@ def test_values_and_gradients_over_a_tree(kind, seed, monkeypatch):
     monkeypatch.setattr(tiles, "_CALL_COST", random.choice([0, 30, 2048]))
     monkeypatch.setattr(tiles, "_MAX_MASKED", random.choice([3, 16, 256]))
     monkeypatch.setattr(attention, "_KEPT_KEYS", 1 << 14 if kind == "blocks" else -(1 << 30))
-    samples, window = random_samples(random), random.choice([None, None, 1, 4, 1000])
+    monkeypatch.setattr(attention, "_MAX_SCORES", random.choice([500, 1 << 26]))
+    samples = random_samples(random)
     tree = pack(samples, share=True)
     common = min(attention.common_length(tree.runs[0].path[:-1], run.path) for run in tree.runs)
     runs = tree.after(random.choice([0, random.randint(0, common)])).runs
     inputs = inputs_for(runs, random)
 
-    options = AttentionOptions(0.4, Reach(window))
+    options = random_options(random)
     found = (TiledAttention(runs) if kind == "tiles" else TreeAttention(runs, CPU))(None, *inputs, options)
     expected = dense_attention(runs, *inputs, options)
     torch.testing.assert_close(found, expected)
     direction = torch.randn_like(found)
+    inputs += [] if options.sinks is None else [options.sinks]
     gradients = [torch.autograd.grad(each, inputs, direction) for each in (found, expected)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
 
@@ -52,7 +62,7 @@ def test_one_new_token_on_each_path(seed):
     plan, paths = decoding_plan(random, random.choice([2, 10, 100]), random.choice([3, 12]))
     runs, table = [Segment(path, 1) for path in paths], torch.full((len(plan.ready), 300), -1, dtype=torch.int32)
     write_entries(table, plan)
-    (query, key, value), window = inputs_for(runs, random), random.choice([None, 3])
-    options = AttentionOptions(0.4, Reach(window))
+    query, key, value = inputs_for(runs, random)
+    options = random_options(random)
     found = GatheredAttention(plan, table, lambda *_: (key, value))(None, query, key[:1], value[:1], options)
     torch.testing.assert_close(found, dense_attention(runs, query, key, value, options))

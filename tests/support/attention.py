@@ -9,12 +9,21 @@ from support.engines import request
 
 
 def dense_attention(runs, query, key, value, options):
-    scale, window = options.scale, options.reach.window
-    paths = [run.path[: depth + 1][-(window or 0) :] for run in runs for depth in run.depths]
+    scale, window, chunk = options.scale, options.reach.window, options.reach.chunk
+    paths = [run.path[: depth + 1] for run in runs for depth in run.depths]
+    if window:
+        paths = [path[-window:] for path in paths]
+    if chunk:
+        paths = [path[(len(path) - 1) // chunk * chunk :] for path in paths]
     seen = torch.tensor(np.array([np.isin(np.arange(len(key)), path) for path in paths]), device=query.device)
     key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
     scores = (scale or query.shape[2] ** -0.5) * torch.einsum("qhw,khw->hqk", query, key)
-    return torch.einsum("hqk,khw->qhw", scores.masked_fill(~seen, -torch.inf).softmax(-1), value)
+    if options.softcap:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks[:, None, None].expand(-1, len(query), 1)], -1)
+    return torch.einsum("hqk,khw->qhw", scores.softmax(-1)[..., : len(key)], value)
 
 
 def decoding_plan(random, length, siblings):

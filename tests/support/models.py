@@ -37,6 +37,7 @@ SIZES = {
     "max_position_embeddings": CONTEXT,
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _DELTA_NET = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -70,12 +71,27 @@ SHARING = HYBRIDS | {
         SIZES
         | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 3.0},
     ),
+    "gpt-oss": ("gpt_oss", SIZES | _LOCAL_EXPERTS | {"sliding_window": 12}),
+    "gemma2": (
+        "gemma2",
+        SIZES
+        | {"sliding_window": 12, "query_pre_attn_scalar": 8}
+        | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "llama4": (
+        "llama4_text",
+        SIZES
+        | _LOCAL_EXPERTS
+        | {"intermediate_size_mlp": 48, "no_rope_layer_interval": 2, "attention_chunk_size": 12}
+        | {"floor_scale": 12, "attn_scale": 1.0},
+    ),
 }
 UNSHARED = {
     "recurrent": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
-    "capped-attention": ("gemma2", SIZES | {"attn_logit_softcapping": 2.0}),
 }
 ARCHITECTURES = SHARING | UNSHARED
+OPEN_MODELS = [*HYBRIDS, "gpt-oss", "gemma2", "llama4"]
+"""Each is sampled, trained in two ranks and exported. Windows and chunks are longer than a start-up trial."""
 
 
 def tiny_module(architecture="llama", *, scale=0.2, **changes):
@@ -83,8 +99,10 @@ def tiny_module(architecture="llama", *, scale=0.2, **changes):
     model_type, sizes = ARCHITECTURES[architecture]
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": START, "eos_token_id": END, "pad_token_id": END}
     config = AutoConfig.for_model(model_type, **{**sizes, **tokens, "initializer_range": scale, **changes})
+    # SDPA would leave a cap out.
+    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention).eval()
 
 
 def shaken(module):

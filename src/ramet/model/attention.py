@@ -9,7 +9,7 @@ block at a time, and made again in the backward pass, so that memory stays linea
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from ramet.model.layers import checkpointed
 IMPLEMENTATION = "ramet_tree"
 
 Indices: TypeAlias = NDArray[np.int64]
+Depths = TypeVar("Depths", Indices, Tensor)
 KeyValues: TypeAlias = tuple[Tensor, Tensor]
 Store: TypeAlias = Callable[[object, Tensor, Tensor], KeyValues]
 """Takes a layer with its new keys and values, and returns all the keys and values that the paths index."""
@@ -35,6 +36,8 @@ _MAX_RUN = {"cpu": 128, "gpu": 1024}
 _MAX_QUERIES = {"cpu": 256, "gpu": 1024}
 # The most keys, over all blocks, that are kept from layer to layer and for the backward pass.
 _KEPT_KEYS, _KEPT_KEYS_PER_TOKEN = 1 << 14, 4
+# The most scores that are written out at once.
+_MAX_SCORES = 1 << 26
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +57,21 @@ class Reach:
     """How far back along its path a token attends."""
 
     window: int | None = None
+    """It sees so many tokens, with itself as the last."""
+    chunk: int | None = None
+    """Paths are cut into chunks of this length, and it sees only its own."""
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.window or self.chunk)
+
+    def oldest(self, depths: Depths) -> Depths:
+        """The depth of the first key that a query at each depth sees."""
+        if self.chunk:
+            return depths - depths % self.chunk
+        if self.window:
+            return (depths - self.window + 1).clip(0)
+        return depths * 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +80,14 @@ class AttentionOptions:
 
     scale: float | None = None
     reach: Reach = Reach()
+    softcap: float | None = None
+    """Scores become `softcap * tanh(score / softcap)`."""
     sinks: Tensor | None = None  # [heads]
     """For each head, a score that takes its share of the softmax and has no value."""
+
+    @property
+    def is_plain_softmax(self) -> bool:
+        return self.softcap is None and self.sinks is None
 
 
 class Attention(Protocol):
@@ -105,12 +129,12 @@ class _Block:
     def keys(self) -> Indices:
         return np.concatenate([run.path[shared:] for run, shared in self.runs])
 
-    def mask(self, window: int | None, like: Tensor) -> Tensor:  # [queries, keys]
+    def mask(self, reach: Reach, like: Tensor) -> Tensor:  # [queries, keys]
         """Additive, since SDPA would convert a boolean one once per layer and keep every copy for the backward pass."""
         # Every query sees the first `trunk` keys.
         starts = [len(run.path) - run.length for run, _ in self.runs]
         forks = [shared for _, shared in self.runs[1:]]
-        trunk = 0 if window else min(*starts, *forks, self.num_keys)
+        trunk = 0 if reach.is_limited else min(*starts, *forks, self.num_keys)
         key_depths = np.concatenate([np.arange(max(shared, trunk), len(run.path)) for run, shared in self.runs])
         on_path = np.zeros(len(key_depths), dtype=bool)
         rows = []
@@ -119,8 +143,8 @@ class _Block:
             end = start + len(run.path) - max(shared, trunk)
             on_path &= key_depths < shared
             on_path[start:end] = True
-            distance = run.depths[:, None] - key_depths
-            rows.append(on_path & (distance >= 0) & (distance < (window or len(run.path))))
+            depths = run.depths[:, None]
+            rows.append(on_path & (key_depths <= depths) & (key_depths >= reach.oldest(depths)))
             start = end
         mask = like.new_zeros(self.num_queries, self.num_keys)
         mask[:, trunk:].masked_fill_(upload(~np.concatenate(rows), like.device, torch.bool), -torch.inf)
@@ -166,7 +190,7 @@ class TreeAttention:
         self._query_counts = [block.num_queries for block in self._blocks]
         self._key_counts = [block.num_keys for block in self._blocks]
         self._keys: Tensor | None = None
-        self._masks: dict[int | None, list[Tensor]] = {}
+        self._masks: dict[Reach, list[Tensor]] = {}
         # Short runs after a long prefix have few tokens, but their keys are no more than that prefix's.
         tokens = max(len(self.positions), *(len(run.path) for run in runs))
         if sum(self._key_counts) <= _KEPT_KEYS_PER_TOKEN * tokens + _KEPT_KEYS:
@@ -175,46 +199,77 @@ class TreeAttention:
     def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if self._store is not None:
             key, value = self._store(layer, key, value)
-        scale, window = options.scale, options.reach.window
         queries = query.split(self._query_counts)
         if self._keys is None:
             attend = checkpointed(_gather_and_attend)
             pairs = zip(self._blocks, queries, strict=True)
-            return torch.cat([attend(block, part, key, value, scale, window) for block, part in pairs])
-        if window not in self._masks:
-            self._masks[window] = [block.mask(window, query) for block in self._blocks]
+            return torch.cat([attend(block, part, key, value, options) for block, part in pairs])
+        if options.reach not in self._masks:
+            self._masks[options.reach] = [block.mask(options.reach, query) for block in self._blocks]
         keys, values = (tensor.index_select(0, self._keys).split(self._key_counts) for tensor in (key, value))
-        parts = zip(queries, keys, values, self._masks[window], strict=True)
-        return torch.cat([_attend_block(*part, scale) for part in parts])
+        parts = zip(queries, keys, values, self._masks[options.reach], strict=True)
+        return torch.cat([_attend_block(*part, options) for part in parts])
 
 
-def _gather_and_attend(
-    block: _Block, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-) -> Tensor:
+def _gather_and_attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     keys = upload(block.keys(), key.device)
     key, value = key.index_select(0, keys), value.index_select(0, keys)
-    return _attend_block(query, key, value, block.mask(window, query), scale)
+    return _attend_block(query, key, value, block.mask(options.reach, query), options)
 
 
-def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
     # With key heads as the batch and the query heads that share one as heads, every SDPA kernel takes grouped queries
     # together with a mask, and no key is copied for each head.
     query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
-    key, value = (tensor.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for tensor in (key, value))
-    return scaled_dot_product_attention(query, key, value, mask, scale=scale).permute(2, 0, 1, 3).flatten(1, 2)
+    key, value = (tensor.transpose(0, 1)[:, None] for tensor in (key, value))
+    kv_heads, group = query.shape[:2]
+    if options.is_plain_softmax:
+        key, value = (tensor.expand(-1, group, -1, -1) for tensor in (key, value))
+        result = scaled_dot_product_attention(query, key, value, mask, scale=options.scale)
+    else:
+        # The scores would grow with the square of the tree, so they are made again in the backward pass.
+        attend = checkpointed(attend_by_scores)
+        sinks = None if options.sinks is None else options.sinks.view(kv_heads, group, 1, 1)
+        rows = max(1, _MAX_SCORES // (kv_heads * group * mask.shape[1]))
+        parts = zip(query.split(rows, 2), mask.split(rows), strict=True)
+        results = [attend(part, key, value, seen, options.scale, options.softcap, sinks) for part, seen in parts]
+        result = torch.cat(results, 2)
+    return result.permute(2, 0, 1, 3).flatten(1, 2)
 
 
-def _configured_window(layer: Any) -> int | None:
-    """The window of a layer that leaves it to its mask, and so does not pass it on."""
-    config = getattr(layer, "config", None)
-    kinds = getattr(config, "layer_types", None)
-    if kinds and kinds[layer.layer_idx] != "sliding_attention":
-        return None
-    return getattr(config, "sliding_window", None)
+def attend_by_scores(
+    query: Tensor,  # [..., queries, width]
+    key: Tensor,  # [..., keys, width]
+    value: Tensor,  # [..., keys, value_width]
+    mask: Tensor,  # [..., queries, keys], additive
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,  # [..., queries, 1]
+) -> Tensor:
+    """Attention with its scores written out, in float32. Torch's fused operators take neither a cap nor sinks."""
+    scores = (query.float() * (scale or query.shape[-1] ** -0.5)) @ key.float().mT
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores + mask
+    logsumexp = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        logsumexp = torch.logaddexp(logsumexp, sinks.float())
+    return (scores - logsumexp).exp().to(value.dtype) @ value
+
+
+def sink_gradient(
+    sinks: Tensor,  # [heads]
+    logsumexp: Tensor,  # [tokens, heads], of the scores and the sink together
+    result: Tensor,  # [tokens, heads, width]
+    gradient: Tensor,  # of the result
+) -> Tensor:
+    """A sink only shrinks the result. Given this `logsumexp` and `result`, a fused backward pass does all the rest."""
+    shares = (sinks.float() - logsumexp).exp()
+    return -(shares * (result.float() * gradient).sum(-1)).sum(0)
 
 
 def _attend(
-    layer: torch.nn.Module,
+    layer: Any,
     query: Tensor,  # [1, heads, tokens, width]
     key: Tensor,
     value: Tensor,
@@ -222,15 +277,15 @@ def _attend(
     *,
     tree_attention: Attention,
     scaling: float | None = None,
-    **options: Any,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
-    for option in ("softcap", "s_aux", "position_bias"):
-        if options.get(option) is not None:
-            raise ValueError(f"its attention uses {option}")
-    window = options["sliding_window"] if "sliding_window" in options else _configured_window(layer)
+    """`model/survey.py` has given the layer its reach, and has seen that it passes nothing else of weight."""
+    options = AttentionOptions(scaling, layer.tree_reach, softcap, s_aux)
     # Not `tensor[0]`, whose backward pass copies.
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return tree_attention(layer, query, key, value, AttentionOptions(scaling, Reach(window)))[None], None
+    return tree_attention(layer, query, key, value, options)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -3,18 +3,22 @@
 A run is a sequence of variable length as FlashAttention knows it: its new nodes are the queries, its path is the keys,
 and causality is aligned at the end of both. So one call serves all runs of a layer, sliding windows included. The keys
 of the paths are gathered for the call, and gathered again for the backward pass, so memory stays linear in the tree.
+
+For chunked attention, runs are cut where a chunk ends. Sinks scale the result by its log-sum-exp. The operators cannot
+cap scores, so a layer that does is left to masked blocks.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from functools import cached_property
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ramet.model.attention import Attention, AttentionOptions, Segment, Store, TreeAttention
+from ramet.model.attention import Attention, AttentionOptions, Reach, Segment, Store, TreeAttention, sink_gradient
 from ramet.model.devices import upload
 
 MAX_GATHERED_KEYS = 1 << 16
@@ -69,22 +73,37 @@ class FlashAttention:
         self.positions = upload(np.concatenate([run.depths for run in runs]), device)
         self._runs = runs
         self._store = store
-        self._calls: dict[int | None, list[_Call]] = {}
+        self._calls: dict[Reach, list[_Call]] = {}
 
     def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if self._store is not None:
             key, value = self._store(layer, key, value)
-        scale, window = options.scale, options.reach.window
-        if window not in self._calls:
-            self._calls[window] = list(_calls(self._runs, window, query.device))
-        arguments = {"scale": scale, "window_size_left": window - 1 if window else -1, "window_size_right": 0}
-        result: Tensor = _Flash.apply(query.contiguous(), key, value, self._calls[window], arguments)  # type: ignore[no-untyped-call]
+        if options.softcap:
+            return self._blocks(layer, query, key, value, options)
+        reach = options.reach
+        if reach not in self._calls:
+            self._calls[reach] = list(_calls(list(_within(self._runs, reach)), query.device))
+        left = reach.window - 1 if reach.window else -1
+        arguments = {"scale": options.scale, "window_size_left": left, "window_size_right": 0}
+        result: Tensor = _Flash.apply(query.contiguous(), key, value, options.sinks, self._calls[reach], arguments)  # type: ignore[no-untyped-call]
         return result
 
+    @cached_property
+    def _blocks(self) -> TreeAttention:
+        return TreeAttention(self._runs, self.positions.device)
 
-def _calls(runs: Sequence[Segment], window: int | None, device: torch.device) -> Iterator[_Call]:
-    if window:
-        runs = [Segment(run.path[-(run.length + window - 1) :], run.length) for run in runs]
+
+def _within(runs: Sequence[Segment], reach: Reach) -> Iterator[Segment]:
+    """The runs, in pieces that lie in one chunk each, and without the keys that a piece cannot reach."""
+    for run in runs:
+        depths = run.depths
+        oldest = reach.oldest(depths)
+        cuts: list[int] = (1 + np.flatnonzero(np.diff(oldest))).tolist() if reach.chunk else []
+        for start, stop in pairwise([0, *cuts, run.length]):
+            yield Segment(run.path[oldest[start] : depths[stop - 1] + 1], stop - start)
+
+
+def _calls(runs: Sequence[Segment], device: torch.device) -> Iterator[_Call]:
     first_query = 0
     for part in _within_key_limit(runs):
         run_lengths = [run.length for run in part]
@@ -111,7 +130,13 @@ def _within_key_limit(runs: Sequence[Segment]) -> Iterator[list[Segment]]:
 class _Flash(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[_Call], options: dict[str, Any]
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        calls: list[_Call],
+        options: dict[str, Any],
     ) -> Tensor:
         outputs, statistics = [], []
         for call in calls:
@@ -119,16 +144,20 @@ class _Flash(torch.autograd.Function):
             output, logsumexp, seed, offset, _ = torch.ops.aten._flash_attention_forward(
                 *inputs, *call.layout, dropout_p=0.0, is_causal=True, return_debug_mask=False, **options
             )
+            if sinks is not None:
+                with_sinks = torch.logaddexp(logsumexp, sinks.float()[:, None])  # [heads, queries]
+                output *= (logsumexp - with_sinks).exp().T[..., None]
+                logsumexp = with_sinks
             outputs.append(output)
             statistics.append(logsumexp)
         result = _joined(outputs)
-        ctx.save_for_backward(query, key, value, result, *statistics)
+        ctx.save_for_backward(query, key, value, sinks, result, *statistics)
         ctx.calls, ctx.options = calls, options | {"rng_state": seed, "unused": offset}
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, result, *statistics = ctx.saved_tensors
+        query, key, value, sinks, result, *statistics = ctx.saved_tensors
         gradient = gradient.contiguous()
         # A prompt's key is on many paths, and their gradients add up in float32.
         key_gradient = torch.zeros_like(key, dtype=torch.float32)
@@ -143,7 +172,15 @@ class _Flash(torch.autograd.Function):
             query_gradients.append(of_queries)
             key_gradient.index_add_(0, call.keys, of_keys.float())
             value_gradient.index_add_(0, call.keys, of_values.float())
-        return _joined(query_gradients), key_gradient.to(key.dtype), value_gradient.to(value.dtype), None, None
+        of_sinks = None if sinks is None else sink_gradient(sinks, torch.cat(statistics, 1).T, result, gradient)
+        return (
+            _joined(query_gradients),
+            key_gradient.to(key.dtype),
+            value_gradient.to(value.dtype),
+            of_sinks,
+            None,
+            None,
+        )
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,15 +15,18 @@ from ramet.errors import describe
 from ramet.model.attention import IMPLEMENTATION, Attention, AttentionOptions, Segment, Store, TreeAttention
 from ramet.model.devices import is_gpu, upload
 from ramet.model.flash import flash_attention
+from ramet.model.head import Head
+from ramet.model.indexers import settle_ties
 from ramet.model.layers import Forwards
 from ramet.model.recurrent.mixers import Mixer, Mixing, State, along_chain, find_mixers, mixing_with
 from ramet.model.recurrent.tree import SHORTEST_PIECE, Kept, Read, TreeMixing, parents_in
 from ramet.model.recurrent.trial import MixerTrial
+from ramet.model.survey import AttentionKind, survey_attention
 from ramet.model.tiles import TiledAttention
 
 logger = logging.getLogger(__name__)
 
-_TREE_LAYERS = {"full_attention", "sliding_attention"}
+_TREE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _TOKENWISE_LAYERS = {"mlp", "moe"}
 _MIXER_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
 
@@ -62,15 +65,20 @@ class Network:
         # Evaluation mode for good: with dropout, the learner's distribution would not be the sampler's.
         self.module = module.eval()
         self.device: torch.device = device or module.device
-        self._head: torch.nn.Module = module.get_output_embeddings()
+        self.attention_kinds: set[AttentionKind] = set()
         self.runs_trees = False
         self.mixers: list[Mixer] = []
         self._shares_mixers = True
         self.fast = FastPaths()
         with torch.no_grad():
-            self.head_is_last = self._check_head()
-            obstacle = self._switch_to_trees() if share else None
-        if obstacle:
+            mixers = find_mixers(module)
+            obstacle = self._survey(mixers)
+            self._head = Head(module, self.tensor([3, 4]))
+            if obstacle:
+                settle_ties(module, lambda length: self.on_sequence(self.tensor(np.resize(self.trial_ids, length))))
+            elif share:
+                obstacle = self._switch_to_trees(mixers)
+        if obstacle and share:
             logger.warning(
                 "%s cannot run on a prefix tree: %s. Sequences are batched but share no tokens, which is slower.",
                 type(module).__name__,
@@ -141,36 +149,21 @@ class Network:
         """The head's input at each token, and the module's output, whose logits are empty."""
         seen = []
 
-        def withhold(hidden: Tensor) -> Tensor:
-            seen.append(hidden)
-            return hidden[:, :0]
+        def withhold(_: Any, inputs: tuple[Tensor]) -> Tensor:
+            seen.append(inputs[0])
+            return inputs[0][:, :0]
 
-        output = self._call(token_ids, withhold, **arguments)
+        with self._head.layer.register_forward_pre_hook(withhold):
+            output = self.module(input_ids=token_ids, **{"use_cache": False, **arguments})
         return seen[0], output
 
     def logits(self, hidden: Tensor) -> Tensor:  # [tokens, width] -> [tokens, vocabulary]
-        logits: Tensor = self._head(hidden) if self.head_is_last else self._through_module(hidden)
-        return logits
+        return self._head(hidden)
 
-    def _call(self, token_ids: Tensor, before_head: Callable[[Tensor], Tensor], **arguments: Any) -> Any:
-        with self._head.register_forward_pre_hook(lambda _, inputs: before_head(inputs[0])):
-            return self.module(input_ids=token_ids, **{"use_cache": False, **arguments})
-
-    def _through_module(self, hidden: Tensor) -> Tensor:
-        """Some models cap or scale their logits. Reach that code by a one-token pass with the head's input swapped."""
-        arguments = _tree_arguments(TreeAttention([Segment(np.arange(1), 1)], self.device)) if self.runs_trees else {}
-        logits: Tensor = self._call(self.tensor([[0]]), lambda _: hidden[None], **arguments).logits[0]
-        return logits
-
-    def _check_head(self) -> bool:
-        hidden = 100 * self.on_sequence(self.tensor([3, 4]))[0]
-        return torch.equal(self._head(hidden[None])[0], self._through_module(hidden))
-
-    def _switch_to_trees(self) -> str | None:
-        """Switch to tree attention if that gives the module's own results. Otherwise return what stands in the way."""
+    def _survey(self, mixers: list[Mixer]) -> str | None:
+        """Learn what the attention layers do, or return what keeps them off a tree."""
         config = self.module.config.get_text_config()
         kinds = getattr(config, "layer_types", None) or ()
-        mixers = find_mixers(self.module)
         mixed = {mixer.layer.layer_idx for mixer in mixers}
         unknown = {kind for index, kind in enumerate(kinds) if index not in mixed or kind not in _MIXER_LAYERS}
         other_layers = sorted(unknown - _TREE_LAYERS - _TOKENWISE_LAYERS)
@@ -179,7 +172,16 @@ class Network:
         # Hybrids seldom declare it, so for them the trial decides.
         if not mixers and not self.module.is_backend_compatible():
             return "its attention cannot be replaced"
+        try:
+            self.attention_kinds = survey_attention(self.module, self.tensor([3, 4]))
+        except Exception as error:
+            return f"a survey of its attention failed ({describe(error)})"
+        if any(kind.is_capped for kind in self.attention_kinds):
+            self.module.set_attn_implementation("eager")  # The default leaves the cap out.
+        return None
 
+    def _switch_to_trees(self, mixers: list[Mixer]) -> str | None:
+        """Switch to tree attention if that gives the module's own results. Otherwise return what stands in the way."""
         token_ids = self.tensor(self.trial_ids)
         runs = [Segment(np.arange(7), 7), Segment(np.array([0, 1, 2, 7, 8, 9]), 3)]
         branch = self.tensor(runs[1].path)
@@ -190,7 +192,7 @@ class Network:
             mixer.attach()
         try:
             self.module.set_attn_implementation(IMPLEMENTATION)
-            if config._attn_implementation != IMPLEMENTATION:
+            if self.module.config.get_text_config()._attn_implementation != IMPLEMENTATION:
                 return "its attention cannot be replaced"
             found = self.on_tree(token_ids, self.attention(runs), mixing)[branch]
             if not mixing.carries_values:

@@ -17,11 +17,11 @@ from torch.nn.functional import rms_norm, silu
 
 from ramet.errors import describe
 from ramet.model import distribution, fusion
-from ramet.model.attention import AttentionOptions, Reach, Segment, TreeAttention
+from ramet.model.attention import Attention, AttentionOptions, Reach, Segment, TreeAttention
 from ramet.model.devices import is_gpu, selected, upload
 from ramet.model.flash import FlashAttention
 from ramet.model.layers import Forwards, computing_with, rotated
-from ramet.model.network import FastPaths, Network
+from ramet.model.network import AttentionShape, FastPaths, Network
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +76,17 @@ def random_tensor(shape: Sequence[int], device: torch.device, dtype: torch.dtype
     return upload(np.random.default_rng(seed).standard_normal(shape, np.float32), device, dtype)
 
 
+def trial_options(network: Network, shape: AttentionShape) -> Iterator[AttentionOptions]:
+    """What the model's layers ask of their attention, at sizes that a few hundred random tokens show."""
+    scale = 0.7 * shape.width**-0.5
+    for kind in network.attention_kinds:
+        softcap = 0.5 if kind.is_capped else None
+        sinks = 3 + random_tensor([shape.heads], network.device, shape.dtype, 7) if kind.has_sinks else None
+        reaches = [Reach(chunk=90)] if kind.is_chunked else [Reach(), Reach(window=50)]
+        for reach in reaches:
+            yield AttentionOptions(scale, reach, softcap, sinks)
+
+
 @torch.no_grad()
 def _whole_model(network: Network, paths: FastPaths, expected: Tensor) -> Iterator[float]:
     """Shows whether the paths fit where the model calls them."""
@@ -87,6 +98,20 @@ def _whole_model(network: Network, paths: FastPaths, expected: Tensor) -> Iterat
     finally:
         network.fast = plain
     yield row_error(found.flatten(), expected.flatten())
+
+
+def _attend(
+    attention: Attention,
+    options: AttentionOptions,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sink_shifts: Tensor | None = None,
+) -> Tensor:
+    """The gradient of `sink_shifts` is that of the sinks."""
+    if options.sinks is not None and sink_shifts is not None:
+        options = replace(options, sinks=options.sinks + sink_shifts)
+    return attention(None, query, key, value, options)
 
 
 class _Trials:
@@ -115,15 +140,15 @@ class _Trials:
         runs = [Segment(np.arange(220), 220), Segment(np.r_[:150, 220], 1), Segment(np.r_[:40, 221:254], 33)]
         fast, plain = FlashAttention(runs, self._device), TreeAttention(runs, self._device)
         for shape in self._shapes:
-            for window in (None, 50):
-                options = AttentionOptions(0.7 * shape.width**-0.5, Reach(window))
-                yield from self._compare(
-                    partial(fast, None, options=options),
-                    partial(plain, None, options=options),
-                    (254, shape.heads, shape.width),
-                    (254, shape.kv_heads, shape.width),
-                    (254, shape.kv_heads, shape.value_width),
-                )
+            shapes = [
+                (254, shape.heads, shape.width),
+                (254, shape.kv_heads, shape.width),
+                (254, shape.kv_heads, shape.value_width),
+            ]
+            for options in trial_options(self._network, shape):
+                of_sinks = [] if options.sinks is None else [options.sinks.shape]
+                ways = partial(_attend, fast, options), partial(_attend, plain, options)
+                yield from self._compare(*ways, *shapes, *of_sinks)
 
     def norm(self, layers: Iterable[Any]) -> Iterator[float]:
         from ramet.model.kernels import norm

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from ramet.engines.local.scheduler import Decode
-from ramet.model.attention import FETCH_COST, AttentionOptions, Indices, Store
+from ramet.model.attention import FETCH_COST, AttentionOptions, Indices, Reach, Store, attend_by_scores
 from ramet.model.devices import upload
 
 
@@ -29,7 +29,7 @@ class GatheredAttention:
 
     def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         keys, values = self._store(layer, key, value)
-        parts = [call.attend(query, keys, values, options.scale, options.reach.window) for call in self._calls]
+        parts = [call.attend(query, keys, values, options) for call in self._calls]
         return (torch.cat(parts) if parts[1:] else parts[0]).index_select(0, self._in_order)
 
 
@@ -73,9 +73,9 @@ class _Call:
         # Padding lies beyond the last row's end, where nobody sees it.
         depths = torch.where(places < block_ends[:, -1:], self._depths, 0)
         self._slots = table[table_rows.gather(1, owners), depths].flatten()
-        self._masks: dict[tuple[int | None, int], Tensor] = {}
+        self._masks: dict[tuple[Reach, int], Tensor] = {}
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         blocks, size = self._rows.shape
         heads, kv_heads = query.shape[1], keys.shape[1]
         group = heads // kv_heads
@@ -85,14 +85,19 @@ class _Call:
         )
         query = query.index_select(0, self._rows.view(-1))
         query = query.view(blocks, size, kv_heads, group, -1).transpose(1, 2).flatten(2, 3)
-        result = scaled_dot_product_attention(query, key, value, self._mask(window, group, query), scale=scale)
+        mask = self._mask(options.reach, group, query)
+        if options.is_plain_softmax:
+            result = scaled_dot_product_attention(query, key, value, mask, scale=options.scale)
+        else:
+            sinks = None if options.sinks is None else options.sinks.view(kv_heads, group, 1).repeat(1, size, 1)
+            result = attend_by_scores(query, key, value, mask, options.scale, options.softcap, sinks)
         return torch.unflatten(result, 2, (size, group)).transpose(1, 2).reshape(blocks * size, heads, -1)
 
-    def _mask(self, window: int | None, group: int, like: Tensor) -> Tensor:  # [blocks, 1, size * group, keys]
-        if (window, group) not in self._masks:
+    def _mask(self, reach: Reach, group: int, like: Tensor) -> Tensor:  # [blocks, 1, size * group, keys]
+        if (reach, group) not in self._masks:
             visible = self._visible
-            if window:
-                visible = visible & (self._depths[:, None] >= self._lengths[..., None] - window)
+            if reach.is_limited:
+                visible = visible & (self._depths[:, None] >= reach.oldest(self._lengths[..., None] - 1))
             mask = like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
-            self._masks[window, group] = mask.repeat_interleave(group, 1)[:, None]
-        return self._masks[window, group]
+            self._masks[reach, group] = mask.repeat_interleave(group, 1)[:, None]
+        return self._masks[reach, group]

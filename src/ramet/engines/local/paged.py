@@ -64,7 +64,7 @@ class PagedAttention:
         addresses = self._addresses[next(self._layers)]
         paged.store(key, value, addresses, self._slots)
         paths = self._table, self._table_rows, self._lengths
-        return paged.attend(query, key.shape[1], addresses, *paths, *self._spans, options.scale, options.reach.window)
+        return paged.attend(query, key.shape[1], addresses, *paths, *self._spans, options)
 
 
 def _padding(rows: int) -> Indices:  # [fields, rows]

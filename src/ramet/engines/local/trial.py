@@ -20,10 +20,9 @@ from ramet.engines.local.sampler import Draw
 from ramet.engines.local.scheduler import Decode, Scheduler
 from ramet.engines.local.sequence import Sequence
 from ramet.model import distribution
-from ramet.model.attention import AttentionOptions, Reach
 from ramet.model.devices import is_out_of_memory, return_cached_memory
 from ramet.model.network import AttentionShape, Network
-from ramet.model.trial import passes, random_tensor, row_error
+from ramet.model.trial import passes, random_tensor, row_error, trial_options
 from ramet.records import Sampling
 
 if TYPE_CHECKING:
@@ -101,8 +100,7 @@ def _attention_errors(network: Network, shapes: abc.Sequence[AttentionShape]) ->
             pools.store_at(network.tensor(range(size)))(None, *contents)
         new = [random((bucket, shape.heads, shape.width), seed=2), *(each[:bucket] for each in cached)]
         inputs = network.tensor(describe(plan, bucket, shape.heads // shape.kv_heads))
-        for window in (None, 50):
-            options = AttentionOptions(0.7 * shape.width**-0.5, Reach(window))
+        for options in trial_options(network, shape):
             query, key, value = new
             found = PagedAttention(inputs, table, fast_pools.addresses)(None, query, key, value, options)
             query, key, value = (each[:rows].float() for each in new)

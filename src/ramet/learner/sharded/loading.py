@@ -58,11 +58,8 @@ def load_shard(
     else:
         network = Network(module, device=mesh.device)
     module.reshard()
-    if not network.runs_trees or not network.head_is_last:
-        obstacle = (
-            "it changes its logits after the output head" if network.runs_trees else "it cannot run on a prefix tree"
-        )
-        raise ConfigError(f"{KEY}: {type(module).__name__} cannot be sharded, as {obstacle}")
+    if not network.runs_trees:
+        raise ConfigError(f"{KEY}: {type(module).__name__} cannot be sharded, as it cannot run on a prefix tree")
     stored = torch.float32 if trainable else dtype
     policy = Policy(network, stored, trainable=trainable, adapter=adapter, kernels=mesh.settings.keeps_layers_whole)
     module.reshard()

@@ -2,7 +2,7 @@
 
 The work comes as spans: some neighbouring rows, and a range of depths at which all of them have the same keys. A
 group's prefix is one span, and so is read once; the rest of each row's path is another. Each span is split along its
-keys to fill the GPU, and a row's parts are merged by their log-sum-exp.
+keys to fill the GPU, and a row's parts are merged by their log-sum-exp, with its sink as one more.
 
 The cache is reached through addresses that are read on the device. A CUDA graph therefore stays valid when the cache
 grows, or gives its memory to the learner and comes back somewhere else.
@@ -15,13 +15,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ramet.model.attention import AttentionOptions
+
 _SHARED_QUERIES = 64
 """The query heads that read one key head of a shared span together."""
 _PROGRAMS = 4096
 _MAX_SPLITS = 32
 _SHORTEST_SPLIT = 256
 _MERGED_PARTS = 32
-_NO_WINDOW = 1 << 30
+_NO_LIMIT = 1 << 30
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def max_shared_rows(group: int) -> int:
@@ -46,8 +49,7 @@ def attend(
     lengths: Tensor,  # [rows]
     own_spans: Tensor,  # [4, rows]: the first row, the number of rows, the first depth, and the depth to stop at
     shared_spans: Tensor,  # [4, rows], of which at most the first half has any rows
-    scale: float | None,
-    window: int | None,
+    options: AttentionOptions,
 ) -> Tensor:
     rows, heads, width = query.shape
     query = query.contiguous()
@@ -58,7 +60,8 @@ def attend(
     totals = query.new_full((rows, heads, splits), -math.inf, dtype=torch.float32)
 
     tensors = query, addresses, table, table_rows, lengths, parts, totals
-    scalars = table.stride(0), (scale or width**-0.5) * math.log2(math.e), window or _NO_WINDOW, splits
+    limits = options.reach.window or _NO_LIMIT, options.reach.chunk or _NO_LIMIT
+    scalars = table.stride(0), options.scale or width**-0.5, options.softcap, *limits, splits
     sizes = {"GROUP": group, "KV_HEADS": kv_heads, "WIDTH": width, "BLOCK_WIDTH": block, "SHORTEST": _SHORTEST_SPLIT}
     sizes |= {"num_stages": 3}
     own_blocks = {"BLOCK_QUERIES": max(16, triton.next_power_of_2(group)), "BLOCK_KEYS": 64 if block <= 128 else 32}
@@ -78,7 +81,7 @@ def attend(
     block_splits = triton.next_power_of_2(splits)
     block_heads = max(1, _MERGED_PARTS // block_splits)
     _merge[(triton.cdiv(rows * heads, block_heads),)](
-        parts, totals, result, rows * heads, splits, width, block, block_splits, block_heads
+        parts, totals, options.sinks, result, rows * heads, splits, heads, width, block, block_splits, block_heads
     )
     return result
 
@@ -104,7 +107,7 @@ def _store(
     tl.store(_pool(addresses + 1, keys) + slot * SIZE + columns, tl.load(values + row * SIZE + columns, inside), inside)
 
 
-@triton.jit(do_not_specialize=["context", "window", "num_splits", "num_rows", "first_split"])
+@triton.jit(do_not_specialize=["context", "window", "chunk", "num_splits", "num_rows", "first_split"])
 def _attend(
     queries: tl.tensor,
     addresses: tl.tensor,
@@ -115,7 +118,9 @@ def _attend(
     totals: tl.tensor,  # [rows, heads, splits], logarithms to the base 2
     context: tl.tensor,
     scale: tl.tensor,
+    softcap: tl.tensor | None,
     window: tl.tensor,
+    chunk: tl.tensor,
     num_splits: tl.tensor,
     spans: tl.tensor,
     num_rows: tl.tensor,
@@ -139,7 +144,8 @@ def _attend(
     lanes = tl.arange(0, BLOCK_QUERIES)
     rows = first_row + lanes // GROUP
     is_query = lanes < members * GROUP
-    oldest = tl.where(is_query, tl.load(lengths + rows, is_query, 0).to(tl.int32) - window, stop)
+    depth = tl.load(lengths + rows, is_query, 1).to(tl.int32) - 1
+    oldest = tl.where(is_query, tl.maximum(depth + 1 - window, depth - depth % chunk), stop)
     start = tl.maximum(start, tl.min(oldest, 0))
     share = tl.maximum(tl.cdiv(stop - start, tl.num_programs(1) * BLOCK_KEYS) * BLOCK_KEYS, SHORTEST)
     start += split * share
@@ -162,7 +168,11 @@ def _attend(
         slots = tl.load(path + depths, depths < stop, 0).to(tl.int64)
         places = slots[:, None] * (KV_HEADS * WIDTH) + columns
         inside = (depths[:, None] < stop) & (columns < WIDTH)
-        scores = tl.dot(query, tl.trans(tl.load(keys + places, inside, 0.0))) * scale
+        scores = tl.dot(query, tl.trans(tl.load(keys + places, inside, 0.0)))
+        if softcap is None:
+            scores *= scale * _LOG2_E
+        else:  # tanh(x) is 2 sigmoid(2x) - 1.
+            scores = (2 * tl.sigmoid(scores * (2 * scale / softcap)) - 1) * (softcap * _LOG2_E)
         scores = tl.where((depths[None, :] < stop) & (depths[None, :] >= oldest[:, None]), scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp2(scores - new_top[:, None])
@@ -182,9 +192,11 @@ def _attend(
 def _merge(
     parts: tl.tensor,
     totals: tl.tensor,
+    sinks: tl.tensor | None,  # [heads]
     outputs: tl.tensor,
     num_heads: tl.tensor,  # of all rows
     num_splits: tl.tensor,
+    HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
@@ -195,9 +207,13 @@ def _merge(
     columns = tl.arange(0, BLOCK_WIDTH)
     places = heads * num_splits + splits
     total = tl.load(totals + places, (heads < num_heads) & (splits < num_splits), -float("inf"))
-    weights = tl.exp2(total - tl.maximum(tl.max(total, 1), -1e30)[:, None])
+    top = tl.maximum(tl.max(total, 1), -1e30)[:, None]
+    weights = tl.exp2(total - top)
+    # The largest weight is 1. Only a row of padding has none, and gets zeros.
+    divisor = tl.maximum(tl.sum(weights, 1), 1.0)[:, None]
+    if sinks is not None:
+        divisor += tl.exp2(tl.load(sinks + heads % HEADS).to(tl.float32) * _LOG2_E - top)
     written = (total != -float("inf"))[:, :, None] & (columns[None, None, :] < WIDTH)
     part = tl.load(parts + places[:, :, None] * WIDTH + columns[None, None, :], written, 0.0)
-    # The largest weight is 1. Only a row of padding has none, and gets zeros.
-    merged = tl.sum(part * weights[:, :, None], 1) / tl.maximum(tl.sum(weights, 1), 1.0)[:, None]
+    merged = tl.sum(part * weights[:, :, None], 1) / divisor
     tl.store(outputs + heads * WIDTH + columns[None, :], merged, (heads < num_heads) & (columns[None, :] < WIDTH))
