@@ -4,6 +4,8 @@ import asyncio
 import json
 import pickle
 import re
+import subprocess
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,25 +17,27 @@ from safetensors.torch import load_file, save_file
 
 from ramet import ConfigError, RunError
 from ramet.engines.base import Request
-from ramet.engines.vllm import nccl
+from ramet.engines.vllm import ipc, nccl
 from ramet.engines.vllm.nccl import Nccl
 from ramet.engines.vllm.replica import Replica, Weights
 from ramet.engines.vllm.tied_head import spell_out_head
 from ramet.errors import Unreachable
+from ramet.learner.sharded.ranks import Ranks
 from ramet.model.source import Gpu, PolicySource, gpus_at
 from ramet.records import Sampling
 from ramet.runtime.http.client import Client
 from ramet.runtime.http.server import serving
 from ramet.training.batch import Batch
 from ramet.training.collector import Collector
-from support import vllm
-from support.models import tiny_module
+from support import vllm, vllm_on_cpu
+from support.models import tiny_module, tiny_tokenizer
 
 pytestmark = pytest.mark.slow
 
 REPLIES = Path(vllm.__file__).with_name("vllm_replies.json")
 FAST = "policy.optimizer.lr=0.01"
-NCCL = "policy.generation.vllm_cfg.weight_transfer=nccl"
+VLLM = "policy.generation.vllm_cfg"
+NCCL = f"{VLLM}.weight_transfer=nccl"
 COLOCATED = "policy.generation={colocated: {enabled: true}, vllm_cfg: {urls: []}}"
 
 
@@ -219,37 +223,94 @@ def over_nccl(servers, monkeypatch):
     monkeypatch.setattr("ramet.engines.vllm.broadcast.Nccl", vllm.Wire)
 
     def pickling(method):
-        return lambda source, function: method(source, pickle.loads(pickle.dumps(function)))
+        return lambda source, *arguments: method(source, *pickle.loads(pickle.dumps(arguments)))
 
-    for name in ("call", "stream_weights"):
+    for name in ("call", "use_bucket"):
         monkeypatch.setattr(PolicySource, name, pickling(getattr(PolicySource, name)))
     yield servers
     assert not vllm.Wire.groups
 
 
-def test_nccl_sends_every_tensor_to_a_paused_server(project, over_nccl, monkeypatch):
+@pytest.fixture
+def gathered(monkeypatch):
+    """The buckets that the learner is asked for. The tiny model fills several."""
+    asked = []
+
+    def counting(method):
+        return lambda source, bucket, *rest: asked.append(bucket) or method(source, bucket, *rest)
+
+    monkeypatch.setattr("ramet.model.buckets.BUCKET_BYTES", 40_000)
+    for source in (PolicySource, Ranks):
+        monkeypatch.setattr(source, "use_bucket", counting(source.use_bucket))
+    return asked
+
+
+def test_each_bucket_is_gathered_once_and_broadcast_to_every_paused_server(project, over_nccl, gathered, monkeypatch):
     monkeypatch.setattr(nccl._Chosen, "path", None)
     monkeypatch.setenv("VLLM_NCCL_SO_PATH", "/of/the/servers/libnccl.so.2")
+    monkeypatch.setattr(PolicySource, "write", None)
     run = project.train(FAST, NCCL)
     assert nccl._Chosen.path == "/of/the/servers/libnccl.so.2"
     assert max(run.column("token_mult_prob_error")) < 1.001
-    update = ["/start_weight_update", "/update_weights", "/finish_weight_update", "/reset_prefix_cache", "/resume"]
+    buckets, transfers = 4, 2 + 3  # The trial's, and those of the versions 0 to 2.
+    assert len(set(gathered)) == buckets and len(gathered) == transfers * buckets
+    update = ["/start_weight_update", *["/update_weights"] * buckets, "/finish_weight_update"]
+    update += ["/reset_prefix_cache", "/resume"]
     first = ["/pause", "/get_world_size", "/init_weight_transfer_engine", *update]
     saved = load_file(run.path / "checkpoints" / "step_2" / "model" / "model.safetensors")
     for server in over_nccl:
-        assert [order.partition("?")[0] for order in server.orders] == first + ["/pause", *update] * 2
+        assert [order.partition("?")[0] for order in server.orders] == first + ["/pause", *update] * (transfers - 1)
         torch.testing.assert_close(server.received[-1], saved, rtol=0, atol=0)
+
+
+def test_a_named_transfer_that_has_no_effect_stops_the_run_before_it_samples(project, over_nccl):
+    over_nccl[1].withheld = lambda _: True
+    with pytest.raises(RunError, match=r"by NCCL: a transfer has no effect on the vLLM server 1 .*=folder"):
+        project.train(NCCL)
+    assert not any(server.prompts for server in over_nccl)
+
+
+def test_attached_servers_get_weights_through_the_disk_by_default(project, over_nccl):
+    project.train("grpo.max_num_steps=1")
+    assert "/collective_rpc" in over_nccl[0].orders and not over_nccl[0].received
+
+
+def test_a_direct_way_that_fails_its_trial_falls_back_to_the_disk(project, monkeypatch, caplog):
+    """A CPU's tensors have no CUDA IPC handles."""
+    learn_on(monkeypatch, Gpu(None, "0"))
+    vllm.install(project)
+    run = project.train(FAST, COLOCATED)
+    assert re.search(r"do not reach vLLM by IPC: the learner cannot share.*weights go through the disk", caplog.text)
+    starts = [line for line in (run.path / "logs" / "vllm0.log").read_text().splitlines() if line.startswith("serve")]
+    assert ["weight-transfer-config" in line for line in starts] == [True, False]
+    assert max(run.column("token_mult_prob_error")) < 1.001 and not psutil.Process().children()
+
+
+@pytest.mark.thorough
+def test_ranks_gather_once_for_the_servers_on_their_gpus(project, gathered, monkeypatch):
+    gpus = [Gpu(None, "0"), Gpu(None, "1")]
+    monkeypatch.setattr(Ranks, "gpus", property(lambda _: gpus, lambda *_: None), raising=False)
+    monkeypatch.setattr("ramet.engines.vllm.ipc._export", vllm_on_cpu.export)
+    vllm.install(project, replicas=2)
+    tiny_module("qwen3-moe").save_pretrained(project.path / "moe")
+    tiny_tokenizer().save_pretrained(project.path / "moe")
+    mesh = "policy.dtensor_v2_cfg={enabled: true, data_parallel_size: 2, expert_parallel_size: 2}"
+    run = project.train(FAST, COLOCATED, mesh, "policy={model_name: moe, precision: float32}")
+    assert max(run.column("token_mult_prob_error")) < 1.001 and len(gathered) == 5 * len(set(gathered))
+    for log in (run.path / "logs").glob("vllm*.log"):
+        assert log.read_text().count("/update_weights") == len(gathered) and "/collective_rpc" not in log.read_text()
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_a_server_that_dies_in_a_transfer_gets_a_new_nccl_group(project, over_nccl, monkeypatch, staleness):
     (server, other), receive = over_nccl, vllm.Wire.receive
 
-    def die_once(wire, *entry):
-        if wire is server.wire and len(server.received) == 2 and server.orders.count("/update_weights") == 3:
+    def die_once(wire):
+        if wire is server.wire and server.orders.count("/update_weights") == 5:
+            server.received.pop()
             server.restart()
             raise ConnectionError
-        return receive(wire, *entry)
+        return receive(wire)
 
     monkeypatch.setattr(vllm.Wire, "receive", die_once)
     monkeypatch.setattr("ramet.engines.vllm.broadcast._LONGEST_CALL_S", 1)
@@ -270,10 +331,20 @@ def test_nccl_itself_forms_a_group_and_gives_up_on_an_absent_server():
         Nccl(Nccl.new_id(), 2, gpu, 1)
 
 
+@pytest.mark.gpu
+def test_another_process_reads_an_exported_bucket():
+    _, arguments = ipc._export(torch.arange(7, dtype=torch.uint8, device="cuda"))
+    code = "import pickle, sys, torch.multiprocessing.reductions as r\n"
+    code += "print(r.rebuild_cuda_tensor(*pickle.load(sys.stdin.buffer)).tolist())"
+    found = subprocess.run([sys.executable, "-c", code], input=pickle.dumps(arguments), capture_output=True, check=True)
+    assert json.loads(found.stdout) == list(range(7))
+
+
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_servers_on_the_learners_gpus_sleep_while_it_trains(project, monkeypatch, lora):
     """Without LoRA, the server also dies in its second sleep."""
     learn_on(monkeypatch, Gpu(None, "4"), Gpu(None, "6"))
+    monkeypatch.setattr("ramet.engines.vllm.ipc._export", vllm_on_cpu.export)
     vllm.install(project, tensor_parallel_size=2)
     log, train, last_orders = project.run.path / "logs" / "vllm0.log", Batch.train, []
 
@@ -294,6 +365,7 @@ def test_servers_on_the_learners_gpus_sleep_while_it_trains(project, monkeypatch
     assert last_orders == [sleep, sleep if lora else "down", sleep] and len(starts()) == 2 - lora
     assert max(run.column("token_mult_prob_error")) < 1.001 and set(run.outcomes()) == {"trained"}
     assert all(words in starts()[0] for words in ("--enable-sleep-mode", "utilization=0.5", "on GPUs [4,6]"))
+    assert ("/update_weights" in log.read_text()) != lora and "/collective_rpc" not in log.read_text()
 
 
 @pytest.mark.parametrize(
@@ -305,7 +377,8 @@ def test_servers_on_the_learners_gpus_sleep_while_it_trains(project, monkeypatch
             [COLOCATED, "policy.generation.vllm_cfg={ray_serve: true, tensor_parallel_size: 2}"],
             "2 GPUs hold 0 servers that each have 2 on one node",
         ),
-        ([Gpu(None, "0")], [NCCL], "both the learner and a server would be on GPU 0"),
+        ([Gpu(None, "0")], [NCCL, f"{VLLM}.gpu_memory_utilization=0.3"], "and a server would be on GPU 0"),
+        ([Gpu(None, "1")], [f"{VLLM}.weight_transfer=ipc"], "needs servers that the run launches on the learner's own"),
         ([Gpu(None, "0")], [], "would fill GPU 0, which the learner needs"),
         ([Gpu(None, "0")], ["policy.generation.vllm_cfg.ray_serve=true"], "would fill GPU 0"),
     ],

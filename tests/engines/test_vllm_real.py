@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import urllib.error
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,9 @@ import pytest
 
 from ramet import ConfigError, RunError
 from ramet.engines.vllm.replica import TRAINED, Replica
+from ramet.model.source import Gpu
 from ramet.runtime.http.listener import bind
+from support import vllm_on_cpu
 from support.models import tiny_module, tiny_tokenizer
 from support.objectives import save_teacher
 from support.project import eventually
@@ -53,6 +56,37 @@ def test_real_vllm_takes_every_update_and_a_withheld_one_is_caught(project, monk
         project.train("policy.optimizer.lr=1e-3", "grpo.max_num_steps=4")
     assert len(project.run.metrics()) == 4 and min(project.run.column("grad_norm")) > 0
     assert max(project.run.column("token_mult_prob_error")) < 1.001
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("way", "learner_gpu"), [("ipc", "1"), ("nccl", "0")])
+def test_real_vllm_unpacks_the_buckets_of_the_way_that_its_gpu_allows(project, monkeypatch, caplog, way, learner_gpu):
+    load, refusals = Replica.load, []
+
+    async def after_a_stranger(replica, *arguments):
+        if way == "ipc":
+            with pytest.raises(urllib.error.HTTPError) as refusal:
+                urllib.request.urlopen(f"{replica._control.url}/update_weights", b"{}", timeout=60)
+            refusals.append(refusal.value.code)
+        await load(replica, *arguments)
+
+    monkeypatch.setattr(Replica, "load", after_a_stranger)
+    monkeypatch.setattr("ramet.model.source.gpus_at", lambda *_: [Gpu(None, learner_gpu)])
+    monkeypatch.setattr("ramet.model.buckets.BUCKET_BYTES", 20_000)
+    monkeypatch.setattr("ramet.engines.vllm.ipc._export", vllm_on_cpu.export)
+    monkeypatch.setattr("ramet.engines.vllm.broadcast.Nccl", vllm_on_cpu.Pipe)
+    monkeypatch.setenv(vllm_on_cpu.PIPE_VARIABLE, str(project.path / "pipe"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(vllm_on_cpu.__file__).parents[1]))
+    use_vllm(project)
+    tiny_module(scale=0.1, head_dim=32).save_pretrained(project.path / "model")
+    flags = "--enforce-eager, --no-enable-chunked-prefill, --worker-extension-cls=support.vllm_on_cpu.Extension"
+    servers = f"vllm_cfg: {{gpu_memory_utilization: 0.1, extra_cli_args: [{flags}]}}"
+    generation = f"policy.generation={{colocated: {{enabled: false}}, {servers}}}"
+    run = project.train("policy={precision: float32, optimizer: {lr: 1.0e-3}}", generation)
+    assert "through the disk" not in caplog.text and set(refusals) == ({401} if way == "ipc" else set())
+    assert f"'{way}'" in (run.path / "logs" / "vllm0.log").read_text()
+    assert min(run.column("grad_norm")) > 0 and max(run.column("token_mult_prob_error")) < 1.001
 
 
 @pytest.mark.thorough

@@ -6,18 +6,21 @@ It is also a program, which takes the arguments of `vllm serve`.
 import base64
 import copy
 import json
+import math
 import os
+import pickle
 import queue
 import secrets
 import shutil
 import sys
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import ClassVar
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 WORKERS = 2
@@ -67,8 +70,8 @@ class Wire:
     def send(self, tensor):
         self._queue.put(tensor.detach().flatten().view(torch.uint8).clone(), timeout=self._timeout_s)
 
-    def receive(self, dtype, shape):
-        return self._queue.get(timeout=self._timeout_s).view(getattr(torch, dtype)).reshape(shape)
+    def receive(self):
+        return self._queue.get(timeout=self._timeout_s)
 
     def close(self):
         del self.groups[self._id]
@@ -158,14 +161,20 @@ class StandIn(ThreadingHTTPServer):
                 return {"world_size": WORKERS}
             case "/init_weight_transfer_engine":
                 info = body["init_info"]
-                assert (info["rank_offset"], info["packed"]) == (1, False)
-                self.wire = Wire(base64.b64decode(info["nccl_unique_id_b64"], validate=True), info["world_size"])
+                assert info["packed"]
+                if '--weight-transfer-config={"backend": "ipc"}' not in sys.argv:
+                    assert info["rank_offset"] == 1
+                    self.wire = Wire(base64.b64decode(info["nccl_unique_id_b64"], validate=True), info["world_size"])
+                    self.wire.limit = info["packed_buffer_size_bytes"]
+            case "/start_weight_update":
+                self.received.append({})
             case "/update_weights":
-                entries = zip(*map(body["update_info"].get, ("names", "dtype_names", "shapes")), strict=True)
-                self.received.append({name: self.wire.receive(dtype, shape) for name, dtype, shape in entries})
-            case "/finish_weight_update":
-                self.models["base"] = _load(self.started_on)
-                assert not self.models["base"].load_state_dict(self.received[-1], strict=False).unexpected_keys
+                self.received[-1] |= self._unpacked(body["update_info"])
+            case "/finish_weight_update" if not self.withheld(""):
+                with tempfile.TemporaryDirectory() as folder:
+                    shutil.copy(Path(self.started_on, "config.json"), folder)
+                    save_file(self.received[-1], Path(folder, "model.safetensors"))
+                    self.models["base"] = _load(folder)
             case "/collective_rpc" if not self.withheld(body["kwargs"]["weights_path"]):
                 self.models["base"] = _load(body["kwargs"]["weights_path"])
             case "/reset_prefix_cache":
@@ -179,6 +188,19 @@ class StandIn(ThreadingHTTPServer):
             case "/v1/unload_lora_adapter":
                 del self.models[body["lora_name"]]
         return {"success": True}
+
+    def _unpacked(self, info):
+        dtypes = [getattr(torch, name) for name in info["dtype_names"]]
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(info["shapes"], dtypes, strict=True)]
+        if self.wire:
+            assert sum(sizes) <= self.wire.limit
+            packed = self.wire.receive()
+        else:
+            assert os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] == "1" and info["tensor_sizes"] == sizes
+            data = pickle.loads(base64.b64decode(info["ipc_handles_pickled"]))["gpu"][0]
+            packed = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        entries = zip(info["names"], packed.split(sizes), dtypes, info["shapes"], strict=True)
+        return {name: piece.view(dtype).view(shape).clone() for name, piece, dtype, shape in entries}
 
     def _complete(self, body):
         ids, model = list(body["prompt"]), self.models[body["model"]]
@@ -220,6 +242,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
         try:
+            key = os.environ.get("RAMET_VLLM_KEY")
+            if key and self.command == "POST" and self.headers["Authorization"] != f"Bearer {key}":
+                raise Refused(401, "")
             status, found = 200, self.server.answer(self.path, body) if self.path not in ("/", "/health") else {}
         except Refused as refusal:
             status, found = refusal.args[0], {"error": {"message": refusal.args[1]}}

@@ -167,8 +167,9 @@ def _training(config: Config) -> Conflicts:
         yield "policy.generation.backend", "is openai, but an endpoint's weights cannot be trained"
         yield from within("policy", policy.without_effect("on an endpoint", "dtensor_v2_cfg"))
     yield from within("policy", policy.sharding_conflicts())
-    if policy.lora and policy.generation.vllm_cfg.weight_transfer == "nccl":
-        yield "policy.generation.vllm_cfg.weight_transfer", "cannot be nccl with LoRA, whose adapters are files"
+    transfer = policy.generation.vllm_cfg.weight_transfer
+    if policy.lora and transfer in ("nccl", "ipc"):
+        yield "policy.generation.vllm_cfg.weight_transfer", f"cannot be {transfer} with LoRA, whose adapters are files"
     if policy.generation.temperature == 0:
         yield "policy.generation.temperature", "is 0, so all rollouts of a prompt would be the same"
     if grpo.max_trajectory_age_steps:

@@ -50,8 +50,9 @@ class VllmSettings(Settings):
     """The GPUs of each. On this machine they are taken from the last one down."""
     gpu_memory_utilization: Share | None = None
     """The share of a GPU's memory that a server takes. Null is vLLM's default, or 0.5 with `colocated`."""
-    weight_transfer: Literal["folder", "nccl"] = "folder"
-    """How weight sync reaches the servers: through the run folder, or from GPU to GPU."""
+    weight_transfer: Literal["auto", "folder", "nccl", "ipc"] = "auto"
+    """How [weights reach the servers](vllm.md#weight-sync): through the run folder, by NCCL to other GPUs, or by CUDA
+    IPC on the learner's. `auto` takes a direct way if there is one and it passes its trial."""
     extra_cli_args: list[Annotated[str, BeforeValidator(str)]] = Field(default_factory=list)
     """Further arguments of `vllm serve`."""
     variables: dict[str, Annotated[str, BeforeValidator(str)]] = Field(default_factory=dict)
@@ -142,8 +143,12 @@ class GenerationSettings(Settings):
         unused = {key for backend in BACKENDS.values() for key in backend.keys} - set(BACKENDS[self.backend].keys)
         if self.backend == "vllm_http" and not self.vllm_cfg.urls:
             unused.add("api_key")
-        # The configs in run folders of format 1 spell these two values out, whatever the backend.
-        spelled_out = {"max_batch_sequences": CPU_BATCH_SEQUENCES, "max_batch_tokens": CPU_BATCH_TOKENS}
+        # The configs in run folders of format 1 spell these values out, whatever the backend.
+        spelled_out = {
+            "max_batch_sequences": CPU_BATCH_SEQUENCES,
+            "max_batch_tokens": CPU_BATCH_TOKENS,
+            "vllm_cfg": VllmSettings(weight_transfer="folder"),
+        }
         unused -= {key for key, value in spelled_out.items() if getattr(self, key) == value}
         yield from self.without_effect(f"with backend: {self.backend}", *sorted(unused))
         if self.colocated.enabled and (self.backend != "vllm_http" or self.vllm_cfg.urls):

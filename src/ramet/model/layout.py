@@ -4,6 +4,7 @@ They differ for a mixture of experts: the module stacks a layer's experts, and f
 the files have a tensor for each matrix of each expert. Many multimodal models also have other names in their files.
 """
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -29,6 +30,16 @@ class TensorSpec(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        itemsize: int = getattr(torch, self.dtype).itemsize
+        return math.prod(self.shape) * itemsize
+
+
+def saved_weights(module: Any) -> dict[str, Tensor]:
+    """What a checkpoint holds: the parameters, once each, and lasting buffers such as a router's bias."""
+    return {name: each for name, each in module.state_dict().items() if name not in module.all_tied_weights_keys}
 
 
 def published(module: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

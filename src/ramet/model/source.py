@@ -1,7 +1,7 @@
 """The learner's side of weight sync: how an engine with its own copy of the weights gets new ones."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -9,7 +9,8 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from ramet.model import layout
+from ramet.model import buckets
+from ramet.model.buckets import Bucket
 from ramet.model.loading import write_weights
 from ramet.model.policy import Policy
 
@@ -57,14 +58,14 @@ class WeightSource(Protocol):
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability of each token after the first."""
 
-    async def manifest(self) -> list[layout.TensorSpec]:
-        """The names, dtypes and shapes of the tensors that `stream_weights` streams, in its order."""
+    async def buckets(self) -> list[Bucket]:
+        """All of the model, in the order in which to send it."""
 
-    async def stream_weights(self, consumer: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
-        """Stream the weights to `consumer` in the learner's first process. One is whole on its device at a time."""
+    async def use_bucket(self, bucket: Bucket, consumer: Callable[[Tensor], T], ranks: Sequence[int]) -> list[T]:
+        """Gather the bucket once. Each of `ranks` packs it on its device, and gives the bytes to `consumer`."""
 
     async def call(self, function: Callable[[], T]) -> T:
-        """Call the function in the process, and on the thread, that `stream_weights` uses."""
+        """Call the function in the first rank, on the thread that `use_bucket` uses."""
 
     async def free_memory(self) -> None:
         """Give back the GPU memory that no tensor is using."""
@@ -84,12 +85,18 @@ class PolicySource:
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return await self._policy.compute(self._policy.logprobs, token_ids)
 
-    async def manifest(self) -> list[layout.TensorSpec]:
-        return layout.manifest(self._policy.network.module, self._policy.weights().items())
+    async def buckets(self) -> list[Bucket]:
+        module = self._policy.network.module
+        return buckets.cut(module, module.dtype)
 
-    async def stream_weights(self, consumer: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
-        weights = layout.published(self._policy.network.module, self._policy.weights().items())
-        return await self._policy.compute(consumer, weights)
+    async def use_bucket(self, bucket: Bucket, consumer: Callable[[Tensor], T], ranks: Sequence[int]) -> list[T]:
+        def use() -> T:
+            network = self._policy.network
+            state = network.module.state_dict()
+            weights = [(name, state[name]) for name in bucket.weights]
+            return consumer(buckets.pack(network.module, bucket, weights, network.device))
+
+        return [await self._policy.compute(use)]
 
     async def call(self, function: Callable[[], T]) -> T:
         return await self._policy.compute(function)

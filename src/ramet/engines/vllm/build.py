@@ -1,6 +1,7 @@
 """Opens the engine on a run's vLLM servers, once they have proved to fit it."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -11,27 +12,77 @@ from ramet.engines.build import EngineSpec
 from ramet.engines.vllm.broadcast import Broadcast
 from ramet.engines.vllm.command import venv_of
 from ramet.engines.vllm.engine import VllmEngine
-from ramet.engines.vllm.launch import NCCL_INTERFACE, Servers
+from ramet.engines.vllm.ipc import Ipc
+from ramet.engines.vllm.launch import NCCL_INTERFACE, Servers, gpu_shares
 from ramet.engines.vllm.nccl import LIBRARY_VARIABLE
 from ramet.engines.vllm.replica import TRAINED, Replica
+from ramet.engines.vllm.transfer import Transfer
 from ramet.engines.vllm.weight_check import PROBE, PROBE_TOKENS
 from ramet.engines.vllm.weight_sync import WeightSync
-from ramet.errors import ConfigError, RequestFailed, RunError
+from ramet.errors import ConfigError, LearnerLost, RequestFailed, RunError
 from ramet.model.loading import declared_end_ids, load_skeleton
 from ramet.model.lora import base_of
-from ramet.model.source import WeightSource
+from ramet.model.source import Gpu, WeightSource
 from ramet.runtime.coroutines import all_of
+
+logger = logging.getLogger(__name__)
+
+_KEY = "policy.generation.vllm_cfg.weight_transfer"
+
+
+class _FailedTrial(RunError):
+    pass
 
 
 async def open_engine(spec: EngineSpec, stack: AsyncExitStack) -> tuple[VllmEngine, Any]:
-    settings, length = spec.generation.vllm_cfg, spec.context_length
+    """A failed transfer may leave a server hanging or half loaded, so the fallback starts new ones."""
     model, module = _served_model(spec), spec.trained.module if spec.trained else load_skeleton(spec.weights)
-    weight_sync = _open_weight_sync(spec, spec.trained.source, stack) if spec.trained else None
     if base_of(model):
         raise ConfigError(
             f"policy.model_name: vLLM cannot start on the adapter {model}. Merge it first, with `ramet export` for a "
             "run's checkpoint or with peft's merge_and_unload"
         )
+    shares = gpu_shares(spec)
+    attempt = await stack.enter_async_context(AsyncExitStack())
+    try:
+        return await _open(spec, module, shares, _weight_transfer(spec, shares), attempt), module
+    except _FailedTrial as error:
+        if spec.generation.vllm_cfg.weight_transfer != "auto":
+            raise RunError(f"{error}. Set {_KEY}=folder to send them through the disk") from error
+        logger.warning("%s. The servers start again, and weights go through the disk.", error)
+    await attempt.aclose()
+    return await _open(spec, module, shares, "folder", stack), module
+
+
+def _weight_transfer(spec: EngineSpec, shares: Sequence[Sequence[Gpu]]) -> str:
+    """`auto` becomes the direct way that the servers' GPUs allow."""
+    settings = spec.generation.vllm_cfg
+    chosen = settings.weight_transfer
+    if spec.trained is None or chosen == "folder":
+        return "folder"
+    learner = spec.trained.source.gpus
+    if chosen == "auto" and (settings.urls or spec.model.lora or not learner):
+        return "folder"
+    if not learner:
+        raise ConfigError(f"{_KEY}: is {chosen}, but the learner is not on a GPU")
+    obstacles = {}
+    if not all(share and set(share) <= set(learner) for share in shares):
+        obstacles["ipc"] = "CUDA IPC needs servers that the run launches on the learner's own GPUs"
+    if any(learner[0] in share for share in shares):
+        both = f"both the learner and a server would be on GPU {learner[0].name}"
+        obstacles["nccl"] = f"NCCL cannot send from a GPU to itself, and {both}"
+    if chosen in obstacles:
+        raise ConfigError(f"{_KEY}: {obstacles[chosen]}")
+    if chosen == "auto":
+        return next(way for way in ("ipc", "nccl", "folder") if way not in obstacles)
+    return chosen
+
+
+async def _open(
+    spec: EngineSpec, module: Any, shares: Sequence[Sequence[Gpu]], weight_transfer: str, stack: AsyncExitStack
+) -> VllmEngine:
+    settings, length, model = spec.generation.vllm_cfg, spec.context_length, _served_model(spec)
+    weight_sync = await _open_weight_sync(spec, spec.trained.source, weight_transfer, stack) if spec.trained else None
     gpus_free = None
     if weight_sync and spec.generation.colocated.enabled:
         gpus_free = asyncio.Event()
@@ -40,7 +91,7 @@ async def open_engine(spec: EngineSpec, stack: AsyncExitStack) -> tuple[VllmEngi
     if weight_sync and weight_sync.source.is_adapter:
         await weight_sync.inspect_adapter(load_skeleton(model))
     adapter = weight_sync.adapter if weight_sync else None
-    replicas = await Servers(spec, adapter, gpus_free, stack).open(model)
+    replicas = await Servers(spec, shares, weight_transfer, adapter, gpus_free, stack).open(model)
     try:
         limits = await all_of(replica.wait_until_up(settings.server_timeout) for replica in replicas)
         if weight_sync is None and settings.urls:
@@ -54,8 +105,16 @@ async def open_engine(spec: EngineSpec, stack: AsyncExitStack) -> tuple[VllmEngi
         )
     if weight_sync and adapter:
         await weight_sync.try_adapter(replicas)
+    if weight_sync and weight_sync.transfer:
+        try:
+            await weight_sync.try_transfer(replicas)
+        except LearnerLost:
+            raise
+        except (RequestFailed, RunError) as error:
+            raise _FailedTrial(f"Weights do not reach vLLM by {weight_transfer.upper()}: {error}") from error
+        logger.info("Weights reach vLLM by %s.", weight_transfer.upper())
     end_ids = declared_end_ids(module, spec.tokenizer)
-    return VllmEngine(replicas, end_ids, weight_sync, settings.server_timeout, gpus_free), module
+    return VllmEngine(replicas, end_ids, weight_sync, settings.server_timeout, gpus_free)
 
 
 def _served_model(spec: EngineSpec) -> str:
@@ -76,21 +135,28 @@ async def _check_served(replicas: Sequence[Replica], model: str) -> None:
             )
 
 
-def _open_weight_sync(spec: EngineSpec, source: WeightSource, stack: AsyncExitStack) -> WeightSync:
+async def _open_weight_sync(
+    spec: EngineSpec, source: WeightSource, weight_transfer: str, stack: AsyncExitStack
+) -> WeightSync:
     assert spec.run_dir is not None
-    settings, broadcast = spec.generation.vllm_cfg, None
-    if settings.weight_transfer == "nccl":
-        if not source.gpus:
-            raise ConfigError("policy.generation.vllm_cfg.weight_transfer: is nccl, but the learner is not on a GPU")
-        if not (settings.urls or spec.cluster.ray_address or NCCL_INTERFACE in os.environ):
-            os.environ[NCCL_INTERFACE] = "lo"
-            stack.callback(os.environ.pop, NCCL_INTERFACE)
-        library = settings.variables.get(LIBRARY_VARIABLE) or os.environ.get(LIBRARY_VARIABLE)
-        venv = None if settings.urls else settings.venv or venv_of(settings.package)
-        broadcast = Broadcast(source, settings.server_timeout, library, venv)
-        stack.push_async_callback(broadcast.close)
+    transfer = None
+    if weight_transfer != "folder":
+        transport = Ipc(source) if weight_transfer == "ipc" else _open_broadcast(spec, source, stack)
+        transfer = Transfer(source, transport, await source.buckets())
     probe = spec.tokenizer.encode(PROBE)[: min(PROBE_TOKENS, spec.context_length - 1)]
-    weight_sync = WeightSync(source, spec.run_dir / "sampler", probe, broadcast)
+    weight_sync = WeightSync(source, spec.run_dir / "sampler", probe, transfer)
     weight_sync.clear()
     stack.callback(weight_sync.clear)
     return weight_sync
+
+
+def _open_broadcast(spec: EngineSpec, source: WeightSource, stack: AsyncExitStack) -> Broadcast:
+    settings = spec.generation.vllm_cfg
+    if not (settings.urls or spec.cluster.ray_address or NCCL_INTERFACE in os.environ):
+        os.environ[NCCL_INTERFACE] = "lo"
+        stack.callback(os.environ.pop, NCCL_INTERFACE)
+    library = settings.variables.get(LIBRARY_VARIABLE) or os.environ.get(LIBRARY_VARIABLE)
+    venv = None if settings.urls else settings.venv or venv_of(settings.package)
+    broadcast = Broadcast(source, settings.server_timeout, library, venv)
+    stack.push_async_callback(broadcast.close)
+    return broadcast

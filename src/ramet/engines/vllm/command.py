@@ -1,10 +1,12 @@
 """How a vLLM server is launched: from an interpreter of its own, on loopback."""
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ramet.engines.vllm.guard import ramet_guard
 from ramet.runtime.http.server import LOOPBACK
 from ramet.runtime.processes.child import Command
 from ramet.runtime.servers.supervisor import Ports, ServerSpec
@@ -22,12 +24,22 @@ class VllmServer:
     package: str
     executor: str | None = None
 
+    @property
+    def key(self) -> str | None:
+        """With one, it obeys only those who send it."""
+        return self.variables.get(ramet_guard.KEY_VARIABLE)
+
     def entry(self, name: str, gpus: int = 0) -> ServerSpec:
         def command(python: Path, ports: Ports) -> Command:
             own = ["--host", LOOPBACK, "--port", str(ports[name])]
             own += ["--distributed-executor-backend", self.executor] if self.executor else []
+            variables = {"VLLM_HOST_IP": LOOPBACK, **self.variables}
+            if self.key:
+                own += ["--middleware", "ramet_guard.RequireKey"]
+                folders = str(Path(ramet_guard.__file__).parent), (os.environ | variables).get("PYTHONPATH")
+                variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
             arguments: list[str | Path] = [python.with_name("vllm"), "serve", self.model, *self.arguments, *own]
-            return Command(arguments, {"VLLM_HOST_IP": LOOPBACK, **self.variables})
+            return Command(arguments, variables)
 
         python = Path(self.venv, "bin", "python") if self.venv else _needs(self.package)
         return ServerSpec(name, command, python, gpus=gpus)

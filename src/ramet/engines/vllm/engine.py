@@ -82,6 +82,8 @@ class VllmEngine:
         async with self._excluding_servers(weight_sync):
             yield
             self._latest = await weight_sync.publish(version)
+            if weight_sync.transfer:
+                weight_sync.transfer.expect(self._replicas)
             if self._gpus_free:
                 await weight_sync.source.free_memory()
         await all_of(self._with_retries(replica, self._bring_up_to_date) for replica in self._replicas)
@@ -95,7 +97,7 @@ class VllmEngine:
                 await all_of(self._with_retries(replica, sleep) for replica in self._replicas)
                 self._gpus_free.clear()
                 stack.callback(self._gpus_free.set)
-            if self._gpus_free or weight_sync.broadcast:
+            if self._gpus_free or weight_sync.transfer:
                 for replica in self._replicas:
                     await stack.enter_async_context(replica.lock)
             yield

@@ -1,8 +1,10 @@
 """Attaches to a run's vLLM servers, or launches them as processes of this machine or on Ray Serve."""
 
 import asyncio
+import json
 import logging
 import os
+import secrets
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
@@ -14,6 +16,7 @@ import torch
 from ramet.engines.build import EngineSpec
 from ramet.engines.vllm.adapter import AdapterFormat
 from ramet.engines.vllm.command import VllmServer
+from ramet.engines.vllm.guard.ramet_guard import KEY_VARIABLE
 from ramet.engines.vllm.ray_serve.deployment import ANY_NODE, THIS_NODE, ReplicaSlot, deployed
 from ramet.engines.vllm.replica import Replica
 from ramet.errors import ConfigError
@@ -34,25 +37,33 @@ _SHARED_MEMORY = 0.5
 
 @dataclass(frozen=True, slots=True)
 class Servers:
-    """`gpus_free` is None unless the servers share the learner's GPUs."""
+    """`gpus_free` is None unless the servers share the learner's GPUs. `weight_transfer` is never `auto`."""
 
     spec: EngineSpec
+    shares: Sequence[Sequence[Gpu]]
+    weight_transfer: str
     adapter: AdapterFormat | None
     gpus_free: asyncio.Event | None
     stack: AsyncExitStack
 
     async def open(self, model: str) -> list[Replica]:
+        replicas = await self._replicas(model)
+        for replica, share in zip(replicas, self.shares, strict=True):
+            replica.gpus = share
+        return replicas
+
+    async def _replicas(self, model: str) -> list[Replica]:
         settings, key = self.spec.generation.vllm_cfg, self.spec.generation.api_key
         if settings.urls:
             return [self._connect(number, url.removesuffix("/v1"), key) for number, url in enumerate(settings.urls)]
-        server, shares = self._server(model), self._shares()
-        servers = [_on(server, share) for share in shares]
+        server = self._server(model)
+        servers = [_on(server, share) for share in self.shares]
         logger.info("Starting %s; the logs have their output.", ", ".join(map(_name, range(len(servers)))))
         if not settings.ray_serve:
             return await all_of(self._process(number, each) for number, each in enumerate(servers))
         slots = [
             ReplicaSlot(each, self._output(_name(number)), (share[0].node or THIS_NODE) if share else ANY_NODE)
-            for number, (each, share) in enumerate(zip(servers, shares, strict=True))
+            for number, (each, share) in enumerate(zip(servers, self.shares, strict=True))
         ]
         deployment = deployed(
             slots,
@@ -76,7 +87,7 @@ class Servers:
             before_restart=self.gpus_free.wait if self.gpus_free else None,
         )
         running = await self.stack.enter_async_context(launcher.running([server.entry(_name(number))]))
-        return self._connect(number, running[_name(number)].url, None, lambda: launcher.fleet.deaths)
+        return self._connect(number, running[_name(number)].url, server.key, lambda: launcher.fleet.deaths)
 
     def _connect(self, number: int, url: str, token: str | None, deaths: Callable[[], int] = lambda: 0) -> Replica:
         generation = self.spec.generation
@@ -97,34 +108,6 @@ class Servers:
     def _output(self, name: str) -> Output:
         return Output(name, log_file(self._log_dir, name), quiet=True)
 
-    def _shares(self) -> list[Sequence[Gpu]]:
-        """Each server's GPUs. It has none here if there are none, or if Ray picks them."""
-        settings, learner = self.spec.generation.vllm_cfg, self.spec.trained.source.gpus if self.spec.trained else []
-        count, size = settings.replicas, settings.tensor_parallel_size
-        if self.gpus_free and learner:
-            if not settings.ray_serve and any(gpu.node for gpu in learner):
-                raise ConfigError(
-                    "policy.generation.colocated.enabled: the learner's GPUs are on a Ray cluster, so the servers need "
-                    "vllm_cfg.ray_serve: true to get there"
-                )
-            return _divided(learner, count, size)
-        if self.spec.cluster.ray_address and settings.ray_serve:
-            return [[]] * count
-        given = share_out({_name(number): size for number in range(count)}).values()
-        shares = [[Gpu(None, name) for name in each[VISIBLE].split(",")] if each else [] for each in given]
-        if settings.weight_transfer == "nccl" and learner and any(learner[0] in share for share in shares):
-            raise ConfigError(
-                f"policy.generation.vllm_cfg.weight_transfer: NCCL cannot send from a GPU to itself, and both the "
-                f"learner and a server would be on GPU {learner[0].name}"
-            )
-        taken = [gpu.name for share in shares for gpu in share if gpu in learner]
-        if taken and not settings.gpu_memory_utilization:
-            raise ConfigError(
-                f"policy.generation.vllm_cfg: a server would fill GPU {taken[0]}, which the learner needs. Set "
-                "policy.generation.colocated.enabled, or leave it room with gpu_memory_utilization"
-            )
-        return [[]] * count if settings.ray_serve else [*shares]
-
     def _server(self, model: str) -> VllmServer:
         policy, settings, trained = self.spec.model, self.spec.generation.vllm_cfg, self.spec.trained
         # The learner's GPUs may be on other machines than the run.
@@ -140,7 +123,7 @@ class Servers:
         }
         switches = ["--disable-uvicorn-access-log"]
         variables = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_API_KEY": "", "VLLM_MAX_STOP_STRINGS": "64"}
-        if settings.weight_transfer != "nccl" or not self.spec.cluster.ray_address:
+        if self.weight_transfer != "nccl" or not self.spec.cluster.ray_address:
             variables[NCCL_INTERFACE] = os.environ.get(NCCL_INTERFACE, "lo")
         if device.type == "cpu":
             switches.append("--no-enable-chunked-prefill")  # The CPU build crashes if it splits a seeded prompt.
@@ -153,11 +136,39 @@ class Servers:
             variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if trained and (self.gpus_free or not policy.lora):
             variables["VLLM_SERVER_DEV_MODE"] = "1"
-        if trained and settings.weight_transfer == "nccl":
-            flags["weight-transfer-config"] = '{"backend": "nccl"}'
+        if self.weight_transfer != "folder":
+            flags["weight-transfer-config"] = json.dumps({"backend": self.weight_transfer})
+        if self.weight_transfer == "ipc":
+            variables |= {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1", KEY_VARIABLE: secrets.token_hex(16)}
         given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
         arguments, venv = [*given, *switches, *settings.extra_cli_args], str(settings.venv) if settings.venv else None
         return VllmServer(model, arguments, variables | settings.variables, venv, settings.package)
+
+
+def gpu_shares(spec: EngineSpec) -> list[Sequence[Gpu]]:
+    """Each server's GPUs. It has none here if it is attached, if there are none, or if Ray picks them."""
+    settings, learner = spec.generation.vllm_cfg, spec.trained.source.gpus if spec.trained else []
+    if settings.urls:
+        return [[]] * len(settings.urls)
+    count, size = settings.replicas, settings.tensor_parallel_size
+    if spec.generation.colocated.enabled and learner:
+        if not settings.ray_serve and any(gpu.node for gpu in learner):
+            raise ConfigError(
+                "policy.generation.colocated.enabled: the learner's GPUs are on a Ray cluster, so the servers need "
+                "vllm_cfg.ray_serve: true to get there"
+            )
+        return _divided(learner, count, size)
+    if spec.cluster.ray_address and settings.ray_serve:
+        return [[]] * count
+    given = share_out({_name(number): size for number in range(count)}).values()
+    shares = [[Gpu(None, name) for name in each[VISIBLE].split(",")] if each else [] for each in given]
+    taken = [gpu.name for share in shares for gpu in share if gpu in learner]
+    if taken and not settings.gpu_memory_utilization:
+        raise ConfigError(
+            f"policy.generation.vllm_cfg: a server would fill GPU {taken[0]}, which the learner needs. Set "
+            "policy.generation.colocated.enabled, or leave it room with gpu_memory_utilization"
+        )
+    return [[]] * count if settings.ray_serve else [*shares]
 
 
 def _name(number: int) -> str:

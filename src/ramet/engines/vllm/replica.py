@@ -15,6 +15,7 @@ from ramet.engines.base import Request
 from ramet.engines.vllm.completions import choices_in, is_keep_alive, sampled
 from ramet.engines.vllm.deadlines import Deadlines
 from ramet.errors import RunError, Unreachable
+from ramet.model.source import Gpu
 from ramet.records import Turn
 from ramet.runtime.coroutines import all_of, uninterrupted
 from ramet.runtime.http.client import Client, HttpResponse
@@ -48,7 +49,7 @@ class Weights:
 class Replica:
     """`deaths` counts the server's restarts, as far as they are known. `holds` is the version that it has confirmed.
 
-    `silence_s` is how long a request may make no progress.
+    `silence_s` is how long a request may make no progress. `gpus` are known only if the run has chosen them.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Replica:
     ) -> None:
         self.name = client.name
         self.started_on = ""
+        self.gpus: Sequence[Gpu] = ()
         self.lock = asyncio.Lock()
         self.is_asleep = False
         self.deaths = deaths

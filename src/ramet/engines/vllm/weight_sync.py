@@ -11,22 +11,23 @@ from typing import Any
 
 from ramet.engines.vllm.adapter import AdapterFormat
 from ramet.engines.vllm.adapter_trial import AdapterTrial
-from ramet.engines.vllm.broadcast import Broadcast
 from ramet.engines.vllm.replica import Replica, Weights
 from ramet.engines.vllm.tied_head import spell_out_head
-from ramet.engines.vllm.weight_check import WeightCheck
+from ramet.engines.vllm.transfer import Transfer
+from ramet.engines.vllm.weight_check import WeightCheck, is_uniform
 from ramet.errors import RunError, describe
 from ramet.model.source import WeightSource
+from ramet.runtime.coroutines import all_of
 
 _REPEATS = 3
 
 
 class WeightSync:
-    """With a `broadcast`, nothing is written, and a server gets whatever the learner holds at that moment."""
+    """With a `transfer`, nothing is written, and a server gets whatever the learner holds at that moment."""
 
-    def __init__(self, source: WeightSource, folder: Path, probe: Sequence[int], broadcast: Broadcast | None) -> None:
+    def __init__(self, source: WeightSource, folder: Path, probe: Sequence[int], transfer: Transfer | None) -> None:
         self.source = source
-        self.broadcast = broadcast
+        self.transfer = transfer
         self.adapter: AdapterFormat | None = None
         self._folder = folder
         self._probe = probe
@@ -50,9 +51,30 @@ class WeightSync:
         await AdapterTrial(weights, self.adapter.flags(), self._probe).run(replicas)
         shutil.rmtree(weights.folder)
 
+    async def try_transfer(self, replicas: Sequence[Replica]) -> None:
+        """A server starts on the learner's weights, so a lost transfer would not show. It is first sent zeros."""
+        transfer, weights = self.transfer, self._weights(0)
+        assert transfer is not None
+        expected = await self.source.logprobs(self._probe)
+
+        async def after_sending(*, zeros: bool) -> list[list[float]]:
+            transfer.expect(replicas)
+            await all_of(replica.load(weights, partial(transfer.send, replica, zeros=zeros)) for replica in replicas)
+            return await all_of(map(self._ask, replicas))
+
+        blanks = await after_sending(zeros=True)
+        for replica, blank, found in zip(replicas, blanks, await after_sending(zeros=False), strict=True):
+            if not is_uniform(blank):
+                raise RunError(f"a transfer has no effect on {replica.name}")
+            check = WeightCheck(on_gpu=True)
+            check.set_baseline(blank)
+            fault = check.fault(found, expected)
+            if fault:
+                raise RunError(f"{replica.name} does not run the weights that it was sent: {fault}")
+
     async def publish(self, version: int) -> Weights:
         weights = self._weights(version)
-        if self.broadcast is None:
+        if self.transfer is None:
             await self._write(weights.folder)
         self._expected[version] = await self.source.logprobs(self._probe)
         if any(check.unchanged_loads for check in self._checks.values()):
@@ -81,14 +103,14 @@ class WeightSync:
 
     async def reconnect(self, replica: Replica) -> None:
         """Start afresh with a server that may be a new process."""
-        if self.broadcast:
-            await self.broadcast.disconnect(replica)
+        if self.transfer and replica in self._checks:  # The trial's connection still holds for the first sync.
+            await self.transfer.disconnect(replica)
         check = self._checks.setdefault(replica, WeightCheck(on_gpu=bool(self.source.gpus)))
         if not replica.is_asleep:
             check.set_baseline(await self._ask(replica))
 
     async def sync(self, replica: Replica, weights: Weights) -> None:
-        await replica.load(weights, partial(self.broadcast.send, replica) if self.broadcast else None)
+        await replica.load(weights, partial(self.transfer.send, replica) if self.transfer else None)
         found, expected = await self._ask(replica), self._expected[weights.version]
         fault = self._checks[replica].fault(found, expected, repeatable=self._is_repeatable)
         if fault:

@@ -10,7 +10,7 @@ import pickle
 import secrets
 import shutil
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from ramet.errors import LearnerLost, RametError, RunError
 from ramet.learner.base import LearnerJob, Update
 from ramet.learner.sharded.source import COPY_STEM
 from ramet.learner.sharded.ticket import GREETING, Ticket
-from ramet.model.layout import TensorSpec
+from ramet.model.buckets import Bucket
 from ramet.model.source import Gpu
 from ramet.model.stored import Stored
 from ramet.records import Sample
@@ -97,14 +97,14 @@ class Ranks:
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return list(await self._ask("logprobs", token_ids))
 
-    async def manifest(self) -> list[TensorSpec]:
-        return list(await self._ask("manifest"))
+    async def buckets(self) -> list[Bucket]:
+        return list(await self._ask("buckets"))
 
-    async def stream_weights(self, consumer: Callable[[Iterator[tuple[str, Tensor]]], T]) -> T:
-        return cast(T, await self._ask_first("stream_weights", consumer))
+    async def use_bucket(self, bucket: Bucket, consumer: Callable[[Tensor], T], ranks: Sequence[int]) -> list[T]:
+        return cast(list[T], await self._lend("use_bucket", bucket, consumer, ranks))
 
     async def call(self, function: Callable[[], T]) -> T:
-        return cast(T, await self._ask_first("call", function))
+        return cast(T, await self._lend("call", function))
 
     async def free_memory(self) -> None:
         await self._ask("free_memory")
@@ -118,9 +118,9 @@ class Ranks:
     async def _ask(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         return (await self._ask_all(method, *arguments, **keywords))[0]
 
-    async def _ask_first(self, method: str, function: Callable[..., object]) -> object:
-        """The first rank runs the function. Its error is raised here, and does not count against the ranks."""
-        result, error = await self._ask(method, function)
+    async def _lend(self, method: str, *arguments: Any) -> object:
+        """Ranks run a function of the caller's. Its error is raised here, and does not count against them."""
+        result, error = await self._ask(method, *arguments)
         if error is not None:
             raise error
         return result

@@ -1,17 +1,18 @@
 """A rank's part in offering the sharded weights to an engine."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ramet.learner.sharded import shards
-from ramet.model import layout, lora
+from ramet.model import buckets, layout, lora
+from ramet.model.buckets import Bucket
 from ramet.model.loading import save_configs
 from ramet.model.policy import Policy
 
@@ -39,36 +40,36 @@ class RankSource:
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return self._policy.logprobs(token_ids)
 
-    def manifest(self) -> list[layout.TensorSpec]:
-        dtype = str(self._dtype).removeprefix("torch.")
-        return [entry._replace(dtype=dtype) for entry in layout.manifest(self._module, self._policy.masters.items())]
+    def buckets(self) -> list[Bucket]:
+        return buckets.cut(self._module, self._dtype)
 
-    def stream_weights(self, consumer: Callable[[Iterator[tuple[str, Tensor]]], T]) -> Outcome[T]:
-        failures = []
-
-        def gather() -> Iterator[tuple[str, Tensor]]:
-            """Its own error is the learner's, and must not pass for the consumer's."""
-            try:
-                yield from shards.gathered(self._policy.masters.items(), self._dtype)
-            except Exception as error:
-                failures.append(error)
-
-        whole = gather()
-        outcome = self.call(partial(consumer, layout.published(self._module, whole)))
-        deque(whole, maxlen=0)  # The other ranks gather all of them, however many were taken.
-        if failures:
-            raise failures[0]
-        return outcome
+    def use_bucket(self, bucket: Bucket, consumer: Callable[[Tensor], T], ranks: Sequence[int]) -> Outcome[list[T]]:
+        state = self._module.state_dict()
+        weights = shards.gathered(((name, state[name]) for name in bucket.weights), self._dtype)
+        own: Outcome[T] = None, None
+        if dist.get_rank() in ranks:
+            packed = buckets.pack(self._module, bucket, weights, self._policy.network.device)
+            own = _outcome_of(partial(consumer, packed))
+        else:
+            deque(weights, maxlen=0)  # A gather needs every rank.
+        outcomes: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(outcomes, own)
+        errors = [error for _, error in outcomes if error is not None]
+        return (None, errors[0]) if errors else ([outcomes[rank][0] for rank in ranks], None)
 
     def call(self, function: Callable[[], T]) -> Outcome[T]:
-        """The function's error is handed back, and not raised, since it has done the learner no harm."""
-        try:
-            return function() if dist.get_rank() == 0 else None, None
-        except Exception as error:
-            return None, error
+        return _outcome_of(function) if dist.get_rank() == 0 else (None, None)
 
     def free_memory(self) -> None:
         torch.cuda.empty_cache()
+
+
+def _outcome_of(function: Callable[[], T]) -> Outcome[T]:
+    """The function's error is handed back, and not raised, since it has done the learner no harm."""
+    try:
+        return function(), None
+    except Exception as error:
+        return None, error
 
 
 def write_model(policy: Policy, folder: Path, dtype: torch.dtype) -> None:
@@ -80,6 +81,5 @@ def write_model(policy: Policy, folder: Path, dtype: torch.dtype) -> None:
         shards.together(lora.save_adapter if first else None, policy.adapter, folder, weights)
         return
     module.reshard()
-    weights = {name: each for name, each in module.state_dict().items() if name not in module.all_tied_weights_keys}
-    shards.write(weights, folder, "model", dtype, partial(layout.published, module))
+    shards.write(layout.saved_weights(module), folder, "model", dtype, partial(layout.published, module))
     shards.together(save_configs if first else None, module, folder, dtype)

@@ -58,8 +58,9 @@ class ReplicaAgent(NodeAgent):
         launcher = Launcher(
             Path(), startup_timeout_s=timeout_s, fleet=self.fleet, output=self.output, before_restart=self._permission
         )
-        entry = VllmServer(**self._job["server"]).entry(self._job["name"])
-        async with launcher.running([entry]) as servers, aclosing(Relay()) as relay:
+        server = VllmServer(**self._job["server"])
+        entry = server.entry(self._job["name"])
+        async with launcher.running([entry]) as servers, aclosing(Relay(server.key)) as relay:
 
             async def pass_on(request: web.Request) -> web.StreamResponse:
                 _, life, path = request.raw_path.split("/", 2)

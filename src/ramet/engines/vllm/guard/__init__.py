@@ -1,0 +1,1 @@
+"""This folder is on the path of a vLLM server, whose interpreter has no Ramet."""
