@@ -20,6 +20,9 @@ from support.samples import random_samples, sample
 KL = {"reference_policy_kl_penalty": 0.5}
 RECOMPUTED = {"activation_checkpointing": True}
 TWICE = {"passes_per_batch": 2}
+LORA = {"lora": {"dim": 3}}
+LORA_AT_THE_ENDS = {"lora": {"dim": 3, "target_modules": ["embed_tokens", "lm_head", "o_proj"]}}
+LORA_ON_EXPERTS = {"lora": {"dim": 3, "target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}}
 
 
 @pytest.fixture
@@ -61,7 +64,9 @@ def compare(cases, folder, tolerance=1e-4):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    "on_four", [("moe, all three", "resumed"), pytest.param(None, marks=pytest.mark.thorough)], ids=["some", "all"]
+    "on_four",
+    [("moe, all three", "moe, all three, lora", "resumed"), pytest.param(None, marks=pytest.mark.thorough)],
+    ids=["some", "all"],
 )
 def test_every_mesh_equals_one_process_and_resumes_on_any_other(dense, moe, tmp_path, on_four):
     two = {
@@ -69,11 +74,13 @@ def test_every_mesh_equals_one_process_and_resumes_on_any_other(dense, moe, tmp_
         "tensor": Case(dense, (1, 2, 1)),
         "fsdp, offloaded, with a reference": Case(dense, (2, 1, 1), RECOMPUTED | TWICE, KL, offload=True),
         "fsdp, lora": Case(dense, (2, 1, 1), {"lora": {"dim": 3}}, KL),
+        "tensor, lora": Case(dense, (1, 2, 1), LORA | RECOMPUTED, KL),
         "moe, fsdp": Case(moe, (2, 1, 1)),
         "moe, lora": Case(moe, (2, 1, 1), {"lora": {"dim": 3}}),
         "moe, tensor": Case(moe, (1, 2, 1)),
         "moe, experts": Case(moe, (2, 1, 2)),
         "moe, tensor and experts": Case(moe, (1, 2, 2)),
+        "moe, experts, lora": Case(moe, (2, 1, 2), LORA_ON_EXPERTS, KL),
     }
     compare(two, tmp_path / "2")
 
@@ -87,6 +94,10 @@ def test_every_mesh_equals_one_process_and_resumes_on_any_other(dense, moe, tmp_
         "moe, fsdp and experts": Case(moe, (4, 1, 2), RECOMPUTED),
         "moe, all three": Case(moe, (2, 2, 2), TWICE, KL),
         "moe, experts across tensor groups": Case(moe, (2, 2, 4), RECOMPUTED),
+        "moe, all three, lora": Case(moe, (2, 2, 2), LORA_ON_EXPERTS | RECOMPUTED, KL),
+        "moe, experts across tensor groups, lora": Case(moe, (2, 2, 4), LORA),
+        "fsdp and tensor, lora at the ends": Case(dense, (2, 2, 1), LORA_AT_THE_ENDS),
+        "moe, lora, resumed": replace(two["moe, experts, lora"], mesh=(2, 2, 2), resumed=saved("moe, experts, lora")),
         "resumed": Case(dense, (2, 2, 1), resumed=saved("fsdp")),
         "resumed from one process": Case(dense, (4, 1, 1), resumed=saved("plain fsdp")),
         "moe, resumed": Case(moe, (2, 2, 2), resumed=saved("moe, experts")),

@@ -79,9 +79,6 @@ class PolicySettings(LearnerSettings, RolloutSettings, ModelSettings):
             yield "share_prefixes", "cannot be false with a sharded learner, whose ranks each make one pass at a time"
         if sharding.enabled and ":" in self.device:
             yield "device", f"cannot be {self.device} with a sharded learner, where each rank has a GPU of its own"
-        if self.lora:
-            for key in sharding.changed("tensor_parallel_size", "expert_parallel_size"):
-                yield f"dtensor_v2_cfg.{key}", "must be 1 with LoRA, as the model's plans do not know its adapters"
 
 
 class Config(Settings):

@@ -19,6 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ramet.errors import ConfigError
 from ramet.learner.settings import ShardingSettings
+from ramet.learner.sharded import adapters
 
 KEY = "policy.dtensor_v2_cfg"
 
@@ -104,7 +105,9 @@ def shard_module(module: Any, mesh: Mesh, dtype: torch.dtype) -> None:
     # Also on one data rank: FSDP2 keeps the float32 weights, and gives each pass fresh gradients. The plans' hooks add
     # a norm's gradient up across ranks after every pass, and would count an accumulated one again each time.
     if settings.expert_parallel_size > 1:
-        for experts in _experts_of(module):
+        with adapters.taken_off(module):
+            layers_of_experts = _experts_of(module)
+        for experts in layers_of_experts:
             fully_shard(experts, mesh=mesh.experts["efsdp"], reshard_after_forward=True, **options)
     for layer in [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]:
         fully_shard(layer, mesh=mesh.dense["fsdp"], reshard_after_forward=True, **options)
@@ -134,12 +137,15 @@ def _apply_plans(module: Any, mesh: Mesh) -> None:
         ep_implementation="all_to_all",
     )
     ties = module.all_tied_weights_keys
-    for name in ties:  # A plan needs a weight of its own under each name.
-        replace_tensor(module, name, torch.nn.Parameter(module.get_parameter(name).data))
-    module.maybe_distribute_model(module, plans, TransformersDeviceMesh(mesh.dense, mesh.experts))
-    del module.config.distributed_config
-    for name, source in ties.items():
-        replace_tensor(module, name, module.get_parameter(source))
+    with adapters.taken_off(module):
+        for name in ties:  # A plan needs a weight of its own under each name.
+            replace_tensor(module, name, torch.nn.Parameter(module.get_parameter(name).data))
+        styles, _, _ = module._resolve_parallel_plans(plans)
+        module.maybe_distribute_model(module, plans, TransformersDeviceMesh(mesh.dense, mesh.experts))
+        del module.config.distributed_config
+        for name, source in ties.items():
+            replace_tensor(module, name, module.get_parameter(source))
+    adapters.follow_plans(module, styles, mesh.dense["tp"])
 
 
 def replace_tensor(module: Any, name: str, tensor: torch.Tensor) -> None:
