@@ -1,6 +1,7 @@
 """Training on vLLM itself, in its CPU build."""
 
 import os
+import shutil
 import subprocess
 import urllib.error
 import urllib.request
@@ -77,10 +78,11 @@ def test_real_vllm_unpacks_the_buckets_of_the_way_that_its_gpu_allows(project, m
     monkeypatch.setattr("ramet.engines.vllm.broadcast.Nccl", vllm_on_cpu.Pipe)
     monkeypatch.setenv(vllm_on_cpu.PIPE_VARIABLE, str(project.path / "pipe"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
-    monkeypatch.setenv("PYTHONPATH", str(Path(vllm_on_cpu.__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", str(project.path))
+    shutil.copy(vllm_on_cpu.__file__, project.path)
     use_vllm(project)
     tiny_module(scale=0.1, head_dim=32).save_pretrained(project.path / "model")
-    flags = "--enforce-eager, --no-enable-chunked-prefill, --worker-extension-cls=support.vllm_on_cpu.Extension"
+    flags = "--enforce-eager, --no-enable-chunked-prefill, --worker-extension-cls=vllm_on_cpu.Extension"
     servers = f"vllm_cfg: {{gpu_memory_utilization: 0.1, extra_cli_args: [{flags}]}}"
     generation = f"policy.generation={{colocated: {{enabled: false}}, {servers}}}"
     run = project.train("policy={precision: float32, optimizer: {lr: 1.0e-3}}", generation)
