@@ -77,7 +77,7 @@ class Steps:
             requests = []
             for index, rollout in enumerate(rollouts):
                 if number:
-                    contexts[index] += by_turn[-1][index].token_ids + rollout.tool_results[number - 1]
+                    contexts[index] += (*by_turn[-1][index].token_ids, *rollout.tool_results[number - 1])
                 seed = number * len(rollouts) + index
                 requests.append(Request(contexts[index], rollout.answer_lengths[number], Sampling(), seed))
             by_turn.append(await asyncio.gather(*map(self._engine.generate, requests)))

@@ -158,10 +158,10 @@ def test_nothing_cached_outlives_a_weight_update(share):
         return await engine.generate(request(range(20), 5, seed=2)), await spanning
 
     fresh, spanning = asyncio.run(run())
-    assert fresh.versions == (7,) * 5
+    assert list(fresh.versions) == [7] * 5
     assert fresh.logprobs == pytest.approx(plain_logprobs(updated, range(20), fresh.token_ids).tolist(), abs=1e-4)
     old = spanning.versions.count(0)
-    assert 0 < old < 40 and spanning.versions[old:] == (7,) * (40 - old)
+    assert 0 < old < 40 and list(spanning.versions[old:]) == [7] * (40 - old)
     before, after = (plain_logprobs(each, range(20), spanning.token_ids).tolist() for each in (tiny_module(), updated))
     assert spanning.logprobs == pytest.approx(before[:old] + after[old:], abs=1e-4)
 

@@ -214,8 +214,8 @@ class ChatFormat:
         """
         ids = turn.token_ids[:-1] if turn.finish_reason == "end_token" else turn.token_ids
         # Some tokenizers drop a space at the start of a text, which one that `continues` another must keep.
-        lead = tuple(self._tokenizer.encode("a", add_special_tokens=False)) if continues else ()
-        text: str = self._tokenizer.decode(lead + ids, clean_up_tokenization_spaces=False)
+        lead = self._tokenizer.encode("a", add_special_tokens=False) if continues else []
+        text: str = self._tokenizer.decode([*lead, *ids], clean_up_tokenization_spaces=False)
         if lead:
             text = text.partition("a")[2]
         ends = [text.index(stop) + len(stop) for stop in stop_strings if stop in text]

@@ -4,11 +4,13 @@ That is the Chat Completions form, with text as `content` and a model's reasonin
 """
 
 import json
+import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from ramet.errors import BadInput
-from ramet.records import Message, Tool, Turn
+from ramet.records import FinishReason, Ids, Message, Tool, Turn
 
 TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
 """Gym's names for a model call's record, which travel on its message."""
@@ -17,8 +19,22 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 
 
 def token_fields(turn: Turn) -> dict[str, Any]:
-    values = (turn.prompt_ids, turn.token_ids, turn.logprobs)
+    values = map(tuple, (turn.prompt_ids, turn.token_ids, turn.logprobs))
     return dict(zip(TOKEN_FIELDS, values, strict=True)) if turn.token_ids else {}
+
+
+def turn_of(prompt_ids: Any, token_ids: Any, logprobs: Any, reason: FinishReason) -> Turn:
+    """From the token fields of another program."""
+    if not all(type(token) is int and 0 <= token < 1 << 31 for token in (*prompt_ids, *token_ids)):
+        raise BadInput("token ids should be whole numbers from 0 to 2**31 - 1")
+    if not all(each is None or isinstance(each, float) or type(each) is int for each in logprobs):
+        raise BadInput("log-probabilities should be numbers")
+    return Turn(Ids(prompt_ids), Ids(token_ids), logprobs_of(logprobs), (), reason)
+
+
+def logprobs_of(values: Iterable[float | None]) -> list[float]:
+    """JSON has null for a number that is not finite."""
+    return [math.nan if value is None else value for value in values]
 
 
 def without_token_fields(message: Message) -> Message:

@@ -8,12 +8,13 @@ rewritten, an earlier mark or none matches, and the episode branches there.
 
 import sys
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ramet.chat.calls import as_served
 from ramet.chat.format import ChatFormat
 from ramet.chat.messages import TOKEN_FIELDS
-from ramet.records import FinishReason, Message, Prompt, Turn
+from ramet.records import FinishReason, Ids, Message, Prompt, Turn
 
 _REMEMBERED_TURNS = 1 << 17
 _HUGE_TEXT_LENGTH = 1 << 20
@@ -49,16 +50,16 @@ class SampledTurns:
                 prompt_ids, token_ids = (tuple(message.get(name) or ()) for name in TOKEN_FIELDS[:2])
                 ending = self._endings.get(_digest(through_reply, prompt_ids, token_ids))
                 if ending:
-                    return [(through_reply, Turn(prompt_ids, token_ids, (), (), ending))]
+                    return [(through_reply, Turn(Ids(prompt_ids), Ids(token_ids), (), (), ending))]
         return []
 
 
-def _digest(conversation: Prompt, prompt_ids: tuple[int, ...], token_ids: tuple[int, ...]) -> int:
+def _digest(conversation: Prompt, prompt_ids: Sequence[int], token_ids: Sequence[int]) -> int:
     said = [
         (message["role"], message["content"].strip(), [call["function"] for call in message.get("tool_calls", ())])
         for message in conversation.messages
     ]
-    return hash((repr((said, conversation.tools)), repr(prompt_ids), repr(token_ids)))
+    return hash((repr((said, conversation.tools)), repr(list(prompt_ids)), repr(list(token_ids))))
 
 
 class Transcript:
@@ -71,10 +72,10 @@ class Transcript:
         self._marks: list[_Mark] = []
         self._unmarked: list[tuple[Prompt, Turn]] = []
 
-    def prompt(self, prompt: Prompt) -> tuple[str, tuple[int, ...]]:
+    def prompt(self, prompt: Prompt) -> tuple[str, Ids]:
         """The prompt's text and ids. Raises `OutOfContext`, without encoding it, for one that is far too long."""
         if isinstance(prompt.raw, tuple):
-            return "", prompt.raw
+            return "", Ids(prompt.raw)
         for message in prompt.messages:
             # Even to escape and render such a text takes long. A template may drop most of a reply, though.
             if message["role"] != "assistant" and len(str(message["content"])) > _HUGE_TEXT_LENGTH:
@@ -91,7 +92,7 @@ class Transcript:
                 if ids:
                     return text, ids
         self._chat.check_length(text, self._context_length)
-        return text, self._chat.encode_opening(text, raw=prompt.raw is not None)
+        return text, Ids(self._chat.encode_opening(text, raw=prompt.raw is not None))
 
     def add(self, prompt: Prompt, message: Message, turn: Turn) -> None:
         """Note a reply. Its mark is made only if another call comes, so a single turn costs nothing."""
@@ -111,7 +112,7 @@ class Transcript:
         if text is not None:
             self._marks.append(_Mark(len(text), hash(text), turn))
 
-    def _extend(self, turn: Turn, text: str, *, raw: bool) -> tuple[int, ...] | None:
+    def _extend(self, turn: Turn, text: str, *, raw: bool) -> Ids | None:
         self._chat.check_length(text, self._context_length)
         if raw:
             # Raw text says itself whether an end token follows.

@@ -13,7 +13,7 @@ from ramet.records import Message, Prompt, Reply, Sampling, Turn
 class Request:
     """One model call. Its `seed` starts a random stream that no other request touches."""
 
-    prompt_ids: tuple[int, ...]
+    prompt_ids: Sequence[int]
     max_new_tokens: int
     sampling: Sampling
     seed: int

@@ -10,7 +10,7 @@ from ramet.engines.barrier import BatchBarrier
 from ramet.engines.base import ChatClient, LabelProbabilities, Request
 from ramet.engines.settings import GenerationSettings
 from ramet.errors import BadInput, OutOfContext, RunError, describe
-from ramet.records import Message, Prompt, Reply, Sampling, Turn
+from ramet.records import Ids, Message, Prompt, Reply, Sampling, Turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,9 @@ class TokenModel:
         written: list[tuple[int, ...] | Exception] = []
         for prompt in prompts:
             try:
-                written.append(self.check_fits(_TokenClient(self, None).tokenize(prompt)))
+                ids = _TokenClient(self, None).tokenize(prompt)
+                self.check_fits(ids)
+                written.append(ids)
             except (BadInput, OutOfContext) as error:
                 written.append(error)
         first_tokens = [self.chat.encode(label)[0] for label in labels]
@@ -45,10 +47,9 @@ class TokenModel:
         found = iter(await self.barrier.engine.next_token_probs(usable, first_tokens))
         return [LabelProbabilities(tuple(next(found)), len(ids)) if isinstance(ids, tuple) else ids for ids in written]
 
-    def check_fits(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+    def check_fits(self, ids: Sequence[int]) -> None:
         if len(ids) >= self.context_length:
             raise OutOfContext(f"the prompt has {len(ids)} tokens, and the context holds {self.context_length}")
-        return ids
 
 
 class _TokenClient(ChatClient):
@@ -56,6 +57,7 @@ class _TokenClient(ChatClient):
         self._model = model
         self._ticket = ticket
         self._family = 0
+        self._last_turn: Turn | None = None
         self._transcript = Transcript(model.chat, model.sampled_turns if ticket is None else None, model.context_length)
 
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
@@ -65,10 +67,11 @@ class _TokenClient(ChatClient):
         if problem:
             raise RunError(problem)
         prompt_text, ids = self._write(prompt)
+        model.check_fits(ids)
         self._family = self._family or hash(ids)
         limits = (model.context_length - len(ids), generation.max_new_tokens, prompt.max_new_tokens)
         request = Request(
-            model.check_fits(ids),
+            ids,
             max_new_tokens=min(limit for limit in limits if limit is not None),
             sampling=sampling,
             seed=seed,
@@ -76,7 +79,7 @@ class _TokenClient(ChatClient):
             stop_token_ids=prompt.stop_token_ids.union(generation.stop_token_ids or (), model.chat.end_ids),
             family=self._family,
         )
-        turn = await model.barrier.generate(self._ticket, request)
+        turn = self._stored(await model.barrier.generate(self._ticket, request))
         text = model.chat.decode(turn, request.stop_strings, continues=bool(prompt.prefill))
         # As in the OpenAI API, a caller does not get its own stop string back.
         text = next((text.removesuffix(stop) for stop in prompt.stop_strings if text.endswith(stop)), text)
@@ -94,15 +97,16 @@ class _TokenClient(ChatClient):
         if sampled:
             turn = replace(sampled, prompt_ids=ids)
         else:
-            turn = Turn(ids, chat.reply_ids(prompt, prompt_text, message, limit), (), (), "end_token")
+            turn = Turn(ids, Ids(chat.reply_ids(prompt, prompt_text, message, limit)), (), (), "end_token")
             length = turn.num_prompt + turn.num_sampled
             if length > limit:
                 raise OutOfContext(f"the conversation has at least {length} tokens, and the context holds {limit}")
+        turn = self._stored(turn)
         self._transcript.add(prompt, message, turn)
         return Reply(message, turn)
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
-        return self._write(prompt)[1]
+        return tuple(self._write(prompt)[1])
 
     @contextmanager
     def outside_barrier(self) -> Iterator[None]:
@@ -117,13 +121,21 @@ class _TokenClient(ChatClient):
         if self._ticket is not None:
             self._model.barrier.close(self._ticket)
 
+    def _stored(self, turn: Turn) -> Turn:
+        self._last_turn = turn.after(self._last_turn)
+        return self._last_turn
+
     def _shown_part(self, turn: Turn, text: str) -> Turn | None:
         """The turn without the tokens of a stop string that was taken off, unless that starts within a token."""
         while turn.finish_reason == "stop_string" and len(self._model.chat.decode(turn)) > len(text):
             turn = replace(turn, token_ids=turn.token_ids[:-1])
         return turn if self._model.chat.decode(turn) == text else None
 
-    def _write(self, prompt: Prompt) -> tuple[str, tuple[int, ...]]:
+    def _write(self, prompt: Prompt) -> tuple[str, Ids]:
+        # One wrong id from a caller would fail the whole batch that it ran in.
+        size = self._model.vocabulary
+        if isinstance(prompt.raw, tuple) and not all(type(token) is int and 0 <= token < size for token in prompt.raw):
+            raise BadInput(f"token ids should be whole numbers from 0 to {size - 1}")
         try:
             text, ids = self._transcript.prompt(prompt)
         except (OutOfContext, BadInput):
@@ -132,8 +144,4 @@ class _TokenClient(ChatClient):
             raise BadInput(f"the prompt cannot be written out: {describe(error)}") from error
         if not ids:
             raise BadInput("the prompt is empty")
-        # One wrong id from a caller would fail the whole batch that it ran in.
-        size = self._model.vocabulary
-        if isinstance(prompt.raw, tuple) and not all(type(token) is int and 0 <= token < size for token in ids):
-            raise BadInput(f"token ids should be whole numbers from 0 to {size - 1}")
         return text, ids

@@ -125,7 +125,7 @@ def _whole_text(episode: ManagedEpisode, tokenizer: Any) -> str:
     """The last reply with its reasoning, whose tags many of these functions look for."""
     reply = episode.replies[-1]
     if tokenizer is not None:
-        return str(tokenizer.decode(reply.turn.token_ids, skip_special_tokens=True))
+        return str(tokenizer.decode(reply.turn.token_ids.tolist(), skip_special_tokens=True))
     reasoning = reply.message.get("reasoning_content")
     return COMMON_REASONING[0].write(reasoning, episode.answer) if reasoning else episode.answer
 

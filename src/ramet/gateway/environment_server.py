@@ -13,7 +13,7 @@ from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.user_code import LocalCode
 from ramet.errors import BadInput, EpisodeOver, OutOfContext, RequestFailed, as_not_scored, complaint
-from ramet.records import Prompt, Reply, Sampling, Task, Turn
+from ramet.records import Ids, Prompt, Reply, Sampling, Task, Turn
 from ramet.rollout.episode import Route
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.replay import NoModel
@@ -43,7 +43,7 @@ class _GatewayClient(ChatClient):
             body = answer.json()
         except RequestFailed as failure:
             raise as_not_scored(failure) from failure
-        return Reply(body["message"], Turn((), (), (), (), body["finish_reason"], tuple(body["usage"])))
+        return Reply(body["message"], Turn(Ids(), Ids(), (), (), body["finish_reason"], tuple(body["usage"])))
 
     def close(self) -> None:
         """Tell the run, or its next batch would wait while this episode is scored."""

@@ -24,11 +24,11 @@ from ramet.model.layers import checkpointed, computing_with
 from ramet.model.multimodal import text_layers
 from ramet.model.network import Network
 from ramet.model.policy import Policy
-from ramet.records import Sample, Sampling, Turn
+from ramet.records import Ids, Sample, Sampling, Turn
 from ramet.runtime.hooks import Hook
 
 # What a rank without work runs, since the others need its shards in every pass.
-_FILLER = Sample((Turn((0, 1), (0,), (0.0,), (0,), "length"),), reward=0.0, advantage=0.0)
+_FILLER = Sample((Turn(Ids((0, 1)), Ids((0,)), (0.0,), (0,), "length"),), reward=0.0, advantage=0.0)
 
 
 @dataclass(frozen=True, slots=True)

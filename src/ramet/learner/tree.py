@@ -1,6 +1,7 @@
 """Packs samples into prefix trees, and cuts a batch into trees that fit a token budget."""
 
 import math
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -36,9 +37,9 @@ class Tree:
         return replace(self, token_ids=self.token_ids[length:], runs=runs, predictors=self.predictors - length)
 
 
-def _inputs(turn: Turn) -> tuple[int, ...]:
+def _inputs(turn: Turn) -> "array[int]":
     # A turn's last token is a target, but nothing is predicted from it.
-    return turn.prompt_ids + turn.token_ids[:-1]
+    return turn.prompt_ids.toarray() + turn.token_ids.toarray()[:-1]
 
 
 def _in_order(turns: Sequence[Turn], share: bool) -> Iterator[tuple[int, Indices, int]]:
@@ -150,7 +151,7 @@ def shared_prefixes(batches: Sequence[Sequence[Sample]]) -> list[list[tuple[int,
 
 def _common_prefix(samples: Sequence[Sample]) -> Indices:
     """The tokens that all the samples' prompts begin with, short of a token that predicts a sampled one."""
-    openings = [turn.prompt_ids[:-1] for sample in samples for turn in sample.turns]
+    openings = [turn.prompt_ids.toarray()[:-1] for sample in samples for turn in sample.turns]
     first, last = np.array(min(openings), dtype=np.int64), np.array(max(openings), dtype=np.int64)
     return first[: common_length(first, last)]
 

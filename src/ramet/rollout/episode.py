@@ -218,7 +218,8 @@ class RecordedEpisode:
 
     def adopt(self, replies: Sequence[Reply]) -> None:
         for reply in replies:
-            self.replies.append(reply)
+            earlier = self.replies[-1].turn if self.replies else None
+            self.replies.append(replace(reply, turn=reply.turn.after(earlier)))
             self.tool_errors += sum(c["function"]["name"] == INVALID_CALL for c in reply.message.get("tool_calls", ()))
             self.end_reason = "length" if reply.turn.finish_reason == "length" else "completed"
 

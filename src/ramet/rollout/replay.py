@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from ramet.chat.calls import rechecked
-from ramet.chat.messages import TOKEN_FIELDS, without_token_fields
+from ramet.chat.messages import TOKEN_FIELDS, turn_of, without_token_fields
 from ramet.chat.parsing.delimited import DelimitedParser
 from ramet.engines.base import ChatClient, ChatModel, LabelProbabilities
-from ramet.errors import BadInput, EpisodeOver, NotScored
-from ramet.records import Message, Prompt, Reply, Sampling, Tool, Turn
+from ramet.errors import EpisodeOver, NotScored
+from ramet.records import Ids, Message, Prompt, Reply, Sampling, Tool, Turn
 
 
 class Replay(ChatClient):
@@ -52,12 +52,10 @@ def replies_in(messages: Iterable[Message], *, cut_short: bool, num_tokens: int 
     replies = []
     for message in said:
         last = message is said[-1]
-        turn = Turn((), (), (), (), "length" if cut_short and last else "end_token", (0, num_tokens * last))
+        turn = Turn(Ids(), Ids(), (), (), "length" if cut_short and last else "end_token", (0, num_tokens * last))
         if all(each.get(TOKEN_FIELDS[1]) for each in said):
             prompt_ids, token_ids, logprobs = (tuple(message.get(name) or ()) for name in TOKEN_FIELDS)
-            if not all(type(token) is int and token >= 0 for token in prompt_ids + token_ids):
-                raise BadInput("token ids should be whole numbers")
-            turn = Turn(prompt_ids, token_ids, logprobs, (), turn.finish_reason)
+            turn = turn_of(prompt_ids, token_ids, logprobs, turn.finish_reason)
         replies.append(Reply(_with_reasoning_apart(without_token_fields(message)), turn))
     return replies
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ramet.chat.messages import logprobs_of
 from ramet.errors import BadInput, ConfigError
-from ramet.records import Completion, PromptGroupRecord, Reply, Row, Score, Task, Turn
+from ramet.records import Completion, Ids, PromptGroupRecord, Reply, Row, Score, Task, Turn
 from ramet.redaction import masked, secrets_in_row
 from ramet.runtime.encoding import dumps, loads
 
@@ -71,22 +72,30 @@ def _turn_fields(completion: Completion) -> Iterator[dict[str, Any]]:
     for reply in completion.replies:
         turn = reply.turn
         kept = turn.kept_from(earlier) if earlier else 0
-        fields: dict[str, Any] = {name: getattr(turn, name) for name in turn.__match_args__}
-        yield {"kept": kept, **fields, "prompt_ids": turn.prompt_ids[kept:], "message": reply.message}
+        yield {
+            "kept": kept,
+            "prompt_ids": turn.prompt_ids[kept:].tolist(),
+            "token_ids": turn.token_ids.tolist(),
+            "logprobs": list(turn.logprobs),
+            "versions": list(turn.versions),
+            "finish_reason": turn.finish_reason,
+            "usage": turn.usage,
+            "message": reply.message,
+        }
         earlier = turn
 
 
 def completion_of(line: dict[str, Any]) -> Completion:
     """With its raw score, as it was before shaping."""
     replies: list[Reply] = []
-    before: tuple[int, ...] = ()
+    turn = None
     for saved in line["turns"]:
-        token_ids, logprobs, versions = (tuple(saved[name]) for name in ("token_ids", "logprobs", "versions"))
-        prompt_ids = before[: saved["kept"]] + tuple(saved["prompt_ids"])
+        before = turn.prompt_ids + turn.token_ids if turn else Ids()
+        prompt_ids = before[: saved["kept"]] + saved["prompt_ids"]
+        token_ids, logprobs = Ids(saved["token_ids"]), logprobs_of(saved["logprobs"])
         usage = saved["usage"] and tuple(saved["usage"])
-        turn = Turn(prompt_ids, token_ids, logprobs, versions, saved["finish_reason"], usage)
+        turn = Turn(prompt_ids, token_ids, logprobs, saved["versions"], saved["finish_reason"], usage).after(turn)
         replies.append(Reply(saved["message"], turn))
-        before = prompt_ids + token_ids
     metrics = {name: value for name, value in line["metrics"].items() if value is not None}
     score = Score(line["raw_reward"], line["raw_components"], metrics, line["details"])
     ending = {name: line[name] for name in ("end_reason", "tool_errors", "error", "fault")}

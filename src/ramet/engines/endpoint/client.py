@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ramet.chat.calls import rechecked
-from ramet.chat.messages import TOKEN_FIELDS, messages_of, without_token_fields
+from ramet.chat.messages import TOKEN_FIELDS, messages_of, turn_of, without_token_fields
 from ramet.chat.parsing.base import call_prefix
 from ramet.engines.base import ChatClient, ChatModel, LabelProbabilities
 from ramet.engines.endpoint.api_dialect import ApiDialect
@@ -23,7 +23,7 @@ from ramet.errors import (
     as_not_scored,
     describe,
 )
-from ramet.records import FinishReason, Message, Prompt, Reply, Sampling, Turn
+from ramet.records import FinishReason, Ids, Message, Prompt, Reply, Sampling, Turn
 from ramet.runtime.coroutines import all_of
 from ramet.runtime.http.client import Client, HttpResponse
 
@@ -187,7 +187,7 @@ def _turn(body: dict[str, Any], choice: dict[str, Any], said: dict[str, Any]) ->
         prompt_ids, token_ids = body.get("prompt_token_ids"), choice.get("token_ids")
         logprobs = [entry["logprob"] for entry in (choice.get("logprobs") or {}).get("content") or ()]
     if prompt_ids and token_ids:
-        return Turn(tuple(prompt_ids), tuple(token_ids), tuple(logprobs or ()), (), reason)
+        return turn_of(prompt_ids, token_ids, logprobs or (), reason)
     usage = body.get("usage") or {}
     counts = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
-    return Turn((), (), (), (), reason, counts)
+    return Turn(Ids(), Ids(), (), (), reason, counts)

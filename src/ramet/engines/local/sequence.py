@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ramet.engines.base import Request
 from ramet.model.distribution import COUNTERS_PER_DRAW
-from ramet.records import FinishReason, Turn
+from ramet.records import FinishReason, Ids, Turn
 from ramet.runtime.seeds import seed_of
 
 
@@ -39,5 +39,5 @@ class Sequence:
         return "length" if len(self.tokens) == self.max_length else None
 
     def turn(self, reason: FinishReason) -> Turn:
-        prompt = self.request.prompt_ids
-        return Turn(prompt, tuple(self.tokens[len(prompt) :]), tuple(self._logprobs), tuple(self._versions), reason)
+        prompt = Ids(self.request.prompt_ids)
+        return Turn(prompt, Ids(self.tokens[len(prompt) :]), self._logprobs, self._versions, reason)

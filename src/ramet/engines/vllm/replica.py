@@ -16,7 +16,7 @@ from ramet.engines.vllm.completions import choices_in, is_keep_alive, sampled
 from ramet.engines.vllm.deadlines import Deadlines
 from ramet.errors import RunError, Unreachable
 from ramet.model.source import Gpu
-from ramet.records import Turn
+from ramet.records import Ids, Turn
 from ramet.runtime.coroutines import all_of, uninterrupted
 from ramet.runtime.http.client import Client, HttpResponse
 
@@ -139,7 +139,7 @@ class Replica:
         ids, logprobs, reason = sampled(choices, self.name)
         if not ids or len(ids) != len(logprobs) or not all(map(math.isfinite, logprobs)):
             raise RunError(f"{self.name} gave {len(ids)} tokens with the log-probabilities {logprobs!r:.100}")
-        return Turn(request.prompt_ids, ids, logprobs, (version,) * len(ids), reason)
+        return Turn(Ids(request.prompt_ids), Ids(ids), logprobs, (version,) * len(ids), reason)
 
     async def next_token_probs(self, prompt: tuple[int, ...], token_ids: Sequence[int]) -> list[float]:
         """A token that is not among the likeliest gets 0."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ramet.errors import ConfigError, RequestFailed, Unreachable, describe
-from ramet.records import Sample, TeacherScores, Turn
+from ramet.records import Ids, Sample, TeacherScores, Turn
 from ramet.runtime.coroutines import all_of
 from ramet.runtime.http.client import Client
 
@@ -45,9 +45,9 @@ class ServedTeacher:
     ) -> list[TeacherScores]:
         """The server reads no prefix cache for this, so a turn is sent only as a part of the last that extends it."""
         carriers = [_carriers(sample.turns) for sample in samples]
-        found: dict[tuple[int, ...], NDArray[np.float32]] = {}
+        found: dict[Ids, NDArray[np.float32]] = {}
 
-        async def ask(ids: tuple[int, ...]) -> None:
+        async def ask(ids: Ids) -> None:
             found[ids] = await self._logprobs(ids)
             on_progress(min(len(found), len(samples)))
 
@@ -62,7 +62,7 @@ class ServedTeacher:
     async def close(self) -> None:
         await self._client.close()
 
-    async def _logprobs(self, ids: tuple[int, ...]) -> NDArray[np.float32]:
+    async def _logprobs(self, ids: Ids) -> NDArray[np.float32]:
         """Of each token after the first."""
         body = {"model": self._model, "prompt": ids, "max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}
         answer = await self._client.post("/v1/completions", body, attempts=3)
@@ -73,7 +73,7 @@ class ServedTeacher:
             raise Unreachable(f"{answer.where} gave no prompt_logprobs ({describe(error)})") from error
 
 
-def _carriers(turns: Sequence[Turn]) -> list[tuple[int, ...]]:
+def _carriers(turns: Sequence[Turn]) -> list[Ids]:
     """For each turn, the longest sequence of the rollout that begins with it."""
     sequences = [turn.prompt_ids + turn.token_ids for turn in turns]
     for later, earlier in pairwise(reversed(range(len(turns)))):

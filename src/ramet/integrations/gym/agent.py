@@ -7,7 +7,7 @@ reply. Only a call that the gateway has on record is ever trained on.
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -58,7 +58,7 @@ class UnrecordedCallers:
 
     def claim(self, item: Mapping[str, Any], episode: ManagedEpisode) -> None:
         """Make the call whose token fields are on the item one of the episode's."""
-        ids = tuple(item[TOKEN_FIELDS[0]]), tuple(item.get(TOKEN_FIELDS[1]) or ())
+        ids: tuple[Sequence[int], Sequence[int]] = tuple(item[TOKEN_FIELDS[0]]), tuple(item.get(TOKEN_FIELDS[1]) or ())
         if any((reply.turn.prompt_ids, reply.turn.token_ids) == ids for reply in episode.replies):
             return
         calls = self._record.get(hash(ids))

@@ -6,7 +6,7 @@ from functools import partial
 from pydantic import NonNegativeInt
 
 from ramet.errors import ConfigError, NotScored
-from ramet.records import Completion, Message, Turn
+from ramet.records import Completion, Ids, Message, Turn
 from ramet.rewards.group import Group
 from ramet.rewards.shaping.stage import Change, Stage, StageContext, StageSettings
 from ramet.rewards.shaping.turns import has_stray_tag
@@ -119,12 +119,12 @@ class _ThinkTags:
             earlier = reply.turn
         return False
 
-    def _breaks(self, turn: Turn, new_prompt: tuple[int, ...], message: Message) -> bool:
+    def _breaks(self, turn: Turn, new_prompt: Ids, message: Message) -> bool:
         opening, closing = self._tags
         if not turn.token_ids:
             return any(tag in message.get("reasoning_content", "") for tag in self._tags)
-        text: str = self._tokenizer.decode(turn.token_ids)
-        tagged = self._tokenizer.decode(new_prompt[-16:]).rstrip().endswith((opening, closing))
+        text: str = self._tokenizer.decode(turn.token_ids.tolist())
+        tagged = self._tokenizer.decode(new_prompt[-16:].tolist()).rstrip().endswith((opening, closing))
         if self._ids is not None:
             tagged = any(token in self._ids for token in new_prompt)
         opens = self._may_open and not tagged and text.lstrip().startswith(opening)
