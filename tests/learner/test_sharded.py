@@ -6,15 +6,14 @@ from random import Random
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from ramet import ConfigError
 from ramet.learner.tree import deal, pack
 from ramet.model import layout
 from ramet.model.loading import load_skeleton
 from ramet.model.stored import Stored
-from support.models import VOCABULARY, flat, relative_error, tiny_module
-from support.ranks import STEPS, Case, in_ranks, take_steps
+from support.models import VOCABULARY, relative_error, tiny_module
+from support.ranks import STEPS, Case, compare, in_ranks, opened, take_steps
 from support.samples import random_samples, sample
 
 KL = {"reference_policy_kl_penalty": 0.5}
@@ -36,29 +35,6 @@ def dense(tmp_path):
 def moe(tmp_path):
     tiny_module("qwen3-moe").save_pretrained(tmp_path / "moe")
     return tmp_path / "moe"
-
-
-def opened(folder):
-    """Its weights and its logits for one text."""
-    module, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not found["missing_keys"] and not found["unexpected_keys"]
-    return flat(module.parameters()), module(torch.arange(5, 25)[None]).logits
-
-
-def compare(cases, folder, tolerance=1e-4):
-    """Three steps in ranks against three in this process."""
-    for name, found in in_ranks(cases, folder).items():
-        case, plain = cases[name], folder / f"plain {name}"
-        expected = take_steps(replace(case, resumed=None), plain, sharded=False)[-len(found) :]
-        for key in ("loss", "grad_norm", "kl_penalty", "approx_entropy", "probs_ratio_max"):
-            values, wanted = ([step[key] for step in steps] for steps in (found, expected))
-            assert values == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10), (name, key)
-        (weights, logits), (wanted, wanted_logits) = (
-            opened(each / str(STEPS) / "model") for each in (folder / name, plain)
-        )
-        before = opened(plain / "1" / "model")[0]
-        assert relative_error(weights - before, wanted - before) < 10 * tolerance, name
-        assert relative_error(logits.detach(), wanted_logits.detach()) < tolerance, name
 
 
 @pytest.mark.slow

@@ -37,7 +37,7 @@ CLASSES = {
 }
 COMMANDS = {
     "init": "folder",
-    "convert": "recipe overrides --output",
+    "convert": "recipe overrides --output --gpu-memory",
     "check": "config overrides --static --gpu-memory",
     "train": "config overrides",
     "view": "runs --port --export --force --table --metric",

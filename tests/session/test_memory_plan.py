@@ -4,18 +4,14 @@ import re
 
 import pytest
 import torch
-from transformers import AutoConfig
 from typer.testing import CliRunner
 
 import ramet
 from ramet import ConfigError
 from ramet.commands.app import app
-from support.models import tiny_tokenizer
+from support.models import qwen3_config, tiny_tokenizer
 
 pytestmark = pytest.mark.slow
-
-NAMES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings"
-SHAPES = {"0.6b": (1024, 3072, 28, 16, True), "4b": (2560, 9728, 36, 32, True), "8b": (4096, 12288, 36, 32, False)}
 
 
 @pytest.fixture
@@ -23,8 +19,7 @@ def model(project):
     """Gives the setting for a folder that has a real config and no weights."""
 
     def write(size):
-        common = {"vocab_size": 151_936, "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 40_960}
-        AutoConfig.for_model("qwen3", **common, **dict(zip(NAMES, SHAPES[size], strict=True))).save_pretrained(size)
+        qwen3_config(size).save_pretrained(size)
         tiny_tokenizer().save_pretrained(size)
         return f"policy.model_name={project.path / size}"
 
@@ -96,6 +91,19 @@ def test_a_refusal_names_settings_each_of_which_makes_it_fit(plan, size, gigabyt
     assert len(remedies) > 2
     for remedy in remedies:
         assert plan(size, gigabytes, *overrides, remedy)[0] == 0, remedy
+
+
+def test_context_parallelism_is_offered_on_the_same_gpus_and_then_on_more(plan):
+    def mesh(data, context=1):
+        return f"policy.dtensor_v2_cfg={{enabled: true, data_parallel_size: {data}, context_parallel_size: {context}}}"
+
+    long = "policy.max_total_sequence_length=128000", "policy.generation={backend: vllm_http}"
+    for given, offered in ((mesh(8), mesh(4, 2)), (mesh(2), mesh(1, 4))):
+        code, text = plan("8b", 80, *long, given)
+        assert code == 2 and offered in text.partition("It fits with any one of: ")[2].split("; ")
+        assert plan("8b", 80, *long, offered)[0] == 0
+    two, eight = (number("rollout may have #", plan("8b", 80, *long, each)[1]) for each in (mesh(4, 2), mesh(1, 8)))
+    assert 3.9 < eight / two < 4.1
 
 
 def test_a_reference_a_judge_and_a_sampler_with_its_own_weights_get_their_share(plan, model):

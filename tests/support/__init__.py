@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite("support.grading")
+pytest.register_assert_rewrite("support.grading", "support.ranks")

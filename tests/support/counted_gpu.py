@@ -10,6 +10,8 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
+from torch._guards import detect_fake_mode
+from torch.distributed.tensor import DTensor
 from triton.runtime.jit import KernelInterface
 
 from ramet.model import devices
@@ -31,6 +33,10 @@ class Counts(Peak):
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         keywords, packet = keywords or {}, function.overloadpacket
+        if DTensor in types:  # It comes back here with its shards.
+            return NotImplemented
+        if detect_fake_mode():  # DTensor finds its shapes so.
+            return function(*arguments, **keywords)
         inputs = list(tensors_in(arguments))
         from_device = any(each.is_meta for each in inputs)
         if from_device and packet in WAITS:

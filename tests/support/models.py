@@ -105,6 +105,14 @@ def tiny_module(architecture="llama", *, scale=0.2, **changes):
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention).eval()
 
 
+def qwen3_config(size):
+    """The shape of a real model."""
+    names = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings"
+    shapes = {"0.6b": (1024, 3072, 28, 16, True), "4b": (2560, 9728, 36, 32, True), "8b": (4096, 12288, 36, 32, False)}
+    common = {"vocab_size": 151_936, "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 40_960}
+    return AutoConfig.for_model("qwen3", **common, **dict(zip(names, shapes[size], strict=True)))
+
+
 def shaken(module):
     """Norms start as ones and biases as zeros, which would hide their being left out."""
     torch.manual_seed(1)

@@ -5,12 +5,15 @@ import os
 import pickle
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
 
+import pytest
 import torch
 import torch.distributed as dist
+from transformers import AutoModelForCausalLM
 
 from ramet.config.schema import PolicySettings
 from ramet.learner.local import LocalLearner
@@ -21,7 +24,8 @@ from ramet.learner.sharded.loading import load_shard
 from ramet.learner.sharded.mesh import make_mesh
 from ramet.model.loading import load_policy
 from ramet.records import Sampling
-from support.models import tiny_tokenizer
+from support.memory import Saved
+from support.models import flat, relative_error, tiny_tokenizer
 from support.samples import random_samples
 
 STEPS = 3
@@ -38,6 +42,8 @@ class Case:
     offload: bool = False
     resumed: Path | None = None
     context: int = 1
+    samples_of: Callable | None = None
+    counts_saved: bool = False
 
     def settings(self):
         sizes = dict(
@@ -77,9 +83,10 @@ def take_steps(case, folder, *, sharded):
         learner.restore(case.resumed)
 
     async def main():
-        metrics = []
+        metrics, saved = [], Saved(policy) if case.counts_saved else None
         for step in range(STEPS if case.resumed else 1, STEPS + 1):
-            metrics.append((await learner.train(samples_of(step), step)).metrics)
+            update = await learner.train((case.samples_of or samples_of)(step), step)
+            metrics.append(update.metrics | ({"saved_bytes": saved.bytes} if saved else {}))
             await learner.save(folder / str(step), optimizer=True)
         return metrics
 
@@ -104,6 +111,31 @@ def in_ranks(cases, folder):
         for rank in ranks:
             rank.kill()
     return pickle.loads((folder / "metrics").read_bytes())
+
+
+def opened(folder):
+    """Its weights and its logits for one text."""
+    module, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not found["missing_keys"] and not found["unexpected_keys"]
+    return flat(module.parameters()), module(torch.arange(5, 25)[None]).logits
+
+
+def compare(cases, folder, tolerance=1e-4):
+    """Three steps in ranks against three in this process. Returns the ranks' metrics."""
+    metrics = in_ranks(cases, folder)
+    for name, found in metrics.items():
+        case, plain = cases[name], folder / f"plain {name}"
+        expected = take_steps(replace(case, resumed=None), plain, sharded=False)[-len(found) :]
+        for key in ("loss", "grad_norm", "kl_penalty", "approx_entropy", "probs_ratio_max"):
+            values, wanted = ([step[key] for step in steps] for steps in (found, expected))
+            assert values == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10), (name, key)
+        (weights, logits), (wanted, wanted_logits) = (
+            opened(each / str(STEPS) / "model") for each in (folder / name, plain)
+        )
+        before = opened(plain / "1" / "model")[0]
+        assert relative_error(weights - before, wanted - before) < 10 * tolerance, name
+        assert relative_error(logits.detach(), wanted_logits.detach()) < tolerance, name
+    return metrics
 
 
 def _main(folder, size, rank):

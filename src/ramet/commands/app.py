@@ -50,12 +50,15 @@ def convert(
     recipe: Annotated[Path, typer.Argument(help="A NeMo RL recipe for GRPO, SFT or distillation.")],
     overrides: Overrides = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The file to write, if not stdout.")] = None,
+    gpu_memory: Annotated[
+        float, typer.Option(min=1, max=100_000, metavar="GB", help="The size of the GPUs that the recipe must fit.")
+    ] = 80,
 ) -> None:
     """Turn a NeMo RL recipe into a config. What it leaves behind is listed."""
     from ramet.commands.convert import convert
 
     with _exit_codes():
-        convert(recipe, overrides or (), output)
+        convert(recipe, overrides or (), output, gpu_memory)
 
 
 @app.command()

@@ -12,6 +12,7 @@ import torch
 from ramet.errors import ConfigError
 from ramet.learner.base import LearnerJob
 from ramet.learner.settings import LearnerSettings
+from ramet.model.context import MIXED_AT_ONCE, EvenHeads
 from ramet.model.devices import GIB
 from ramet.model.flash import MAX_GATHERED_KEYS
 from ramet.model.footprint import Footprint
@@ -23,6 +24,9 @@ _LARGEST_MICRO_BATCH = 32_768
 _SMALLEST_MICRO_BATCH = 4096
 """With smaller ones the GPU waits for the host, which costs more than computing layers again."""
 _PLAIN_BYTES_PER_LOGIT = 16
+_MIXER_PADDING = 1.5
+_MIXER_COPIES = 8
+"""Of a running mixer's input, its output and their gradients, as they are gathered and put in order."""
 _SHARDED_SHARE = 0.75
 """Ranks cannot try a pass again, so they spend only this much of their memory on speed."""
 
@@ -92,21 +96,41 @@ class Activations:
         if self.settings.micro_batch_tokens is not None:
             return self.settings.micro_batch_tokens
         fastest = self._most_tokens(self._options()[0], self._spendable)
-        return max(1, min(max(fastest, _SMALLEST_MICRO_BATCH), _LARGEST_MICRO_BATCH, self.longest_rollout))
+        smallest, largest = self._ranks * _SMALLEST_MICRO_BATCH, self._ranks * _LARGEST_MICRO_BATCH
+        return max(1, min(max(fastest, smallest), largest, self.longest_rollout))
 
     def recomputed(self, tokens: int, prompt_tokens: int = 0) -> Recomputed:
         """The least recomputation that lets a pass fit. A shared prompt keeps its keys, values and their gradients."""
-        memory = self._spendable - 2 * prompt_tokens * self.model.kv_bytes
+        memory = self._spendable - 2 * prompt_tokens * self.model.kv_bytes // self._ranks
         return next((option for option in self._options() if self.needed(tokens, option) <= memory), self.leanest)
 
     def needed(self, tokens: int, recomputed: Recomputed) -> int:
         model = self.model
-        layer_bytes = model.layer_bytes // self.settings.dtensor_v2_cfg.tensor_parallel_size
         # The layer that the backward pass has reached holds its activations and their gradients.
-        per_token = (model.layers - recomputed.layers + 2) * layer_bytes
+        per_token = (model.layers - recomputed.layers + 2) * self._layer_bytes()
         per_token += recomputed.layers * model.hidden_size * model.itemsize
         per_token += 0 if recomputed.logits else model.vocabulary * model.itemsize
-        return self._workspace() + tokens * per_token
+        return self._workspace() + tokens * per_token // self._ranks + self._mixing_bytes(tokens, recomputed)
+
+    def _layer_bytes(self) -> int:
+        """What a layer keeps for one of a rank's own tokens."""
+        model, tensor = self.model, self.settings.dtensor_v2_cfg.tensor_parallel_size
+        if self._ranks == 1:
+            return model.layer_bytes // tensor
+        heads = EvenHeads(max(1, model.heads // tensor), max(1, model.kv_heads // tensor), self._ranks)
+        # Attention keeps its queries and results as they are between the exchanges, and the next product its input.
+        queries = model.query_bytes * (2 * heads.query_growth - 1)
+        keys = model.kv_bytes / model.layers * (heads.copies - 1)
+        return int(model.layer_bytes - model.mixer_bytes / model.layers + queries + keys) // tensor
+
+    def _mixing_bytes(self, tokens: int, recomputed: Recomputed) -> int:
+        """Each context-parallel rank runs a mixer over the whole tree, and so this does not fall with their number."""
+        model = self.model
+        if self._ranks == 1 or not model.mixers:
+            return 0
+        kept_inputs = model.mixers * (1 - recomputed.layers / model.layers) * _MIXER_PADDING
+        inputs = (kept_inputs + _MIXER_COPIES) * tokens * model.hidden_size * model.itemsize
+        return int(inputs) + 2 * min(tokens, MIXED_AT_ONCE) * model.mixer_bytes // model.mixers
 
     def _workspace(self) -> int:
         """The head, attention and the embeddings take turns in it, while the head's gradient waits for the last."""
@@ -116,6 +140,11 @@ class Activations:
         logits = self.settings.logprob_chunk_size * model.vocabulary * bytes_per_logit
         attention = MAX_GATHERED_KEYS * (3 * model.kv_bytes // model.layers + 2 * model.query_bytes)
         return head_gradient + max(logits + head_gradient, attention, 2 * head_gradient)
+
+    @property
+    def _ranks(self) -> int:
+        """Those that share a pass's tokens."""
+        return self.settings.dtensor_v2_cfg.context_parallel_size
 
     @property
     def _spendable(self) -> int:

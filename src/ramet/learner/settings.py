@@ -88,8 +88,8 @@ class LearnerSettings(Settings):
     """How many times a step goes over its rollouts, as PPO epochs do."""
     micro_batch_tokens: PositiveInt | None = None
     """The most distinct tokens in one forward and backward pass; a longer rollout gets a pass of its own. Null is
-    up to 32,768 by [a GPU's memory](gpu.md#memory). On a CPU it is 1,280 if one pass then takes all, and else 640, or
-    one and a half times the longest rollout if that is more."""
+    up to 32,768 for each context-parallel rank, by [a GPU's memory](gpu.md#memory). On a CPU it is 1,280 if one pass
+    then takes all, and else 640, or one and a half times the longest rollout if that is more."""
     logprob_chunk_size: PositiveInt = 1024
     """The most positions whose logits exist at once."""
     activation_checkpointing: bool | None = None

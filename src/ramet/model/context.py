@@ -2,7 +2,8 @@
 
 Nodes are dealt out in turn, so that every rank has its share of the prompts, and of the nodes that need logits.
 Around attention the ranks exchange their nodes for heads, as in DeepSpeed-Ulysses. Each then attends over the whole
-tree with some of the heads, by the kernels that one process uses. All ranks must make the same calls in the same order.
+tree with some of the heads, by the kernels that one process uses. A stock recurrent layer has no such place, so each
+rank runs it over the whole tree, and keeps only its input. All ranks must make the same calls in the same order.
 """
 
 import math
@@ -17,8 +18,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ramet.model.attention import Attention, AttentionOptions, Indices
+from ramet.model.layers import checkpointed
 from ramet.model.network import Network
-from ramet.model.recurrent.mixers import Mixer, Mixing, along_chain
+from ramet.model.recurrent.mixers import Mixer, Mixing, State, along_chain
+
+MIXED_AT_ONCE = 4096
+"""The most tokens for which a mixer's activations exist."""
 
 
 class ContextParallelNetwork(Network):
@@ -27,6 +32,9 @@ class ContextParallelNetwork(Network):
     def __init__(self, module: Any, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group = group
         super().__init__(module, device=device)
+        self.mixers = [_RecomputedMixer(mixer) for mixer in self.mixers]
+        for mixer in self.mixers:
+            mixer.attach()
 
     def on_tree(self, token_ids: Tensor, attention: Attention, mixing: Mixing = along_chain) -> Tensor:
         return _Split(self._group, len(token_ids)).gathered(self.on_own_nodes(token_ids, attention, mixing))
@@ -121,7 +129,7 @@ class _SplitAttention:
 
     def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         split = self._split
-        heads = _EvenHeads(query.shape[1], key.shape[1], split.ranks)
+        heads = EvenHeads(query.shape[1], key.shape[1], split.ranks)
         if options.sinks is not None:
             sinks = heads.padded(options.sinks[None, :, None]).view(split.ranks, -1)
             options = replace(options, sinks=sinks[split.rank])
@@ -131,7 +139,7 @@ class _SplitAttention:
         return heads.unpadded(split.to_own_nodes(self._whole(layer, query, key, value, options)))
 
 
-class _EvenHeads:
+class EvenHeads:
     """Makes any numbers of heads divide among the ranks. Tensors are [rows, heads, width].
 
     Key-value heads are repeated until they do. The query heads of each are padded until they divide among its copies.
@@ -139,12 +147,13 @@ class _EvenHeads:
 
     def __init__(self, heads: int, kv_heads: int, ranks: int) -> None:
         self._kv_heads = kv_heads
-        self._copies = ranks // math.gcd(ranks, kv_heads)
+        self.copies = ranks // math.gcd(ranks, kv_heads)
         self._group_size = heads // kv_heads
-        self._padding = -self._group_size % self._copies
+        self._padding = -self._group_size % self.copies
+        self.query_growth = 1 + self._padding / self._group_size
 
     def repeated(self, key: Tensor) -> Tensor:
-        return key[:, :, None].expand(-1, -1, self._copies, -1).flatten(1, 2)
+        return key[:, :, None].expand(-1, -1, self.copies, -1).flatten(1, 2)
 
     def padded(self, query: Tensor) -> Tensor:
         if not self._padding:
@@ -153,3 +162,21 @@ class _EvenHeads:
 
     def unpadded(self, output: Tensor) -> Tensor:
         return output.unflatten(1, (self._kv_heads, -1))[:, :, : self._group_size].flatten(1, 2)
+
+
+class _RecomputedMixer(Mixer):
+    """The backward pass computes it again, for a few of the tree's pieces at a time."""
+
+    def __init__(self, mixer: Mixer) -> None:
+        self.layer = mixer.layer
+        self._run = checkpointed(mixer)
+
+    def __call__(self, hidden: Tensor, state: State) -> tuple[Tensor, State]:
+        size = max(1, MIXED_AT_ONCE // hidden.shape[1])
+        states = {name: tensor.split(size) for name, tensor in state.items()}
+        outputs, finals = [], []
+        for index, part in enumerate(hidden.split(size)):
+            output, final = self._run(part, {name: parts[index] for name, parts in states.items()})
+            outputs.append(output)
+            finals.append({name: tensor.clone() for name, tensor in final.items()})  # A view would keep far more.
+        return torch.cat(outputs), {name: torch.cat([final[name] for final in finals]) for name in finals[0]}

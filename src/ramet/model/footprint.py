@@ -40,6 +40,11 @@ class Footprint:
     can_recompute: bool
     state_bytes: int = 0
     """A sequence's states in all recurrent layers."""
+    mixers: int = 0
+    mixer_bytes: int = 0
+    """A token's activations in all of them. `layer_bytes` includes its share."""
+    heads: int = 1
+    kv_heads: int = 1
 
     @classmethod
     def of(cls, module: Any, dtype: torch.dtype, lora: LoraSettings | None = None, *, fused: bool = True) -> Self:
@@ -77,6 +82,10 @@ class Footprint:
             is_adapted=lora is not None,
             can_recompute=any(isinstance(layer, GradientCheckpointingLayer) for layer in module.modules()),
             state_bytes=state_bytes,
+            mixers=len(mixers),
+            mixer_bytes=mixer_bytes,
+            heads=max(map(_heads, layers)),
+            kv_heads=min(map(_kv_heads, layers)),
         )
 
     @property
@@ -122,10 +131,13 @@ def _head_width(layer: Any) -> int:
     return stated or getattr(layer, "hidden_size", 1) // _heads(layer)
 
 
+def _kv_heads(layer: Any) -> int:
+    return getattr(layer, "num_key_value_heads", None) or _heads(layer)
+
+
 def _kv_features(layer: Any) -> int:
-    kv_heads = getattr(layer, "num_key_value_heads", None) or _heads(layer)
     value_width = getattr(layer, "v_head_dim", None) or _head_width(layer)
-    return kv_heads * (_head_width(layer) + value_width)
+    return _kv_heads(layer) * (_head_width(layer) + value_width)
 
 
 def _has_fused_layers(module: Any) -> bool:

@@ -19,6 +19,7 @@ from ramet.integrations.nemo_rl.draft import nested
 from ramet.integrations.nemo_rl.report import report
 from ramet.integrations.nemo_rl.table import RULES, Kind
 from ramet.settings import flattened
+from support.models import qwen3_config
 from support.project import Run
 
 BASE = """
@@ -207,6 +208,11 @@ MESH, VLLM = "policy.dtensor_v2_cfg", "policy.generation.vllm_cfg"
             },
         ),
         (
+            "policy: {megatron_cfg: {enabled: true, tensor_model_parallel_size: 2, context_parallel_size: 4}}\n"
+            "cluster: {gpus_per_node: 8, num_nodes: 2}",
+            {MESH: {"enabled": True, "data_parallel_size": 2, "context_parallel_size": 4, "tensor_parallel_size": 2}},
+        ),
+        (
             "grpo: {async_grpo: {enabled: true}}\ncluster: {gpus_per_node: 8, num_nodes: 3}\npolicy: {generation:"
             " {vllm_cfg: {tensor_parallel_size: 2}, colocated: {enabled: false, resources: {num_nodes: 1}}}}",
             {
@@ -277,7 +283,7 @@ MESH, VLLM = "policy.dtensor_v2_cfg", "policy.generation.vllm_cfg"
             },
         ),
     ],
-    ids=["schedule", "megatron", "async", "default-age", "patterns", "per-prompt", "loss", "datasets", "verifiers"],
+    ids=["schedule", "megatron", "cp", "async", "default-age", "patterns", "per-prompt", "loss", "datasets", "vf"],
 )
 def test_settings_that_are_worked_out(checkout, text, expected):
     config = convert(checkout.recipe(text)).config
@@ -400,6 +406,50 @@ def test_no_judge_without_agents_and_unwritten_differences_are_named(checkout):
 def test_gym_without_its_section_is_not_taken_for_math(checkout):
     conversion = convert(checkout.recipe("env: {should_use_nemo_gym: true}"))
     assert "env" not in conversion.config and conversion.to_do == ["env: needs at least one environment"]
+
+
+def test_parallelism_that_is_lost_is_left_to_do(checkout):
+    text = """
+cluster: {gpus_per_node: 6}
+policy:
+  megatron_cfg: {enabled: true, pipeline_model_parallel_size: 3, context_parallel_size: 4}
+  generation: {vllm_cfg: {pipeline_parallel_size: 2, expert_parallel_size: 1}}
+"""
+    conversion = convert(checkout.recipe(text))
+    mesh = conversion.config["policy"]["dtensor_v2_cfg"]
+    assert mesh == {"enabled": True, "data_parallel_size": 3, "context_parallel_size": 2}
+    listed = sections(report(conversion))
+    context, *pipelines = listed.pop("Left to do before training")
+    assert context.startswith("policy.megatron_cfg.context_parallel_size: is 4, but the learner's 6 GPUs allow 2")
+    assert {line.partition(":")[0] for line in pipelines} == {
+        "policy.megatron_cfg.pipeline_model_parallel_size",
+        f"{VLLM}.pipeline_parallel_size",
+    }
+    assert "pipeline" not in str(listed)
+    assert convert(checkout.recipe(text), ["cluster.gpus_per_node=1", f"{VLLM}.pipeline_parallel_size=1"]).to_do == []
+
+
+@pytest.mark.slow
+def test_a_recipe_that_will_not_fit_is_left_to_do(checkout, monkeypatch):
+    cache = checkout.path / "hub"
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+    recipe = checkout.recipe("cluster: {gpus_per_node: 8}\npolicy: {max_total_sequence_length: 128000}")
+
+    def reported(*arguments):
+        done = CliRunner().invoke(app, ["convert", str(recipe), *arguments])
+        assert done.exit_code == 0
+        return " ".join(done.stderr.split())
+
+    assert "Memory is not planned" in reported()
+    snapshot = checkout.write("hub/models--someone--small/refs/main", "abc").parents[1] / "snapshots" / "abc"
+    qwen3_config("8b").save_pretrained(snapshot)
+    text = reported()
+    assert "Left to do before training: - on GPUs of 80 GB: " in text and "cannot be trained" in text
+    assert "data_parallel_size: 4, context_parallel_size: 2}" in text
+    split = "policy.dtensor_cfg.context_parallel_size=2"
+    assert "Left to do: nothing. Memory is planned for GPUs of 80 GB." in reported(split)
+    assert "Left to do: nothing." in reported("--gpu-memory=141", f"policy.model_name={snapshot}")
+    assert "has no plan for that kind" in reported(split, "policy.dtensor_cfg.expert_parallel_size=2")
 
 
 def random_recipe(rng, keys):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.errors import Problem
-from ramet.integrations.nemo_rl.draft import Draft, Fate, nested
+from ramet.integrations.nemo_rl.draft import Draft, Fate, dotted, nested
 from ramet.integrations.nemo_rl.environments import gym_problems
 from ramet.integrations.nemo_rl.recipe import MISSING, is_open
 from ramet.integrations.nemo_rl.table import Kind
@@ -77,7 +77,17 @@ def left_to_do(draft: Draft, named_variables: set[str]) -> list[str]:
         found += gym_problems(gym)
     later = [*open_keys, _TEMPLATE] if draft.template else list(open_keys)
     known = [str(problem) for problem in found if not _is_about(problem, later)]
-    return list(dict.fromkeys([*missing, *draft.to_do, *known]))
+    lacking = [f"{dotted(key)}: {fate.reason}" for key, fate in draft.fates.items() if fate.kind is Kind.LACKING]
+    return list(dict.fromkeys([*missing, *draft.to_do, *lacking, *known]))
+
+
+def for_memory_plan(draft: Draft) -> dict[str, Any]:
+    """A config that takes the draft's GPU memory, and is sound even while that lacks its data or its servers."""
+    values, probe = _plain(draft), _probe(draft)
+    for env in values.get("env", {}).values():
+        if isinstance(env, dict):
+            probe["env"]["probe"] |= {key: env[key] for key in ("teacher", "reward_model") if key in env}
+    return probe | {"policy": values.get("policy", {}), "judges": {}}
 
 
 def _has_no_effect(problem: Problem) -> bool:

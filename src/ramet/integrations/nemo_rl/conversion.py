@@ -44,6 +44,7 @@ class Conversion:
     fates: dict[Key, Fate]
     differences: list[str]
     to_do: list[str]
+    for_memory_plan: dict[str, Any]
 
 
 def convert(recipe: Path, overrides: Iterable[str], schema: Schema, template_file: Path | None = None) -> Conversion:
@@ -61,8 +62,16 @@ def convert(recipe: Path, overrides: Iterable[str], schema: Schema, template_fil
     draft.values = {key: draft.values[key] for key in _in_reference_order(schema, written)}
     pins = {key: reason for key, reason in draft.pins.items() if key in draft.values}
     to_do = checks.left_to_do(draft, variables)
-    config = nested(draft.values)
-    return Conversion(config, draft.template, pins, draft.given, draft.fates, list(differences(draft)), to_do)
+    return Conversion(
+        config=nested(draft.values),
+        template=draft.template,
+        pins=pins,
+        given=draft.given,
+        fates=draft.fates,
+        differences=list(differences(draft)),
+        to_do=to_do,
+        for_memory_plan=checks.for_memory_plan(draft),
+    )
 
 
 def _switched_off(draft: Draft) -> None:

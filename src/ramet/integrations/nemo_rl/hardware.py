@@ -1,5 +1,7 @@
 """Shares the recipe's GPUs between the learner's ranks and vLLM's servers, as NeMo RL does."""
 
+import math
+
 from ramet.errors import ConfigError
 from ramet.integrations.nemo_rl import learner
 from ramet.integrations.nemo_rl.draft import Draft
@@ -62,7 +64,10 @@ def _sampler(draft: Draft, nodes: int, per_node: int) -> int:
     else:
         each = draft.count(f"{_RESOURCES}.gpus_per_node", per_node if nodes > 1 else 1)
         gpus = draft.count(f"{_RESOURCES}.num_nodes", 1) * each
-    draft.derive(f"{_VLLM}.replicas", max(1, gpus // draft.count(f"{_VLLM}.tensor_parallel_size", 1)), _RESOURCES)
+    width, experts = draft.count(f"{_VLLM}.tensor_parallel_size", 1), f"{_VLLM}.expert_parallel_size"
+    draft.derive(f"{_VLLM}.replicas", max(1, gpus // width), _RESOURCES)
+    if width > 1 and draft.get(experts) == width:
+        draft.lose(experts, "a server splits each expert over the same GPUs", Kind.MINOR)
     draft.derive(f"{_VLLM}.ray_serve", nodes > 1)
     _flags(draft)
     return 0 if colocated else gpus
@@ -81,15 +86,21 @@ def _mesh(draft: Draft, gpus: int) -> None:
     section = learner.in_use(draft)
     infix = "_model" if section == learner.MEGATRON else ""
     tensor, expert = (f"{section}.{name}{infix}_parallel_size" for name in ("tensor", "expert"))
-    offload, enabled = f"{section}.cpu_offload", f"{section}.enabled"
+    context, offload, enabled = (f"{section}.{name}" for name in ("context_parallel_size", "cpu_offload", "enabled"))
     if gpus == 1 and not draft.get(offload):
-        draft.needless("the learner has one GPU", tensor, expert, offload, enabled, *_CLUSTER)
+        pipeline = f"{section}.pipeline{infix}_parallel_size"
+        draft.needless("the learner has one GPU", tensor, expert, context, pipeline, offload, enabled, *_CLUSTER)
         return
     width = draft.count(tensor, 1)
     if gpus % width:
         raise ConfigError(f"{tensor}: is {width}, which does not divide the learner's {gpus} GPUs")
+    asked = draft.count(context, 1)
+    parts = math.gcd(asked, gpus // width)
+    if parts != asked:
+        draft.to_do.append(f"{context}: is {asked}, but the learner's {gpus} GPUs allow {parts}, which may not fit")
     draft.derive(f"{_MESH}.enabled", True, enabled)
-    draft.derive(f"{_MESH}.data_parallel_size", gpus // width, *_CLUSTER)
+    draft.derive(f"{_MESH}.data_parallel_size", gpus // width // parts, *_CLUSTER)
+    draft.derive(f"{_MESH}.context_parallel_size", parts, context)
     draft.derive(f"{_MESH}.tensor_parallel_size", width, tensor)
     draft.derive(f"{_MESH}.expert_parallel_size", draft.count(expert, 1), expert)
     draft.derive(f"{_MESH}.cpu_offload", draft.get(offload, False), offload)

@@ -37,10 +37,11 @@ def _item(line: str) -> str:
 def _summary(conversion: Conversion) -> str:
     carried = sum(bool(fate.target) for fate in conversion.fates.values())
     kinds = [fate.kind for fate in conversion.fates.values()]
-    lost, minor = kinds.count(Kind.LOST), kinds.count(Kind.MINOR)
+    lost = kinds.count(Kind.LOST)
+    dropped = lost + kinds.count(Kind.LACKING) + kinds.count(Kind.MINOR)
     return (
         f"Of {len(kinds)} keys, {carried} are carried over, {kinds.count(Kind.NEEDLESS)} are not needed, and "
-        f"{lost + minor} are not carried over, of which {lost} may change what is learned. "
+        f"{dropped} are not carried over, of which {lost} may change what is learned. "
         f"Left to do: {len(conversion.to_do) or 'nothing'}."
     )
 

@@ -20,6 +20,8 @@ class Kind(Enum):
     """The converter works the target out from it."""
     LOST = auto()
     """It has no counterpart, and that may change what is learned."""
+    LACKING = auto()
+    """It has no counterpart, and without it the recipe may not fit its GPUs."""
     MINOR = auto()
     """It has no counterpart, and bears only on speed, memory or logs."""
     NEEDLESS = auto()
@@ -46,6 +48,10 @@ _needless = partial(Rule, Kind.NEEDLESS, "")
 
 def _lost(reason: str, *neutral: Any, switch: str = "") -> Rule:
     return Rule(Kind.LOST, "", reason, neutral or _NOTHING, switch)
+
+
+def _lacking(reason: str) -> Rule:
+    return Rule(Kind.LACKING, "", reason, (1,))
 
 
 def _minor(reason: str, *neutral: Any) -> Rule:
@@ -166,8 +172,11 @@ _LEARNER = {
     _MEGATRON + ".expert_model_parallel_size": _derived("policy.dtensor_v2_cfg.expert_parallel_size"),
     _DTENSOR + ".{tensor_parallel_size,expert_parallel_size,cpu_offload}": _derived("policy.dtensor_v2_cfg."),
     _LEARNERS + ".activation_checkpointing": _moved("policy."),
-    _LEARNERS + ".{context_parallel_size,pipeline_parallel_size,pipeline_model_parallel_size}": (
-        _minor("there is no context or pipeline parallelism, so those GPUs join data_parallel_size", 1)
+    _LEARNERS + ".context_parallel_size": _derived("policy.dtensor_v2_cfg."),
+    _LEARNERS + ".{pipeline_parallel_size,pipeline_model_parallel_size}": _lacking(
+        "there is no pipeline parallelism, so those GPUs join data_parallel_size. That spreads the weights as far, but "
+        "every rank holds the activations of all layers; if they do not fit, raise "
+        "policy.dtensor_v2_cfg.context_parallel_size"
     ),
     _LEARNERS + "{,.sequence_parallel,.custom_parallel_plan,.env_vars}": _minor(
         "it tunes NeMo RL's learner; ours has policy.dtensor_v2_cfg"
@@ -208,8 +217,9 @@ _SAMPLER = {
     _VLLM + ".env_vars": _moved(f"{_VLLM}.variables"),
     _VLLM + ".precision": _lost("vLLM computes in policy.precision", "bfloat16", "float32"),
     _VLLM + ".kv_cache_dtype": _lost(f"give --kv-cache-dtype in {_VLLM}.extra_cli_args", "auto"),
-    _VLLM + ".{pipeline_parallel_size,expert_parallel_size}": _minor(
-        "a server has only tensor parallelism, so those GPUs go to replicas", 1
+    _VLLM + ".{pipeline_parallel_size,expert_parallel_size}": _lacking(
+        "a server has only tensor parallelism, so those GPUs go to replicas; if a replica cannot hold the model, raise "
+        f"{_VLLM}.tensor_parallel_size"
     ),
     _VLLM + "{,.http_server_serving_chat_kwargs}.tool_parser": _lost(
         "tool calls are read only in the formats of Hermes, Llama 3 and Qwen3-Coder",

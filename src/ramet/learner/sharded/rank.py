@@ -114,8 +114,8 @@ def _fitted(job: LearnerJob, device: torch.device) -> Activations:
         return fit(job, module, less_margin(int(free)) - job.reserved_bytes)[1]
     except ConfigError as error:
         raise ConfigError(
-            f"{error}. Raise {KEY}.data_parallel_size, or set {KEY}.cpu_offload or policy.lora; `ramet check --static "
-            "--gpu-memory` finds values that fit"
+            f"{error}. Raise {KEY}.data_parallel_size or context_parallel_size, or set {KEY}.cpu_offload or "
+            "policy.lora; `ramet check --static --gpu-memory` finds values that fit"
         ) from None
 
 

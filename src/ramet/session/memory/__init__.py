@@ -1,12 +1,14 @@
 """Plans the GPUs' memory from a config, before any weight is loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from ramet.config.schema import Config
 from ramet.engines.local.build import ASSUMED_CONTEXT, JUDGE_MEMORY
+from ramet.envs.route_settings import RouteSettings
 from ramet.errors import ConfigError
 from ramet.learner.base import LearnerJob
 from ramet.learner.memory import footprint_on_gpu
@@ -22,15 +24,24 @@ _USUAL_ROLLOUT = 4096
 
 def plan_training(session: Session, weights: str, stated_gib: float | None = None) -> MemoryPlan:
     """On this machine's GPUs, or on ones of a stated size. Raises `ConfigError` for a model that cannot fit."""
-    config, policy = session.config, session.config.policy
+    return plan_config(session.config, _routes(session), weights, stated_gib)
+
+
+def plan_config(config: Config, routes: Sequence[RouteSettings], weights: str, stated_gib: float | None) -> MemoryPlan:
+    """As `plan_training`, from the settings of the environments, which need not be open."""
+    policy = config.policy
     job = LearnerJob(policy, policy, config.loss, policy.generation.training, None, 1, Path())
     ranks_on_ray = policy.dtensor_v2_cfg.enabled and bool(config.cluster.ray_address)
-    lengths = _lengths(session, weights)
+    lengths = _lengths(config, routes, weights)
     demand = Demand(job, policy.generation, lengths, config.shares_weights, ranks_on_ray, samples=not config.is_sft)
-    gpus = _beside_frozen_models(session, Gpus.here() if stated_gib is None else Gpus.of_size(stated_gib))
+    gpus = _beside_frozen_models(config, routes, Gpus.here() if stated_gib is None else Gpus.of_size(stated_gib))
     if not any(demand.gpus_among(gpus)):
         return MemoryPlan(demand.lengths.required, beside_learner=demand.vllm_bytes(gpus))
     module = load_skeleton(weights)
+    if policy.dtensor_v2_cfg.enabled:
+        from ramet.learner.sharded.mesh import check_fit  # Only now, as FSDP2 takes a second to import.
+
+        check_fit(module, policy.dtensor_v2_cfg)
     try:
         return divide(demand, module, gpus)
     except ConfigError as error:
@@ -41,12 +52,13 @@ def plan_training(session: Session, weights: str, stated_gib: float | None = Non
 
 def plan_sampling(session: Session, weights: str) -> MemoryPlan:
     """For an engine without a learner."""
-    policy, lengths = session.config.policy, _lengths(session, weights)
+    config, routes = session.config, _routes(session)
+    policy, lengths = config.policy, _lengths(config, routes, weights)
     plan = MemoryPlan(lengths.required)
     if policy.generation.backend != "local":
         return plan
     settings = policy.model_copy(update={"device": policy.generation.device or policy.device, "lora": None})
-    gpus = _beside_frozen_models(session, Gpus.here())
+    gpus = _beside_frozen_models(config, routes, Gpus.here())
     gpu = gpus.find(settings.device)
     if gpu is None:
         return plan
@@ -61,26 +73,28 @@ def plan_sampling(session: Session, weights: str) -> MemoryPlan:
     return plan
 
 
-def _lengths(session: Session, weights: str) -> Lengths:
-    policy, declared = session.config.policy, load_context_length(weights) or ASSUMED_CONTEXT
-    routes = [each.settings for each in session.environments.values()]
+def _routes(session: Session) -> list[RouteSettings]:
+    return [each.settings for each in session.environments.values()]
+
+
+def _lengths(config: Config, routes: Sequence[RouteSettings], weights: str) -> Lengths:
+    policy, declared = config.policy, load_context_length(weights) or ASSUMED_CONTEXT
     stated = [each.max_total_sequence_length or policy.max_total_sequence_length for each in routes]
     usual = min(declared, max(_USUAL_ROLLOUT, policy.generation.max_new_tokens or 0))
     return Lengths(max(length or declared for length in stated), max(length or usual for length in stated))
 
 
-def _beside_frozen_models(session: Session, gpus: Gpus) -> Gpus:
+def _beside_frozen_models(config: Config, routes: Sequence[RouteSettings], gpus: Gpus) -> Gpus:
     """The passes of a teacher or a reward model are about as large as a judge's."""
-    for gpu, weight_bytes in _frozen_models(session, gpus):
+    for gpu, weight_bytes in _frozen_models(config, routes, gpus):
         gpus = gpus.without(gpu, weight_bytes + JUDGE_MEMORY)
     return gpus
 
 
-def _frozen_models(session: Session, gpus: Gpus) -> Iterator[tuple[torch.device, int]]:
+def _frozen_models(config: Config, routes: Sequence[RouteSettings], gpus: Gpus) -> Iterator[tuple[torch.device, int]]:
     """Each local judge, teacher and reward model that is on a GPU, with the bytes of its weights."""
-    config = session.config
     judges = [each for each in config.judges.values() if each.calls_a_model and not each.is_policy]
-    teachers = [each.settings.teacher for each in session.environments.values()]
+    teachers = [each.teacher for each in routes]
     placed = [
         *{(str(judge.model), judge.device, "auto") for judge in judges if judge.base_url is None},
         *{each.placed(config.policy) for each in teachers if each and not each.base_url},

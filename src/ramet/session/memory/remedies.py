@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ramet.errors import ConfigError
+from ramet.learner.settings import ShardingSettings
 from ramet.model.settings import LoraSettings
 from ramet.session.memory.plan import Demand, Gpus, Lengths, divide
 
@@ -57,4 +58,20 @@ def _alternatives(demand: Demand) -> Iterator[dict[str, Demand]]:
         f"policy.dtensor_v2_cfg={{enabled: true, data_parallel_size: {n}}}": with_mesh(data_parallel_size=n)
         for n in _RANKS
     }
+    yield {
+        f"policy.dtensor_v2_cfg={{enabled: true, data_parallel_size: {data}, context_parallel_size: {context}}}": (
+            with_mesh(data_parallel_size=data, context_parallel_size=context)
+        )
+        for data, context in _more_context_ranks(job.learner.dtensor_v2_cfg)
+    }
     yield {"policy.dtensor_v2_cfg={enabled: true, cpu_offload: true}": with_mesh(cpu_offload=True)}
+
+
+def _more_context_ranks(mesh: ShardingSettings) -> Iterator[tuple[int, int]]:
+    """Data and context parallel sizes: first on the GPUs that the mesh has, and then on more."""
+    for factor in range(2, mesh.data_parallel_size + 1):
+        if mesh.data_parallel_size % factor == 0:
+            yield mesh.data_parallel_size // factor, mesh.context_parallel_size * factor
+    for factor in _RANKS:
+        if mesh.fsdp_size * factor <= _RANKS[-1]:
+            yield 1, mesh.fsdp_size * factor
