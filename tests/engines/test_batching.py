@@ -15,6 +15,7 @@ from ramet.engines.local import limits
 from ramet.engines.local.pools import Pools
 from ramet.engines.local.scheduler import Prefill, Scheduler
 from ramet.engines.local.sequence import Sequence
+from ramet.engines.local.states import EMPTY
 from ramet.model.attention import Segment
 from ramet.model.footprint import Footprint
 from ramet.model.network import Network
@@ -37,8 +38,9 @@ def shift_weights(module):
             parameter.mul_(1.2)
 
 
-def test_each_distinct_token_is_computed_once():
-    engine = engine_for(tiny_policy())
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
+def test_each_distinct_token_is_computed_once(architecture):
+    engine = engine_for(tiny_policy(architecture))
     prompts = [[*range(30), group, 9, 9] for group in range(3)]
     turns = generate(engine, [request(prompt, 2 + seed, seed=seed % 3) for prompt in prompts for seed in range(6)])
     sequences = [turn.prompt_ids + turn.token_ids for turn in turns]
@@ -90,11 +92,29 @@ def planned_ahead(scheduler, sequences, drawn):
     return plan and replace(plan, token_ids=np.array(tokens)[plan.token_ids])
 
 
-@pytest.mark.parametrize("seed", range(300))
+def move_states(plan, states):
+    """A recurrent state is here the tokens that it has seen. Returns each row's."""
+    if isinstance(plan, Prefill):
+        rows = []
+        for parent, token in zip(plan.parents, plan.token_ids, strict=True):
+            rows.append((*(rows[parent] if parent >= 0 else states[plan.sources[~parent]]), token))
+        written = {place: rows[row] for place, row in plan.targets.items()}
+    else:
+        rows = [(*states[source], token) for source, token in zip(plan.states[0], plan.token_ids, strict=True)]
+        written = dict(zip(plan.states[1], rows, strict=True))
+        assert len(written) == len(rows)
+    assert EMPTY not in written
+    states.update(written)
+    return rows
+
+
+@pytest.mark.parametrize("seed", range(450))
 def test_the_scheduler_keeps_every_path_intact_within_its_bounds(seed):
     random = Random(seed)
     capacity, max_tokens = random.randint(20, 50), random.choice([1, 3, 10, 100])
-    scheduler, arriving = Scheduler(capacity, max_tokens, 10), list(map(Sequence, random_requests(random, 10)))
+    max_states, states = (seed % 3 > 0) * (min(10, max_tokens) + random.choice([1, 2, 30])), {EMPTY: ()}
+    scheduler = Scheduler(capacity, max_tokens, 10, max_states)
+    arriving = list(map(Sequence, random_requests(random, 10)))
     running, table, contents = [], np.full((10, 20), -1), {}  # What each slot's keys were computed from.
     ahead = None
     for _ in range(1000):
@@ -114,6 +134,8 @@ def test_the_scheduler_keeps_every_path_intact_within_its_bounds(seed):
             whole = contents[run.path[-1]]
             assert [contents[slot] for slot in run.path] == [whole[: n + 1] for n in range(len(whole))]
         assert max(contents) < capacity
+        if max_states:
+            assert move_states(plan, states) == [contents[slot] for slot in slots] and max(states) <= max_states
 
         drawn = {sequence: random.randrange(2) for sequence in plan.ready}
         ahead = planned_ahead(scheduler, running[:max_tokens], drawn) if seed % 2 else None

@@ -7,13 +7,14 @@ they are, so adapters and sharded weights need nothing special.
 from collections.abc import Callable
 from functools import partial
 from inspect import unwrap
-from types import CellType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
 from ramet.model.layers import Forwards, NormForm, is_rotary, is_swiglu, rms_norm_form, stock_layers
+from ramet.model.rebinding import rebound
 
 _ROTARY = "apply_rotary_pos_emb"
 
@@ -30,7 +31,7 @@ def mlp_forwards(module: Module) -> Forwards:
 def rotary_forwards(module: Module) -> Forwards:
     """The rotary embedding is no layer, but a function that attention layers call.
 
-    Each such layer gets its own code, bound to another function of that name. Nothing global is patched.
+    Each such layer gets its own code, bound to another function of that name.
     """
     layers = stock_layers(module)
     forwards: dict[Module, Callable[..., Any]] = {}
@@ -40,24 +41,9 @@ def rotary_forwards(module: Module) -> Forwards:
             continue
         stock = method.__globals__.get(_ROTARY)
         if stock is not None and is_rotary(stock):
-            forward = _with_global(kind.forward, _ROTARY, partial(_rotary, stock))
+            forward = rebound(kind.forward, {_ROTARY: partial(_rotary, stock)})
             forwards |= {layer: MethodType(forward, layer) for layer in layers if type(layer) is kind}
     return forwards
-
-
-def _with_global(function: Any, name: str, value: object) -> FunctionType:
-    """A copy of the function, within copies of its decorators, that finds `value` under the global `name`."""
-    scope = function.__globals__
-    closure = function.__closure__
-    inner = getattr(function, "__wrapped__", None)
-    if inner is None:
-        scope = scope | {name: value}
-    else:
-        replacement = CellType(_with_global(inner, name, value))
-        closure = tuple(replacement if cell == CellType(inner) else cell for cell in closure or ())
-    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
 
 
 def _norm(layer: Any, form: NormForm, inputs: Tensor) -> Any:

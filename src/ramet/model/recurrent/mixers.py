@@ -37,6 +37,8 @@ _MIXING: ContextVar[Mixing] = ContextVar("mixing", default=along_chain)
 class Mixer:
     def __init__(self, layer: Any, cache_argument: str) -> None:
         self.layer = layer
+        self.forward: Callable[..., Tensor] = type(layer).forward
+        """The layer's code, which a trial may replace by a faster form of it."""
         self._cache_argument = cache_argument
 
     def __call__(self, hidden: Tensor, state: State) -> tuple[Tensor, State]:  # [sequences, tokens, width]
@@ -46,7 +48,7 @@ class Mixer:
         """
         held = _HeldState(state)
         cache = Cache(layers=[held] * (self.layer.layer_idx + 1))
-        output = type(self.layer).forward(self.layer, hidden, **{self._cache_argument: cache})
+        output = self.forward(self.layer, hidden, **{self._cache_argument: cache})
         return output, held.state()
 
     @torch.no_grad()

@@ -1,52 +1,69 @@
 """Tries whether a mixer that continues from a state gives what it gives on a whole sequence."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ramet.model.attention import Indices
 from ramet.model.devices import is_gpu
-from ramet.model.recurrent.mixers import Mixer
+from ramet.model.recurrent.mixers import Mixer, Mixing
+from ramet.model.recurrent.scans import with_faster_scans
 from ramet.model.recurrent.tree import Kept, TreeMixing
 
 
 class MixerTrial:
-    """The `Mixing` of a trial tree. It tries each kind of mixer within the pass, as only then are its weights whole."""
+    """The `Mixing` of a trial tree. It tries each kind of mixer within the pass, as only then are its weights whole.
+
+    The tree's last three rows must be a branch that follows its first three. On a CPU, mixers are left with the
+    faster scans, if those pass.
+    """
 
     def __init__(self, parents: Indices, device: torch.device) -> None:
         self.carries_values = True
         self.carries_gradients = True
-        self._tried: set[type] = set()
+        self._forwards: dict[type, Callable[..., Tensor]] = {}
         self._on_paths = TreeMixing(parents, device, shortest_piece=math.inf)
         self._in_pieces = TreeMixing(parents, device, shortest_piece=2)
         self._by_token = TreeMixing(parents, device, kept=Kept(range(len(parents)), lambda *_: None))
 
     def __call__(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        expected = self._on_paths(mixer, hidden)
-        if type(mixer.layer) not in self._tried:
-            self._tried.add(type(mixer.layer))
-            self.carries_values &= all(
-                _agree(way(mixer, hidden), expected) for way in (self._in_pieces, self._by_token)
-            )
-            self.carries_gradients &= self._gradients_agree(mixer, hidden)
-        return expected
+        kind = type(mixer.layer)
+        if kind not in self._forwards:
+            self._try(mixer, hidden)
+            self._forwards[kind] = mixer.forward
+        mixer.forward = self._forwards[kind]
+        return self._on_paths(mixer, hidden)
 
-    def _gradients_agree(self, mixer: Mixer, hidden: Tensor) -> bool:
-        """Only the last row counts, so all that reaches the rows before its fork has gone through a state."""
-        gradients = []
-        with torch.enable_grad():
-            hidden = hidden.detach().requires_grad_()
-            for way in (self._in_pieces, self._on_paths):
-                try:
-                    gradients += torch.autograd.grad(way(mixer, hidden)[-1].square().sum(), hidden)
-                except RuntimeError:  # A kernel lacks that backward pass.
-                    return False
-        found, expected = (gradient[:3] for gradient in gradients)
-        return _agree(found, expected)
+    def _try(self, mixer: Mixer, hidden: Tensor) -> None:
+        values, gradient = self._on_paths(mixer, hidden), _gradient(self._on_paths, mixer, hidden)
+        stock = mixer.forward
+        if not is_gpu(hidden.device):
+            mixer.forward = with_faster_scans(stock)
+        if not self._gives(values, mixer, hidden):
+            mixer.forward = stock
+            self.carries_values &= self._gives(values, mixer, hidden)
+        self.carries_gradients &= _agree(partial(_gradient, self._in_pieces, mixer, hidden), gradient)
+
+    def _gives(self, values: Tensor, mixer: Mixer, hidden: Tensor) -> bool:
+        return all(_agree(partial(mixing, mixer, hidden), values) for mixing in (self._in_pieces, self._by_token))
 
 
-def _agree(found: Tensor, expected: Tensor) -> bool:
+def _gradient(mixing: Mixing, mixer: Mixer, hidden: Tensor) -> Tensor:
+    """From the last branch to the rows before its fork, so that all of it goes through a state."""
+    with torch.enable_grad():
+        hidden = hidden.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(mixing(mixer, hidden)[-3:].square().sum(), hidden)
+    return gradient[:3]
+
+
+def _agree(compute: Callable[[], Tensor], expected: Tensor) -> bool:
+    try:
+        found = compute()
+    except Exception:  # It takes other arguments, or a kernel lacks a backward pass.
+        return False
     # On a GPU, the kernels round even float32 to the tensor cores' precision.
     rounding = 1e-3 if found.dtype == torch.float32 and not is_gpu(found.device) else 0.05
     return bool((found - expected).float().norm() <= rounding * expected.float().norm())
