@@ -34,7 +34,7 @@ def assert_as_stock(turns, module, gpu, temperature=1.0):
         assert turn.logprobs == pytest.approx(expected, abs=gpu.model_tolerance)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "half-sliding", "qwen3-moe", "gpt2", "recurrent"])
+@pytest.mark.parametrize("architecture", ["qwen3", "half-sliding", "qwen3-moe", "gpt2", "qwen3.5", "recurrent"])
 def test_it_samples_as_the_stock_model_does(gpu, policy_on, sizes, architecture, switched_off):
     turns = generate(engine_for(policy_on(architecture, pad_token_id=None), **SMALL), groups(Random(0), Sampling(0.8)))
     assert_as_stock(turns, tiny_module(architecture, pad_token_id=None, **sizes), gpu, 0.8)

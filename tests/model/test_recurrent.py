@@ -7,6 +7,7 @@ from random import Random
 import numpy as np
 import pytest
 import torch
+from transformers import Cache
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from ramet.model.footprint import Footprint
@@ -188,6 +189,16 @@ def test_a_layer_of_an_unknown_form_is_batched():
     rows.clear()
     assert_trains_as_plain(policy, "recurrent", [Sample((each,), 0.0, n - 2.5) for n, each in enumerate(turns)])
     assert len(rows) == 1
+
+
+@pytest.mark.parametrize(
+    ("broken", "words"), [("reorder_cache", "one at a time"), ("get_recurrent_state", "over its whole sequence")]
+)
+def test_a_cache_that_fails_its_trial_changes_no_result(broken, words, monkeypatch, caplog):
+    monkeypatch.setattr(Cache, broken, lambda *_, **__: None)
+    turns = generate(engine_for(policy_of("recurrent")), [request([5, 6], 2 + seed, seed=seed) for seed in range(3)])
+    assert words in caplog.text
+    assert_samples_as_plain(turns, "recurrent")
 
 
 @pytest.mark.parametrize("architecture", HYBRIDS)

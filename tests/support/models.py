@@ -45,6 +45,7 @@ _DELTA_NET = {
     "linear_value_head_dim": 8,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
+    "rms_norm_eps": 1e-3,  # Random heads give outputs near 0, whose rounding errors a smaller one would blow up.
 }
 _ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}
 

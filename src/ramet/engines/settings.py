@@ -125,8 +125,8 @@ class GenerationSettings(Settings):
     """The most new tokens in one forward pass; a longer prompt is read in several. Null is 2,048 on a CPU, and up to
     8,192 by a GPU's memory."""
     kv_cache_gib: PositiveFloat | None = None
-    """The most that the KV cache may grow to. Null is 4 GiB on a CPU, and on a GPU what the model leaves free. One
-    sequence always gets its room."""
+    """The most that the KV cache may grow to. Null is 4 GiB on a CPU, and on a GPU what the model leaves free. The
+    states of recurrent layers take up to half of it. One sequence always gets its room."""
 
     @property
     def training(self) -> Sampling:

@@ -44,8 +44,8 @@ class ModelSettings(Settings):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The compute dtype. `auto` is float32 on a CPU and bfloat16 on a GPU. Master weights are always float32."""
     share_prefixes: bool = True
-    """Sample and train on a prefix tree, so that shared tokens are computed once. If false, every sequence gets its own
-    forward and backward pass."""
+    """Sample and train on a prefix tree, so that shared tokens are computed once. If false, sequences are batched
+    but each is computed whole."""
     lora: LoraSettings | None = None
     """Train a LoRA adapter in place of the full weights. `{}` takes the defaults."""
 

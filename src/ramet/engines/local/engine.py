@@ -24,7 +24,7 @@ from ramet.engines.base import Request
 from ramet.engines.local.decoders import Decoder, TreeDecoder
 from ramet.engines.local.limits import Limits, limits_for
 from ramet.engines.local.packing import PackedWeights
-from ramet.engines.local.plain import PlainDecoder, has_sound_cache
+from ramet.engines.local.plain import PlainDecoder, find_caching
 from ramet.engines.local.pools import CacheTooLarge
 from ramet.engines.local.sampler import Sampler
 from ramet.engines.local.sequence import Sequence
@@ -71,7 +71,7 @@ class LocalEngine:
             kv_bytes = sum(shape.bytes_per_token for shape in self._shapes)
             state_bytes = sum(each.nbytes for state in network.example_states().values() for each in state.values())
             footprint = replace(footprint, kv_bytes=kv_bytes, state_bytes=state_bytes)
-        self._use_cache = network.runs_trees or has_sound_cache(network)
+        self._caching = None if network.runs_trees else find_caching(network)
         self.bytes_per_token = footprint.kv_bytes
         self._decoder = self._new_decoder(limits_for(settings, footprint, context_length, memory))
         self._sampler = Sampler(network, self._decoder)
@@ -139,9 +139,9 @@ class LocalEngine:
         self._policy.close()
 
     def _new_decoder(self, limits: Limits) -> Decoder:
-        if self._network.runs_trees:
+        if self._caching is None:
             return TreeDecoder(self._network, self._shapes, limits, self._context_length)
-        return PlainDecoder(self._network, limits, use_cache=self._use_cache)
+        return PlainDecoder(self._network, limits, self._caching)
 
     async def _drive(self) -> None:
         try:

@@ -7,6 +7,7 @@ model needs no mask that it might not heed.
 import logging
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -18,6 +19,13 @@ from ramet.engines.local.sequence import Sequence
 from ramet.model.network import Network
 
 logger = logging.getLogger(__name__)
+
+Caching: TypeAlias = Literal["batches", "sequences", "nothing"]
+"""What the model's cache has proved able to hold."""
+_WITHOUT_BATCHES = {
+    "sequences": "sequences are sampled one at a time",
+    "nothing": "each token is sampled by a pass over its whole sequence",
+}
 
 
 @dataclass(slots=True, eq=False)
@@ -41,13 +49,13 @@ class _Batch:
 
 
 class PlainDecoder:
-    """Sequences wait while older ones fill the limit. Without `use_cache`, each pass computes them whole."""
+    """Sequences wait while older ones fill the limit."""
 
-    def __init__(self, network: Network, limits: Limits, *, use_cache: bool) -> None:
+    def __init__(self, network: Network, limits: Limits, caching: Caching) -> None:
         self.computed_tokens = 0
         self.limits = limits
         self._network = network
-        self._use_cache = use_cache
+        self._caching = caching
         self._places: dict[Sequence, tuple[_Batch, int]] = {}
         self._sizes: dict[_Batch, int] = {}
 
@@ -67,7 +75,7 @@ class PlainDecoder:
         parts = []
         for batch, members in batches.items():
             token_ids = self._network.tensor([sequence.tokens[batch.seen :] for sequence in members])
-            parts.append(batch.advance(self._network, token_ids, use_cache=self._use_cache))
+            parts.append(batch.advance(self._network, token_ids, use_cache=self._caching != "nothing"))
             self.computed_tokens += token_ids.numel()
         return torch.cat(parts), {sequence: row for row, sequence in enumerate(self._places)}
 
@@ -85,26 +93,32 @@ class PlainDecoder:
             if rows != list(range(self._sizes[batch])):
                 batch.keep(self._network.tensor(rows))
         for length, members in newcomers.items():
-            size = max(1, self.limits.batch_tokens // length)
+            size = 1 if self._caching == "sequences" else max(1, self.limits.batch_tokens // length)
             batches.update({_Batch(): members[start : start + size] for start in range(0, len(members), size)})
         return batches
 
 
 @torch.no_grad()
-def has_sound_cache(network: Network) -> bool:
-    """Whether a batch decodes as a plain pass does, after another batch has run and a row has left."""
+def find_caching(network: Network) -> Caching:
+    if _decodes_as_plain(network, rows=2):
+        return "batches"
+    caching: Caching = "sequences" if _decodes_as_plain(network, rows=1) else "nothing"
+    logger.warning("The cache of %s fails a trial, so %s.", type(network.module).__name__, _WITHOUT_BATCHES[caching])
+    return caching
+
+
+def _decodes_as_plain(network: Network, rows: int) -> bool:
+    """Whether the last row of a batch does, after another batch has run and the other rows have left."""
     token_ids = network.tensor([network.trial_ids[::-1], network.trial_ids])
-    expected = network.on_sequence(token_ids[1])[0][-1]
+    expected = network.on_sequence(token_ids[-1])[0][-1]
     batch = _Batch()
     try:
-        batch.advance(network, token_ids[:, :-1])
+        batch.advance(network, token_ids[-rows:, :-1])
         _Batch().advance(network, token_ids[:1, :5])
-        batch.keep(network.tensor([1]))
-        error = (batch.advance(network, token_ids[1:, batch.seen :])[0] - expected).norm() / expected.norm()
+        if rows > 1:
+            batch.keep(network.tensor([rows - 1]))
+        found = batch.advance(network, token_ids[-1:, batch.seen :])[0]
     except Exception:  # Its cache cannot drop a row.
-        error = torch.tensor(torch.inf)
-    is_sound = bool(error <= (1e-2 if expected.dtype == torch.float32 else 0.1))
-    if not is_sound:
-        name = type(network.module).__name__
-        logger.warning("The cache of %s fails a trial, so each token is sampled by a pass over its sequence.", name)
-    return is_sound
+        return False
+    rounding = 1e-2 if expected.dtype == torch.float32 else 0.1
+    return bool((found - expected).norm() <= rounding * expected.norm())

@@ -237,7 +237,8 @@ class Scheduler:
         if holder.state:
             states.release(holder.state, stays=True)
         # Relatives will come to the fork, and siblings to the last token.
-        for depth in (cached - 1, len(holder.sequence.tokens) - 2):
+        last = len(holder.sequence.tokens) - 1
+        for depth in (min(cached, last) - 1, last - 1):
             if 0 <= depth < depths.stop and path[depth] in plan.rows:
                 states.release(save(depth), stays=True)
         holder.state = save(depths.stop - 1)
