@@ -17,9 +17,7 @@ def rebound(function: Any, replacements: Mapping[str, object]) -> FunctionType:
     closure = function.__closure__
     inner = getattr(function, "__wrapped__", None)
     if inner is None:
-        called = {
-            name: _function_in(scope.get(name)) for name in function.__code__.co_names if name not in replacements
-        }
+        called = {name: _function_in(scope.get(name)) for name in function.__code__.co_names}
         helpers = {name: each for name, each in called.items() if each is not function and _calls(each, replacements)}
         scope = scope | {name: rebound(helper, replacements) for name, helper in helpers.items()} | dict(replacements)
     else:

@@ -88,8 +88,12 @@ def find_mixers(module: Any) -> list[Mixer]:
 
 
 class _HeldState(LinearAttentionLayer):
+    """One call's cache. It has only what mixers read, and makes no tensor of its own."""
+
     def __init__(self, state: State) -> None:
-        super().__init__()
+        self.record_past = False
+        self.conv_states = defaultdict(lambda: None)
+        self.recurrent_states = defaultdict(lambda: None)
         self.has_previous_state = defaultdict(lambda: bool(state), {0: bool(state)})
         self._kinds = {"conv": self.conv_states, "recurrent": self.recurrent_states}
         for (kind, index), tensor in state.items():
@@ -102,7 +106,7 @@ class _HeldState(LinearAttentionLayer):
     def update_conv_state(
         self, conv_states: Tensor, state_idx: int = 0, conv_kernel_size: int | None = None, **_: Any
     ) -> Tensor:  # [sequences, channels, tokens]
-        earlier = self.conv_states.get(state_idx)
+        earlier = self.conv_states[state_idx]
         assert conv_kernel_size is not None
         if earlier is None:
             earlier = conv_states.new_zeros(*conv_states.shape[:2], conv_kernel_size)
