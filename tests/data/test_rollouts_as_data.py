@@ -68,6 +68,11 @@ def test_only_valid_replies_of_rewarded_rollouts_are_imitated_with_the_environme
     assert "[loo]" in first_prompt and '"look"' in call and answer == "Done<end>"
     assert len(imitate(project, "run_dir=all", path="run/rollouts").rollouts()) == 3
 
+    lines = Run(project.path / "run").rollouts("validation")
+    project.write_rows("bare.jsonl", [{key: line[key] for key in line if key != "tools"} for line in lines])
+    with pytest.raises(ramet.ConfigError, match="calls tools, but has no `tools`"):
+        imitate(project, "run_dir=bare", path="bare.jsonl")
+
 
 def test_truncated_rollouts_are_kept_only_if_asked_for(project, caplog):
     lines = project.train("grpo.max_num_steps=1").rollouts()

@@ -29,6 +29,8 @@ def reason_to_leave_out(row: Row, source: SourceSettings) -> str | None:
 
 def from_rollout(line: Row) -> Row:
     """Only the model's own valid replies are there to be imitated. Any other assistant message gets the weight 0."""
+    if not line.get("tools") and any(reply.get("tool_calls") for reply in _replies(line)):
+        raise BadInput("the rollout calls tools, but has no `tools`. Add those that it was offered, or sample it again")
     replies = Counter(map(_gist, _replies(line)))
     messages = list(messages_of(line.get("messages"), "messages"))
     for message in reversed(messages):
