@@ -38,7 +38,10 @@ def constant(completions, value):
 one, nan, infinite, words = (partial(constant, value=each) for each in (1.0, float("nan"), float("inf"), "1"))
 
 def with_signals(completions, **kwargs):
-    signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
+    try:
+        signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
+    except ValueError:
+        return [0.0] * len(completions)
     time.sleep(0.05)
     return [1.0] * len(completions)
 
@@ -115,6 +118,7 @@ def test_functions_of_one_name_are_told_apart_and_keep_the_main_thread(project, 
     use(project, "one", "one", "with_signals", "odd", module=module)
     lines = project.train("grpo.max_num_steps=1").rollouts()
     assert all(line["components"].keys() - {"odd"} == {"constant", "constant_2", "with_signals"} for line in lines)
+    assert {line["components"]["with_signals"] for line in lines} == {1}
 
 
 @pytest.mark.slow

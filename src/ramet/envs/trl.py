@@ -2,10 +2,14 @@
 
 import inspect
 import math
+import sys
+import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from statistics import fmean
+from types import FrameType
 from typing import Any, NamedTuple
 
 from ramet.envs.calling import call, outcome_of, result_of
@@ -62,7 +66,9 @@ def adapted(target: Any) -> tuple[Callable[..., Any], TrlFunction]:
 
     def score(rollouts: list[TrlRollout], state: TrainerState) -> list[Score]:
         batch = _Batch(name, rollouts, state)
-        return batch.scores(target(**batch.keywords))
+        with _insisting_on_signals(name):
+            results = target(**batch.keywords)
+        return batch.scores(results)
 
     async def score_async(rollouts: list[TrlRollout], state: TrainerState) -> list[Score]:
         batch = _Batch(name, rollouts, state)
@@ -96,6 +102,27 @@ def with_signals(score: Callable[..., Any]) -> Callable[..., Any]:
         return await result_of(outcome_of(partial(score, *arguments)))
 
     return called
+
+
+@contextmanager
+def _insisting_on_signals(name: str) -> Iterator[None]:
+    """Graders often catch every error and pay 0, so a signal that was refused is raised again here."""
+    refused = []
+
+    def watch(_: FrameType, event: str, function: Any) -> None:
+        if event == "c_exception" and function.__module__ == "_signal":
+            refused.append(function)
+
+    profiler = sys.getprofile()
+    if threading.current_thread() is not threading.main_thread():
+        sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        if sys.getprofile() is watch:
+            sys.setprofile(profiler)
+    if refused:
+        raise ValueError(f"{_NO_SIGNALS}, and {name} uses one. Name it as file.py:name, without async code beside it")
 
 
 def _with_only(function: Callable[..., Any], names: set[str], /, **keywords: Any) -> Any:
