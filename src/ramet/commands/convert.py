@@ -50,15 +50,15 @@ def _with_memory_plan(converted: conversion.Conversion, gpu_gib: float) -> str:
     if config is None:
         return (
             f"{report(converted)}\nMemory is not planned, which takes a valid policy and each model's config.json on "
-            f"this machine. Run `ramet check --static --gpu-memory {gpu_gib:g}` on the result."
+            f"this machine.\nRun `ramet check --static --gpu-memory {gpu_gib:g}` on the result."
         )
     from ramet.session.memory import plan_config
 
     try:
         plan_config(config, list(config.env.named.values()), config.policy.model_name, gpu_gib)
     except ConfigError as error:
-        converted = replace(converted, to_do=[*converted.to_do, f"on GPUs of {gpu_gib:g} GB: {error}"])
-    return f"{report(converted)}\nMemory is planned for GPUs of {gpu_gib:g} GB."
+        return report(replace(converted, to_do=[*converted.to_do, f"on GPUs of {gpu_gib:g} GB: {error}"]))
+    return f"{report(converted)}\nBy the memory plan, it fits GPUs of {gpu_gib:g} GB."
 
 
 def _with_local_models(values: dict[str, Any]) -> dict[str, Any] | None:

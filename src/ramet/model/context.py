@@ -161,7 +161,8 @@ class EvenHeads:
         return pad(query.unflatten(1, (self._kv_heads, -1)), (0, 0, 0, self._padding)).flatten(1, 2)
 
     def unpadded(self, output: Tensor) -> Tensor:
-        return output.unflatten(1, (self._kv_heads, -1))[:, :, : self._group_size].flatten(1, 2)
+        groups: Tensor = output.unflatten(1, (self._kv_heads, -1))
+        return groups[:, :, : self._group_size].flatten(1, 2)
 
 
 class _RecomputedMixer(Mixer):

@@ -447,8 +447,10 @@ def test_a_recipe_that_will_not_fit_is_left_to_do(checkout, monkeypatch):
     assert "Left to do before training: - on GPUs of 80 GB: " in text and "cannot be trained" in text
     assert "data_parallel_size: 4, context_parallel_size: 2}" in text
     split = "policy.dtensor_cfg.context_parallel_size=2"
-    assert "Left to do: nothing. Memory is planned for GPUs of 80 GB." in reported(split)
+    assert "Left to do: nothing. By the memory plan, it fits GPUs of 80 GB." in reported(split)
     assert "Left to do: nothing." in reported("--gpu-memory=141", f"policy.model_name={snapshot}")
+    taught = "grpo.adv_estimator.name=opd", f"on_policy_distillation.teacher_model_by_agent_name.a={snapshot}"
+    assert "cannot be trained in the 56" in reported(split, *taught)
     assert "has no plan for that kind" in reported(split, "policy.dtensor_cfg.expert_parallel_size=2")
 
 

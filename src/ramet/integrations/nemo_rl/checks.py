@@ -85,8 +85,10 @@ def for_memory_plan(draft: Draft) -> dict[str, Any]:
     """A config that takes the draft's GPU memory, and is sound even while that lacks its data or its servers."""
     values, probe = _plain(draft), _probe(draft)
     for env in values.get("env", {}).values():
-        if isinstance(env, dict):
-            probe["env"]["probe"] |= {key: env[key] for key in ("teacher", "reward_model") if key in env}
+        for key in ("teacher", "reward_model"):
+            model = env.get(key) if isinstance(env, dict) else None
+            if isinstance(model, dict) and "model_name" in model:  # Gym's entries may have any name.
+                probe["env"]["probe"][key] = model
     return probe | {"policy": values.get("policy", {}), "judges": {}}
 
 
