@@ -14,8 +14,9 @@ from ramet.learner.base import LearnerJob
 from ramet.learner.memory import fit
 from ramet.learner.passes import Objective
 from ramet.learner.settings import LossSettings
-from ramet.learner.sharded.learner import RankLearner
 from ramet.learner.sharded.loading import load_shard
+from ramet.learner.sharded.worker import RankWorker
+from ramet.learner.updates import TreeLearner
 from ramet.model.devices import GIB
 from ramet.model.loading import load_skeleton
 from ramet.records import Sampling
@@ -36,7 +37,8 @@ def counted_and_planned(config, ranks, tokens, folder, monkeypatch, **policy):
     state, activations = fit(job, load_skeleton(str(folder)), MEMORY)
     with counted_rank(monkeypatch, settings.dtensor_v2_cfg) as (counts, mesh):
         shard = load_shard(settings, str(folder), mesh, trainable=True)
-        learner = RankLearner(shard, None, settings, Objective(job.loss, job.sampling), 2, mesh, activations)
+        worker = RankWorker(shard, None, settings, Objective(job.loss, job.sampling), 2, activations)
+        learner = TreeLearner(worker, settings, job.loss, 2)
         asyncio.run(learner.train([sample([1, 2], [3])], 1))
         update = asyncio.run(learner.train([sample([n] * 1000, [5] * (tokens - 1000)) for n in range(2)], 2))
     assert update.metrics["num_updates"] == 1 and update.metrics["num_learner_tokens"] == 2 * (tokens - 1)

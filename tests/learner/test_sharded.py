@@ -1,20 +1,18 @@
 """Any mesh must give what one process gives, and write what plain `transformers` reads."""
 
 from dataclasses import replace
-from random import Random
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from ramet import ConfigError
-from ramet.learner.tree import deal, pack
+from ramet.learner.tree import size_of
 from ramet.model import layout
 from ramet.model.loading import load_skeleton
 from ramet.model.stored import Stored
 from support.models import VOCABULARY, relative_error, tiny_module
-from support.ranks import STEPS, Case, compare, in_ranks, opened, take_steps
-from support.samples import random_samples, sample
+from support.ranks import STEPS, Case, compare, in_ranks, long_prompted, opened, take_steps
 
 KL = {"reference_policy_kl_penalty": 0.5}
 RECOMPUTED = {"activation_checkpointing": True}
@@ -89,6 +87,30 @@ def test_every_mesh_equals_one_process_and_resumes_on_any_other(dense, moe, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.thorough)])
+def test_ranks_keep_prefixes_and_get_over_one_that_runs_out_of_memory_anywhere(dense, moe, tmp_path, ranks):
+    meshes = {
+        2: {
+            "fsdp": Case(dense, (2, 1, 1), loss=KL),
+            "experts": Case(moe, (2, 1, 2), RECOMPUTED),
+        },
+        4: {
+            "fsdp and tensor": Case(dense, (2, 2, 1), RECOMPUTED | TWICE),
+            "fsdp and context": Case(dense, (2, 1, 1), context=2),
+            "lora": Case(dense, (4, 1, 1), {"lora": {"dim": 3}}, KL, offload=True),
+            "moe, all three": Case(moe, (2, 2, 2), loss=KL),
+        },
+    }
+    cases = {name: replace(case, samples_of=long_prompted, failing_rank=1) for name, case in meshes[ranks].items()}
+    found = compare(cases, tmp_path / "ranks")
+    if ranks == 2:
+        for step, metrics in enumerate(found["fsdp"], 1):
+            repeated = metrics["num_learner_tokens"] - size_of(*long_prompted(step), share=True)
+            assert 0 <= repeated <= 16 and metrics["num_micro_batches"] >= 10  # One prompt, and not one for each tree.
+
+
+@pytest.mark.slow
 def test_a_rank_computes_in_bfloat16_and_updates_in_float32(dense, moe, tmp_path, device):
     policy = {"precision": "bfloat16", "device": device, "optimizer": {"lr": 1e-5}}
     cases = {"dense": Case(dense, policy=policy, loss=KL), "moe": Case(moe, policy=policy, offload=True)}
@@ -97,24 +119,6 @@ def test_a_rank_computes_in_bfloat16_and_updates_in_float32(dense, moe, tmp_path
         assert found[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=0.05)
         change = opened(tmp_path / "ranks" / name / "1" / "model")[0] - opened(cases[name].model)[0]
         assert change.abs().median() == pytest.approx(1e-5, rel=0.1)
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_ranks_get_every_sample_once_in_equally_many_rounds(seed):
-    random = Random(seed)
-    samples, budget, ranks = random_samples(random), random.randint(1, 80), random.randint(1, 5)
-    dealt = deal(samples, budget, ranks)
-    batches = [batch for own in dealt for batch in own]
-    assert sorted(index for batch in batches for index in batch) == list(range(len(samples)))
-    assert len({len(own) for own in dealt}) == 1 and all(dealt[0])
-    for batch in (batch for batch in batches if len(batch) > 1):
-        assert len(pack([samples[index] for index in batch], share=True).token_ids) <= budget
-
-
-def test_ranks_are_balanced_by_distinct_tokens_and_not_by_rollouts():
-    shared = [sample([1] * 80, [rollout, 1, 2]) for rollout in range(10)]
-    apart = [sample([2 + rollout] * 48, [1, 2, 3]) for rollout in range(2)]
-    assert sorted(deal(shared + apart, 1000, 2)) == [[list(range(10))], [[10, 11]]]
 
 
 def test_state_dicts_convert_both_ways(moe):

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
@@ -13,20 +14,22 @@ from random import Random
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from ramet.config.schema import PolicySettings
-from ramet.learner.local import LocalLearner
 from ramet.learner.passes import Objective
 from ramet.learner.settings import LossSettings
-from ramet.learner.sharded.learner import RankLearner
 from ramet.learner.sharded.loading import load_shard
 from ramet.learner.sharded.mesh import make_mesh
+from ramet.learner.sharded.worker import RankWorker
+from ramet.learner.updates import TreeLearner
+from ramet.learner.worker import OutOfMemoryError, Worker
 from ramet.model.loading import load_policy
 from ramet.records import Sampling
 from support.memory import Saved
 from support.models import flat, relative_error, tiny_tokenizer
-from support.samples import random_samples
+from support.samples import random_samples, sample
 
 STEPS = 3
 
@@ -44,6 +47,7 @@ class Case:
     context: int = 1
     samples_of: Callable | None = None
     counts_saved: bool = False
+    failing_rank: int | None = None
 
     def settings(self):
         sizes = dict(
@@ -63,6 +67,75 @@ def samples_of(step):
     return samples if step != 2 else samples[:1] + [replace(each, advantage=0.0) for each in samples[1:]]
 
 
+def long_prompted(step):
+    """Groups that need several trees of 24 nodes, and one that does not, so that a rank lacks a prefix or a tree."""
+    random = Random(step)
+    system = [7] * 6 * (step % 2)
+    samples = []
+    for group, size in enumerate([6, 5, 4, 4, 1]):
+        prompt = system + random.choices(range(10, 20), k=16 - len(system) if size > 1 else 1)
+        samples += [sample(prompt, [rollout, group, 3, 4, 5], random.gauss(0, 1)) for rollout in range(size)]
+    return samples
+
+
+class Peer(RankWorker):
+    """A rank without a run to call it. Each plans for all, takes its own share, and hears the others' results."""
+
+    def __init__(self, case, mesh, *arguments):
+        super().__init__(*arguments)
+        self.count = mesh.settings.data_parallel_size
+        self._case = case
+        self._mesh = mesh
+
+    async def each(self, method, shares, *others):
+        results = [None] * self.count
+        own = await method(self, shares[self._mesh.data_rank], *others)
+        dist.all_gather_object(results, own, self._mesh.trees.get_group("dp"))
+        return results
+
+
+class _FailingOperator(TorchDispatchMode):
+    """Runs out of memory in the operator of the given number, be it the model's, autograd's or FSDP2's."""
+
+    def __init__(self, number):
+        super().__init__()
+        self._left = number
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        self._left -= 1
+        if self._left == 0:
+            raise torch.OutOfMemoryError(str(operator))
+        return operator(*arguments, **keywords or {})
+
+
+class FailingPeer(Peer):
+    """In the first call one rank runs out of memory again and again, ever later, until the passes are over by then."""
+
+    _fault = None
+    _has_failed = False
+
+    async def each(self, method, shares, *others):
+        if self._has_failed:
+            return await super().each(method, shares, *others)
+        self._has_failed = True
+        for attempt in range(40):
+            if dist.get_rank() == self._case.failing_rank:
+                self._fault = _FailingOperator(int(30 * 1.4**attempt))
+            with suppress(OutOfMemoryError):
+                results = await super().each(method, shares, *others)
+                assert attempt > 10
+                self._fault = None
+                return results
+        raise AssertionError("the passes never got through")
+
+    async def _each_batch(self, shares, run):
+        def faulty(*arguments):
+            with self._fault or nullcontext():
+                return run(*arguments)
+
+        return await super()._each_batch(shares, faulty)
+
+
 def take_steps(case, folder, *, sharded):
     """Each step's metrics. The checkpoints are in `folder`, under their steps."""
     settings, loss = case.settings(), LossSettings(**case.loss)
@@ -78,9 +151,11 @@ def take_steps(case, folder, *, sharded):
     policy = load(str(case.resumed / "model" if case.resumed else case.model), True)
     reference = load(str(case.model), False).network if loss.reference_policy_kl_penalty and not settings.lora else None
     arguments = policy, tiny_tokenizer(), settings, Objective(loss, Sampling(), reference), STEPS
-    learner = RankLearner(*arguments, mesh) if mesh else LocalLearner(*arguments)
+    peer = Peer if case.failing_rank is None else FailingPeer
+    worker = peer(case, mesh, *arguments) if mesh else Worker(*arguments)
     if case.resumed:
-        learner.restore(case.resumed)
+        worker.restore(case.resumed)
+    learner = TreeLearner(worker, settings, loss, STEPS)
 
     async def main():
         metrics, saved = [], Saved(policy) if case.counts_saved else None

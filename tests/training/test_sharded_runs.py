@@ -1,15 +1,19 @@
 """Whole runs with a sharded learner: on this machine, and under torchrun."""
 
 import os
+import pickle
+import re
 import signal
 import subprocess
 import sys
 
 import psutil
 import pytest
+import torch
 
 from ramet import ConfigError, RunError
 from ramet.learner.sharded.ranks import Ranks
+from ramet.model.stored import Stored
 from support import vllm
 from support.models import tiny_module, tiny_tokenizer
 from support.sharded import KILLING, SMOOTH, TWO_RANKS, assert_same
@@ -39,21 +43,65 @@ def test_without_restarts_a_dead_rank_ends_the_run_and_one_process_resumes_it(pr
     assert_same(project.train(*STEPS), expected)
 
 
+SHORT_OF_MEMORY = """
+    import sys
+
+    import torch
+
+    def exhaust(gradient):
+        if gradient.shape[1] > 24 and torch.distributed.get_rank() == 1:
+            torch.empty(1 << 60, dtype=torch.uint8)
+
+    def watch(module, inputs, output):
+        if type(module).__name__ == "LlamaMLP" and output.requires_grad:
+            output.register_hook(exhaust)
+
+    def loss(inputs):
+        return -inputs.advantages * inputs.logprobs
+
+    if "ramet.learner.sharded.rank" in sys.orig_argv:
+        torch.nn.modules.module.register_module_forward_hook(watch)
+"""
+
+
+@pytest.mark.slow
+def test_ranks_get_their_own_samples_and_go_on_with_smaller_trees_if_one_runs_out_of_memory(project, monkeypatch):
+    sent = []
+
+    async def watched(ranks, requests, send=Ranks._send):
+        calls = [pickle.loads(request) for request in requests]
+        if calls[0][0] == "each":
+            sent.append([sum(map(len, shares[0][0].batches)) for _, (_, shares, *_), _ in calls])
+        return await send(ranks, requests)
+
+    monkeypatch.setattr(Ranks, "_send", watched)
+    project.write("short.py", SHORT_OF_MEMORY)
+    common = [TWO_RANKS, "loss_fn.custom=short.py:loss"]
+    run = project.train(*common)
+    assert all(sum(counts) == 12 and min(counts) > 0 for counts in sent) and len(sent) > 2
+    assert run.column("num_out_of_memory")[0] > 0 and "goes back" not in run.log()
+    *_, smaller = re.findall(r"goes on with (policy.micro_batch_tokens=\d+)", run.log())
+    expected = project.train(*common, smaller, "run_dir=smaller")
+    assert not any(expected.column("num_out_of_memory"))
+    found, wanted = (Stored(each.path / "checkpoints/step_2/model", "model") for each in (run, expected))
+    assert all(torch.equal(found[name], wanted[name]) for name in wanted)
+
+
 @pytest.mark.slow
 def test_a_frozen_rank_is_noticed_and_a_run_that_is_told_to_stop_does_not_restart(project, monkeypatch):
-    train = Ranks.train
+    each = Ranks.each
 
-    async def freezing(ranks, samples, step):
+    async def freezing(ranks, *arguments):
         os.kill(os.getpid(), signal.SIGTERM)
         children = psutil.Process().children(recursive=True)
-        next(each for each in children if each.cmdline()[1:] == ["-P", "-m", "ramet.learner.sharded.rank"]).suspend()
-        return await train(ranks, samples, step)
+        next(one for one in children if one.cmdline()[1:] == ["-P", "-m", "ramet.learner.sharded.rank"]).suspend()
+        return await each(ranks, *arguments)
 
     async def impatient(ranks, rank, channel, listen=Ranks._listen):
         ranks._timeout_s = 10
         await listen(ranks, rank, channel)
 
-    monkeypatch.setattr(Ranks, "train", freezing)
+    monkeypatch.setattr(Ranks, "each", freezing)
     monkeypatch.setattr(Ranks, "_listen", impatient)
     with pytest.raises(RunError, match="rank 0 of the learner has been silent for 10 s"):
         project.train("policy.dtensor_v2_cfg.enabled=true")

@@ -22,6 +22,7 @@ from ramet.learner.passes import Objective
 from ramet.learner.settings import WORLD_SIZE_IN_WORDS, ShardingSettings
 from ramet.learner.sharded.ticket import TICKET_VARIABLE, Ticket
 from ramet.learner.sharded.torchrun import Torchrun
+from ramet.learner.updates import TreeLearner
 from ramet.model.loading import load_module, load_policy, load_skeleton, pick_device, precision_of, save_module
 from ramet.model.lora import base_of
 from ramet.model.policy import Policy
@@ -137,7 +138,7 @@ async def _sharded(
         ranks = await stack.enter_async_context(Ranks.running(replace(job, merged=merged), host, start))
     logger.info("Loaded %s: %.1fM parameters on %d ranks.", job.weights, module.num_parameters() / 1e6, len(names))
     precision = precision_of(job.model, torch.device("cuda" if ranks.gpus else "cpu"))
-    return Learning(ranks, ranks, ranks, module, precision)
+    return Learning(TreeLearner(ranks, job.learner, job.loss, job.total_steps), ranks, ranks, module, precision)
 
 
 @asynccontextmanager

@@ -28,7 +28,7 @@ _MIXER_PADDING = 1.5
 _MIXER_COPIES = 8
 """Of a running mixer's input, its output and their gradients, as they are gathered and put in order."""
 _SHARDED_SHARE = 0.75
-"""Ranks cannot try a pass again, so they spend only this much of their memory on speed."""
+"""Ranks spend only this much of their memory on speed, as one that runs out sets all of them back."""
 
 
 @dataclass(frozen=True, slots=True)

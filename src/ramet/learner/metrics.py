@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,26 @@ from ramet.records import Metrics
 _k3 = KL_ESTIMATORS["k3"]
 
 
+@dataclass(slots=True)
+class _Summary:
+    total: float = 0.0
+    count: int = 0
+    low: float = math.inf
+    high: float = -math.inf
+
+    @classmethod
+    def of(cls, values: Tensor) -> "_Summary":
+        total, low, high = torch.stack([values.sum(), values.min(), values.max()]).tolist()
+        return cls(total, len(values), low, high)
+
+    def merge(self, other: "_Summary") -> None:
+        self.total += other.total
+        self.count += other.count
+        # NumPy's keep a NaN.
+        self.low = float(np.minimum(self.low, other.low))
+        self.high = float(np.maximum(self.high, other.high))
+
+
 class MetricAccumulator:
     """Means and extremes over the tokens that went through the model."""
 
@@ -21,6 +43,8 @@ class MetricAccumulator:
         self._values: defaultdict[str, list[Tensor]] = defaultdict(list)
         self._log_ratios: list[Tensor] = []
         self._versions: list[Tensor] = []
+        self._summaries: defaultdict[str, _Summary] = defaultdict(_Summary)
+        self._errors_by_version: defaultdict[int, _Summary] = defaultdict(_Summary)
 
     @torch.no_grad()
     def add(self, tokens: Tokens, loss: Loss) -> None:
@@ -54,33 +78,36 @@ class MetricAccumulator:
         self._versions.append(tokens.versions)
 
     def to_host(self) -> None:
-        """Values stay on the device until now, so that no pass waits for it."""
-        for parts in filter(None, [*self._values.values(), self._log_ratios]):
-            parts[:] = [torch.cat(parts).cpu()]
+        """Values stay on the device until now, so that no pass waits for it. Only their summaries are kept."""
+        for name, parts in self._values.items():
+            self._summaries[name].merge(_Summary.of(torch.cat(parts)))
+        if self._log_ratios:
+            errors, versions = torch.cat(self._log_ratios).cpu().abs().exp(), torch.cat(self._versions)
+            for version in versions.unique().tolist():
+                self._errors_by_version[version].merge(_Summary.of(errors[versions == version]))
+        for pending in (self._values, self._log_ratios, self._versions):
+            pending.clear()
 
     def merge(self, other: "MetricAccumulator") -> None:
-        for name, parts in other._values.items():
-            self._values[name] += parts
-        self._log_ratios += other._log_ratios
-        self._versions += other._versions
+        other.to_host()
+        for name, summary in other._summaries.items():
+            self._summaries[name].merge(summary)
+        for version, summary in other._errors_by_version.items():
+            self._errors_by_version[version].merge(summary)
 
     def mismatch(self, version: int) -> Metrics:
         """The sampler-learner mismatch over the on-policy tokens, which the step's starting weights have sampled."""
-        if not self._log_ratios:
+        self.to_host()
+        errors = self._errors_by_version.get(version)
+        if errors is None:
             return {}
-        log_ratios = torch.cat(self._log_ratios)[torch.cat(self._versions) == version]
-        if not len(log_ratios):
-            return {}
-        return {
-            "on_policy_mult_prob_error": float(log_ratios.abs().exp().mean()),
-            "num_on_policy_tokens": len(log_ratios),
-        }
+        return {"on_policy_mult_prob_error": errors.total / errors.count, "num_on_policy_tokens": errors.count}
 
     def metrics(self) -> Metrics:
+        self.to_host()
         metrics: Metrics = {}
-        for name, parts in self._values.items():
-            values = torch.cat(parts)
-            mean, low, high = torch.stack([values.mean(), values.min(), values.max()]).tolist()
+        for name, summary in self._summaries.items():
+            mean, low, high = summary.total / summary.count, summary.low, summary.high
             if name == "seq_mult_prob_error":
                 metrics |= {f"mean_{name}": mean, f"min_{name}": low, f"max_{name}": high}
             elif name.startswith("probs_ratio"):

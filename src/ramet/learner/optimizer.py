@@ -27,16 +27,6 @@ class Optimizer:
         self._weights = self._own_weights()
         self._adamw = torch.optim.AdamW(self._weights.values(), **settings.optimizer.model_dump(), fused=True)
 
-    def learning_rate(self, step: int) -> float:
-        """The rate of a step, counted from 1. The decay would reach its floor one step after the last."""
-        schedule = self._settings.scheduler
-        peak = self._settings.optimizer.lr
-        if step <= schedule.warmup_steps:
-            return peak * step / schedule.warmup_steps
-        progress = min(1.0, (step - 1 - schedule.warmup_steps) / max(1, self._total_steps - schedule.warmup_steps))
-        left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-        return peak * (schedule.min_lr_ratio + (1 - schedule.min_lr_ratio) * left[schedule.name])
-
     def apply(self, step: int) -> float:
         """Apply the accumulated gradient unless it is not finite, drop it, and return its norm before clipping."""
         norm = self._norm()
@@ -44,7 +34,7 @@ class Optimizer:
             limit = self._settings.max_grad_norm
             if limit is not None and norm > limit:
                 torch.nn.utils.clip_grads_with_norm_(self._weights.values(), limit, norm)
-            self._adamw.param_groups[0]["lr"] = self.learning_rate(step)
+            self._adamw.param_groups[0]["lr"] = learning_rate(self._settings, step, self._total_steps)
             self._adamw.step()
             self._policy.refresh()
         self._adamw.zero_grad()
@@ -85,6 +75,17 @@ class Optimizer:
 
     def _norm(self) -> Tensor:
         return torch.nn.utils.get_total_norm([each.grad for each in self._weights.values() if each.grad is not None])
+
+
+def learning_rate(settings: LearnerSettings, step: int, total_steps: int) -> float:
+    """The rate of a step, counted from 1. The decay would reach its floor one step after the last."""
+    schedule = settings.scheduler
+    peak = settings.optimizer.lr
+    if step <= schedule.warmup_steps:
+        return peak * step / schedule.warmup_steps
+    progress = min(1.0, (step - 1 - schedule.warmup_steps) / max(1, total_steps - schedule.warmup_steps))
+    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return peak * (schedule.min_lr_ratio + (1 - schedule.min_lr_ratio) * left[schedule.name])
 
 
 def has_state(folder: Path) -> bool:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,9 +27,6 @@ from ramet.model.policy import Policy
 from ramet.records import Ids, Sample, Sampling, Turn
 from ramet.runtime.hooks import Hook
 
-# What a rank without work runs, since the others need its shards in every pass.
-_FILLER = Sample((Turn(Ids((0, 1)), Ids((0,)), (0.0,), (0,), "length"),), reward=0.0, advantage=0.0)
-
 
 @dataclass(frozen=True, slots=True)
 class Objective:
@@ -44,6 +41,13 @@ class Objective:
     custom_loss: Hook | None = None
 
 
+class Measured(NamedTuple):
+    """As in `Sample`."""
+
+    prev_logprobs: tuple[float, ...]
+    reference_kl: tuple[float, ...] | None = None
+
+
 @dataclass(slots=True)
 class Work:
     """The sums of one optimiser update."""
@@ -54,6 +58,7 @@ class Work:
     nodes: int = 0
     passes: int = 0
     grad_norm: float = 0.0
+    peak_bytes: int = 0
     _losses: list[Tensor] = field(default_factory=list)
 
     @property
@@ -98,9 +103,9 @@ class Passes:
             raise ConfigError(f"policy.activation_checkpointing: {type(module).__name__} does not support it")
         self.recomputed = Recomputed(len(self.layers) if settings.activation_checkpointing else 0)
 
-    def measure(self, samples: list[Sample], prefixes: Prefixes) -> list[Sample]:
+    def measure(self, samples: list[Sample], prefixes: Prefixes) -> list[Measured]:
         with torch.no_grad(), computing_with(self._forwards):
-            measured = self._measure(samples or [_FILLER], prefixes)
+            measured = self._measure(samples or [_filler(prefixes)], prefixes)
             prefixes.advance()
         return measured[: len(samples)]
 
@@ -110,23 +115,22 @@ class Passes:
         recomputed = {layer: checkpointed(layer.forward) for layer in self.layers[: self.recomputed.layers]}
         with computing_with(self._forwards | recomputed):
             self._learn(samples, totals, work, prefixes)
-            work.nodes -= prefixes.advance()
+            prefixes.advance()
 
-    def _measure(self, samples: list[Sample], prefixes: Prefixes) -> list[Sample]:
+    def _measure(self, samples: list[Sample], prefixes: Prefixes) -> list[Measured]:
         tree = pack(samples, share=self._network.runs_trees)
         logprobs = self._logprobs("policy", self._network, tree, prefixes)
 
         def split(values: Tensor) -> list[tuple[float, ...]]:
             return [tuple(part.tolist()) for part in values.cpu().split([sample.num_sampled for sample in samples])]
 
-        samples = [replace(s, prev_logprobs=part) for s, part in zip(samples, split(logprobs.policy), strict=True)]
-        if self._objective.loss.use_kl_in_reward:
-            kl = kl_estimate(self._objective.loss, self._reference(tree, prefixes) - logprobs.unfiltered)
-            samples = [replace(sample, reference_kl=part) for sample, part in zip(samples, split(kl), strict=True)]
-        return samples
+        if not self._objective.loss.use_kl_in_reward:
+            return [Measured(part) for part in split(logprobs.policy)]
+        kl = kl_estimate(self._objective.loss, self._reference(tree, prefixes) - logprobs.unfiltered)
+        return [Measured(*parts) for parts in zip(split(logprobs.policy), split(kl), strict=True)]
 
     def _learn(self, samples: list[Sample], totals: Totals, work: Work, prefixes: Prefixes) -> None:
-        tree = pack(samples or [_FILLER], share=self._network.runs_trees)
+        tree = pack(samples or [_filler(prefixes)], share=self._network.runs_trees)
         reference = self._reference(tree, prefixes) if self._objective.loss.kl_in_loss else None
         logprobs = self._logprobs("policy", self._network, tree, prefixes)
         if not samples:
@@ -138,7 +142,7 @@ class Passes:
         loss = policy_loss(self._objective.loss, tokens, totals, custom_losses(hook, samples, tokens) if hook else None)
         if loss.value.requires_grad:
             loss.value.backward()
-        work.add(tokens, loss, len(tree.token_ids))
+        work.add(tokens, loss, len(tree.token_ids) - prefixes.taken_over)
 
     def _logprobs(self, role: str, network: Network, tree: Tree, prefixes: Prefixes) -> Logprobs:
         prefix = prefixes.longest(role, network)
@@ -155,3 +159,9 @@ class Passes:
             return self._logprobs("reference", self._objective.reference, tree, prefixes).unfiltered
         with self._policy.adapter.disable_adapter():
             return self._logprobs("reference", self._network, tree, prefixes).unfiltered
+
+
+def _filler(prefixes: Prefixes) -> Sample:
+    """What a rank without work runs, since the others need its shards in every pass."""
+    turn = Turn(Ids((*prefixes.token_ids, 0, 1)), Ids((0,)), (0.0,), (0,), "length")
+    return Sample((turn,), reward=0.0, advantage=0.0)

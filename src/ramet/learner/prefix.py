@@ -8,10 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ramet.learner.tree import SharedPrefix
 from ramet.model.attention import KeyValues, Segment, Store
 from ramet.model.network import Network
 from ramet.model.recurrent.mixers import Mixer, State
 from ramet.model.recurrent.tree import Kept
+
+# What a rank without a prefix runs while the others run theirs.
+_FILLER = (0, 1)
 
 
 class Prefix:
@@ -20,7 +24,7 @@ class Prefix:
     `before` is a shorter prefix that this one continues, and which must be finished after it.
     """
 
-    def __init__(self, network: Network, token_ids: Sequence[int], before: "Prefix | None") -> None:
+    def __init__(self, network: Network, token_ids: Sequence[int], before: "Prefix | None", sharded: bool) -> None:
         self.length = len(token_ids)
         self._held: defaultdict[object, list[KeyValues]] = defaultdict(list)
         self._leaves: list[tuple[Tensor, Tensor]] = []
@@ -44,11 +48,13 @@ class Prefix:
         attention = network.attention(runs, hold)
         mixing = network.mixing(runs, before.state if before else None, Kept([self.length - start - 1], hold_state))
         try:
-            network.on_tree(network.tensor(token_ids[start:]), attention, mixing)
+            hidden = network.on_tree(network.tensor(token_ids[start:]), attention, mixing)
         except BaseException:
             self.drop()
             raise
         is_first_pass = False
+        if sharded and hidden.requires_grad:
+            self._reach_every_layer(network, hidden)
 
     def store(self) -> Store:
         """Prepends the prefix's keys and values in one pass. A layer may attend several times, or be recomputed."""
@@ -76,6 +82,15 @@ class Prefix:
         self._states = {}
         self._leaves = []
 
+    def _reach_every_layer(self, network: Network, hidden: Tensor) -> None:
+        """Give the output a gradient of zero, as FSDP2 gathers a layer's weights only when one reaches its output.
+
+        Every rank's backward pass then has the same collectives, whether or not anything has read its keys.
+        """
+        nothing = hidden[:0].sum()
+        nothing.register_hook(lambda _: network.module.unshard())  # The weights outside the layers.
+        self._detach(nothing).grad = torch.zeros_like(nothing)
+
     def _detach(self, tensor: Tensor) -> Tensor:
         leaf = tensor.detach().requires_grad_(tensor.requires_grad)
         self._leaves.append((tensor, leaf))
@@ -85,26 +100,39 @@ class Prefix:
 class Prefixes:
     """The shared prefixes of one update. `plan` lists each micro-batch's, from the shortest to the longest."""
 
-    def __init__(self, plan: Sequence[Sequence[tuple[int, ...]]] = ()) -> None:
+    def __init__(self, plan: Sequence[Sequence[SharedPrefix]] = (), *, sharded: bool = False) -> None:
+        self.taken_over = 0
+        """How many tokens the current micro-batch has from the one before it."""
         self._plan = deque(plan)
+        self._sharded = sharded
         self._held: defaultdict[str, list[Prefix]] = defaultdict(list)
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        """Those of the current micro-batch's longest prefix."""
+        return max((shared.token_ids for shared in self._current()), key=len, default=())
 
     def longest(self, role: str, network: Network) -> Prefix | None:
         """The longest prefix of the current micro-batch. The policy and the reference, as `role`, have their own."""
         held = self._held[role]
-        for token_ids in self._current()[len(held) :]:
-            held.append(Prefix(network, token_ids, held[-1] if held else None))
-        return held[-1] if held else None
+        longest = None
+        for level, (token_ids, _) in enumerate(self._current()):
+            if level == len(held):
+                before = longest if token_ids else None
+                held.append(Prefix(network, token_ids or _FILLER, before, self._sharded))
+            if token_ids:
+                longest = held[level]
+        return longest
 
-    def advance(self) -> int:
-        """Move to the next micro-batch. Returns how many tokens it takes over from this one."""
+    def advance(self) -> None:
+        """Move to the next micro-batch, and finish the prefixes that it does not list."""
         finished = self._plan.popleft() if self._plan else ()
         kept = [old for old, new in zip(finished, self._current(), strict=False) if old == new]
+        self.taken_over = max((len(shared.token_ids) for shared in kept), default=0)
         for held in self._held.values():
             while len(held) > len(kept):
                 held[-1].finish()
                 held.pop()
-        return len(kept[-1]) if kept else 0
 
     def close(self) -> None:
         """Free what a failed pass has left."""
@@ -112,5 +140,5 @@ class Prefixes:
             while held:
                 held.pop().drop()
 
-    def _current(self) -> Sequence[tuple[int, ...]]:
+    def _current(self) -> Sequence[SharedPrefix]:
         return self._plan[0] if self._plan else ()

@@ -1,11 +1,10 @@
 """Packs samples into prefix trees, and cuts a batch into trees that fit a token budget."""
 
-import math
 from array import array
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,6 +34,13 @@ class Tree:
         first, *others = self.runs
         runs = [Segment(first.path, first.length - length), *others]
         return replace(self, token_ids=self.token_ids[length:], runs=runs, predictors=self.predictors - length)
+
+
+class SharedPrefix(NamedTuple):
+    """A prefix that is computed for `first_batch`, and kept for the micro-batches that follow it and also list it."""
+
+    token_ids: tuple[int, ...]
+    first_batch: int
 
 
 def _inputs(turn: Turn) -> "array[int]":
@@ -83,7 +89,7 @@ def size_of(*samples: Sample, share: bool) -> int:
     return sum(len(tokens) - shared for _, tokens, shared in _in_order(turns, share))
 
 
-class _SortedSamples:
+class SortedSamples:
     """Samples sorted by their first turn's tokens, so that neighbours share the longest prefixes."""
 
     def __init__(self, samples: Sequence[Sample], share: bool) -> None:
@@ -98,21 +104,13 @@ class _SortedSamples:
         """The most nodes that the samples from `start` to before `end` need together."""
         return self._nodes[end] - self._nodes[start] + self.shared[start]
 
-    def fewest(self, budget: int) -> list[tuple[int, int]]:
-        """The starts and ends of as few micro-batches as the budget allows."""
-        starts = [0]
-        for index in range(1, len(self.order)):
-            if self.nodes(starts[-1], index + 1) > budget:
-                starts.append(index)
-        return list(pairwise([*starts, len(self.order)]))
-
 
 def cut(samples: Sequence[Sample], budget: int, *, share: bool) -> list[list[int]]:
     """Split the samples' indices into micro-batches of at most `budget` nodes, repeating as few nodes as possible.
 
     A sample is never split, because its loss may couple its tokens; one that exceeds the budget goes alone.
     """
-    ordered = _SortedSamples(samples, share)
+    ordered = SortedSamples(samples, share)
     # best[end] is the least waste of any cutting of order[:end], and where its last micro-batch starts.
     best = [(0, 0)]
     for end in range(1, len(samples) + 1):
@@ -131,11 +129,11 @@ def cut(samples: Sequence[Sample], budget: int, *, share: bool) -> list[list[int
     return batches[::-1]
 
 
-def shared_prefixes(batches: Sequence[Sequence[Sample]]) -> list[list[tuple[int, ...]]]:
+def shared_prefixes(batches: Sequence[Sequence[Sample]]) -> list[list[SharedPrefix]]:
     """For each micro-batch, the prefixes that are worth keeping for it and its neighbours, from the shortest on."""
-    stems = [_common_prefix(batch) for batch in batches]
+    stems = [common_prefix(batch) for batch in batches]
     shared = [common_length(first, second) for first, second in pairwise(stems)]
-    found: list[list[tuple[int, ...]]] = [[] for _ in batches]
+    found: list[list[SharedPrefix]] = [[] for _ in batches]
     spans = [(0, len(batches), 0)]
     while spans:
         start, end, depth = spans.pop()
@@ -145,28 +143,12 @@ def shared_prefixes(batches: Sequence[Sequence[Sample]]) -> list[list[tuple[int,
                 prefix = tuple(stems[first][: min(shared[first : last - 1])].tolist())
                 spans.append((first, last, len(prefix)))
                 for own in found[first:last]:
-                    own.append(prefix)
+                    own.append(SharedPrefix(prefix, first))
     return found
 
 
-def _common_prefix(samples: Sequence[Sample]) -> Indices:
+def common_prefix(samples: Sequence[Sample]) -> Indices:
     """The tokens that all the samples' prompts begin with, short of a token that predicts a sampled one."""
     openings = [turn.prompt_ids.toarray()[:-1] for sample in samples for turn in sample.turns]
     first, last = np.array(min(openings), dtype=np.int64), np.array(max(openings), dtype=np.int64)
     return first[: common_length(first, last)]
-
-
-def deal(samples: Sequence[Sample], budget: int, ranks: int) -> list[list[list[int]]]:
-    """Each rank's micro-batches. All have equally many, of which the last may be empty.
-
-    Ranks compute in lockstep, so a round lasts as long as its largest tree. There are as few rounds as the budget
-    allows, the largest tree is as small as it then can be, and trees of like size go in one round.
-    """
-    if not samples:
-        return [[] for _ in range(ranks)]
-    ordered = _SortedSamples(samples, share=True)
-    places = ranks * math.ceil(len(ordered.fewest(budget)) / ranks)
-    least = bisect_left(range(budget), True, key=lambda nodes: len(ordered.fewest(nodes)) <= places)
-    spans = sorted(ordered.fewest(least), key=lambda span: -ordered.nodes(*span))
-    batches = [ordered.order[start:end] for start, end in spans] + [[] for _ in range(places - len(spans))]
-    return [batches[rank::ranks] for rank in range(ranks)]

@@ -39,11 +39,6 @@ class Mesh:
         return self.trees.get_local_rank("dp")
 
     @property
-    def data_group(self) -> dist.ProcessGroup:
-        """This rank, and its counterpart for each of the other trees."""
-        return self.trees.get_group("dp")
-
-    @property
     def context_group(self) -> dist.ProcessGroup:
         """The ranks that split this rank's trees."""
         return self.trees.get_group("cp")

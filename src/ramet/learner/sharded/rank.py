@@ -20,15 +20,17 @@ from ramet.errors import ConfigError, LearnerLost, RametError, RunError, describ
 from ramet.learner.base import LearnerJob
 from ramet.learner.memory import Activations, fit
 from ramet.learner.passes import Objective
-from ramet.learner.sharded.learner import RankLearner
 from ramet.learner.sharded.loading import load_shard
 from ramet.learner.sharded.mesh import KEY, make_mesh
+from ramet.learner.sharded.ranks import Started
 from ramet.learner.sharded.source import RankSource
 from ramet.learner.sharded.ticket import GREETING, TICKET_VARIABLE, Ticket
+from ramet.learner.sharded.worker import RankWorker
+from ramet.learner.worker import OutOfMemoryError
 from ramet.model.devices import free_bytes, is_gpu, is_out_of_memory, less_margin
 from ramet.model.loading import load_skeleton, pick_device, precision_of
 from ramet.model.policy import Policy
-from ramet.model.source import Gpu, gpus_at
+from ramet.model.source import gpus_at
 from ramet.runtime.garbage import collect_old_garbage_rarely
 from ramet.runtime.http.server import LOCAL_NODE, NODE_VARIABLE
 from ramet.runtime.processes.rpc import Channel, serve_calls
@@ -54,11 +56,13 @@ class _Rank:
             try:
                 method, arguments, keywords = pickle.loads(request)
                 value = await self._run(method, *arguments, **keywords)
+            except OutOfMemoryError as error:
+                return error
             except Exception as error:
                 logger.exception("A call has failed.")
                 return _in_words(error, self._ticket.rank)
-        # All ranks get the same result, so only the first sends it.
-        return value if method == "start" or self._ticket.rank == 0 else None
+        # In other calls all ranks get the same result, so only the first sends it.
+        return value if method in ("start", "each") or self._ticket.rank == 0 else None
 
     async def _run(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         if self._policy is None:
@@ -66,14 +70,14 @@ class _Rank:
         if method == "dismiss":
             self.is_dismissed = True
             return None
-        if method in ("measure", "train", "save"):
-            value = await getattr(self._learner, method)(*arguments, **keywords)
+        if method in ("each", "save"):
+            value = await getattr(self._worker, method)(*arguments, **keywords)
         else:
             value = await self._policy.compute(getattr(self._source, method), *arguments)
         await self._policy.compute(self._policy.network.module.reshard)
         return value
 
-    def _start(self, job: LearnerJob, store_port: int) -> list[Gpu]:
+    def _start(self, job: LearnerJob, store_port: int) -> Started:
         ticket = self._ticket
         settings = job.learner.dtensor_v2_cfg
         if not job.run_dir.is_dir():
@@ -96,17 +100,17 @@ class _Rank:
         if job.needs_reference:
             reference = load_shard(job.model, job.model.model_name, mesh, trainable=False, merged=job.merged).network
         objective = Objective(job.loss, job.sampling, reference, custom_loss)
-        self._learner = RankLearner(policy, job.companions, job.learner, objective, job.total_steps, mesh, activations)
+        self._worker = RankWorker(policy, job.companions, job.learner, objective, job.total_steps, activations)
         if job.checkpoint:
-            self._learner.restore(job.checkpoint)
+            self._worker.restore(job.checkpoint)
         self._source = RankSource(policy, getattr(torch, precision_of(job.model, device)))
         self._policy = policy
         node = os.environ.get(NODE_VARIABLE, LOCAL_NODE)
-        return gpus_at(device, None if node == LOCAL_NODE else node)
+        return Started(gpus_at(device, None if node == LOCAL_NODE else node), mesh.data_rank, self._worker.profile)
 
 
 def _fitted(job: LearnerJob, device: torch.device) -> Activations:
-    """Fit the activations to the GPU with the least memory, since all ranks must cut a batch alike."""
+    """Fit the activations to the GPU with the least memory, since one plan holds for all ranks."""
     free = torch.tensor(free_bytes(device))
     dist.all_reduce(free, dist.ReduceOp.MIN)
     module = load_skeleton(job.weights)
@@ -124,8 +128,8 @@ def _in_words(error: Exception, rank: int) -> Exception:
         return error
     if is_out_of_memory(error):
         return RunError(
-            f"rank {rank} of the learner ran out of memory. Lower policy.micro_batch_tokens, or set "
-            f"policy.activation_checkpointing or {KEY}.cpu_offload, or use more ranks ({describe(error):.200})"
+            f"rank {rank} of the learner ran out of memory where it cannot try again. Lower policy.micro_batch_tokens, "
+            f"or set policy.activation_checkpointing or {KEY}.cpu_offload, or use more ranks ({describe(error):.200})"
         )
     # gloo raises a plain `RuntimeError`.
     if isinstance(error, dist.DistError) or "gloo" in str(error):

@@ -1,4 +1,4 @@
-"""The sharded learner, as the run sees it.
+"""The ranks of a sharded learner, as the run sees them.
 
 Every call goes to every rank, in one order. It returns once all have answered, and fails as soon as one fails or is
 gone. The ranks may then be anywhere in a collective, so every later call fails in the same way.
@@ -14,19 +14,20 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 from torch import Tensor
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ramet.errors import LearnerLost, RametError, RunError
-from ramet.learner.base import LearnerJob, Update
+from ramet.learner.base import LearnerJob
 from ramet.learner.sharded.source import COPY_STEM
 from ramet.learner.sharded.ticket import GREETING, Ticket
+from ramet.learner.sharded.votes import ON_ANOTHER_RANK
+from ramet.learner.worker import OutOfMemoryError, Profile, Share
 from ramet.model.buckets import Bucket
 from ramet.model.source import Gpu
 from ramet.model.stored import Stored
-from ramet.records import Sample
 from ramet.runtime.coroutines import cancel, within
 from ramet.runtime.processes.rpc import Caller, Channel
 
@@ -38,13 +39,25 @@ Start: TypeAlias = Callable[[Ticket, int], Awaitable[str]]
 _CAUSE_S = 2.0
 
 
+class Started(NamedTuple):
+    """What a rank says of itself once it has loaded."""
+
+    gpus: list[Gpu]
+    data_rank: int
+    profile: Profile
+
+
 class Ranks:
-    """A `Learner`, and a `WeightSource` of its weights. `calls` rises while the ranks compute."""
+    """A learner's `Workers`, and a `WeightSource` of their weights. `calls` rises while they compute."""
+
+    profile: Profile
 
     def __init__(self, job: LearnerJob) -> None:
         self.is_adapter = job.model.lora is not None
         self.gpus: list[Gpu] = []
         self.calls = 0
+        self.count = job.learner.dtensor_v2_cfg.data_parallel_size
+        self._data_ranks: list[int] = []
         self._size = job.learner.dtensor_v2_cfg.world_size
         self._timeout_s = job.learner.dtensor_v2_cfg.timeout_s
         self._copy = job.run_dir / "sampler"
@@ -71,7 +84,7 @@ class Ranks:
             try:
                 await within(timeout_s, ranks._unless_failed(ranks._joined))
                 server.close()
-                ranks.gpus = [gpu for own in await ranks._ask_all("start", job, store.port) for gpu in own]
+                await ranks._start(job, store.port)
             except TimeoutError as error:
                 absent = sorted(set(range(ranks._size)) - ranks._callers.keys())
                 raise RunError(f"the learner's ranks {absent} did not start within {timeout_s:g} s") from error
@@ -81,12 +94,14 @@ class Ranks:
             with suppress(RametError):
                 await ranks._ask("dismiss")
 
-    async def measure(self, samples: Sequence[Sample]) -> list[Sample]:
-        return list(await self._ask("measure", samples))
-
-    async def train(self, samples: Sequence[Sample], step: int) -> Update:
-        update: Update = await self._ask("train", samples, step)
-        return update
+    async def each(self, method: Callable[..., Awaitable[T]], shares: Sequence[list[Share]], *others: Any) -> list[T]:
+        """Ranks that split the same trees get the same shares, and have the same result."""
+        requests = [pickle.dumps(("each", (method, [own], *others), {})) for own in shares]
+        answers = await self._send([requests[data_rank] for data_rank in self._data_ranks])
+        if isinstance(answers[0], OutOfMemoryError):
+            rank = next(rank for rank, error in enumerate(answers) if ON_ANOTHER_RANK not in str(error))
+            raise OutOfMemoryError(f"rank {rank}: {answers[rank]}")
+        return [answers[self._data_ranks.index(data_rank)][0] for data_rank in range(self.count)]
 
     async def save(self, folder: Path, *, optimizer: bool) -> None:
         await self._ask("save", folder, optimizer=optimizer)
@@ -115,6 +130,12 @@ class Ranks:
         await self._ask("write_copy", self._copy)
         return Stored(self._copy, COPY_STEM)
 
+    async def _start(self, job: LearnerJob, store_port: int) -> None:
+        started: list[Started] = await self._ask_all("start", job, store_port)
+        self.gpus = [gpu for rank in started for gpu in rank.gpus]
+        self.profile = started[0].profile
+        self._data_ranks = [rank.data_rank for rank in started]
+
     async def _ask(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         return (await self._ask_all(method, *arguments, **keywords))[0]
 
@@ -126,10 +147,12 @@ class Ranks:
         return result
 
     async def _ask_all(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
+        return await self._send([pickle.dumps((method, arguments, keywords))] * self._size)
+
+    async def _send(self, requests: list[bytes]) -> list[Any]:
         if self._failure.done():
             raise self._failure.result()
-        request = pickle.dumps((method, arguments, keywords))
-        calls = [self._callers[rank].call(request) for rank in range(self._size)]
+        calls = [self._callers[rank].call(request) for rank, request in enumerate(requests)]
         answers = await self._unless_failed(asyncio.gather(*calls))
         if any(isinstance(answer, RametError) for answer in answers):
             raise await asyncio.shield(self._failure)

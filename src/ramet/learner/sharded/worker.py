@@ -1,26 +1,24 @@
-"""One rank's part of the learner. Every rank is given every call, and all return the same."""
+"""One rank's part of the learner. Every rank is given every call, with its own share of the samples."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
-from ramet.learner.local import LocalLearner
 from ramet.learner.memory import Activations
 from ramet.learner.optimizer import STEM, Optimizer
 from ramet.learner.passes import Objective
-from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings
 from ramet.learner.sharded import shards
-from ramet.learner.sharded.mesh import Mesh
 from ramet.learner.sharded.source import write_model
-from ramet.learner.tree import deal
+from ramet.learner.sharded.votes import Votes
+from ramet.learner.worker import Worker
 from ramet.model.companions import Companions
 from ramet.model.policy import Policy
-from ramet.records import Sample
 
 T = TypeVar("T")
 
@@ -60,8 +58,9 @@ class _ShardOptimizer(Optimizer):
         return total.sqrt().float()
 
 
-class RankLearner(LocalLearner):
+class RankWorker(Worker):
     _optimizer_type = _ShardOptimizer
+    _is_sharded = True
 
     def __init__(
         self,
@@ -70,28 +69,32 @@ class RankLearner(LocalLearner):
         settings: LearnerSettings,
         objective: Objective,
         total_steps: int,
-        mesh: Mesh,
         activations: Activations | None = None,
     ) -> None:
         super().__init__(policy, companions, settings, objective, total_steps, activations)
-        self._mesh = mesh
+        self._modules = [network.module for network in (policy.network, objective.reference) if network]
+        self._votes = Votes()
 
     def _save_model(self, folder: Path) -> None:
         write_model(self._policy, folder, torch.float32)
         shards.together(self._companions.save_pretrained if dist.get_rank() == 0 else None, folder)
 
-    async def _within_memory(self, job: Callable[[], Awaitable[T]], samples: Sequence[Sample]) -> T:
-        """A rank that runs out of memory leaves the others within a collective, so there is no second try."""
-        return await job()
+    async def _within_memory(self, job: Callable[[], Awaitable[T]]) -> T:
+        """If it raises `OutOfMemoryError` on one rank, it does on all."""
+        if not hasattr(FSDPModule, "reset_iter_state"):  # Older versions of torch cannot go on after a failed pass.
+            return await job()
 
-    def _own_batches(self, samples: Sequence[Sample], budget: int) -> list[list[int]]:
-        return deal(samples, budget, self._mesh.settings.data_parallel_size)[self._mesh.data_rank]
+        async def together() -> T:
+            with self._votes.before_collectives():
+                result = await job()
+            await self._policy.compute(self._votes.finish)
+            return result
 
-    def _prefixes(self, batches: list[list[Sample]]) -> Prefixes:
-        """None is kept, as a pass of its own would put this rank out of step with the others."""
-        return Prefixes()
+        return await super()._within_memory(together)
 
-    async def _from_all(self, own: T) -> list[T]:
-        found = [own] * self._mesh.settings.data_parallel_size
-        await self._policy.compute(dist.all_gather_object, found, own, self._mesh.data_group)
-        return found
+    def _discard_pass(self) -> None:
+        self._votes.give_up()
+        for module in self._modules:
+            module.zero_grad()  # Of the weights that are gathered, which the module lists only until it is reset.
+            module.reset_iter_state()
+        super()._discard_pass()
