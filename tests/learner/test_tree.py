@@ -114,6 +114,17 @@ def test_micro_batches_hold_every_sample_once_within_the_budget(seed):
         assert len(batch) == 1 or len(distinct_prefixes([samples[index] for index in batch])) <= budget
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_without_sharing_the_budget_counts_the_padding(seed):
+    random = Random(seed)
+    samples, budget = random_samples(random), random.randint(1, 150)
+    batches = cut(samples, budget, share=False)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(samples)))
+    for batch in batches:
+        chains = pack([samples[index] for index in batch], share=False).runs
+        assert len(batch) == 1 or len(chains) * max(chain.length for chain in chains) <= budget
+
+
 def test_cuts_fall_between_groups():
     samples = [sample([group] * 100, [rollout, 1, 2]) for rollout in range(4) for group in range(3)]
     batches = cut(samples, 215, share=True)

@@ -15,7 +15,7 @@ from functools import cache
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
-from ramet.learner.tree import SharedPrefix, SortedSamples, common_prefix, cut, shared_prefixes
+from ramet.learner.tree import SharedPrefix, common_prefix, cut, shared_prefixes, sorted_samples
 from ramet.records import Sample
 
 # A pass gathers every weight, however small it is. That is taken to cost this share of the largest one.
@@ -63,7 +63,7 @@ class _Dealer:
         self._budget = budget
         self._ranks = ranks
         self._pass_cost = math.ceil(budget * _PASS_COST)
-        self._sorted = SortedSamples(samples, share)
+        self._sorted = sorted_samples(samples, share)
         self._all = range(len(samples))
         self._longest_prefixes = [
             len(common_prefix([samples[index]])) if keep_prefixes else 0 for index in self._sorted.order
@@ -152,7 +152,9 @@ class _Dealer:
         """The length of the stretch's prefix, or 0 if what it adds to the `kept` tokens is not worth a pass."""
         start, stop = stretch.start, stretch.stop
         length = min(self._longest_prefixes[start:stop] + self._sorted.shared[start + 1 : stop])
-        return length if (length - kept) * (uses - 1) >= self._pass_cost else 0
+        added = length - kept
+        # A single token would take the decoding kernels of recurrent layers, which have no backward pass.
+        return length if added > 1 and added * (uses - 1) >= self._pass_cost else 0
 
     def _shared_prefix(self, tree: range, length: int, first_batch: int) -> SharedPrefix:
         token_ids = common_prefix([self._samples[self._sorted.order[tree.start]]])[:length]

@@ -89,15 +89,15 @@ def size_of(*samples: Sample, share: bool) -> int:
     return sum(len(tokens) - shared for _, tokens, shared in _in_order(turns, share))
 
 
-class SortedSamples:
+class _ByOpening:
     """Samples sorted by their first turn's tokens, so that neighbours share the longest prefixes."""
 
-    def __init__(self, samples: Sequence[Sample], share: bool) -> None:
+    def __init__(self, samples: Sequence[Sample]) -> None:
         openings = [_inputs(sample.turns[0]) for sample in samples]
         self.order = sorted(range(len(samples)), key=openings.__getitem__)
         neighbours = pairwise(np.array(openings[index]) for index in self.order)
-        self.shared = [0, *(common_length(first, second) if share else 0 for first, second in neighbours)]
-        sizes = [size_of(samples[index], share=share) for index in self.order]
+        self.shared = [0, *(common_length(first, second) for first, second in neighbours)]
+        sizes = [size_of(samples[index], share=True) for index in self.order]
         self._nodes = [0, *accumulate(size - overlap for size, overlap in zip(sizes, self.shared, strict=False))]
 
     def nodes(self, start: int, end: int) -> int:
@@ -105,12 +105,30 @@ class SortedSamples:
         return self._nodes[end] - self._nodes[start] + self.shared[start]
 
 
+class _ByLength:
+    """Samples that share nothing, sorted by their longest turn. Each turn of a micro-batch is padded to its longest."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        longest = [max(turn.num_prompt + turn.num_sampled - 1 for turn in sample.turns) for sample in samples]
+        self.order = sorted(range(len(samples)), key=longest.__getitem__)
+        self.shared = [0] * len(samples)
+        self._longest = sorted(longest)
+        self._turns = [0, *accumulate(len(samples[index].turns) for index in self.order)]
+
+    def nodes(self, start: int, end: int) -> int:
+        return (self._turns[end] - self._turns[start]) * self._longest[end - 1]
+
+
+def sorted_samples(samples: Sequence[Sample], share: bool) -> _ByOpening | _ByLength:
+    return _ByOpening(samples) if share else _ByLength(samples)
+
+
 def cut(samples: Sequence[Sample], budget: int, *, share: bool) -> list[list[int]]:
     """Split the samples' indices into micro-batches of at most `budget` nodes, repeating as few nodes as possible.
 
     A sample is never split, because its loss may couple its tokens; one that exceeds the budget goes alone.
     """
-    ordered = SortedSamples(samples, share)
+    ordered = sorted_samples(samples, share)
     # best[end] is the least waste of any cutting of order[:end], and where its last micro-batch starts.
     best = [(0, 0)]
     for end in range(1, len(samples) + 1):
