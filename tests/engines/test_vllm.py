@@ -31,6 +31,7 @@ from ramet.training.batch import Batch
 from ramet.training.collector import Collector
 from support import vllm, vllm_on_cpu
 from support.models import tiny_module, tiny_tokenizer
+from support.published import gpt_oss
 
 pytestmark = pytest.mark.slow
 
@@ -265,9 +266,21 @@ def test_each_bucket_is_gathered_once_and_broadcast_to_every_paused_server(proje
 
 def test_a_named_transfer_that_has_no_effect_stops_the_run_before_it_samples(project, over_nccl):
     over_nccl[1].withheld = lambda _: True
-    with pytest.raises(RunError, match=r"by NCCL: a transfer has no effect on the vLLM server 1 .*=folder"):
+    with pytest.raises(RunError, match=r"by NCCL: the vLLM server 1 .* does not reload 21 of its tensors"):
         project.train(NCCL)
     assert not any(server.prompts for server in over_nccl)
+
+
+def test_a_model_that_vllm_reloads_in_part_is_refused_with_the_way_out(project, over_nccl):
+    over_nccl[0].ignored = "up_proj"
+    with pytest.raises(RunError, match=r"2 of its tensors, such as model.layers.\*.mlp.up_proj.weight. .* policy.lora"):
+        project.train()
+
+
+def test_a_quantized_model_is_refused_unless_an_adapter_is_trained(project, servers):
+    gpt_oss(project.path / "mxfp4")
+    with pytest.raises(ConfigError, match=r"would hold .* in mxfp4, .* Train an adapter with policy.lora"):
+        project.train("policy.model_name=mxfp4")
 
 
 def test_attached_servers_get_weights_through_the_disk_by_default(project, over_nccl):

@@ -7,11 +7,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ramet import ConfigError
+from ramet.learner.settings import ShardingSettings
+from ramet.learner.sharded.mesh import check_fit
 from ramet.learner.tree import size_of
 from ramet.model import layout
-from ramet.model.loading import load_skeleton
+from ramet.model.loading import load_module, load_skeleton
 from ramet.model.stored import Stored
-from support.models import VOCABULARY, relative_error, tiny_module
+from support.models import VOCABULARY, flat, relative_error, tiny_module
+from support.published import PUBLISHED
 from support.ranks import STEPS, Case, compare, in_ranks, long_prompted, opened, take_steps
 
 KL = {"reference_policy_kl_penalty": 0.5}
@@ -150,3 +153,33 @@ def test_a_wrong_tensor_is_an_error(moe, change, words):
     save_file(tensors, moe / "other.safetensors")
     with pytest.raises(ConfigError, match=words):
         layout.CheckpointReader(load_skeleton(str(moe)), Stored(moe, "other"), "moe")
+
+
+@pytest.mark.thorough
+@pytest.mark.slow
+def test_published_checkpoints_train_in_ranks_as_in_one_process(tmp_path):
+    for family, write in PUBLISHED.items():
+        write(tmp_path / family)
+    attention = {"lora": {"dim": 3, "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}}
+    cases = {
+        "gpt-oss": Case(tmp_path / "gpt-oss", (2, 1, 2)),
+        "gpt-oss, lora": Case(tmp_path / "gpt-oss", (2, 1, 2), attention | RECOMPUTED),
+        "nemotron-h": Case(tmp_path / "nemotron-h", (2, 1, 2), RECOMPUTED),
+        "nemotron-h, lora": Case(tmp_path / "nemotron-h", (1, 2, 2), LORA),
+        "qwen3.5": Case(tmp_path / "qwen3.5", (2, 1, 1)),
+        "qwen3.5-moe, lora": Case(tmp_path / "qwen3.5-moe", (1, 2, 2), LORA),
+    }
+    for name, found in in_ranks(cases, tmp_path / "ranks").items():
+        expected = take_steps(cases[name], tmp_path / name / "plain", sharded=False)
+        norms, wanted_norms = ([step["grad_norm"] for step in steps] for steps in (found, expected))
+        assert norms == pytest.approx(wanted_norms, rel=1e-3), name
+        trained = [each / str(STEPS) / "model" for each in (tmp_path / "ranks" / name, tmp_path / name / "plain")]
+        before, weights, wanted = (
+            flat(load_module(str(each), torch.float32).parameters()) for each in (cases[name].model, *trained)
+        )
+        assert relative_error(weights - before, wanted - before) < 1e-3, name
+
+
+def test_a_plan_whose_shards_are_not_one_slice_is_refused():
+    with pytest.raises(ConfigError, match="tensor_parallel_size: must be 1, as the plan of Llama4ForCausalLM"):
+        check_fit(tiny_module("llama4"), ShardingSettings(enabled=True, tensor_parallel_size=2))

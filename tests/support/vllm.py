@@ -5,6 +5,7 @@ It is also a program, which takes the arguments of `vllm serve`.
 
 import base64
 import copy
+import hashlib
 import json
 import math
 import os
@@ -80,7 +81,7 @@ class Wire:
 class StandIn(ThreadingHTTPServer):
     """After a reload it samples from the old weights until its prefix cache is reset.
 
-    It ignores `withheld` folders, and an adapter on the `ignored` layers.
+    It ignores `withheld` folders, and an adapter or new weights for the `ignored` layers.
     """
 
     request_queue_size = 256
@@ -132,11 +133,29 @@ class StandIn(ThreadingHTTPServer):
         if path in ("/update_weight_version", "/weight_info"):
             self.weight_version = body.get("new_version", self.weight_version)
             return {"weight_version": self.weight_version}
+        if path == "/weight_checker":
+            return self._check(**body)
         self.orders.append(path)
         if __name__ == "__main__":
             print(path, flush=True)
         with self.computing:
             return self._obey(path, body)
+
+    def _check(self, action, baseline=None):
+        weights = {f"tp0:{name}": each.data for name, each in self.models["base"].named_parameters()}
+        checksums = {key: hashlib.sha256(each.float().numpy()).hexdigest() for key, each in weights.items()}
+        if action == "reset":
+            torch._foreach_zero_(list(weights.values()))
+        return {
+            "checksums": checksums,
+            "mismatches": [key for key in baseline or () if baseline[key] != checksums[key]],
+        }
+
+    def _reload(self, folder):
+        old, self.models["base"] = self.models["base"], _load(folder)
+        if self.ignored:
+            kept = {name: each for name, each in old.state_dict().items() if self.ignored in name}
+            self.models["base"].load_state_dict(kept, strict=False)
 
     def _obey(self, path, body):
         match path.partition("?")[0]:
@@ -174,9 +193,9 @@ class StandIn(ThreadingHTTPServer):
                 with tempfile.TemporaryDirectory() as folder:
                     shutil.copy(Path(self.started_on, "config.json"), folder)
                     save_file(self.received[-1], Path(folder, "model.safetensors"))
-                    self.models["base"] = _load(folder)
+                    self._reload(folder)
             case "/collective_rpc" if not self.withheld(body["kwargs"]["weights_path"]):
-                self.models["base"] = _load(body["kwargs"]["weights_path"])
+                self._reload(body["kwargs"]["weights_path"])
             case "/reset_prefix_cache":
                 self.cached = self.models["base"]
             case "/v1/load_lora_adapter":

@@ -16,9 +16,10 @@ from torch.nn import Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils.hub import cached_file
+from transformers.utils.quantization_config import Mxfp4Config
 
 from ramet.errors import ConfigError
-from ramet.model import lora, multimodal
+from ramet.model import lora, multimodal, mxfp4
 from ramet.model.devices import free_bytes, is_gpu, less_margin
 from ramet.model.network import Network
 from ramet.model.policy import Policy
@@ -88,6 +89,8 @@ def load_skeleton(name: str, auto_class: Any = None) -> Any:
     """The module with its configs, but without memory for its weights."""
     config = load_config(name)
     auto_class = auto_class or multimodal.auto_class(config)
+    if mxfp4.is_packed(config):
+        del config.quantization_config
     # Not `torch.device("meta")`, which would also take the values of buffers such as rotary frequencies.
     with reading(name), register_module_parameter_registration_hook(_without_memory):  # type: ignore[arg-type]
         module = auto_class.from_config(config, dtype=torch.float32)
@@ -137,9 +140,13 @@ def load_module(name: str, dtype: torch.dtype) -> Any:
 
 
 def load_whole(name: str, dtype: torch.dtype, auto_class: Any = None) -> Any:
-    auto_class = auto_class or multimodal.auto_class(load_config(name))
+    config = load_config(name)
+    auto_class = auto_class or multimodal.auto_class(config)
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
+    if mxfp4.is_packed(config):
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
     with reading(name), _without_progress_bars():
-        module, found = auto_class.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+        module, found = auto_class.from_pretrained(name, **options)
     missing = sorted(found["missing_keys"])
     if missing:
         lack = f"it lacks {len(missing)} weights, such as {missing[0]}, which a {type(module).__name__} needs"

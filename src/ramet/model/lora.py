@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,11 +57,14 @@ def lineage(name: str) -> list[str]:
 
 def new_adapter(module: Any, settings: LoraSettings, base_name: str) -> Any:
     """It is always seeded alike, so that an engine with its own copy of the weights starts from the learner's."""
+    excluded = [_towers_pattern(module, settings.target_modules)]
+    if not settings.target_modules:
+        excluded += [re.escape(name) for name in _refused_layers(module)]
     options = {
         "r": settings.dim,
         "lora_alpha": settings.alpha,
         "target_modules": settings.target_modules or "all-linear",
-        "exclude_modules": _towers_pattern(module, settings.target_modules),
+        "exclude_modules": "|".join(filter(None, excluded)) or None,
     }
     try:
         adapter = adapt(module, base_name, options)
@@ -161,6 +165,18 @@ def _towers_pattern(module: Any, targets: list[str] | None) -> str | None:
     if not any(f".{name}".endswith(endings or "") for name in names):
         return None
     return rf"({'|'.join(map(re.escape, towers))})(\..*)?"
+
+
+def _refused_layers(module: Any) -> Iterator[str]:
+    """The linear layers that `peft` will not adapt: Mamba's fused kernel reads its output layer's weight directly."""
+    peft = import_peft()
+    check = partial(peft.tuners.tuners_utils._check_lora_target_modules_mamba, peft.LoraConfig(), module)
+    for name, layer in module.named_modules():
+        try:
+            if isinstance(layer, torch.nn.Linear):
+                check(name.rpartition(".")[2])
+        except ValueError:
+            yield name
 
 
 def _for_whole_model(module: Any, config: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

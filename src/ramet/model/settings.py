@@ -22,7 +22,7 @@ class LoraSettings(Settings):
     """The adapter's output is scaled by `alpha / dim`."""
     target_modules: Annotated[list[str], Field(min_length=1)] | None = None
     """The names of the layers to adapt, such as `q_proj`. Null takes every linear layer but the output head.
-    A vision tower is never adapted."""
+    A vision tower is never adapted, nor is the output layer of a Mamba mixer."""
 
     @model_validator(mode="before")
     @classmethod

@@ -20,14 +20,16 @@ from ramet.engines.vllm.transfer import Transfer
 from ramet.engines.vllm.weight_check import PROBE, PROBE_TOKENS
 from ramet.engines.vllm.weight_sync import WeightSync
 from ramet.errors import ConfigError, LearnerLost, RequestFailed, RunError
-from ramet.model.loading import declared_end_ids, load_skeleton
+from ramet.model.loading import declared_end_ids, load_config, load_skeleton
 from ramet.model.lora import base_of
+from ramet.model.mxfp4 import quantization_of
 from ramet.model.source import Gpu, WeightSource
 from ramet.runtime.coroutines import all_of
 
 logger = logging.getLogger(__name__)
 
 _KEY = "policy.generation.vllm_cfg.weight_transfer"
+_WITHOUT_RELOADING = "Train an adapter with policy.lora, or sample with policy.generation.backend=local"
 
 
 class _FailedTrial(RunError):
@@ -42,13 +44,19 @@ async def open_engine(spec: EngineSpec, stack: AsyncExitStack) -> tuple[VllmEngi
             f"policy.model_name: vLLM cannot start on the adapter {model}. Merge it first, with `ramet export` for a "
             "run's checkpoint or with peft's merge_and_unload"
         )
+    quantization = quantization_of(load_config(model))
+    if quantization and spec.trained and not spec.model.lora:
+        raise ConfigError(
+            f"policy.model_name: vLLM would hold {model} in {quantization}, and could not take trained weights. "
+            + _WITHOUT_RELOADING
+        )
     shares = gpu_shares(spec)
     attempt = await stack.enter_async_context(AsyncExitStack())
     try:
         return await _open(spec, module, shares, _weight_transfer(spec, shares), attempt), module
     except _FailedTrial as error:
         if spec.generation.vllm_cfg.weight_transfer != "auto":
-            raise RunError(f"{error}. Set {_KEY}=folder to send them through the disk") from error
+            raise RunError(f"{error}. With {_KEY}=auto, the run would go on through the disk") from error
         logger.warning("%s. The servers start again, and weights go through the disk.", error)
     await attempt.aclose()
     return await _open(spec, module, shares, "folder", stack), module
@@ -105,16 +113,22 @@ async def _open(
         )
     if weight_sync and adapter:
         await weight_sync.try_adapter(replicas)
-    if weight_sync and weight_sync.transfer:
-        try:
-            await weight_sync.try_transfer(replicas)
-        except LearnerLost:
-            raise
-        except (RequestFailed, RunError) as error:
-            raise _FailedTrial(f"Weights do not reach vLLM by {weight_transfer.upper()}: {error}") from error
-        logger.info("Weights reach vLLM by %s.", weight_transfer.upper())
+    elif weight_sync and weight_sync.source.gpus and settings.weight_transfer != "folder":
+        await _try_model(weight_sync, replicas, weight_transfer)
     end_ids = declared_end_ids(module, spec.tokenizer)
     return VllmEngine(replicas, end_ids, weight_sync, settings.server_timeout, gpus_free)
+
+
+async def _try_model(weight_sync: WeightSync, replicas: Sequence[Replica], weight_transfer: str) -> None:
+    try:
+        await weight_sync.try_model(replicas)
+    except LearnerLost:
+        raise
+    except (RequestFailed, RunError) as error:
+        if weight_sync.transfer:
+            raise _FailedTrial(f"Weights do not reach vLLM by {weight_transfer.upper()}: {error}") from error
+        raise RunError(f"weights do not reach vLLM through the disk: {error}. {_WITHOUT_RELOADING}") from error
+    logger.info("Weight sync has passed its trial, with weight_transfer: %s.", weight_transfer)
 
 
 def _served_model(spec: EngineSpec) -> str:

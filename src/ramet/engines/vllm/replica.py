@@ -257,6 +257,11 @@ class Replica:
     async def post(self, path: str, **body: Any) -> HttpResponse:
         return _accepted(path, await self._call(self._control.post(path, body)))
 
+    async def post_if_served(self, path: str, **body: Any) -> Any:
+        """None from a vLLM that lacks the route."""
+        answer = await self._call(self._control.post(path, body))
+        return None if answer.status == 404 else _accepted(path, answer).json()
+
     async def get(self, path: str) -> Any:
         return _accepted(path, await self._call(self._control.get(path))).json()
 

@@ -55,8 +55,8 @@ class Transfer:
         self._expected = set(replicas)
         self._all_came.clear()
 
-    async def send(self, replica: Replica, *, zeros: bool = False) -> None:
-        """The server must be paused. With `zeros`, which only a trial uses, it gets those in place of the weights."""
+    async def send(self, replica: Replica) -> None:
+        """The server must be paused."""
         try:
             if replica not in self._connected:
                 await self._transport.connect(replica, max(bucket.nbytes for bucket in self._buckets))
@@ -71,7 +71,7 @@ class Transfer:
         async with self._lock:
             if replica in self._waiting:  # The first to get here sends to all.
                 replicas, self._waiting = self._waiting, []
-                await self._send_to(replicas, zeros=zeros)
+                await self._send_to(replicas)
         if replica in self._failures:
             raise self._failures.pop(replica)
 
@@ -79,14 +79,12 @@ class Transfer:
         self._connected.discard(replica)
         await self._transport.disconnect(replica)
 
-    async def _send_to(self, replicas: list[Replica], *, zeros: bool) -> None:
+    async def _send_to(self, replicas: list[Replica]) -> None:
         replicas = await self._on_each(replicas, partial(Replica.post, path="/start_weight_update"))
         for bucket in self._buckets:
             if not replicas:
                 break
             ranks, consumer = self._transport.offer(replicas)
-            if zeros:
-                consumer = partial(_with_zeros, consumer)
             offered = asyncio.ensure_future(self._source.use_bucket(bucket, consumer, ranks))
             replicas = await self._on_each(replicas, partial(self._transport.deliver, bucket=bucket, offered=offered))
         await self._on_each(replicas, partial(Replica.post, path="/finish_weight_update"))
@@ -104,7 +102,3 @@ def update_info(bucket: Bucket) -> dict[str, Any]:
     """A bucket's tensors, as `/update_weights` takes them."""
     names, dtypes, shapes = zip(*bucket.tensors, strict=True)
     return {"names": names, "dtype_names": dtypes, "shapes": shapes}
-
-
-def _with_zeros(consumer: Callable[[Tensor], T], packed: Tensor) -> T:
-    return consumer(packed.zero_())

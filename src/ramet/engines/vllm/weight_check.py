@@ -76,10 +76,5 @@ class WeightCheck:
         return None
 
 
-def is_uniform(found: Sequence[float]) -> bool:
-    """Whether all tokens are equally likely, as they are to a model of zeros."""
-    return all(abs(each - found[0]) <= _ROUNDING for each in found)
-
-
 def distance(first: Sequence[float], second: Sequence[float]) -> float:
     return fmean(abs(a - b) for a, b in zip(first, second, strict=True))

@@ -12,9 +12,10 @@ from typing import Any
 from ramet.engines.vllm.adapter import AdapterFormat
 from ramet.engines.vllm.adapter_trial import AdapterTrial
 from ramet.engines.vllm.replica import Replica, Weights
+from ramet.engines.vllm.sync_trial import try_sync
 from ramet.engines.vllm.tied_head import spell_out_head
 from ramet.engines.vllm.transfer import Transfer
-from ramet.engines.vllm.weight_check import WeightCheck, is_uniform
+from ramet.engines.vllm.weight_check import WeightCheck
 from ramet.errors import RunError, describe
 from ramet.model.source import WeightSource
 from ramet.runtime.coroutines import all_of
@@ -51,23 +52,22 @@ class WeightSync:
         await AdapterTrial(weights, self.adapter.flags(), self._probe).run(replicas)
         shutil.rmtree(weights.folder)
 
-    async def try_transfer(self, replicas: Sequence[Replica]) -> None:
-        """A server starts on the learner's weights, so a lost transfer would not show. It is first sent zeros."""
-        transfer, weights = self.transfer, self._weights(0)
-        assert transfer is not None
-        expected = await self.source.logprobs(self._probe)
+    async def try_model(self, replicas: Sequence[Replica]) -> None:
+        """Check that a sync of the whole model reaches all of each server's tensors, and leaves the right values."""
+        weights, expected = self._weights(0), await self.source.logprobs(self._probe)
+        if self.transfer is None:
+            await self._write(weights.folder)
 
-        async def after_sending(*, zeros: bool) -> list[list[float]]:
-            transfer.expect(replicas)
-            await all_of(replica.load(weights, partial(transfer.send, replica, zeros=zeros)) for replica in replicas)
-            return await all_of(map(self._ask, replicas))
+        async def sync_all() -> None:
+            if self.transfer:
+                self.transfer.expect(replicas)
+            await all_of(self._load(replica, weights) for replica in replicas)
 
-        blanks = await after_sending(zeros=True)
-        for replica, blank, found in zip(replicas, blanks, await after_sending(zeros=False), strict=True):
-            if not is_uniform(blank):
-                raise RunError(f"a transfer has no effect on {replica.name}")
-            check = WeightCheck(on_gpu=True)
-            check.set_baseline(blank)
+        await try_sync(replicas, sync_all)
+        shutil.rmtree(weights.folder, ignore_errors=True)
+        for replica in replicas:
+            check, found = WeightCheck(on_gpu=bool(self.source.gpus)), await self._ask(replica)
+            check.set_baseline(expected)
             fault = check.fault(found, expected)
             if fault:
                 raise RunError(f"{replica.name} does not run the weights that it was sent: {fault}")
@@ -110,11 +110,14 @@ class WeightSync:
             check.set_baseline(await self._ask(replica))
 
     async def sync(self, replica: Replica, weights: Weights) -> None:
-        await replica.load(weights, partial(self.transfer.send, replica) if self.transfer else None)
+        await self._load(replica, weights)
         found, expected = await self._ask(replica), self._expected[weights.version]
         fault = self._checks[replica].fault(found, expected, repeatable=self._is_repeatable)
         if fault:
             raise RunError(f"{replica.name} does not run the learner's weights of version {weights.version}: {fault}")
+
+    async def _load(self, replica: Replica, weights: Weights) -> None:
+        await replica.load(weights, partial(self.transfer.send, replica) if self.transfer else None)
 
     async def _ask(self, replica: Replica) -> list[float]:
         if self.adapter and self.adapter.has_embeddings:

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from ramet.errors import ConfigError
+from ramet.learner.sharded.shards import region_of
 from ramet.model import lora
 
 _PARTIAL_GRADIENT = "replicated_with_grad_allreduce"
@@ -40,7 +40,7 @@ def follow_plans(module: Any, styles: Mapping[str, str], tensor_mesh: DeviceMesh
     """Split the adapters of layers that have been split. `styles` is the tensor plan, by each layer's name."""
     from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
-    plan = {}
+    plan: dict[str, str] = {}
     for name, wrapper in _wrappers(module).items():
         layer = wrapper.get_base_layer()
         if isinstance(layer, torch.nn.Linear) and name in styles:
@@ -75,7 +75,7 @@ def _adapt_own_part(wrapper: Any, tensor_group: dist.ProcessGroup) -> None:
         raise ConfigError("policy.lora: an adapter on experts that are split over ranks needs peft 0.22 or later")
     experts, name = wrapper.get_base_layer(), wrapper.parameter_name
     plain_forward = experts.forward
-    dim, own = _own_indices(wrapper.get_param())
+    own_experts, own_rows, own_columns = region_of(wrapper.get_param())
 
     def forward(*arguments: Any, **keywords: Any) -> Any:
         if wrapper.disable_adapters:
@@ -83,10 +83,7 @@ def _adapt_own_part(wrapper: Any, tensor_group: dist.ProcessGroup) -> None:
         *factors, scale = wrapper.get_delta_factors(lora.NAME)  # [experts, rows, rank], [experts, rank, columns]
         # Each rank has only its own part's gradient. FSDP2 adds these up along the other axis.
         left, right = (_AllReduceBackward.apply(factor, tensor_group) for factor in factors)
-        if dim != 2:
-            left = left.index_select(dim, own)
-        if dim != 1:
-            right = right.index_select(dim, own)
+        left, right = left[own_experts, own_rows], right[own_experts, :, own_columns]
         weight = experts._parameters[name]
         experts._parameters[name] = torch.baddbmm(weight.to_local(), left, right, alpha=scale)
         try:
@@ -96,12 +93,3 @@ def _adapt_own_part(wrapper: Any, tensor_group: dist.ProcessGroup) -> None:
 
     experts.forward = forward
     wrapper.forward = wrapper.base_layer.__call__
-
-
-def _own_indices(weight: Any) -> tuple[int, Tensor]:
-    """The dimension along which the experts' weight is split, and the indices of this rank's part."""
-    (placement,) = weight.placements
-    dim = placement.dim % weight.ndim
-    shape = [size if axis == dim else 1 for axis, size in enumerate(weight.shape)]
-    indices = torch.arange(weight.shape[dim]).view(shape)
-    return dim, distribute_tensor(indices, weight.device_mesh, [placement], src_data_rank=None).to_local().flatten()

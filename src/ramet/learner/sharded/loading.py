@@ -9,7 +9,7 @@ from torch import Tensor
 from ramet.errors import ConfigError
 from ramet.learner.sharded.mesh import KEY, Mesh, replace_tensor, shard_module
 from ramet.learner.sharded.shards import own_part, region_of
-from ramet.model import layout, lora
+from ramet.model import layout, lora, mxfp4
 from ramet.model.context import ContextParallelNetwork
 from ramet.model.loading import add_adapter, fetch_weights, load_skeleton, precision_of
 from ramet.model.network import Network
@@ -30,7 +30,10 @@ def load_shard(
     if merged and base == settings.model_name:
         base = str(merged)
     module = load_skeleton(base)
-    reader = layout.CheckpointReader(module, Stored(fetch_weights(base), "model"), base)
+    quantization = mxfp4.quantization_of(module.config)
+    if quantization:
+        raise ConfigError(f"{KEY}: cannot shard {base}, which is in {quantization}. Start from its bfloat16 checkpoint")
+    reader = layout.CheckpointReader(module, mxfp4.Unpacked(Stored(fetch_weights(base), "model")), base)
     adapter, given = None, {}
     if settings.lora:
         # An adapter is made where its layer is. The layers' memory is never touched, and so costs nothing.

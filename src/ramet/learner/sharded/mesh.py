@@ -72,6 +72,10 @@ def check_fit(module: Any, settings: ShardingSettings) -> None:
         "expert_parallel_size": (experts, {"number of experts": min(experts, default=None)}),
     }
     problems = []
+    styles = (config.base_model_tp_plan or {}).values()
+    if settings.tensor_parallel_size > 1 and any(style.startswith("packed_") for style in styles):
+        # A rank reads one slice of each weight, and would get the wrong values.
+        problems.append(f"{KEY}.tensor_parallel_size: must be 1, as the plan of {kind} interleaves the ranks' weights")
     for key, (plan, counts) in axes.items():
         size = getattr(settings, key)
         if size == 1:
