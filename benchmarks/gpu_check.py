@@ -1,4 +1,4 @@
-"""Tries a machine with a GPU in under nine minutes: tests, a run that learns, the benchmark and a profile.
+"""Tries a machine with a GPU in under nine minutes: tests, a run that learns, other kinds of model, and benchmarks.
 
 The benchmark's full table takes longer than that, so most rows run on a quarter of their prompts; --full runs the
 whole table and nothing else. It has an hour, as has a rehearsal on the CPU. Nothing is downloaded.
@@ -24,7 +24,7 @@ CHECK_SECONDS = 530
 FULL_SECONDS = 3600
 TAIL_LINES = 30
 
-SIDE_BY_SIDE = ("kernels", "graphs", "tests", "learn")
+SIDE_BY_SIDE = ("kernels", "graphs", "tests", "learn", "hybrid", "experts")
 # The baselines come last: they give a bound in whatever time they get, so they take what the others have saved.
 CHECK = {
     **dict.fromkeys(SIDE_BY_SIDE, 110),
@@ -80,6 +80,8 @@ def stage_of(name: str, seconds: float, device: str, logs: Path) -> Stage:
         return Stage(name, [sys.executable, "-m", "pytest", *pytest_arguments(name, device)], seconds, r"\d+ passed")
     if name in ("learn", "profile"):
         script, arguments = f"gpu_{name}.py", []
+    elif name in ("hybrid", "experts"):
+        script, arguments = "gpu_models.py", [name]
     else:
         script = "gpu_baseline.py" if name.endswith("-baseline") else "gpu_step.py"
         row = name.removesuffix("-baseline")

@@ -149,7 +149,15 @@ def test_the_baselines_pack_has_the_gradient_of_plain_passes():
 
 @pytest.mark.slow
 def test_a_rehearsal_on_the_cpu(tmp_path):
-    stages = ["learn", "agent-quarter", "reasoning-quarter", "reasoning-quarter-baseline", "profile"]
+    stages = [
+        "learn",
+        "hybrid",
+        "experts",
+        "agent-quarter",
+        "reasoning-quarter",
+        "reasoning-quarter-baseline",
+        "profile",
+    ]
     command = [sys.executable, BENCHMARKS / "gpu_check.py", "--device", "cpu", "--logs", tmp_path, *stages]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -160,3 +168,5 @@ def test_a_rehearsal_on_the_cpu(tmp_path):
     assert rows["reasoning"].baseline.step.finished
     assert "| agent, a toy of the quarter |" in (tmp_path / "summary.md").read_text()
     assert (tmp_path / "profile.log").read_text().count("kept the device busy") == 2
+    for stage in ("hybrid", "experts"):
+        assert (tmp_path / f"{stage}.log").read_text().count("where rounding gives") == 4
