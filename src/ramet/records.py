@@ -208,6 +208,13 @@ def _common_length(first: "array[int]", second: "array[int]") -> int:
     return low
 
 
+class RouteSpan(NamedTuple):
+    """The experts that the sampler chose for the tokens from position `start` on, until the next span starts."""
+
+    start: int
+    experts: Any  # [tokens, layers, k]
+
+
 @dataclass(frozen=True, slots=True)
 class Turn:
     """One model call, as sampled. `logprobs` and the weight `versions` have an entry for each of `token_ids`.
@@ -223,6 +230,8 @@ class Turn:
     finish_reason: FinishReason
     usage: tuple[int, int] | None = None
     """The counts of prompt and sampled tokens, from an endpoint that gives no ids."""
+    routes: tuple[RouteSpan, ...] = field(default=(), compare=False, repr=False, kw_only=True)
+    """With router replay, for all its tokens but the last. It shares the spans of earlier turns. They are not saved."""
 
     def __post_init__(self) -> None:
         for name in ("prompt_ids", "token_ids"):

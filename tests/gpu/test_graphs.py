@@ -15,6 +15,7 @@ from ramet.engines.local.paged import PagedDecoding
 from ramet.records import Sampling
 from support.engines import GREEDY, engine_for, generate, request
 from support.models import plain_logprobs, tiny_module, tiny_policy
+from support.routing import forced_logprobs, replaying_policy, tiny_mixture
 
 pytestmark = pytest.mark.slow
 
@@ -56,6 +57,18 @@ def test_graphs_give_what_eager_passes_give_and_run_no_python_of_the_model(polic
     assert len(passes) == 1 + 4
     for turn, other in zip(found, expected, strict=True):
         assert turn.token_ids == other.token_ids and turn.logprobs == pytest.approx(other.logprobs, abs=1e-3)
+
+
+def test_graphs_and_passes_that_start_ahead_give_the_routes_that_they_took(gpu, sizes, switched_off):
+    module = tiny_mixture(experts_implementation="batched_mm", head_dim=128, initializer_range=sizes["scale"])
+    policy, passes = replaying_policy(module.to(gpu.device), dtype=gpu.dtype), []
+    engine = engine_for(policy, **SMALL)
+    module.register_forward_hook(lambda *_: passes.append(1))
+    turns = generate(engine, groups(Random(1)))
+    assert len(passes) == 1 and not switched_off()
+    stock = tiny_mixture(head_dim=128, initializer_range=sizes["scale"])
+    for turn in turns:
+        assert turn.logprobs == pytest.approx(forced_logprobs(stock, turn).tolist(), abs=gpu.model_tolerance)
 
 
 def test_graphs_outlast_new_weights_and_a_cache_that_grows_or_is_freed(gpu, policy_on, sizes, switched_off):

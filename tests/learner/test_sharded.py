@@ -19,6 +19,7 @@ from support.ranks import STEPS, Case, compare, in_ranks, long_prompted, opened,
 
 KL = {"reference_policy_kl_penalty": 0.5}
 RECOMPUTED = {"activation_checkpointing": True}
+REPLAYED = {"router_replay": {"enabled": True}}
 TWICE = {"passes_per_batch": 2}
 LORA = {"lora": {"dim": 3}}
 LORA_AT_THE_ENDS = {"lora": {"dim": 3, "target_modules": ["embed_tokens", "lm_head", "o_proj"]}}
@@ -96,7 +97,7 @@ def test_ranks_keep_prefixes_and_get_over_one_that_runs_out_of_memory_anywhere(d
     meshes = {
         2: {
             "fsdp": Case(dense, (2, 1, 1), loss=KL),
-            "experts": Case(moe, (2, 1, 2), RECOMPUTED),
+            "experts": Case(moe, (2, 1, 2), RECOMPUTED | REPLAYED),
         },
         4: {
             "fsdp and tensor": Case(dense, (2, 2, 1), RECOMPUTED | TWICE),
@@ -111,6 +112,19 @@ def test_ranks_keep_prefixes_and_get_over_one_that_runs_out_of_memory_anywhere(d
         for step, metrics in enumerate(found["fsdp"], 1):
             repeated = metrics["num_learner_tokens"] - size_of(*long_prompted(step), share=True)
             assert 0 <= repeated <= 16 and metrics["num_micro_batches"] >= 10  # One prompt, and not one for each tree.
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.timeout(900)
+def test_ranks_replay_routes_as_one_process_does(moe, tmp_path):
+    cases = {
+        "fsdp": Case(moe, (2, 1, 1), REPLAYED, KL),
+        "experts": Case(moe, (2, 1, 2), REPLAYED | RECOMPUTED),
+        "tensor and experts": Case(moe, (1, 2, 2), REPLAYED),
+        "context": Case(moe, (1, 1, 1), REPLAYED | RECOMPUTED, context=2),
+    }
+    compare({name: replace(case, samples_of=long_prompted) for name, case in cases.items()}, tmp_path / "ranks")
 
 
 @pytest.mark.slow

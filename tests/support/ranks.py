@@ -29,6 +29,7 @@ from ramet.model.loading import load_policy
 from ramet.records import Sampling
 from support.memory import Saved
 from support.models import flat, relative_error, tiny_tokenizer
+from support.routing import with_random_routes
 from support.samples import random_samples, sample
 
 STEPS = 3
@@ -160,7 +161,10 @@ def take_steps(case, folder, *, sharded):
     async def main():
         metrics, saved = [], Saved(policy) if case.counts_saved else None
         for step in range(STEPS if case.resumed else 1, STEPS + 1):
-            update = await learner.train((case.samples_of or samples_of)(step), step)
+            samples = (case.samples_of or samples_of)(step)
+            if settings.router_replay.enabled:
+                samples = with_random_routes(samples, policy.network.routers)
+            update = await learner.train(samples, step)
             metrics.append(update.metrics | ({"saved_bytes": saved.bytes} if saved else {}))
             await learner.save(folder / str(step), optimizer=True)
         return metrics

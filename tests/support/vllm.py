@@ -6,6 +6,7 @@ It is also a program, which takes the arguments of `vllm serve`.
 import base64
 import copy
 import hashlib
+import io
 import json
 import math
 import os
@@ -16,10 +17,13 @@ import shutil
 import sys
 import tempfile
 import threading
+from contextlib import ExitStack
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -97,6 +101,7 @@ class StandIn(ThreadingHTTPServer):
         self.running.set()
         self.asleep, self.wire, self.received = set(), None, []
         self.weight_version = "default"
+        self.returns_routes, self.route_starts = "--enable-return-routed-experts" in sys.argv, []
 
     def restart(self):
         """As a new process on the same port."""
@@ -124,6 +129,10 @@ class StandIn(ThreadingHTTPServer):
             self.running.wait()
             with self.computing, torch.no_grad():
                 return {"choices": [self._complete(body)]}
+        if path == "/inference/v1/generate":
+            self.running.wait()
+            with self.computing, torch.no_grad():
+                return {"choices": [self._generate(body)]}
         if path == "/tokenize":
             if body["model"] not in self.models:
                 raise Refused(404, f"The model `{body['model']}` does not exist.")
@@ -221,6 +230,27 @@ class StandIn(ThreadingHTTPServer):
         entries = zip(info["names"], packed.split(sizes), dtypes, info["shapes"], strict=True)
         return {name: piece.view(dtype).view(shape).clone() for name, piece, dtype, shape in entries}
 
+    def _generate(self, body):
+        """For Qwen3-MoE. As if by rounding, it passes over each token's best expert."""
+        model = self.cached if body["model"] == "base" else self.models[body["model"]]
+        settings, layers, chosen = body["sampling_params"], model.model.layers, {}
+
+        def misroute(index, router, _, output):
+            weights, experts = output[0].softmax(-1).topk(router.top_k + 1)
+            chosen[index] = experts[:, 1:]
+            return output[0], weights[:, 1:], experts[:, 1:]
+
+        with ExitStack() as hooks:
+            for index, layer in enumerate(layers):
+                if hasattr(layer.mlp, "gate"):
+                    hooks.enter_context(layer.mlp.gate.register_forward_hook(partial(misroute, index)))
+            choice = self._complete(settings | {"model": body["model"], "prompt": body["token_ids"]})
+        dense, file = torch.zeros_like(chosen[0]), io.BytesIO()
+        self.route_starts.append(settings["routed_experts_prompt_start"])
+        routes = torch.stack([chosen.get(index, dense) for index in range(len(layers))], 1)
+        np.save(file, routes[self.route_starts[-1] :].numpy().astype(np.uint8))
+        return choice | {"routed_experts": base64.b64encode(file.getvalue()).decode() if self.returns_routes else None}
+
     def _complete(self, body):
         ids, model = list(body["prompt"]), self.models[body["model"]]
         if body.get("return_tokens_as_token_ids"):
@@ -250,6 +280,9 @@ def events(choice):
     for number, (token, logprob) in enumerate(pairs, 1):
         reason = choice["finish_reason"] if number == len(pairs) else None
         piece = {"token_ids": [token], "logprobs": {"token_logprobs": [logprob]}, "finish_reason": reason}
+        if "routed_experts" in choice:
+            piece["logprobs"] = {"content": [{"token_id": token, "logprob": logprob}]}
+            piece["routed_experts"] = choice["routed_experts"] if reason else None
         yield f"data: {json.dumps({'choices': [piece]})}\n\n".encode()
     yield b"data: [DONE]\n\n"
 

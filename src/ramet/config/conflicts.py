@@ -108,6 +108,8 @@ def _objectives(config: Config) -> Conflicts:
         unused = [key for key in LossSettings.model_fields if key not in NORMALISATION_KEYS]
         yield from within("loss_fn", config.loss_fn.without_effect("on SFT", *unused))
         yield from config.without_effect("on SFT", "judges", "shaping")
+        if config.policy.router_replay.enabled:
+            yield "policy.router_replay.enabled", "has no effect on SFT, which samples nothing"
         yield from within("policy.generation", generation.without_effect("on SFT", "backend", "device", "own_process"))
         if grpo.num_generations_per_prompt > 1:
             yield from within(

@@ -21,6 +21,8 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()
     family: int = 0
     """The same for the calls of all episodes that began with one prompt."""
+    routes_from: int = 0
+    """With router replay, the turn's routes start at this position, as the caller has those before it."""
 
 
 @dataclass(frozen=True, slots=True)

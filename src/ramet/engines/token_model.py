@@ -78,6 +78,7 @@ class _TokenClient(ChatClient):
             stop_strings=(*(generation.stop_strings or ()), *prompt.stop_strings),
             stop_token_ids=prompt.stop_token_ids.union(generation.stop_token_ids or (), model.chat.end_ids),
             family=self._family,
+            routes_from=self._num_routed(ids),
         )
         turn = self._stored(await model.barrier.generate(self._ticket, request))
         text = model.chat.decode(turn, request.stop_strings, continues=bool(prompt.prefill))
@@ -95,7 +96,7 @@ class _TokenClient(ChatClient):
         chat, limit = self._model.chat, self._model.context_length
         prompt_text, ids = self._write(prompt)
         if sampled:
-            turn = replace(sampled, prompt_ids=ids)
+            turn = replace(sampled, prompt_ids=ids, routes=())
         else:
             turn = Turn(ids, Ids(chat.reply_ids(prompt, prompt_text, message, limit)), (), (), "end_token")
             length = turn.num_prompt + turn.num_sampled
@@ -121,7 +122,17 @@ class _TokenClient(ChatClient):
         if self._ticket is not None:
             self._model.barrier.close(self._ticket)
 
+    def _num_routed(self, ids: Ids) -> int:
+        """How many of the prompt's tokens the last turn has routes for. Each turn gets those of its last one anew."""
+        last = self._last_turn
+        if last is None or not last.routes:
+            return 0
+        return min(ids.common_length(last.prompt_ids + last.token_ids[:-1]), len(ids) - 1)
+
     def _stored(self, turn: Turn) -> Turn:
+        if turn.routes and self._last_turn:
+            earlier = [span for span in self._last_turn.routes if span.start < turn.routes[0].start]
+            turn = replace(turn, routes=(*earlier, *turn.routes))
         self._last_turn = turn.after(self._last_turn)
         return self._last_turn
 

@@ -52,13 +52,16 @@ def hidden_states(network: Network, tree: Tree, prefix: Prefix | None) -> Tensor
         attention = network.attention(tree.runs, prefix.store() if prefix else None)
         mixing = network.mixing(tree.runs, prefix.state if prefix else None)
         forward = network.on_own_nodes if isinstance(network, ContextParallelNetwork) else network.on_tree
-        return forward(network.tensor(tree.token_ids), attention, mixing)
+        with network.replaying(tree.routes):
+            return forward(network.tensor(tree.token_ids), attention, mixing)
     # The chains are padded at their ends, which no token of a causal model sees.
     lengths = np.array([run.length for run in tree.runs])
     is_token = np.arange(lengths.max()) < lengths[:, None]
     batch = np.full(is_token.shape, network.trial_ids[0])
     batch[is_token] = tree.token_ids
-    hidden = network.on_batch(network.tensor(batch))[0].flatten(0, 1)
+    # Padding takes the routes of the token before it.
+    with network.replaying(None if tree.routes is None else tree.routes[is_token.cumsum() - 1]):
+        hidden = network.on_batch(network.tensor(batch))[0].flatten(0, 1)
     return hidden.index_select(0, network.tensor(np.flatnonzero(is_token)))
 
 

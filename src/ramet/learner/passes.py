@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -145,7 +145,7 @@ class Passes:
         work.add(tokens, loss, len(tree.token_ids) - prefixes.taken_over)
 
     def _logprobs(self, role: str, network: Network, tree: Tree, prefixes: Prefixes) -> Logprobs:
-        prefix = prefixes.longest(role, network)
+        prefix = prefixes.longest(role, network, tree.routes)
         sampling = self._objective.sampling
         keep_logits = not self.recomputed.logits
         with_entropy = role == "policy" and self._objective.loss.entropy_coef > 0
@@ -155,6 +155,7 @@ class Passes:
 
     @torch.no_grad()
     def _reference(self, tree: Tree, prefixes: Prefixes) -> Tensor:
+        tree = replace(tree, routes=None)  # The reference is a fixed distribution, with its own choice of experts.
         if self._objective.reference is not None:
             return self._logprobs("reference", self._objective.reference, tree, prefixes).unfiltered
         with self._policy.adapter.disable_adapter():

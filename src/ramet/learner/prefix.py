@@ -13,6 +13,7 @@ from ramet.model.attention import KeyValues, Segment, Store
 from ramet.model.network import Network
 from ramet.model.recurrent.mixers import Mixer, State
 from ramet.model.recurrent.tree import Kept
+from ramet.model.routing import Routes
 
 # What a rank without a prefix runs while the others run theirs.
 _FILLER = (0, 1)
@@ -21,10 +22,13 @@ _FILLER = (0, 1)
 class Prefix:
     """Its keys, values and final states are detached from their graph, and gather the gradients of later passes.
 
-    `before` is a shorter prefix that this one continues, and which must be finished after it.
+    `before` is a shorter prefix that this one continues, and which must be finished after it. `routes` are those of a
+    tree that begins with it.
     """
 
-    def __init__(self, network: Network, token_ids: Sequence[int], before: "Prefix | None", sharded: bool) -> None:
+    def __init__(
+        self, network: Network, token_ids: Sequence[int], before: "Prefix | None", routes: Routes | None, sharded: bool
+    ) -> None:
         self.length = len(token_ids)
         self._held: defaultdict[object, list[KeyValues]] = defaultdict(list)
         self._leaves: list[tuple[Tensor, Tensor]] = []
@@ -48,7 +52,8 @@ class Prefix:
         attention = network.attention(runs, hold)
         mixing = network.mixing(runs, before.state if before else None, Kept([self.length - start - 1], hold_state))
         try:
-            hidden = network.on_tree(network.tensor(token_ids[start:]), attention, mixing)
+            with network.replaying(None if routes is None else routes[start : self.length]):
+                hidden = network.on_tree(network.tensor(token_ids[start:]), attention, mixing)
         except BaseException:
             self.drop()
             raise
@@ -112,14 +117,15 @@ class Prefixes:
         """Those of the current micro-batch's longest prefix."""
         return max((shared.token_ids for shared in self._current()), key=len, default=())
 
-    def longest(self, role: str, network: Network) -> Prefix | None:
+    def longest(self, role: str, network: Network, routes: Routes | None = None) -> Prefix | None:
         """The longest prefix of the current micro-batch. The policy and the reference, as `role`, have their own."""
         held = self._held[role]
         longest = None
         for level, (token_ids, _) in enumerate(self._current()):
-            if level == len(held):
-                before = longest if token_ids else None
-                held.append(Prefix(network, token_ids or _FILLER, before, self._sharded))
+            if level == len(held) and token_ids:
+                held.append(Prefix(network, token_ids, longest, routes, self._sharded))
+            elif level == len(held):
+                held.append(Prefix(network, _FILLER, None, None, self._sharded))
             if token_ids:
                 longest = held[level]
         return longest

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ramet.learner.routes import routes_between
 from ramet.model.attention import Indices, Segment, common_length
+from ramet.model.routing import Routes
 from ramet.records import Sample, Turn
 
 # What one more pass costs, in tokens: it reads every weight and adds to every gradient, however small it is.
@@ -28,12 +30,16 @@ class Tree:
     predictors: Indices  # [targets]
     targets: Indices  # [targets]
     num_sampled: int
+    routes: Routes | None = None
+    """The sampler's, for each node."""
 
     def after(self, length: int) -> "Tree":
         """The tree without its first nodes, which must lie on every path and predict nothing. Paths count them."""
         first, *others = self.runs
         runs = [Segment(first.path, first.length - length), *others]
-        return replace(self, token_ids=self.token_ids[length:], runs=runs, predictors=self.predictors - length)
+        routes = None if self.routes is None else self.routes[length:]
+        predictors = self.predictors - length
+        return replace(self, token_ids=self.token_ids[length:], runs=runs, predictors=predictors, routes=routes)
 
 
 class SharedPrefix(NamedTuple):
@@ -62,7 +68,8 @@ def _in_order(turns: Sequence[Turn], share: bool) -> Iterator[tuple[int, Indices
 def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
     """One node for each distinct (parent, token) pair. Without `share`, each turn is a chain of its own."""
     turns = [turn for sample in samples for turn in sample.turns]
-    token_ids, runs, predictors = [], [], {}
+    is_routed = all(turn.routes for turn in turns)
+    token_ids, runs, routes, predictors = [], [], [], {}
     path = np.empty(0, dtype=np.int64)
     size = 0
     for index, tokens, shared in _in_order(turns, share):
@@ -71,6 +78,8 @@ def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
         if new:
             token_ids.append(tokens[shared:])
             runs.append(Segment(path, new))
+            if is_routed:
+                routes.append(routes_between(turns[index], shared, len(tokens)))
         predictors[index] = path[len(turns[index].prompt_ids) - 1 :]
         size += new
     nodes = [np.concatenate([predictors[index] for index in range(len(turns))])]
@@ -80,7 +89,8 @@ def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
         if sample.teacher and sample.teacher.top_ids is not None:
             nodes.append(nodes[0][end - sample.num_sampled : end].repeat(sample.teacher.top_ids.shape[1]))
             targets.append(sample.teacher.top_ids.ravel())
-    return Tree(np.concatenate(token_ids), runs, np.concatenate(nodes), np.concatenate(targets), len(targets[0]))
+    tree = Tree(np.concatenate(token_ids), runs, np.concatenate(nodes), np.concatenate(targets), len(targets[0]))
+    return replace(tree, routes=np.concatenate(routes)) if is_routed else tree
 
 
 def size_of(*samples: Sample, share: bool) -> int:

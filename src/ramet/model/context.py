@@ -62,6 +62,9 @@ class ContextParallelNetwork(Network):
         dist.all_reduce(whole, group=self._group)
         return whole.index_copy(1, columns, own)
 
+    def _own_rows(self, of_tokens: Tensor) -> Tensor:
+        return _Split(self._group, len(of_tokens)).own(of_tokens)
+
 
 class _Split:
     """Node `i` is row `i // ranks` of rank `i % ranks`. All ranks have equally many rows, and the last is padding."""

@@ -7,13 +7,13 @@ in the sampler, and the whole sequence in the learner. Here a tie always goes to
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from ramet.model.topk import WithTopK, watching_topk
 
 _TRIAL_LENGTHS = 12, 24
 
@@ -26,43 +26,20 @@ def settle_ties(module: Any, run: Callable[[int], object]) -> None:
 
 def _indexers(module: Any, run: Callable[[int], object]) -> list[Any]:
     """The layers that choose among more candidates when the sequence is longer, which a router does not."""
-    running: list[Any] = []
-    candidates: defaultdict[Any, set[int]] = defaultdict(set)
-
-    def leave(*_: Any) -> None:
-        running.pop()
-
-    def topk(input: Tensor, k: int, dim: int = -1, *arguments: Any, **keywords: Any) -> Any:
-        candidates[running[-1]].add(input.shape[dim])
-        return torch.topk(input, k, dim, *arguments, **keywords)
-
-    with ExitStack() as hooks, _WithTopK(topk):
-        for layer in module.modules():
-            hooks.enter_context(layer.register_forward_pre_hook(lambda layer, _: running.append(layer)))
-            hooks.enter_context(layer.register_forward_hook(leave))
+    with watching_topk(module) as calls:
         for length in _TRIAL_LENGTHS:
             run(length)
+    candidates: defaultdict[Any, set[int]] = defaultdict(set)
+    for call in calls:
+        candidates[call.caller].add(call.candidates)
     return [layer for layer, counts in candidates.items() if len(counts) > 1]
 
 
 def _forward(layer: Any, *arguments: Any, **keywords: Any) -> Any:
-    with _WithTopK(_stable_topk):
+    with WithTopK(_stable_topk):
         return type(layer).forward(layer, *arguments, **keywords)
 
 
 def _stable_topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     values, indices = input.sort(dim=dim, descending=largest, stable=True)
     return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
-
-
-class _WithTopK(TorchFunctionMode):
-    """Within the block, `topk` is called in place of torch's."""
-
-    def __init__(self, topk: Callable[..., Any]) -> None:
-        super().__init__()
-        self._topk = topk
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if function in (torch.topk, Tensor.topk):
-            function = self._topk
-        return function(*arguments, **keywords or {})

@@ -1,9 +1,11 @@
 """Model folders and Hub models: reading them, with errors in words, and writing them."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -23,7 +25,10 @@ from ramet.model import lora, multimodal, mxfp4
 from ramet.model.devices import free_bytes, is_gpu, less_margin
 from ramet.model.network import Network
 from ramet.model.policy import Policy
+from ramet.model.routing import CannotReplay, experts_of, find_routers
 from ramet.model.settings import ModelSettings, RewardModelSettings
+
+logger = logging.getLogger(__name__)
 
 DECLARED_ENDS = "declared_eos_token_id"
 """A checkpoint's `eos_token_id` lists all that its run stops at, and this entry the model's own among them.
@@ -178,7 +183,25 @@ def load_policy(settings: ModelSettings, name: str, *, trainable: bool) -> Polic
         needs_float32 = fits_in_float32 or (trainable and parameter.requires_grad)
         parameter.data = parameter.data.to(device, torch.float32 if needs_float32 else dtype, copy=True)
     network = Network(module.to(device), share=settings.share_prefixes)
+    if trainable:
+        set_up_replay(network, settings)
     return Policy(network, dtype, trainable=trainable, adapter=adapter)
+
+
+def set_up_replay(network: Network, settings: ModelSettings) -> None:
+    """Give the network its `routers`, if it has any and the settings allow router replay."""
+    enabled, kind = settings.router_replay.enabled, type(network.module).__name__
+    experts = experts_of(network.module)
+    if enabled and experts is None:
+        raise ConfigError.at("policy.router_replay.enabled", f"has no effect on {kind}, which has no experts")
+    if enabled is False or experts is None:
+        return
+    try:
+        network.routers = find_routers(network.module, experts, partial(network.on_chain, network.trial_ids))
+    except CannotReplay as reason:
+        if enabled:
+            raise ConfigError.at("policy.router_replay.enabled", f"{kind} does not allow it: {reason}") from reason
+        logger.warning("%s does not allow router replay: %s. The learner chooses its own experts.", kind, reason)
 
 
 def add_adapter(module: Any, settings: ModelSettings, name: str) -> Any:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from ramet.model.layers import Forwards
 from ramet.model.recurrent.mixers import Mixer, Mixing, State, along_chain, find_mixers, mixing_with
 from ramet.model.recurrent.tree import SHORTEST_PIECE, Kept, Read, TreeMixing, parents_in
 from ramet.model.recurrent.trial import MixerTrial
+from ramet.model.routing import Routers, Routes, replaying
 from ramet.model.survey import AttentionKind, survey_attention
 from ramet.model.tiles import TiledAttention
 
@@ -70,6 +72,8 @@ class Network:
         self.mixers: list[Mixer] = []
         self._shares_mixers = True
         self.fast = FastPaths()
+        self.routers: Routers | None = None
+        """With router replay."""
         with torch.no_grad():
             mixers = find_mixers(module)
             obstacle = self._survey(mixers)
@@ -119,6 +123,12 @@ class Network:
         shortest_piece = SHORTEST_PIECE if self._shares_mixers else math.inf
         return TreeMixing(parents_in(runs), self.device, read, kept, shortest_piece)
 
+    def replaying(self, routes: Routes | None) -> AbstractContextManager[None]:
+        """The pass in the block uses these experts. Without them, or without router replay, it chooses its own."""
+        if routes is None or self.routers is None:
+            return nullcontext()
+        return replaying(self._own_rows(upload(routes, self.device, self.routers.dtype)))
+
     @torch.no_grad()
     def attention_shapes(self) -> list[AttentionShape]:
         """The shape of each attention call of a forward pass, in order."""
@@ -159,6 +169,10 @@ class Network:
 
     def logits(self, hidden: Tensor) -> Tensor:  # [tokens, width] -> [tokens, vocabulary]
         return self._head(hidden)
+
+    def _own_rows(self, of_tokens: Tensor) -> Tensor:
+        """The rows that this process computes."""
+        return of_tokens
 
     def _survey(self, mixers: list[Mixer]) -> str | None:
         """Learn what the attention layers do, or return what keeps them off a tree."""

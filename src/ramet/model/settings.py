@@ -36,6 +36,12 @@ class LoraSettings(Settings):
         return values
 
 
+class RouterReplaySettings(Settings):
+    enabled: bool | None = None
+    """In a mixture of experts, the learner [uses the experts that the sampler chose](router-replay.md). Null does so
+    with the local engine, if the model's routers allow it."""
+
+
 class ModelSettings(Settings):
     model_name: FolderOrHubName
     """A model's or an adapter's folder, or a model's name on the Hugging Face Hub."""
@@ -48,6 +54,7 @@ class ModelSettings(Settings):
     but each is computed whole."""
     lora: LoraSettings | None = None
     """Train a LoRA adapter in place of the full weights. `{}` takes the defaults."""
+    router_replay: RouterReplaySettings = RouterReplaySettings()
 
 
 class RewardModelSettings(Settings):

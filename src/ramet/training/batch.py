@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ramet.learner.base import Learner
+from ramet.learner.routes import unify_routes
 from ramet.learner.settings import LossSettings
 from ramet.records import Completion, Metrics, Objective, Outcome, PromptGroupRecord, Sample
 from ramet.rewards.advantages import finish, rollout_advantages
@@ -72,6 +73,8 @@ class Batch:
         self._estimate()
 
     async def train(self, learner: Learner, step: int) -> Metrics:
+        unified, route_metrics = unify_routes(self._samples(*_SAMPLED))
+        self._replace(unified, *_SAMPLED)
         if self._settings.seq_logprob_error_threshold is not None or self._loss.use_kl_in_reward:
             self._replace(await learner.measure(self._samples(*_SAMPLED)), *_SAMPLED)
             self._mask_mismatched()
@@ -87,7 +90,7 @@ class Batch:
             group, _ = places[position]
             if group.outcome is Outcome.TRAINED:
                 group.end(Outcome.FAILED, "the gradient of its update was not finite")
-        return self._metrics() | self._staleness(step - 1) | update.metrics
+        return self._metrics() | self._staleness(step - 1) | route_metrics | update.metrics
 
     def _estimate(self) -> None:
         rewarded = [Group.of(group.record) for group in self._members if group.record.objective == "reward"]

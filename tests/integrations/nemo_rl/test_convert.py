@@ -110,6 +110,12 @@ def test_defaults_that_differ_are_pinned_and_paths_keep_their_files(checkout):
     assert "path: rows/sums.jsonl" in text and "reference_policy_kl_penalty: 0.01  # NeMo RL's default" in text
 
 
+@pytest.mark.parametrize("enabled", [True, False])
+def test_router_replay_is_carried_over(checkout, enabled):
+    config = checkout.config(checkout.recipe(f"policy: {{router_replay: {{enabled: {enabled}}}}}"))
+    assert config.policy.router_replay.enabled is enabled
+
+
 def test_a_byte_order_mark_stays_out_of_the_system_prompt(checkout):
     checkout.write("prompts/system.txt", "\ufeffBe brief.")
     config = checkout.config(checkout.recipe("data: {default: {system_prompt_file: prompts/system.txt}}"))

@@ -15,7 +15,14 @@ from ramet.engines.local.process import EngineProcess
 from ramet.engines.settings import GenerationSettings
 from ramet.engines.token_model import TokenModel
 from ramet.model.devices import GIB, is_gpu
-from ramet.model.loading import declared_end_ids, load_context_length, load_end_ids, load_policy, load_tokenizer
+from ramet.model.loading import (
+    declared_end_ids,
+    load_context_length,
+    load_end_ids,
+    load_policy,
+    load_tokenizer,
+    set_up_replay,
+)
 from ramet.model.policy import Policy
 from ramet.model.settings import ModelSettings
 
@@ -52,7 +59,9 @@ def _engine_on(
 
 
 def _on_copy(on_policy: "partial[LocalEngine]", model: ModelSettings, weights: str) -> LocalEngine:
-    return on_policy(load_policy(model, weights, trainable=False))
+    policy = load_policy(model, weights, trainable=False)
+    set_up_replay(policy.network, model)
+    return on_policy(policy)
 
 
 def load_chat_model(name: str, device: str, stack: AsyncExitStack) -> ChatModel:

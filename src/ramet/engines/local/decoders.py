@@ -1,6 +1,7 @@
 """One forward pass for a batch of sequences on the prefix tree."""
 
 from collections import abc
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -9,15 +10,18 @@ import torch
 from torch import Tensor
 
 from ramet.engines.local.gathered import GatheredAttention
+from ramet.engines.local.graphs import bucket_for
 from ramet.engines.local.limits import Limits
 from ramet.engines.local.plain import PlainDecoder
 from ramet.engines.local.pools import Pools, StatePools
+from ramet.engines.local.routes import RouteCache
 from ramet.engines.local.scheduler import Decode, Prefill, Scheduler
 from ramet.engines.local.sequence import Sequence
 from ramet.model.devices import upload
 from ramet.model.network import AttentionShape, Network
 from ramet.model.recurrent.mixers import Mixing, along_chain
 from ramet.model.recurrent.tree import Kept, StepMixing, TreeMixing
+from ramet.model.routing import recording
 
 if TYPE_CHECKING:
     from ramet.engines.local.paged import PagedDecoding
@@ -36,6 +40,10 @@ class TreeDecoder:
         self.states = StatePools(network.example_states(), network.device)
         self.paged: PagedDecoding | None = None
         """A GPU's way to run a decoding pass."""
+        self.routes: RouteCache | None = None
+        if network.routers:
+            rows = max(limits.batch_tokens, bucket_for(limits.sequences))
+            self.routes = RouteCache(network.routers.empty_routes(rows, network.device))
         self._network = network
         self._context_length = context_length
         self._scheduler = self._new_scheduler()
@@ -49,6 +57,12 @@ class TreeDecoder:
         self._scheduler = self._new_scheduler()
         self.pools.free()
         self.states.free()
+        if self.routes:
+            self.routes.clear()
+
+    def recording_routes(self) -> AbstractContextManager[None]:
+        """Every pass runs within it, and so must the capture of a graph."""
+        return recording(self.routes.recorded) if self.routes else nullcontext()
 
     def release(self, sequence: Sequence) -> None:
         self._scheduler.release(sequence)
@@ -72,7 +86,10 @@ class TreeDecoder:
         self.pools.reserve(self._scheduler.cache.size, self._scheduler.cache.capacity)
         if self._scheduler.states:
             self.states.reserve(self._scheduler.states.size, self.limits.states + 1)
-        hidden = self._prefill(plan) if isinstance(plan, Prefill) else self._decode(plan, tokens)
+        with self.recording_routes():
+            hidden = self._prefill(plan) if isinstance(plan, Prefill) else self._decode(plan, tokens)
+        if self.routes:
+            self.routes.fetch(plan, self._scheduler.path_of)
         self.computed_tokens += len(plan.token_ids)
         return hidden, plan.ready
 

@@ -6,6 +6,8 @@ model needs no mask that it might not heed.
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -17,6 +19,7 @@ from transformers import Cache
 from ramet.engines.local.limits import Limits
 from ramet.engines.local.sequence import Sequence
 from ramet.model.network import Network
+from ramet.model.routing import recording
 
 logger = logging.getLogger(__name__)
 
@@ -75,9 +78,23 @@ class PlainDecoder:
         parts = []
         for batch, members in batches.items():
             token_ids = self._network.tensor([sequence.tokens[batch.seen :] for sequence in members])
-            parts.append(batch.advance(self._network, token_ids, use_cache=self._caching != "nothing"))
+            with self._recording_routes(members, batch.seen):
+                parts.append(batch.advance(self._network, token_ids, use_cache=self._caching != "nothing"))
             self.computed_tokens += token_ids.numel()
         return torch.cat(parts), {sequence: row for row, sequence in enumerate(self._places)}
+
+    @contextmanager
+    def _recording_routes(self, members: list[Sequence], seen: int) -> Iterator[None]:
+        """Give the sequences the routes that they lack, from the pass in the block."""
+        routers = self._network.routers
+        if routers is None:
+            yield
+            return
+        routes = routers.empty_routes(len(members) * (len(members[0].tokens) - seen), self._network.device)
+        with recording(routes):
+            yield
+        for sequence, own in zip(members, np.split(routes.cpu().numpy(), len(members)), strict=True):
+            sequence.add_routes(own[sequence.num_routed - seen :])
 
     def _batches(self, sequences: list[Sequence]) -> dict[_Batch, list[Sequence]]:
         """The batches that go on, without the rows of those that have left, and new ones for the newcomers."""

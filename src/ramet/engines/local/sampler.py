@@ -58,6 +58,8 @@ class Sampler:
         tokens = list(map(int, found))
         if isinstance(decoder, TreeDecoder):
             decoder.settle(tokens)
+            if decoder.routes:
+                decoder.routes.hand_out(passes_ahead=int(self._ahead is not None))
         present = set(batch)  # Some may have ended since a pass was started ahead.
         return [each for each in zip(draws.places, tokens, logprobs, strict=True) if each[0] in present]
 

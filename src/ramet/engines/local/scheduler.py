@@ -135,6 +135,9 @@ class Scheduler:
             node.tokens[-1] = tokens[node.tokens[-1]]
         self._unsettled = []
 
+    def path_of(self, sequence: Sequence) -> Indices:
+        return self._holders[sequence].node.path()
+
     def release(self, sequence: Sequence) -> None:
         self._is_full = False
         self._waiting.pop(sequence, None)

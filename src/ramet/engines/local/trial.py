@@ -132,7 +132,8 @@ def _capture(decoder: TreeDecoder, paged: "PagedDecoding") -> None:
     while True:
         sequences = decoder.limits.sequences
         try:
-            paged.capture(sequences)
+            with decoder.recording_routes():
+                paged.capture(sequences)
             return
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or bucket_for(sequences) == bucket_for(1):

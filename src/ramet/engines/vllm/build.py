@@ -23,6 +23,7 @@ from ramet.errors import ConfigError, LearnerLost, RequestFailed, RunError
 from ramet.model.loading import declared_end_ids, load_config, load_skeleton
 from ramet.model.lora import base_of
 from ramet.model.mxfp4 import quantization_of
+from ramet.model.routing import Experts, experts_of
 from ramet.model.source import Gpu, WeightSource
 from ramet.runtime.coroutines import all_of
 
@@ -115,6 +116,9 @@ async def _open(
         await weight_sync.try_adapter(replicas)
     elif weight_sync and weight_sync.source.gpus and settings.weight_transfer != "folder":
         await _try_model(weight_sync, replicas, weight_transfer)
+    experts = _replayed_experts(spec, module)
+    for replica in replicas:
+        replica.experts = experts
     end_ids = declared_end_ids(module, spec.tokenizer)
     return VllmEngine(replicas, end_ids, weight_sync, settings.server_timeout, gpus_free)
 
@@ -129,6 +133,15 @@ async def _try_model(weight_sync: WeightSync, replicas: Sequence[Replica], weigh
             raise _FailedTrial(f"Weights do not reach vLLM by {weight_transfer.upper()}: {error}") from error
         raise RunError(f"weights do not reach vLLM through the disk: {error}. {_WITHOUT_RELOADING}") from error
     logger.info("Weight sync has passed its trial, with weight_transfer: %s.", weight_transfer)
+
+
+def _replayed_experts(spec: EngineSpec, module: Any) -> Experts | None:
+    """Router replay must be asked for, since some servers that would otherwise run cannot start with it."""
+    enabled = spec.model.router_replay.enabled
+    experts = experts_of(module) if spec.trained else None
+    if experts and enabled is None:
+        logger.info("The learner chooses its own experts. With policy.router_replay.enabled=true it uses vLLM's.")
+    return experts if enabled else None
 
 
 def _served_model(spec: EngineSpec) -> str:

@@ -1,4 +1,4 @@
-"""Reads the reply of `/v1/completions`, whole or streamed."""
+"""Reads the reply of `/v1/completions` or `/inference/v1/generate`, whole or streamed."""
 
 from dataclasses import replace
 from typing import Any
@@ -36,12 +36,18 @@ def sampled(choices: list[Any], server: str) -> tuple[tuple[int, ...], tuple[flo
     """The ids, their log-probabilities, and why they end."""
     try:
         ids = tuple(token for choice in choices for token in choice["token_ids"])
-        logprobs = tuple(float(each) for choice in choices for each in choice["logprobs"]["token_logprobs"])
+        logprobs = tuple(float(each) for choice in choices for each in _logprobs_in(choice["logprobs"]))
         stop: FinishReason = "stop_string" if isinstance(choices[-1].get("stop_reason"), str) else "end_token"
         reasons: dict[str, FinishReason] = {"length": "length", "stop": stop}
         return ids, logprobs, reasons[choices[-1]["finish_reason"]]
     except (LookupError, TypeError) as error:
         raise Unreachable(f"{server} gave no tokens or no finish ({describe(error)})") from error
+
+
+def _logprobs_in(logprobs: dict[str, Any]) -> list[float]:
+    if "content" in logprobs:
+        return [each["logprob"] for each in logprobs["content"]]
+    return list(logprobs["token_logprobs"])
 
 
 def _refuse_failure(answer: HttpResponse) -> None:

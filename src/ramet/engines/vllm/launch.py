@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from ramet.engines.build import EngineSpec
+from ramet.engines.vllm import routes
 from ramet.engines.vllm.adapter import AdapterFormat
 from ramet.engines.vllm.command import VllmServer
 from ramet.engines.vllm.guard.ramet_guard import KEY_VARIABLE
@@ -130,6 +131,8 @@ class Servers:
         elif self.gpus_free:  # The CPU build refuses the flag, and only pauses when told to sleep.
             switches.append("--enable-sleep-mode")
             flags["gpu-memory-utilization"] = settings.gpu_memory_utilization or _SHARED_MEMORY
+        if trained and policy.router_replay.enabled:
+            switches += routes.FLAGS
         if self.adapter and trained:
             flags["max-loras"] = trained.max_staleness + 2
             switches += self.adapter.flags()

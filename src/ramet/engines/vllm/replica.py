@@ -14,7 +14,9 @@ from typing import Any
 from ramet.engines.base import Request
 from ramet.engines.vllm.completions import choices_in, is_keep_alive, sampled
 from ramet.engines.vllm.deadlines import Deadlines
+from ramet.engines.vllm.routes import routes_in
 from ramet.errors import RunError, Unreachable
+from ramet.model.routing import Experts
 from ramet.model.source import Gpu
 from ramet.records import Ids, Turn
 from ramet.runtime.coroutines import all_of, uninterrupted
@@ -23,6 +25,7 @@ from ramet.runtime.http.client import Client, HttpResponse
 TRAINED = "ramet"
 """The weight version of a server that a run has given weights to. One that starts anew has another."""
 
+_COMPLETIONS, _GENERATE = "/v1/completions", "/inference/v1/generate"
 _LIKELIEST = 20
 _TOKENS_PER_EVENT = 16
 # What is left out, a server may fill in from the model's generation config.
@@ -60,6 +63,8 @@ class Replica:
         self.gpus: Sequence[Gpu] = ()
         self.lock = asyncio.Lock()
         self.is_asleep = False
+        self.experts: Experts | None = None
+        """The model's, with router replay."""
         self.deaths = deaths
         self._client = client
         self._control = control
@@ -121,25 +126,29 @@ class Replica:
         await self._notice_a_restart()
         sampling = request.sampling
         version = self.holds or 0
-        choices = await self._complete(
-            on_tokens=on_tokens,
-            prompt=request.prompt_ids,
-            max_tokens=request.max_new_tokens,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k or -1,
-            seed=request.seed,
-            stop=sorted(set(request.stop_strings)),
-            stop_token_ids=sorted(end_ids | request.stop_token_ids),
-            logprobs=0,
-            return_token_ids=True,
-            stream=True,
-            stream_interval=_TOKENS_PER_EVENT,
-        )
+        fields = {
+            "max_tokens": request.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "seed": request.seed,
+            "stop": sorted(set(request.stop_strings)),
+            "stop_token_ids": sorted(end_ids | request.stop_token_ids),
+            "logprobs": 0,
+            "stream_interval": _TOKENS_PER_EVENT,
+        }
+        prompt = list(request.prompt_ids)
+        if self.experts is None:
+            path, body = _COMPLETIONS, _NEUTRAL | fields | {"prompt": prompt, "return_token_ids": True}
+        else:  # A stream of completions has no routes.
+            fields["routed_experts_prompt_start"] = request.routes_from
+            path, body = _GENERATE, {"token_ids": prompt, "sampling_params": _NEUTRAL | fields}
+        choices = await self._ask(self._client, path, body | {"stream": True}, on_tokens)
         ids, logprobs, reason = sampled(choices, self.name)
         if not ids or len(ids) != len(logprobs) or not all(map(math.isfinite, logprobs)):
             raise RunError(f"{self.name} gave {len(ids)} tokens with the log-probabilities {logprobs!r:.100}")
-        return Turn(Ids(request.prompt_ids), Ids(ids), logprobs, (version,) * len(ids), reason)
+        routes = (routes_in(choices[-1], request, len(ids), self.experts, self.name),) if self.experts else ()
+        return Turn(Ids(request.prompt_ids), Ids(ids), logprobs, (version,) * len(ids), reason, routes=routes)
 
     async def next_token_probs(self, prompt: tuple[int, ...], token_ids: Sequence[int]) -> list[float]:
         """A token that is not among the likeliest gets 0."""
@@ -276,11 +285,12 @@ class Replica:
         except TimeoutError as error:
             raise Unreachable(f"{self.name} has been replaced") from error
 
-    async def _complete(
-        self, client: Client | None = None, on_tokens: Callable[[], None] = lambda: None, **fields: Any
-    ) -> list[Any]:
+    async def _complete(self, client: Client | None = None, **fields: Any) -> list[Any]:
+        return await self._ask(client or self._client, _COMPLETIONS, _NEUTRAL | fields, lambda: None)
+
+    async def _ask(self, client: Client, path: str, fields: dict[str, Any], on_tokens: Callable[[], None]) -> list[Any]:
         """Gives the choice, in pieces if it is streamed."""
-        body = {"model": self._model} | _NEUTRAL | fields
+        body = {"model": self._model} | fields
         self._in_use[body["model"]] += 1
         try:
             async with self._deadlines.request() as hear:
@@ -290,7 +300,7 @@ class Replica:
                         hear()
                         on_tokens()
 
-                answer = await self._call((client or self._client).watched_post("/v1/completions", body, on_data))
+                answer = await self._call(client.watched_post(path, body, on_data))
         finally:
             self._in_use[body["model"]] -= 1
         return choices_in(answer)

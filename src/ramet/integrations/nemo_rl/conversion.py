@@ -17,7 +17,7 @@ _OFF_BY_DEFAULT = ("grpo.reward_scaling", "grpo.reward_shaping", "grpo.async_grp
 # Their `enabled` is a setting here too, or belongs to another program.
 _NOT_SWITCHES = (
     *("checkpointing", "policy.generation.colocated", "grpo.length_penalty", "grpo.length_bonus"),
-    *("env", "data.tokenizer_kwargs", "policy.tokenizer", "policy.generation.vllm_kwargs"),
+    *("env", "data.tokenizer_kwargs", "policy.tokenizer", "policy.generation.vllm_kwargs", "policy.router_replay"),
 )
 _OTHER_SWITCHES = (
     *("env.should_use_nemo_gym", "env.use_genrm_compare", "loss_fn.use_kl_in_reward"),

@@ -11,7 +11,7 @@ from ramet.learner.sharded.mesh import KEY, Mesh, replace_tensor, shard_module
 from ramet.learner.sharded.shards import own_part, region_of
 from ramet.model import layout, lora, mxfp4
 from ramet.model.context import ContextParallelNetwork
-from ramet.model.loading import add_adapter, fetch_weights, load_skeleton, precision_of
+from ramet.model.loading import add_adapter, fetch_weights, load_skeleton, precision_of, set_up_replay
 from ramet.model.network import Network
 from ramet.model.policy import Policy
 from ramet.model.settings import ModelSettings
@@ -63,6 +63,9 @@ def load_shard(
     module.reshard()
     if not network.runs_trees:
         raise ConfigError(f"{KEY}: {type(module).__name__} cannot be sharded, as it cannot run on a prefix tree")
+    if trainable:
+        set_up_replay(network, settings)
+        module.reshard()
     stored = torch.float32 if trainable else dtype
     policy = Policy(network, stored, trainable=trainable, adapter=adapter, kernels=mesh.settings.keeps_layers_whole)
     module.reshard()
