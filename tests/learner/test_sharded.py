@@ -4,22 +4,26 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file, save_file
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ramet import ConfigError
 from ramet.learner.settings import ShardingSettings
-from ramet.learner.sharded.mesh import check_fit
+from ramet.learner.sharded.loading import load_shard
+from ramet.learner.sharded.mesh import check_fit, make_mesh
 from ramet.learner.tree import size_of
 from ramet.model import layout
 from ramet.model.loading import load_module, load_skeleton
 from ramet.model.stored import Stored
 from support.models import VOCABULARY, flat, relative_error, tiny_module
 from support.published import PUBLISHED
-from support.ranks import STEPS, Case, compare, in_ranks, long_prompted, opened, take_steps
+from support.ranks import STEPS, Case, compare, in_ranks, long_prompted, opened, samples_of, take_steps
 
 KL = {"reference_policy_kl_penalty": 0.5}
 RECOMPUTED = {"activation_checkpointing": True}
 REPLAYED = {"router_replay": {"enabled": True}}
+UNSHARED = {"share_prefixes": False, "micro_batch_tokens": 60}
 TWICE = {"passes_per_batch": 2}
 LORA = {"lora": {"dim": 3}}
 LORA_AT_THE_ENDS = {"lora": {"dim": 3, "target_modules": ["embed_tokens", "lm_head", "o_proj"]}}
@@ -47,12 +51,15 @@ def moe(tmp_path):
     ids=["some", "all"],
 )
 def test_every_mesh_equals_one_process_and_resumes_on_any_other(dense, moe, tmp_path, on_four):
+    tiny_module("recurrent").save_pretrained(tmp_path / "mamba")
     two = {
         "fsdp": Case(dense, (2, 1, 1)),
         "tensor": Case(dense, (1, 2, 1)),
         "fsdp, offloaded, with a reference": Case(dense, (2, 1, 1), RECOMPUTED | TWICE, KL, offload=True),
         "fsdp, lora": Case(dense, (2, 1, 1), {"lora": {"dim": 3}}, KL),
         "tensor, lora": Case(dense, (1, 2, 1), LORA | RECOMPUTED, KL),
+        "no tree": Case(tmp_path / "mamba", (2, 1, 1), {"micro_batch_tokens": 60}),
+        "moe, experts, no sharing": Case(moe, (2, 1, 2), UNSHARED),
         "moe, fsdp": Case(moe, (2, 1, 1)),
         "moe, lora": Case(moe, (2, 1, 1), {"lora": {"dim": 3}}),
         "moe, tensor": Case(moe, (1, 2, 1)),
@@ -60,7 +67,8 @@ def test_every_mesh_equals_one_process_and_resumes_on_any_other(dense, moe, tmp_
         "moe, tensor and experts": Case(moe, (1, 2, 2)),
         "moe, experts, lora": Case(moe, (2, 1, 2), LORA_ON_EXPERTS, KL),
     }
-    compare(two, tmp_path / "2")
+    metrics = compare(two, tmp_path / "2")
+    assert metrics["moe, experts, no sharing"][0]["num_learner_tokens"] == size_of(*samples_of(1), share=False)
 
     def saved(name):
         return tmp_path / "2" / name / str(STEPS - 1)
@@ -94,6 +102,7 @@ def test_every_mesh_equals_one_process_and_resumes_on_any_other(dense, moe, tmp_
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.thorough)])
 def test_ranks_keep_prefixes_and_get_over_one_that_runs_out_of_memory_anywhere(dense, moe, tmp_path, ranks):
+    tiny_module("qwen3-next").save_pretrained(tmp_path / "hybrid")
     meshes = {
         2: {
             "fsdp": Case(dense, (2, 1, 1), loss=KL),
@@ -104,6 +113,8 @@ def test_ranks_keep_prefixes_and_get_over_one_that_runs_out_of_memory_anywhere(d
             "fsdp and context": Case(dense, (2, 1, 1), context=2),
             "lora": Case(dense, (4, 1, 1), {"lora": {"dim": 3}}, KL, offload=True),
             "moe, all three": Case(moe, (2, 2, 2), loss=KL),
+            "hybrid": Case(tmp_path / "hybrid", (4, 1, 1), RECOMPUTED),
+            "without trees": Case(moe, (2, 2, 2), UNSHARED),
         },
     }
     cases = {name: replace(case, samples_of=long_prompted, failing_rank=1) for name, case in meshes[ranks].items()}
@@ -136,6 +147,19 @@ def test_a_rank_computes_in_bfloat16_and_updates_in_float32(dense, moe, tmp_path
         assert found[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=0.05)
         change = opened(tmp_path / "ranks" / name / "1" / "model")[0] - opened(cases[name].model)[0]
         assert change.abs().median() == pytest.approx(1e-5, rel=0.1)
+
+
+def test_context_ranks_refuse_a_model_that_cannot_run_on_a_tree(tmp_path, monkeypatch):
+    tiny_module("recurrent").save_pretrained(tmp_path)
+    settings = Case(tmp_path, context=2).settings()
+    monkeypatch.setattr(dist.ProcessGroup, "set_timeout", lambda *_: None)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        mesh = make_mesh(settings.dtensor_v2_cfg, torch.device("cpu"))
+        with pytest.raises(ConfigError, match=r"context_parallel_size: .* cannot run on one"):
+            load_shard(settings, str(tmp_path), mesh, trainable=True)
+    finally:
+        dist.destroy_process_group()
 
 
 def test_state_dicts_convert_both_ways(moe):

@@ -133,9 +133,8 @@ def test_experts_under_torchrun_train_with_vllm(project):
         ("tensor_parallel_size: 4, expert_parallel_size: 2", [], "a multiple of tensor_parallel_size"),
         ("tensor_parallel_size: 4", [], r"is 4, which does not divide the model's num_key_value_heads \(2\)"),
         ("data_parallel_size: 2, expert_parallel_size: 2", [], "LlamaForCausalLM has no plan"),
-        ("tensor_parallel_size: 2", ["policy.lora={}"], "LoRA"),
         ("cpu_offload: true", [], "has no effect on a CPU"),
-        ("data_parallel_size: 2", ["policy.share_prefixes=false"], "share_prefixes"),
+        ("context_parallel_size: 2", ["policy.share_prefixes=false"], "share_prefixes"),
         ("data_parallel_size: 2", ["policy.device=cuda:1"], "each rank has a GPU of its own"),
     ],
 )

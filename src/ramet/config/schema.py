@@ -75,8 +75,8 @@ class PolicySettings(LearnerSettings, RolloutSettings, ModelSettings):
 
     def sharding_conflicts(self) -> Conflicts:
         sharding = self.dtensor_v2_cfg
-        if sharding.enabled and not self.share_prefixes:
-            yield "share_prefixes", "cannot be false with a sharded learner, whose ranks each make one pass at a time"
+        if sharding.context_parallel_size > 1 and not self.share_prefixes:
+            yield "share_prefixes", "cannot be false with context parallelism, whose ranks split a prefix tree"
         if sharding.enabled and ":" in self.device:
             yield "device", f"cannot be {self.device} with a sharded learner, where each rank has a GPU of its own"
 

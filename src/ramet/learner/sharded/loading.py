@@ -58,11 +58,13 @@ def load_shard(
 
     if mesh.settings.context_parallel_size > 1:
         network: Network = ContextParallelNetwork(module, mesh.context_group, mesh.device)
+        if not network.runs_trees:
+            raise ConfigError(
+                f"{KEY}.context_parallel_size: ranks split a prefix tree, and {settings.model_name} cannot run on one"
+            )
     else:
-        network = Network(module, device=mesh.device)
+        network = Network(module, share=settings.share_prefixes, device=mesh.device)
     module.reshard()
-    if not network.runs_trees:
-        raise ConfigError(f"{KEY}: {type(module).__name__} cannot be sharded, as it cannot run on a prefix tree")
     if trainable:
         set_up_replay(network, settings)
         module.reshard()
