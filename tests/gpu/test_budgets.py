@@ -152,6 +152,8 @@ WIDTHS = {
         ("qwen3", WIDTHS | {"layer_types": None}),
         ("half-sliding", WIDTHS | {"layer_types": None, "sliding_window": 512, "final_logit_softcapping": None}),
         ("qwen3-moe", WIDTHS | {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 384}),
+        pytest.param("gemma2", WIDTHS | {"sliding_window": 512}, marks=pytest.mark.thorough),
+        pytest.param("gpt-oss", WIDTHS | {"sliding_window": 128}, marks=pytest.mark.thorough),
         ("gpt2", {"n_embd": 1024, "n_head": 8, "n_positions": 20_000, "vocab_size": 32_000}),
     ],
 )

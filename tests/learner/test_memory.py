@@ -24,8 +24,8 @@ def tree_of(tokens):
     return [sample(prompt, random.choices(range(200), k=tokens // 8), n - 1.5) for n in range(4)]
 
 
-def peak(tokens, layers=1, **settings):
-    policy, loss = tiny_policy("qwen3", num_hidden_layers=layers, layer_types=None), LossSettings()
+def peak(tokens, layers=1, architecture="qwen3", **settings):
+    policy, loss = tiny_policy(architecture, num_hidden_layers=layers, layer_types=None), LossSettings()
     passes = Passes(policy, LearnerSettings(**settings), Objective(loss, Sampling()))
     with Peak() as seen:
         passes.learn(tree_of(tokens), Totals(tokens // 2, 4), Work(MetricAccumulator(loss)), Prefixes())
@@ -36,6 +36,13 @@ def peak(tokens, layers=1, **settings):
 @pytest.mark.slow
 def test_memory_is_linear_in_the_tree():
     assert peak(32_000) < 4.2 * peak(8_000)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("architecture", ["gpt-oss", "gemma2", "llama4"])
+def test_so_it_is_with_sinks_a_cap_and_chunks(architecture):
+    assert peak(8192, 2, architecture) < 2.1 * peak(4096, 2, architecture)
 
 
 def test_recomputing_layers_saves_memory():

@@ -2,6 +2,7 @@
 
 from random import Random
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +13,7 @@ from ramet.model import attention, tiles
 from ramet.model.attention import AttentionOptions, Reach, Segment, TreeAttention
 from ramet.model.tiles import TiledAttention
 from support.attention import decoding_plan, dense_attention
+from support.memory import Peak
 from support.samples import random_samples
 
 CPU = torch.device("cpu")
@@ -66,3 +68,13 @@ def test_one_new_token_on_each_path(seed):
     options = random_options(random)
     found = GatheredAttention(plan, table, lambda *_: (key, value))(None, query, key[:1], value[:1], options)
     torch.testing.assert_close(found, dense_attention(runs, query, key, value, options))
+
+
+def test_scores_that_are_written_out_are_not_kept_for_the_backward_pass():
+    tokens, heads = 512, 16
+    inputs = [torch.randn(tokens, heads, 2, requires_grad=True) for _ in range(3)]
+    with Peak() as seen:
+        result = TreeAttention([Segment(np.arange(tokens), tokens)], CPU)(None, *inputs, AttentionOptions(softcap=1.0))
+        held = seen.restart()
+    score_bytes = 4 * heads * tokens**2 // 2
+    assert result.requires_grad and held < score_bytes / 4

@@ -199,22 +199,27 @@ def opened(folder):
     return flat(module.parameters()), module(torch.arange(5, 25)[None]).logits
 
 
-def compare(cases, folder, tolerance=1e-4):
+def compare(cases, folder):
     """Three steps in ranks against three in this process. Returns the ranks' metrics."""
     metrics = in_ranks(cases, folder)
     for name, found in metrics.items():
-        case, plain = cases[name], folder / f"plain {name}"
-        expected = take_steps(replace(case, resumed=None), plain, sharded=False)[-len(found) :]
-        for key in ("loss", "grad_norm", "kl_penalty", "approx_entropy", "probs_ratio_max"):
-            values, wanted = ([step[key] for step in steps] for steps in (found, expected))
-            assert values == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10), (name, key)
-        (weights, logits), (wanted, wanted_logits) = (
-            opened(each / str(STEPS) / "model") for each in (folder / name, plain)
-        )
-        before = opened(plain / "1" / "model")[0]
-        assert relative_error(weights - before, wanted - before) < 10 * tolerance, name
-        assert relative_error(logits.detach(), wanted_logits.detach()) < tolerance, name
+        assert_as_one_process(name, cases[name], found, folder)
     return metrics
+
+
+def assert_as_one_process(name, case, found, folder, tolerance=1e-4):
+    """`found` is what `in_ranks` gave for the case."""
+    plain = folder / f"plain {name}"
+    expected = take_steps(replace(case, resumed=None), plain, sharded=False)[-len(found) :]
+    for key in ("loss", "grad_norm", "kl_penalty", "approx_entropy", "probs_ratio_max"):
+        values, wanted = ([step[key] for step in steps] for steps in (found, expected))
+        assert values == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10), (name, key)
+    (weights, logits), (wanted, wanted_logits) = (
+        opened(each / str(STEPS) / "model") for each in (folder / name, plain)
+    )
+    before = opened(plain / "1" / "model")[0]
+    assert relative_error(weights - before, wanted - before) < 10 * tolerance, name
+    assert relative_error(logits.detach(), wanted_logits.detach()) < tolerance, name
 
 
 def _main(folder, size, rank):

@@ -247,14 +247,15 @@ def attend_by_scores(
     sinks: Tensor | None,  # [..., queries, 1]
 ) -> Tensor:
     """Attention with its scores written out, in float32. Torch's fused operators take neither a cap nor sinks."""
-    scores = (query.float() * (scale or query.shape[-1] ** -0.5)) @ key.float().mT
+    scale = scale or query.shape[-1] ** -0.5
     if softcap:
-        scores = softcap * torch.tanh(scores / softcap)
-    scores = scores + mask
-    logsumexp = scores.logsumexp(-1, keepdim=True)
+        scores = ((query.float() * (scale / softcap)) @ key.float().mT).tanh_()
+        scores = torch.add(mask, scores, alpha=softcap)
+    else:
+        scores = ((query.float() * scale) @ key.float().mT).add_(mask)
     if sinks is not None:
-        logsumexp = torch.logaddexp(logsumexp, sinks.float())
-    return (scores - logsumexp).exp().to(value.dtype) @ value
+        scores = torch.cat([scores, sinks.float().expand(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1)[..., : key.shape[-2]].to(value.dtype) @ value
 
 
 def sink_gradient(

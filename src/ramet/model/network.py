@@ -191,7 +191,7 @@ class Network:
         except Exception as error:
             return f"a survey of its attention failed ({describe(error)})"
         if any(kind.is_capped for kind in self.attention_kinds):
-            self.module.set_attn_implementation("eager")  # The default leaves the cap out.
+            self.module.set_attn_implementation("eager")  # SDPA would leave the cap out.
         return None
 
     def _switch_to_trees(self, mixers: list[Mixer]) -> str | None:

@@ -29,19 +29,26 @@ class AttentionKind(NamedTuple):
     has_sinks: bool
 
 
+class _Notes:
+    """No dict or dataclass, since FSDP2 gives each layer its own copy of those."""
+
+    def __init__(self) -> None:
+        self.kinds: dict[Any, AttentionKind] = {}
+
+
 def survey_attention(module: Any, token_ids: Tensor) -> set[AttentionKind]:
     """Prepare the module's attention layers for trees, or raise."""
-    run = partial(module, input_ids=token_ids[None], use_cache=False)
-    kinds: dict[Any, AttentionKind] = {}
+    notes = _Notes()
+    run = partial(module, input_ids=token_ids[None], use_cache=False, survey_notes=notes)
     original = module.config._attn_implementation
     module.set_attn_implementation(_IMPLEMENTATION)
     try:
-        run(attention_kinds=kinds)
-        for layer in _asking_for_position(list(kinds), run):
+        run()
+        for layer in _asking_for_position(list(notes.kinds), run):
             layer.register_forward_pre_hook(_tell_depths, with_kwargs=True)
     finally:
         module.set_attn_implementation(original)
-    return set(kinds.values())
+    return set(notes.kinds.values())
 
 
 def _reach_of(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Reach:
@@ -65,7 +72,7 @@ def _note(
     value: Tensor,
     attention_mask: object,
     *,
-    attention_kinds: dict[Any, AttentionKind],
+    survey_notes: _Notes,
     **options: Any,
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, Reach):
@@ -73,10 +80,10 @@ def _note(
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in _KNOWN_TENSORS:
             raise ValueError(f"its attention uses {name}")
-    if layer in attention_kinds and layer.tree_reach != attention_mask:
+    if layer in survey_notes.kinds and layer.tree_reach != attention_mask:
         raise ValueError("one of its layers attends under several masks")
     layer.tree_reach = attention_mask
-    attention_kinds[layer] = AttentionKind(
+    survey_notes.kinds[layer] = AttentionKind(
         is_chunked=attention_mask.chunk is not None,
         is_capped=options.get("softcap") is not None,
         has_sinks=options.get("s_aux") is not None,
@@ -103,13 +110,13 @@ class _EmptyCache:
         return arguments, keywords | dict.fromkeys(_CACHE_NAMES & keywords.keys(), self)
 
 
-def _asking_for_position(layers: list[Any], run: Callable[..., object]) -> list[Any]:
+def _asking_for_position(layers: list[Any], run: Callable[[], object]) -> list[Any]:
     """The layers that take a token's position to be its row plus the cache's length, as Llama 4's do."""
     caches = {layer: _EmptyCache(0) for layer in layers}
     with ExitStack() as hooks:
         for layer, cache in caches.items():
             hooks.enter_context(layer.register_forward_pre_hook(cache.hand_over, with_kwargs=True))
-        run(attention_kinds={})
+        run()
     return [layer for layer, cache in caches.items() if cache.was_asked]
 
 
