@@ -6,6 +6,7 @@ import subprocess
 import urllib.error
 import urllib.request
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from ramet import ConfigError, RunError
 from ramet.engines.vllm.replica import TRAINED, Replica
 from ramet.model.source import Gpu
 from ramet.runtime.http.listener import bind
-from support import vllm_on_cpu
+from support import published, vllm_on_cpu
 from support.models import tiny_module, tiny_tokenizer
 from support.objectives import save_teacher
 from support.project import eventually
@@ -23,6 +24,24 @@ from support.sharded import SMOOTH, assert_same
 pytestmark = [pytest.mark.slow, pytest.mark.peer("RAMET_VLLM_VENV"), pytest.mark.timeout(900)]
 
 THROUGH_SERVE = pytest.param(True, marks=[pytest.mark.ray, pytest.mark.thorough], id="ray_serve")
+# The CPU build's kernels take no narrower layers, and no experts without a gate.
+WIDE = {"scale": 0.05, "hidden_size": 64, "intermediate_size": 64, "head_dim": 32}
+WIDE_MAMBA = {"mamba_head_dim": 32, "ssm_state_size": 32, "chunk_size": 32}
+WIDE_DELTA_NET = {"head_dim": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.05}
+WIDE_DELTA_NET |= {
+    "rope_parameters": {"rope_type": "default", "mrope_section": [8, 4, 4], "partial_rotary_factor": 1.0}
+}
+# vLLM's Qwen3.5 imports an image processor that text never uses, and torchvision has no build for this torch.
+WITHOUT_TORCHVISION = """
+    import os, sys
+    from unittest.mock import MagicMock
+
+    if os.path.samefile(sys.prefix, os.environ["RAMET_VLLM_VENV"]):
+        import transformers
+
+        for name in ("torchvision", "torchvision.transforms", "torchvision.transforms.v2"):
+            sys.modules[name] = MagicMock(__spec__=None)
+"""
 
 
 def use_vllm(project, *, ray_serve=False):
@@ -59,19 +78,8 @@ def test_real_vllm_takes_every_update_and_a_withheld_one_is_caught(project, monk
     assert max(project.run.column("token_mult_prob_error")) < 1.001
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize(("way", "learner_gpu"), [("ipc", "1"), ("nccl", "0")])
-def test_real_vllm_unpacks_the_buckets_of_the_way_that_its_gpu_allows(project, monkeypatch, caplog, way, learner_gpu):
-    load, refusals = Replica.load, []
-
-    async def after_a_stranger(replica, *arguments):
-        if way == "ipc":
-            with pytest.raises(urllib.error.HTTPError) as refusal:
-                urllib.request.urlopen(f"{replica._control.url}/update_weights", b"{}", timeout=60)
-            refusals.append(refusal.value.code)
-        await load(replica, *arguments)
-
-    monkeypatch.setattr(Replica, "load", after_a_stranger)
+def train_as_on_gpus(project, monkeypatch, write_model, *, learner_gpu, flags="", precision="float32"):
+    """The server is given GPU 1."""
     monkeypatch.setattr("ramet.model.source.gpus_at", lambda *_: [Gpu(None, learner_gpu)])
     monkeypatch.setattr("ramet.model.buckets.BUCKET_BYTES", 20_000)
     monkeypatch.setattr("ramet.engines.vllm.ipc._export", vllm_on_cpu.export)
@@ -81,13 +89,31 @@ def test_real_vllm_unpacks_the_buckets_of_the_way_that_its_gpu_allows(project, m
     monkeypatch.setenv("PYTHONPATH", str(project.path))
     shutil.copy(vllm_on_cpu.__file__, project.path)
     use_vllm(project)
-    tiny_module(scale=0.1, head_dim=32).save_pretrained(project.path / "model")
-    flags = "--enforce-eager, --no-enable-chunked-prefill, --worker-extension-cls=vllm_on_cpu.Extension"
+    write_model(project.path / "model")
+    flags = f"--enforce-eager, --worker-extension-cls=vllm_on_cpu.Extension, {flags}"
     servers = f"vllm_cfg: {{gpu_memory_utilization: 0.1, extra_cli_args: [{flags}]}}"
     generation = f"policy.generation={{colocated: {{enabled: false}}, {servers}}}"
-    run = project.train("policy={precision: float32, optimizer: {lr: 1.0e-3}}", generation)
-    assert "through the disk" not in caplog.text and set(refusals) == ({401} if way == "ipc" else set())
-    assert f"'{way}'" in (run.path / "logs" / "vllm0.log").read_text()
+    return project.train(f"policy={{precision: {precision}, optimizer: {{lr: 1.0e-3}}}}", generation)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("way", "learner_gpu"), [("ipc", "1"), ("nccl", "0")])
+def test_real_vllm_unpacks_the_buckets_of_the_way_that_its_gpu_allows(project, monkeypatch, way, learner_gpu):
+    load, refusals = Replica.load, []
+
+    async def after_a_call_without_the_key(replica, *arguments):
+        if way == "ipc":
+            with pytest.raises(urllib.error.HTTPError) as refusal:
+                urllib.request.urlopen(f"{replica._control.url}/update_weights", b"{}", timeout=60)
+            refusals.append(refusal.value.code)
+        await load(replica, *arguments)
+
+    monkeypatch.setattr(Replica, "load", after_a_call_without_the_key)
+    write_model = tiny_module(scale=0.1, head_dim=32).save_pretrained
+    flags = "--no-enable-chunked-prefill"
+    run = train_as_on_gpus(project, monkeypatch, write_model, learner_gpu=learner_gpu, flags=flags)
+    assert f"passed its trial, with weight_transfer: {way}" in (run.path / "logs" / "ramet.log").read_text()
+    assert set(refusals) == ({401} if way == "ipc" else set())
     assert min(run.column("grad_norm")) > 0 and max(run.column("token_mult_prob_error")) < 1.001
 
 
@@ -129,3 +155,26 @@ def test_real_vllm_teaches_as_a_local_teacher_does(project):
         finally:
             server.terminate()
     assert_same(served, project.train(*common, "run_dir=local"))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("write_model", "flags"),
+    [
+        (partial(published.nemotron_h, pattern="M-*M-", **WIDE, **WIDE_MAMBA), ""),
+        (partial(published.qwen3_5, **WIDE_DELTA_NET), "--language-model-only"),
+    ],
+    ids=["nemotron-h", "qwen3.5"],
+)
+def test_real_vllm_takes_every_tensor_of_a_published_hybrid(project, monkeypatch, write_model, flags):
+    project.write("sitecustomize.py", WITHOUT_TORCHVISION)
+    run = train_as_on_gpus(project, monkeypatch, write_model, learner_gpu="1", flags=flags, precision="bfloat16")
+    assert "passed its trial, with weight_transfer: ipc" in (run.path / "logs" / "ramet.log").read_text()
+    assert min(run.column("grad_norm")) > 0 and max(run.column("token_mult_prob_error")) < 1.05
+
+
+@pytest.mark.thorough
+def test_a_model_that_real_vllm_reloads_in_part_is_refused(project, monkeypatch):
+    write_model = tiny_module("gpt-oss", **WIDE).save_pretrained
+    with pytest.raises(RunError, match=r"through the disk: .* does not reload .*attn.sinks.* policy.lora"):
+        train_as_on_gpus(project, monkeypatch, write_model, learner_gpu="1", precision="bfloat16")
