@@ -121,7 +121,7 @@ class Ids(Sequence[int]):
         for index, branch in enumerate(branches):
             if (branch.parent, branch.start) == (last, found) and branch.ids[:1] == ids[found : found + 1]:
                 last = index
-                found += _common_length(branch.ids, ids[found : found + len(branch.ids)])
+                found += common_length(branch.ids, ids[found : found + len(branch.ids)])
         if found and found == branches[last].start + len(branches[last].ids):
             branches[last].ids.extend(ids[found:])
         elif found < len(ids):
@@ -133,7 +133,7 @@ class Ids(Sequence[int]):
 
     def common_length(self, other: "Ids") -> int:
         """The length of the longest common prefix."""
-        return _common_length(self.toarray(), other.toarray())
+        return common_length(self.toarray(), other.toarray())
 
     def toarray(self, start: int = 0) -> "array[int]":
         """A copy of the ids from `start` on, which NumPy reads without a loop."""
@@ -194,8 +194,8 @@ def _id_array(ids: Iterable[int]) -> "array[int]":
     return ids.toarray() if isinstance(ids, Ids) else array("i", ids)
 
 
-def _common_length(first: "array[int]", second: "array[int]") -> int:
-    """By bisection, since slices compare far faster than a loop runs."""
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of two texts, tuples or arrays, by bisection, since slices compare far faster than a loop runs."""
     low, high = 0, min(len(first), len(second))
     if first[:high] == second[:high]:
         return high
@@ -265,6 +265,8 @@ class Reply:
     turn: Turn
     prompt: Prompt | None = field(default=None, compare=False)
     """What was asked, for a teacher that is asked in other words. It is not saved."""
+    kept_messages: int = field(default=0, compare=False)
+    """How many messages `prompt` leaves out at its start, as those of the prompt before. See `Completion.prompts`."""
 
 
 def final_text(replies: Sequence[Reply]) -> str:
@@ -337,6 +339,15 @@ class Completion:
         return tuple(reply.turn for reply in self.replies)
 
     @property
+    def prompts(self) -> Iterator[Prompt | None]:
+        """Each reply's whole prompt."""
+        messages: tuple[Message, ...] = ()
+        for reply in self.replies:
+            if reply.prompt:
+                messages = messages[: reply.kept_messages] + reply.prompt.messages
+            yield reply.prompt and replace(reply.prompt, messages=messages)
+
+    @property
     def answer(self) -> str:
         return final_text(self.replies)
 
@@ -393,13 +404,13 @@ class PromptGroupRecord:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """A rollout as the learner sees it. Tuples of floats have an entry for each sampled token, turn after turn."""
+    """A rollout as the learner sees it. Sequences of floats have an entry for each sampled token, turn after turn."""
 
     turns: tuple[Turn, ...]
     reward: float
-    advantage: float | tuple[float, ...] = 0.0
-    prev_logprobs: tuple[float, ...] | None = None
-    reference_kl: tuple[float, ...] | None = None
+    advantage: float | Sequence[float] = 0.0
+    prev_logprobs: Sequence[float] | None = None
+    reference_kl: Sequence[float] | None = None
     turn_advantages: tuple[float | None, ...] = ()
     """As in `Shaped.advantages`."""
     teacher: TeacherScores | None = None
@@ -407,6 +418,11 @@ class Sample:
     """Whether it is a demonstration, which is trained by cross-entropy."""
     place: str = ""
     """Its row, as in `Task.place`."""
+
+    def __post_init__(self) -> None:
+        for name in ("advantage", "prev_logprobs", "reference_kl"):
+            if isinstance(getattr(self, name), tuple | list):
+                object.__setattr__(self, name, array("d", getattr(self, name)))
 
     @property
     def logprobs(self) -> list[float]:
@@ -420,7 +436,7 @@ class Sample:
     def has_signal(self) -> bool:
         if self.supervised or self.teacher:
             return True
-        return any(self.advantage) if isinstance(self.advantage, tuple) else self.advantage != 0
+        return any(self.advantage) if isinstance(self.advantage, Sequence) else self.advantage != 0
 
 
 class Outcome(StrEnum):

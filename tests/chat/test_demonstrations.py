@@ -153,7 +153,7 @@ def test_which_messages_of_a_row_are_trained(row, expected):
 
 def test_without_a_template_a_reply_ends_once_and_loses_no_reasoning():
     chat, prompt = ChatFormat(tiny_tokenizer(None), templated=False), Prompt((user("a"),))
-    plain, ended = (chat.reply_ids(prompt, "a", assistant(text), CONTEXT) for text in ("b", "b</s>"))
+    plain, ended = (chat.reply_ids(prompt, "a", assistant(text), CONTEXT, chat.text) for text in ("b", "b</s>"))
     assert plain == ended and plain[1:] == (END,)
     with pytest.raises(BadInput, match="need a chat template"):
-        chat.reply_ids(prompt, "a", assistant("b", reasoning_content="c"), CONTEXT)
+        chat.reply_ids(prompt, "a", assistant("b", reasoning_content="c"), CONTEXT, chat.text)

@@ -92,7 +92,7 @@ def test_kl_in_the_reward_gives_each_token_its_own_advantage():
         replace(sample([1], [2, 3], 1.0), reference_kl=(0.0, 4.0)),
         replace(sample([1], [2, 3], -1.0), reference_kl=(0.0, -4.0)),
     ]
-    assert [each.advantage for each in finish(settings, samples, kl_penalty=0.5)] == [(1, -1), (-1, 1)]
+    assert [tuple(each.advantage) for each in finish(settings, samples, kl_penalty=0.5)] == [(1, -1), (-1, 1)]
 
 
 @pytest.mark.parametrize("weights", [None, [1, 2], {"a": 1, "b": 2}])

@@ -4,7 +4,7 @@ A prompt's text is escaped, as `escaping.py` describes, so only `encode` may tur
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from ramet.chat.template.ends import Closings, Vocabulary
 from ramet.chat.template.probe import ANSWER, RESULT, THOUGHT, reply, results_of
 from ramet.chat.template.trial import try_template
 from ramet.errors import BadInput, OutOfContext
-from ramet.records import Message, Prompt, Tool, Turn
+from ramet.records import Ids, Message, Prompt, Tool, Turn
 
 _PIECE = 1 << 16
 _TOKENS_FOR_A_CUT = 32
@@ -71,6 +71,8 @@ class ChatFormat:
         """The tokens that end a turn."""
         self._controls = Controls.of(tokenizer, self.special_tokens, probe, vocabulary) if templated else Controls()
         self._closings = Closings.of(probe, vocabulary)
+        self.can_splice: bool | None = None
+        """Whether the end of a long conversation can be rendered on its own. None until there has been one."""
 
     def unread_variables(self) -> list[str]:
         return [name for name in self._variables if name not in self._names]
@@ -97,6 +99,10 @@ class ChatFormat:
         """Whether the text has one of the template's own tokens around turns."""
         return bool(self._controls.own(text) != text)
 
+    def last_end(self, text: str) -> int:
+        """Where the last token that ends a turn starts, or -1."""
+        return max((text.rfind(token) for token in self._probe.ends), default=-1)
+
     def text(self, prompt: Prompt, *, for_reply: bool = True) -> str:
         if prompt.prefill:
             return self._before_prefill(prompt) + str(self._controls.own(prompt.prefill))
@@ -110,27 +116,30 @@ class ChatFormat:
         before = prompt_text.removesuffix(self._controls.own(prompt.prefill))
         return self.reader.message(prompt.prefill + text, prompt, before, cut_off=cut_off)
 
-    def text_through_reply(self, prompt: Prompt) -> str | None:
+    def text_through_reply(self, prompt: Prompt, render: Callable[..., str]) -> str | None:
         """The text of a conversation that ends with a reply, up to where the model would write its end token.
 
         None if that text cannot stand for the reply's ids: it lacks the reasoning, or its end cannot be found.
+        `render` does what `text` does.
         """
         last = prompt.messages[-1]
         if last.get("tool_calls") and self._closings.ends_calls:
             # Templates write a last reply in other ways than one whose results follow it.
             results = results_of(last)
-            text = self.text(replace(prompt, messages=(*prompt.messages, *results))).rsplit(RESULT, len(results))[0]
-            text = text[: max(text.rfind(token) for token in self._probe.ends)]
+            text = render(replace(prompt, messages=(*prompt.messages, *results))).rsplit(RESULT, len(results))[0]
+            text = text[: self.last_end(text)]
         else:
-            text = self.text(prompt, for_reply=False)
+            text = render(prompt, for_reply=False)
             if not text.endswith(self._closings.after_last) and not last.get("tool_calls"):
                 return None
             text = text.removesuffix(self._closings.after_last)
         return text if (last.get("reasoning_content") or "").strip() in unescaped(text) else None
 
-    def reply_ids(self, prompt: Prompt, prompt_text: str, message: Message, limit: int) -> tuple[int, ...]:
+    def reply_ids(
+        self, prompt: Prompt, prompt_text: str, message: Message, limit: int, render: Callable[..., str]
+    ) -> tuple[int, ...]:
         """The ids that the model would sample to give this message, with the token that ends its turn."""
-        text = self._written(prompt, prompt_text, message)
+        text = self._written(prompt, prompt_text, message, render)
         self.check_length(text, limit)
         # In its context, since some tokenizers put a space before the start of a text.
         lead = prompt_text[prompt_text.rfind(" ", 0, -_LEAD_LENGTH) + 1 :]
@@ -142,14 +151,14 @@ class ChatFormat:
             raise BadInput("neither the tokenizer nor the chat template has a token that ends a turn")
         return (*ids, end_id)
 
-    def _written(self, prompt: Prompt, prompt_text: str, message: Message) -> str:
+    def _written(self, prompt: Prompt, prompt_text: str, message: Message, render: Callable[..., str]) -> str:
         if not self._templated:
             if message.get("tool_calls") or message.get("reasoning_content"):
                 raise BadInput("tool calls and reasoning_content need a chat template")
             return str(message["content"]).removeprefix(prompt.prefill).removesuffix(self._tokenizer.eos_token or "")
         parsed = self.reader.parser.parse(message["content"], ())
         reasoning = message.get("reasoning_content") or parsed.reasoning
-        text = self.text_through_reply(replace(prompt, messages=(*prompt.messages, message), prefill=""))
+        text = self.text_through_reply(replace(prompt, messages=(*prompt.messages, message), prefill=""), render)
         if text is not None and text.startswith(prompt_text) and reasoning.strip() in unescaped(text):
             return text.removeprefix(prompt_text)
 
@@ -167,13 +176,13 @@ class ChatFormat:
             text = markers.write(self._controls.user(reasoning), text)
         return text.removeprefix(f"{markers.opening}\n") if is_opened else text
 
-    def after_turn(self, turn: Turn, text: str) -> tuple[int, ...] | None:
+    def after_turn(self, turn: Turn, text: str, encode: Callable[[str], Ids]) -> Ids | None:
         """The ids for the text that follows a turn's. None if it starts with more of that reply."""
         if self._probe.first_end(text.lstrip()) == 0:
             text = text.lstrip()
         elif not text or not text.startswith(self._closings.after_earlier[:2]):
             return None
-        ids = self.encode(text)
+        ids = encode(text)
         if turn.finish_reason != "end_token":
             return ids
         # The model has closed its turn, though perhaps with another token than the template's.
@@ -202,10 +211,9 @@ class ChatFormat:
             self._last = text, tuple(encode_escaped(self._tokenizer, text))
         return self._last[1]
 
-    def encode_opening(self, text: str, *, raw: bool = False) -> tuple[int, ...]:
+    def with_start(self, ids: Ids, *, raw: bool = False) -> Ids:
         """A template writes its own start token. Plain text gets the tokenizer's."""
-        ids = self.encode(text)
-        return ids if (self._templated and not raw) or ids[:1] == self._start else self._start + ids
+        return ids if (self._templated and not raw) or ids[:1] == self._start else Ids(self._start) + ids
 
     def decode(self, turn: Turn, stop_strings: Sequence[str] = (), *, continues: bool = False) -> str:
         """The text of a turn, without its end token or whatever its last token adds after a stop string.

@@ -13,11 +13,13 @@ from dataclasses import dataclass, replace
 
 from ramet.chat.calls import as_served
 from ramet.chat.format import ChatFormat
+from ramet.chat.incremental import Encoder, Renderer
 from ramet.chat.messages import TOKEN_FIELDS
 from ramet.records import FinishReason, Ids, Message, Prompt, Turn
 
 _REMEMBERED_TURNS = 1 << 17
 _HUGE_TEXT_LENGTH = 1 << 20
+_ENDING_LENGTH = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +27,13 @@ class _Mark:
     """Holds the text's length and hash, since every turn's text together would grow with the square of the turns."""
 
     length: int
+    ending: str
     digest: int
     turn: Turn
+
+    def starts(self, text: str) -> bool:
+        """The ending spares hashing the text for each of the marks that a rewritten history has left behind."""
+        return text.endswith(self.ending, 0, self.length) and hash(text[: self.length]) == self.digest
 
 
 class SampledTurns:
@@ -67,6 +74,8 @@ class Transcript:
         self, chat: ChatFormat, sampled: SampledTurns | None = None, context_length: int = sys.maxsize
     ) -> None:
         self._chat = chat
+        self._render = Renderer(chat)
+        self._encode = Encoder(chat)
         self._context_length = context_length
         self._sampled = sampled
         self._marks: list[_Mark] = []
@@ -85,16 +94,19 @@ class Transcript:
         unmarked, self._unmarked = self._unmarked, []
         for through_reply, turn in unmarked:
             self._mark(through_reply, turn)
-        text = self._chat.text(prompt) if prompt.raw is None else prompt.raw
+        text = self._render(prompt) if prompt.raw is None else prompt.raw
         for mark in reversed(self._marks):
-            if hash(text[: mark.length]) == mark.digest:
+            if mark.starts(text):
                 ids = self._extend(mark.turn, text[mark.length :], raw=prompt.raw is not None)
                 if ids:
                     return text, ids
         self._chat.check_length(text, self._context_length)
-        return text, Ids(self._chat.encode_opening(text, raw=prompt.raw is not None))
+        return text, self._chat.with_start(self._encode(text), raw=prompt.raw is not None)
 
-    def add(self, prompt: Prompt, message: Message, turn: Turn) -> None:
+    def reply_ids(self, prompt: Prompt, prompt_text: str, message: Message) -> Ids:
+        return Ids(self._chat.reply_ids(prompt, prompt_text, message, self._context_length, self._render))
+
+    def add(self, prompt: Prompt, message: Message, turn: Turn, *, was_sampled: bool = True) -> None:
         """Note a reply. Its mark is made only if another call comes, so a single turn costs nothing."""
         if prompt.raw is None:
             # The conversation may come back with the message as Ramet keeps it, or as an agent was given it.
@@ -102,15 +114,16 @@ class Transcript:
             histories = [tuple(map(dict, (*prompt.messages, each))) for each in forms]
             conversations = [replace(prompt, messages=history, prefill="") for history in histories]
             self._unmarked = [(conversation, turn) for conversation in conversations]
-            if self._sampled is not None:
+            if self._sampled is not None and was_sampled:
                 self._sampled.note(conversations[-1], turn)
         elif isinstance(prompt.raw, str):
             self._unmarked = [(replace(prompt, raw=prompt.raw + message["content"]), turn)]
 
     def _mark(self, through_reply: Prompt, turn: Turn) -> None:
-        text = through_reply.raw if isinstance(through_reply.raw, str) else self._chat.text_through_reply(through_reply)
+        raw = through_reply.raw
+        text = raw if isinstance(raw, str) else self._chat.text_through_reply(through_reply, self._render)
         if text is not None:
-            self._marks.append(_Mark(len(text), hash(text), turn))
+            self._marks.append(_Mark(len(text), text[-_ENDING_LENGTH:], hash(text), turn))
 
     def _extend(self, turn: Turn, text: str, *, raw: bool) -> Ids | None:
         self._chat.check_length(text, self._context_length)
@@ -118,5 +131,5 @@ class Transcript:
             # Raw text says itself whether an end token follows.
             sampled = turn.token_ids[:-1] if turn.finish_reason == "end_token" else turn.token_ids
             return turn.prompt_ids + sampled + self._chat.encode(text)
-        new = self._chat.after_turn(turn, text)
+        new = self._chat.after_turn(turn, text, self._encode)
         return None if new is None else turn.prompt_ids + turn.token_ids + new

@@ -90,20 +90,20 @@ class _TokenClient(ChatClient):
         shown = self._shown_part(turn, text) if prompt.stop_strings else turn
         if shown:
             self._transcript.add(prompt, message, shown)
-        return Reply(message, turn, prompt)
+        return Reply(message, turn, prompt if prompt.raw is None else None)
 
     def given(self, prompt: Prompt, message: Message, sampled: Turn | None = None) -> Reply:
-        chat, limit = self._model.chat, self._model.context_length
+        limit = self._model.context_length
         prompt_text, ids = self._write(prompt)
         if sampled:
             turn = replace(sampled, prompt_ids=ids, routes=())
         else:
-            turn = Turn(ids, Ids(chat.reply_ids(prompt, prompt_text, message, limit)), (), (), "end_token")
+            turn = Turn(ids, self._transcript.reply_ids(prompt, prompt_text, message), (), (), "end_token")
             length = turn.num_prompt + turn.num_sampled
             if length > limit:
                 raise OutOfContext(f"the conversation has at least {length} tokens, and the context holds {limit}")
         turn = self._stored(turn)
-        self._transcript.add(prompt, message, turn)
+        self._transcript.add(prompt, message, turn, was_sampled=False)
         return Reply(message, turn)
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:

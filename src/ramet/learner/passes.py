@@ -1,7 +1,8 @@
 """The passes over one micro-batch: forward to measure it, or forward and backward to add to the gradient."""
 
 import math
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -44,8 +45,8 @@ class Objective:
 class Measured(NamedTuple):
     """As in `Sample`."""
 
-    prev_logprobs: tuple[float, ...]
-    reference_kl: tuple[float, ...] | None = None
+    prev_logprobs: Sequence[float]
+    reference_kl: Sequence[float] | None = None
 
 
 @dataclass(slots=True)
@@ -121,8 +122,9 @@ class Passes:
         tree = pack(samples, share=self._network.runs_trees)
         logprobs = self._logprobs("policy", self._network, tree, prefixes)
 
-        def split(values: Tensor) -> list[tuple[float, ...]]:
-            return [tuple(part.tolist()) for part in values.cpu().split([sample.num_sampled for sample in samples])]
+        def split(values: Tensor) -> list[Sequence[float]]:
+            parts = values.cpu().split([sample.num_sampled for sample in samples])
+            return [array("d", part.tolist()) for part in parts]
 
         if not self._objective.loss.use_kl_in_reward:
             return [Measured(part) for part in split(logprobs.policy)]

@@ -54,13 +54,22 @@ def _inputs(turn: Turn) -> "array[int]":
     return turn.prompt_ids.toarray() + turn.token_ids.toarray()[:-1]
 
 
+@dataclass(frozen=True, slots=True)
+class _ByInputs:
+    """A sort key that holds no inputs, since those of all a rollout's turns grow with the square of their number."""
+
+    turn: Turn
+
+    def __lt__(self, other: "_ByInputs") -> bool:
+        return _inputs(self.turn) < _inputs(other.turn)
+
+
 def _in_order(turns: Sequence[Turn], share: bool) -> Iterator[tuple[int, Indices, int]]:
     """Each turn's index and inputs, and how many of those an earlier turn has too."""
-    inputs = [_inputs(turn) for turn in turns]
     previous = np.empty(0, dtype=np.int64)
     # In sorted order, no earlier sequence shares more with this one than its neighbour does.
-    for index in sorted(range(len(turns)), key=inputs.__getitem__):
-        tokens = np.array(inputs[index], dtype=np.int64)
+    for index in sorted(range(len(turns)), key=lambda index: _ByInputs(turns[index])):
+        tokens = np.array(_inputs(turns[index]), dtype=np.int64)
         yield index, tokens, common_length(previous, tokens) if share else 0
         previous = tokens
 
@@ -69,18 +78,21 @@ def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
     """One node for each distinct (parent, token) pair. Without `share`, each turn is a chain of its own."""
     turns = [turn for sample in samples for turn in sample.turns]
     is_routed = all(turn.routes for turn in turns)
-    token_ids, runs, routes, predictors = [], [], [], {}
+    token_ids, routes, predictors = [], [], {}
+    runs: list[Segment] = []
     path = np.empty(0, dtype=np.int64)
     size = 0
     for index, tokens, shared in _in_order(turns, share):
         new = len(tokens) - shared
+        # A run lists its whole path, so a turn that goes on from the end of the last run becomes a part of it.
+        continued = runs.pop().length if new and runs and shared == len(runs[-1].path) else 0
         path = np.concatenate([path[:shared], np.arange(size, size + new)])
         if new:
-            token_ids.append(tokens[shared:])
-            runs.append(Segment(path, new))
+            token_ids.append(tokens[shared:].copy())
+            runs.append(Segment(path, continued + new))
             if is_routed:
                 routes.append(routes_between(turns[index], shared, len(tokens)))
-        predictors[index] = path[len(turns[index].prompt_ids) - 1 :]
+        predictors[index] = path[len(turns[index].prompt_ids) - 1 :].copy()
         size += new
     nodes = [np.concatenate([predictors[index] for index in range(len(turns))])]
     targets = [np.array([token for turn in turns for token in turn.token_ids], dtype=np.int64)]
@@ -177,6 +189,8 @@ def shared_prefixes(batches: Sequence[Sequence[Sample]]) -> list[list[SharedPref
 
 def common_prefix(samples: Sequence[Sample]) -> Indices:
     """The tokens that all the samples' prompts begin with, short of a token that predicts a sampled one."""
-    openings = [turn.prompt_ids.toarray()[:-1] for sample in samples for turn in sample.turns]
-    first, last = np.array(min(openings), dtype=np.int64), np.array(max(openings), dtype=np.int64)
-    return first[: common_length(first, last)]
+    openings = (np.asarray(turn.prompt_ids.toarray())[:-1] for sample in samples for turn in sample.turns)
+    prefix = next(openings).astype(np.int64)
+    for opening in openings:
+        prefix = prefix[: common_length(prefix, opening)]
+    return prefix

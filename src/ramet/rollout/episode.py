@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 from ramet.chat.calls import INVALID_CALL
 from ramet.chat.last_reply import as_first_call
-from ramet.chat.messages import without_token_fields
+from ramet.chat.messages import TOKEN_FIELDS, without_token_fields
 from ramet.engines.base import ChatClient, ChatModel
 from ramet.envs.calling import finding_runaways
 from ramet.envs.runner import GroupAttempt, Runner
@@ -30,6 +30,7 @@ from ramet.records import (
     Sampling,
     Score,
     Task,
+    common_length,
     final_text,
 )
 from ramet.redaction import hiding, masked, masked_error, secrets_in_row
@@ -147,6 +148,7 @@ class RecordedEpisode:
         self._scoring = False
         self._calling = asyncio.Lock()
         self._calls = 0
+        self._asked = Prompt(())
         self._offered = group.task.prompt.tools
 
     @property
@@ -218,8 +220,7 @@ class RecordedEpisode:
 
     def adopt(self, replies: Sequence[Reply]) -> None:
         for reply in replies:
-            earlier = self.replies[-1].turn if self.replies else None
-            self.replies.append(replace(reply, turn=reply.turn.after(earlier)))
+            self.replies.append(self._compact(reply))
             self.tool_errors += sum(c["function"]["name"] == INVALID_CALL for c in reply.message.get("tool_calls", ()))
             self.end_reason = "length" if reply.turn.finish_reason == "length" else "completed"
 
@@ -258,6 +259,18 @@ class RecordedEpisode:
         score = replace(score, details=masked(score.details, self._group.secrets))
         error = error and masked_error(error)
         return Completion(messages, tuple(self.replies), score, reason, self.tool_errors, error, tools=self._offered)
+
+    def _compact(self, reply: Reply) -> Reply:
+        """With only the ids and messages that it adds. Those are copied, since an environment may edit them."""
+        turn = reply.turn.after(self.replies[-1].turn if self.replies else None)
+        if reply.prompt is None:
+            return replace(reply, turn=turn)
+        messages = tuple(without_token_fields(m) if TOKEN_FIELDS[0] in m else m for m in reply.prompt.messages)
+        kept = common_length(self._asked.messages, messages)
+        added = tuple(map(dict, messages[kept:]))
+        tools = self._asked.tools if reply.prompt.tools == self._asked.tools else reply.prompt.tools
+        self._asked = Prompt(self._asked.messages[:kept] + added, tools)
+        return Reply(reply.message, turn, replace(reply.prompt, messages=added, tools=tools), kept)
 
     @contextmanager
     def _being_scored(self) -> Iterator[None]:
@@ -308,10 +321,10 @@ class RecordedEpisode:
 
 def _without_secrets(prompt: Prompt, replies: Sequence[Reply], environment: str) -> Prompt:
     """What the model has said itself stays, as its sampled tokens do."""
-    said = [reply.message["content"] or "" for reply in replies]
+    said = {reply.message["content"] or "" for reply in replies}
 
     def is_own(message: Message) -> bool:
-        return message.get("role") == "assistant" and (message.get("content") or "") in said
+        return message.get("role") == "assistant" and str(message.get("content") or "") in said
 
     messages = tuple(each if is_own(each) else masked(each) for each in prompt.messages)
     raw = masked(prompt.raw) if isinstance(prompt.raw, str) else prompt.raw

@@ -159,7 +159,8 @@ class RunFolder:
 
     def write_rollouts(self, split: str, step: int, lines: Iterable[Mapping[str, Any]]) -> None:
         with self.rollouts(split, step) as write:
-            write(lines)
+            for line in lines:  # Together, they would take more memory than the rollouts do.
+                write([line])
 
     @contextmanager
     def rollouts(

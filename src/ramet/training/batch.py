@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -126,8 +127,11 @@ class Batch:
 
     def _staleness(self, version: int) -> Metrics:
         """How many steps off-policy the tokens in the loss are."""
-        ages = [version - each for sample in self._samples() for turn in sample.turns for each in turn.versions]
-        return {"avg_trajectory_age": mean(ages), "max_trajectory_age": max(ages, default=None)}
+        counts = Counter(chain.from_iterable(turn.versions for sample in self._samples() for turn in sample.turns))
+        if not counts:
+            return {"avg_trajectory_age": None, "max_trajectory_age": None}
+        total_age = sum((version - each) * count for each, count in counts.items())
+        return {"avg_trajectory_age": total_age / counts.total(), "max_trajectory_age": version - min(counts)}
 
     def _metrics(self) -> Metrics:
         masks = Counter(reason for group in self.groups for reason in group.masked.values())

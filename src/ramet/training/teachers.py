@@ -50,8 +50,8 @@ class Teacher:
         if self.settings.system_prompt is not None:
             text = masked(self.settings.system_prompt_for(row))
             client = self.student.open(ordered=False)
-            replies = completion.replies
-            turns = tuple(client.given(_told(each.prompt, text), each.message, each.turn).turn for each in replies)
+            calls = zip(completion.prompts, completion.replies, strict=True)
+            turns = tuple(client.given(_told(prompt, text), each.message, each.turn).turn for prompt, each in calls)
         highest = max(max(turn.token_ids, default=0) for turn in turns)
         if highest >= self.model.vocabulary:
             raise BadInput(f"it has the token id {highest}, which is beyond the teacher's vocabulary")
@@ -62,7 +62,7 @@ class Teacher:
 
 
 def _told(prompt: Prompt | None, text: str) -> Prompt:
-    if prompt is None or prompt.raw is not None:
+    if prompt is None:
         raise BadInput("the teacher's system_prompt needs a prompt that is made of messages")
     first, *rest = prompt.messages
     if first["role"] == "system":
