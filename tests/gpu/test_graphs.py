@@ -20,6 +20,7 @@ from support.routing import forced_logprobs, replaying_policy, tiny_mixture
 pytestmark = pytest.mark.slow
 
 SMALL = {"max_batch_sequences": 16}
+THOROUGH = [pytest.param(each, marks=[pytest.mark.thorough]) for each in ("gpt-oss", "gemma2", "llama4")]
 
 
 def groups(random, sampling=None):
@@ -35,12 +36,14 @@ def assert_as_stock(turns, module, gpu, temperature=1.0):
         assert turn.logprobs == pytest.approx(expected, abs=gpu.model_tolerance)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "half-sliding", "qwen3-moe", "gpt2", "qwen3.5", "recurrent"])
+@pytest.mark.parametrize(
+    "architecture", ["qwen3", "half-sliding", "qwen3-moe", "gpt2", "qwen3.5", "recurrent", *THOROUGH]
+)
 def test_it_samples_as_the_stock_model_does(gpu, policy_on, sizes, architecture, switched_off):
     turns = generate(engine_for(policy_on(architecture, pad_token_id=None), **SMALL), groups(Random(0), Sampling(0.8)))
     assert_as_stock(turns, tiny_module(architecture, pad_token_id=None, **sizes), gpu, 0.8)
     # Whether experts can be captured depends on the GPU, and on the release of torch.
-    assert set(switched_off()) <= ({"Decoding by CUDA graphs"} if architecture == "qwen3-moe" else set())
+    assert set(switched_off()) <= ({"Decoding by CUDA graphs"} if architecture in ("qwen3-moe", "gpt-oss") else set())
 
 
 @pytest.mark.parametrize("sampling", [Sampling(0.7, 0.9, 20), GREEDY], ids=str)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from itertools import product
 from random import Random
 
 import pytest
@@ -36,8 +37,14 @@ def distinct_prefixes(samples):
     return {sequence[:end] for sequence in sequences for end in range(1, len(sequence))}
 
 
-@pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def seeded_architectures():
+    """Further seeds of some are left to the slow suite."""
+    for architecture, seed in product(ARCHITECTURES, range(5)):
+        is_slow = seed > 0 and architecture in ("gpt-oss", "gemma2", "llama4")
+        yield pytest.param(architecture, seed, marks=[pytest.mark.slow] if is_slow else [])
+
+
+@pytest.mark.parametrize(("architecture", "seed"), list(seeded_architectures()))
 def test_values_and_gradients_equal_plain_passes_however_the_batch_is_cut(architecture, seed, device):
     random = Random(f"{architecture}{seed}")
     samples = random_samples(random)

@@ -89,7 +89,8 @@ def test_changed_logits_take_no_pass_through_the_decoder(architecture):
     assert len(passes) == 1
 
 
-@pytest.mark.parametrize("architecture", ["glm_moe_dsa", pytest.param("deepseek_v32", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["glm_moe_dsa", "deepseek_v32"])
 def test_sparse_attention_chooses_the_same_keys_in_sampler_and_learner(architecture):
     policy = tiny_policy(architecture)
     turns = generate(engine_for(policy), [request(TOKENS[:length], 20, seed=length) for length in (14, 25)])
