@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from ramet import ConfigError, RunError
+from ramet.engines.vllm import routes
 from ramet.engines.vllm.replica import TRAINED, Replica
 from ramet.model.source import Gpu
 from ramet.runtime.http.listener import bind
@@ -131,6 +132,22 @@ def test_an_adapter_that_real_vllm_drops_in_silence_is_refused(project):
     only_some = "policy.generation.vllm_cfg.extra_cli_args=[--enforce-eager, --lora-target-modules, o_proj]"
     with pytest.raises(ConfigError, match=r"ignores an adapter for model.layers.\*.mlp.down_proj, .* to \[o_proj\]"):
         project.train(only_some, "policy.lora.target_modules=[o_proj, down_proj]")
+
+
+@pytest.mark.thorough
+def test_real_vllm_samples_a_request_for_routes_and_their_absence_is_caught(project, monkeypatch):
+    """The CPU build cannot start with the flag that records them, and spoils a model's experts when it reloads them."""
+
+    async def keep_weights(*_):
+        pass
+
+    monkeypatch.setattr(Replica, "_read", keep_weights)
+    monkeypatch.setattr(routes, "FLAGS", ("--enable-scale-out",))
+    use_vllm(project)
+    sizes = {"head_dim": 32, "hidden_size": 64, "moe_intermediate_size": 64}
+    tiny_module("qwen3-moe", scale=0.1, **sizes).save_pretrained(project.path / "model")
+    with pytest.raises(RunError, match="gave no routed experts"):
+        project.train("policy.router_replay.enabled=true")
 
 
 @pytest.mark.thorough
