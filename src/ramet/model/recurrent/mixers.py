@@ -114,7 +114,7 @@ class _HeldState(LinearAttentionLayer):
         self.conv_states[state_idx] = inputs[..., -conv_kernel_size:].contiguous()
         return inputs
 
-    def update_recurrent_state(self, recurrent_states: Tensor, state_idx: int = 0, **_: Any) -> Tensor:
+    def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **_: Any) -> Any:
         self.recurrent_states[state_idx] = recurrent_states
         return recurrent_states
 
