@@ -23,7 +23,7 @@ def counted_rank(monkeypatch, settings):
     monkeypatch.setattr(_fsdp_param_group.FSDPParamGroup, "_validate_no_meta_params", lambda _: None)
     monkeypatch.setattr(dist.ProcessGroup, "set_timeout", lambda *_: None)
     monkeypatch.setattr(_fsdp_init, "_move_states_to_device", lambda *_: None)
-    monkeypatch.setattr(loading, "Stored", lambda *_: None)
+    monkeypatch.setattr(loading, "Stored", lambda *_: {})
     monkeypatch.setattr(loading.layout, "CheckpointReader", _NoWeights)
     resize = torch.UntypedStorage.resize_
 
