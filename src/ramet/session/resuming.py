@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ramet.config.schema import Config
+from ramet.config.schema import Config, PolicySettings
 from ramet.data.stream import TaskStream
 from ramet.errors import ConfigError
 from ramet.model.fingerprints import MODEL
@@ -73,7 +73,8 @@ def _check_start(session: Session, before: Setup, now: Setup) -> None:
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     """A key that was added to Ramet after the run began had its default."""
-    defaults = dict(flattened(Config.model_construct().model_dump(mode="json", exclude={"policy"})))
+    blank = Config.model_construct(policy=PolicySettings.model_construct(model_name=""))
+    defaults = dict(flattened(blank.model_dump(mode="json")))
     olds, news = defaults | dict(flattened(before)), defaults | dict(flattened(now))
     for key in dict.fromkeys([*news, *olds]):
         old, new = olds.get(key), news.get(key)
