@@ -121,10 +121,10 @@ class FailingPeer(Peer):
         self._has_failed = True
         for attempt in range(40):
             if dist.get_rank() == self._case.failing_rank:
-                self._fault = _FailingOperator(int(30 * 1.4**attempt))
+                self._fault = _FailingOperator(int(30 * 1.7**attempt))
             with suppress(OutOfMemoryError):
                 results = await super().each(method, shares, *others)
-                assert attempt > 10
+                assert attempt > 7
                 self._fault = None
                 return results
         raise AssertionError("the passes never got through")
