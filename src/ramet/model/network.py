@@ -161,7 +161,7 @@ class Network:
 
         def withhold(_: Any, inputs: tuple[Tensor]) -> Tensor:
             seen.append(inputs[0])
-            return inputs[0][:, :0]
+            return inputs[0][:1, :0]  # A DTensor cannot be reshaped to several empty sequences.
 
         with self._head.layer.register_forward_pre_hook(withhold):
             output = self.module(input_ids=token_ids, **{"use_cache": False, **arguments})
