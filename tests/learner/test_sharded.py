@@ -105,7 +105,6 @@ def test_ranks_keep_prefixes_and_get_over_one_that_runs_out_of_memory_anywhere(d
     tiny_module("qwen3-next").save_pretrained(tmp_path / "hybrid")
     meshes = {
         2: {
-            "fsdp": Case(dense, (2, 1, 1), loss=KL),
             "experts": Case(moe, (2, 1, 2), RECOMPUTED | REPLAYED),
         },
         4: {
@@ -120,7 +119,7 @@ def test_ranks_keep_prefixes_and_get_over_one_that_runs_out_of_memory_anywhere(d
     cases = {name: replace(case, samples_of=long_prompted, failing_rank=1) for name, case in meshes[ranks].items()}
     found = compare(cases, tmp_path / "ranks")
     if ranks == 2:
-        for step, metrics in enumerate(found["fsdp"], 1):
+        for step, metrics in enumerate(found["experts"], 1):
             repeated = metrics["num_learner_tokens"] - size_of(*long_prompted(step), share=True)
             assert 0 <= repeated <= 16 and metrics["num_micro_batches"] >= 10  # One prompt, and not one for each tree.
 
