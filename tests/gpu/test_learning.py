@@ -13,6 +13,7 @@ from ramet.model import fusion, lora
 from ramet.model.footprint import Footprint
 from ramet.model.network import Network
 from ramet.model.policy import Policy
+from ramet.model.routing import experts_of
 from ramet.model.settings import LoraSettings
 from support.models import ARCHITECTURES, relative_error, shaken, tiny_module
 from support.samples import learner_for, plain_gradient, random_samples, sample, train
@@ -33,10 +34,10 @@ def test_the_gradient_is_the_plain_one(gpu, sizes, architecture, switched_off):
     expected = plain_gradient(module, samples)
     module.zero_grad()
     policy = Policy(Network(module.to(gpu.device)), gpu.dtype)
+    may_flip = gpu.dtype == torch.bfloat16 and experts_of(module)  # A token may then go to another expert.
     for settings in ({}, {"micro_batch_tokens": 45, "activation_checkpointing": True, "logprob_chunk_size": 5}):
         _, (found,) = train(learner_for(policy, optimizer={"lr": 0.0}, **settings), samples)
-        # In bfloat16 a token may go to another expert.
-        assert relative_error(found, expected) < gpu.model_tolerance * (3 if architecture == "qwen3-moe" else 1)
+        assert relative_error(found, expected) < gpu.model_tolerance * (3 if may_flip else 1)
     fast = policy.network.fast
     assert fast.head and fast.flash == policy.network.runs_trees and not switched_off()
 
