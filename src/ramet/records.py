@@ -237,8 +237,9 @@ class Turn:
         for name in ("prompt_ids", "token_ids"):
             if not isinstance(getattr(self, name), Ids):
                 object.__setattr__(self, name, Ids(getattr(self, name)))
-        object.__setattr__(self, "logprobs", array("d", self.logprobs))
-        object.__setattr__(self, "versions", array("i", self.versions))
+        for name, typecode in (("logprobs", "d"), ("versions", "i")):
+            if not isinstance(getattr(self, name), array):
+                object.__setattr__(self, name, array(typecode, getattr(self, name)))
 
     @property
     def num_prompt(self) -> int:
@@ -266,7 +267,7 @@ class Reply:
     prompt: Prompt | None = field(default=None, compare=False)
     """What was asked, for a teacher that is asked in other words. It is not saved."""
     kept_messages: int = field(default=0, compare=False)
-    """How many messages `prompt` leaves out at its start, as those of the prompt before. See `Completion.prompts`."""
+    """How many messages `prompt` leaves out at its start, as those of the last prompt and its reply."""
 
 
 def final_text(replies: Sequence[Reply]) -> str:
@@ -343,9 +344,12 @@ class Completion:
         """Each reply's whole prompt."""
         messages: tuple[Message, ...] = ()
         for reply in self.replies:
-            if reply.prompt:
-                messages = messages[: reply.kept_messages] + reply.prompt.messages
-            yield reply.prompt and replace(reply.prompt, messages=messages)
+            if reply.prompt is None:
+                yield None
+                continue
+            asked = messages[: reply.kept_messages] + reply.prompt.messages
+            yield replace(reply.prompt, messages=asked)
+            messages = (*asked, reply.message)
 
     @property
     def answer(self) -> str:

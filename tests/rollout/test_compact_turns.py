@@ -8,6 +8,7 @@ from contextlib import closing
 from copy import deepcopy
 from random import Random
 
+import numpy as np
 import pytest
 
 import ramet
@@ -114,12 +115,12 @@ def test_a_pickle_holds_each_token_once_and_does_not_recurse(dropped):
 
 def test_512_rollouts_of_32000_tokens_would_take_under_a_gigabyte():
     manager = manager_of(Dialogue(28), reply_length=1075)
-    record, held, _ = traced(lambda: played(manager))
+    record, held, peak = traced(lambda: played(manager))
     sample = Sample(record.completions[0].turns, 1.0)
     assert sample.turns[-1].num_prompt + sample.turns[-1].num_sampled > 32_000
 
     _, measured, _ = traced(lambda: Sample(sample.turns, 1.0, prev_logprobs=tuple(sample.logprobs)))
-    assert 512 * (held + measured) < 0.65e9
+    assert 512 * (held + measured) < 0.52e9 and 512 * peak < 0.75e9
     assert 512 * len(pickle.dumps(sample)) < 0.35e9
 
 
@@ -168,3 +169,13 @@ def test_each_turns_messages_are_given_back_as_they_were_asked():
 
     (completion,) = played(manager_of(Editor(8), reply_length=3)).completions
     assert [prompt.messages for prompt in completion.prompts] == asked
+
+
+def test_a_message_may_hold_what_cannot_be_compared():
+    class Annotating(Dialogue):
+        async def rollout(self, episode):
+            episode.messages[0]["board"] = np.zeros(9)
+            await super().rollout(episode)
+
+    (completion,) = played(manager_of(Annotating(3), reply_length=3)).completions
+    assert (completion.error, len(completion.turns), completion.branches) == (None, 3, 0)

@@ -10,6 +10,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 
 from ramet.chat.format import ChatFormat
+from ramet.chat.messages import num_common
 from ramet.chat.template.probe import ANSWER, QUESTION, RESULT, THOUGHT, TOOL, reply, results_of
 from ramet.records import Ids, Message, Prompt, common_length
 
@@ -65,7 +66,7 @@ class Renderer:
     def _remember(self, prompt: Prompt, text: str) -> None:
         """In copies, since an environment may edit a message in place."""
         known = self._last.prompt.messages if self._last else ()
-        kept = common_length(known, prompt.messages)
+        kept = num_common(known, prompt.messages)
         messages = known[:kept] + deepcopy(prompt.messages[kept:])
         copy = Prompt(messages, deepcopy(prompt.tools), variables=deepcopy(dict(prompt.variables)))
         self._last = _Rendered(copy, text)
@@ -94,7 +95,7 @@ def _middle(old: Sequence[Message], new: Sequence[Message]) -> tuple[int, int]:
 
     Templates drop a reply's reasoning once an answer or a question follows it, but not for a further tool call.
     """
-    kept = common_length(old, new)
+    kept = num_common(old, new)
     earlier = reversed(range(kept))
     start = next((index for index in range(kept) if old[index]["role"] == "assistant"), kept)
     if all(message["role"] == "tool" or message.get("tool_calls") for message in (*old[kept:], *new[kept:])):

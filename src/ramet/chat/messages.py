@@ -6,11 +6,11 @@ That is the Chat Completions form, with text as `content` and a model's reasonin
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ramet.errors import BadInput
-from ramet.records import FinishReason, Ids, Message, Tool, Turn
+from ramet.records import FinishReason, Ids, Message, Tool, Turn, common_length
 
 TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
 """Gym's names for a model call's record, which travel on its message."""
@@ -39,6 +39,14 @@ def logprobs_of(values: Iterable[float | None]) -> list[float]:
 
 def without_token_fields(message: Message) -> Message:
     return {key: value for key, value in message.items() if key not in TOKEN_FIELDS}
+
+
+def num_common(first: Sequence[Message], second: Sequence[Message]) -> int:
+    """How many messages both conversations start with."""
+    try:
+        return common_length(first, second)
+    except (ValueError, RuntimeError):  # An environment has put an array or a tensor on a message.
+        return 0
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 from ramet.chat.calls import INVALID_CALL
 from ramet.chat.last_reply import as_first_call
-from ramet.chat.messages import TOKEN_FIELDS, without_token_fields
+from ramet.chat.messages import TOKEN_FIELDS, num_common, without_token_fields
 from ramet.engines.base import ChatClient, ChatModel
 from ramet.envs.calling import finding_runaways
 from ramet.envs.runner import GroupAttempt, Runner
@@ -30,7 +30,6 @@ from ramet.records import (
     Sampling,
     Score,
     Task,
-    common_length,
     final_text,
 )
 from ramet.redaction import hiding, masked, masked_error, secrets_in_row
@@ -148,7 +147,8 @@ class RecordedEpisode:
         self._scoring = False
         self._calling = asyncio.Lock()
         self._calls = 0
-        self._asked = Prompt(())
+        self._history: tuple[Message, ...] = ()
+        """The last prompt's messages and its reply."""
         self._offered = group.task.prompt.tools
 
     @property
@@ -255,7 +255,7 @@ class RecordedEpisode:
 
     def completion(self, score: Score, error: str | None = None) -> Completion:
         reason = "error" if error else self.end_reason
-        messages = masked(tuple(self.messages))
+        messages = masked(self._shared(tuple(self.messages)))
         score = replace(score, details=masked(score.details, self._group.secrets))
         error = error and masked_error(error)
         return Completion(messages, tuple(self.replies), score, reason, self.tool_errors, error, tools=self._offered)
@@ -266,11 +266,16 @@ class RecordedEpisode:
         if reply.prompt is None:
             return replace(reply, turn=turn)
         messages = tuple(without_token_fields(m) if TOKEN_FIELDS[0] in m else m for m in reply.prompt.messages)
-        kept = common_length(self._asked.messages, messages)
+        kept = num_common(self._history, messages)
         added = tuple(map(dict, messages[kept:]))
-        tools = self._asked.tools if reply.prompt.tools == self._asked.tools else reply.prompt.tools
-        self._asked = Prompt(self._asked.messages[:kept] + added, tools)
+        tools = self._offered if reply.prompt.tools == self._offered else reply.prompt.tools
+        self._history = (*self._history[:kept], *added, reply.message)
         return Reply(reply.message, turn, replace(reply.prompt, messages=added, tools=tools), kept)
+
+    def _shared(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+        """With the objects that the replies hold, in place of the copies that another process has sent back."""
+        kept = num_common(self._history, messages)
+        return self._history[:kept] + messages[kept:]
 
     @contextmanager
     def _being_scored(self) -> Iterator[None]:
@@ -296,6 +301,7 @@ class RecordedEpisode:
                 raise EpisodeOver(f"the episode has had its {group.route.max_turns} model calls (max_rollout_turns)")
             self._calls += 1
             seed = seed_of(group.seed, group.task.group_id, self.index, len(self.replies))
+            prompt = replace(prompt, messages=self._shared(prompt.messages))
             try:
                 with group.clock.paused(), self._clock.paused():
                     shown = _without_secrets(prompt, self.replies, group.task.env)
@@ -314,7 +320,8 @@ class RecordedEpisode:
             except NotScored as error:
                 self.fault = error
                 raise
-            self._offered = shown.tools
+            if shown.tools != self._offered:
+                self._offered = shown.tools
             self.adopt([reply])
             return reply
 
