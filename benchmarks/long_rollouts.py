@@ -112,7 +112,8 @@ def cost_of(shape: Shape, model: Path) -> Cost:
         random, count = Random(request.seed), request.max_new_tokens
         # Through JSON, as from a server, so that each id is an object of its own.
         ids = json.loads(json.dumps(random.choices(words, k=count)))
-        return Turn(request.prompt_ids, tuple(ids), tuple(-random.random() for _ in ids), (0,) * count, "length")
+        logprobs = tuple(-random.getrandbits(24) / 2**22 for _ in ids)  # Each is a float32, as a model's are.
+        return Turn(request.prompt_ids, tuple(ids), logprobs, (0,) * count, "length")
 
     def learn(_, samples, *__) -> None:
         cost.tokens += len(pack(samples, share=True).token_ids)

@@ -194,6 +194,12 @@ def _id_array(ids: Iterable[int]) -> "array[int]":
     return ids.toarray() if isinstance(ids, Ids) else array("i", ids)
 
 
+def _float_array(values: Sequence[float]) -> "array[float]":
+    """In float32 if that loses nothing, as for what a model has computed."""
+    single = array("f", values)
+    return single if single.tolist() == list(values) else array("d", values)
+
+
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Of two texts, tuples or arrays, by bisection, since slices compare far faster than a loop runs."""
     low, high = 0, min(len(first), len(second))
@@ -237,9 +243,10 @@ class Turn:
         for name in ("prompt_ids", "token_ids"):
             if not isinstance(getattr(self, name), Ids):
                 object.__setattr__(self, name, Ids(getattr(self, name)))
-        for name, typecode in (("logprobs", "d"), ("versions", "i")):
-            if not isinstance(getattr(self, name), array):
-                object.__setattr__(self, name, array(typecode, getattr(self, name)))
+        if not isinstance(self.logprobs, array):
+            object.__setattr__(self, "logprobs", _float_array(self.logprobs))
+        if not isinstance(self.versions, array):
+            object.__setattr__(self, "versions", array("i", self.versions))
 
     @property
     def num_prompt(self) -> int:

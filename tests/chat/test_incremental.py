@@ -63,7 +63,6 @@ def test_also_for_every_template_of_trl():
         chat = ChatFormat(tokenizer_for(template), templated=True)
         assert_renders_as_whole(chat, (messages[1:] for messages in conversations(Random(name), 70)))
         spliced += chat.can_splice
-    print("SPLICED", spliced)
     assert spliced > 150
 
 

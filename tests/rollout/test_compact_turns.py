@@ -179,3 +179,8 @@ def test_a_message_may_hold_what_cannot_be_compared():
 
     (completion,) = played(manager_of(Annotating(3), reply_length=3)).completions
     assert (completion.error, len(completion.turns), completion.branches) == (None, 3, 0)
+
+
+@pytest.mark.parametrize("logprobs", [[-0.5, -0.25], [-0.5, -0.1], [-1e-60]])
+def test_log_probabilities_keep_every_bit(logprobs):
+    assert list(Turn([1], [2] * len(logprobs), logprobs, [], "length").logprobs) == logprobs

@@ -68,6 +68,8 @@ class _TokenClient(ChatClient):
             raise RunError(problem)
         prompt_text, ids = self._write(prompt)
         model.check_fits(ids)
+        if self._last_turn:  # So that a waiting call holds no copy of its prompt.
+            ids = ids.stored_with(self._last_turn.prompt_ids)
         self._family = self._family or hash(ids)
         limits = (model.context_length - len(ids), generation.max_new_tokens, prompt.max_new_tokens)
         request = Request(
