@@ -69,6 +69,7 @@ bench: .venv/.installed-dev .venv-trl/.installed .venv-vllm/.installed
 	$(BIN)/python benchmarks/sampling.py --vllm-python .venv-vllm/bin/python
 	PYTHONPATH=tests $(BIN)/python benchmarks/host_time.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/long_rollouts.py
 	$(BIN)/python benchmarks/long_tree.py
 	$(BIN)/python benchmarks/time_to_learn.py --trl-python .venv-trl/bin/python
 	$(BIN)/python benchmarks/objectives.py --trl-python .venv-trl/bin/python

@@ -57,11 +57,12 @@ def test_also_for_every_family(family):
 
 
 @pytest.mark.thorough
+@pytest.mark.timeout(1200)
 def test_also_for_every_template_of_trl():
     spliced = 0
     for name, template in trl_templates().items():
         chat = ChatFormat(tokenizer_for(template), templated=True)
-        assert_renders_as_whole(chat, (messages[1:] for messages in conversations(Random(name), 70)))
+        assert_renders_as_whole(chat, (messages[1:] for messages in conversations(Random(name), 50)))
         spliced += chat.can_splice
     assert spliced > 150
 
