@@ -56,6 +56,7 @@ def test_also_for_every_family(family):
     assert_renders_as_whole(chat, conversations(Random(family), 60))
 
 
+@pytest.mark.slow
 @pytest.mark.thorough
 @pytest.mark.timeout(1200)
 def test_also_for_every_template_of_trl():

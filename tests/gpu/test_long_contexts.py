@@ -54,6 +54,7 @@ def test_qwen3_8b_with_rollouts_of_128000_tokens_fits_eight_gpus(tmp_path, monke
     assert 0.8 * planned < counted <= planned < MEMORY
 
 
+@pytest.mark.slow
 @pytest.mark.thorough
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ def test_two_and_four_context_ranks_equal_one_process_and_share_its_activations(
     assert half < 0.55 * whole and quarter < 0.28 * whole
 
 
+@pytest.mark.slow
 @pytest.mark.thorough
 @pytest.mark.timeout(900)
 def test_context_ranks_equal_one_process_with_every_other_feature(saved, tmp_path):
@@ -77,6 +78,7 @@ def test_context_ranks_equal_one_process_with_every_other_feature(saved, tmp_pat
     compare(four, tmp_path / "4")
 
 
+@pytest.mark.slow
 @pytest.mark.thorough
 @pytest.mark.timeout(900)
 def test_context_ranks_equal_one_process_on_each_open_family(saved, tmp_path):
@@ -84,6 +86,7 @@ def test_context_ranks_equal_one_process_on_each_open_family(saved, tmp_path):
     compare({name: Case(saved(name), **settings) for name in OPEN_MODELS}, tmp_path / "ranks")
 
 
+@pytest.mark.slow
 @pytest.mark.thorough
 def test_a_run_on_context_ranks_equals_a_plain_one(project):
     steps = "grpo.max_num_steps=2", SMOOTH

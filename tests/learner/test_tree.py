@@ -11,6 +11,7 @@ import torch
 from ramet.learner.tree import cut, pack
 from support.models import (
     ARCHITECTURES,
+    OPEN_MODELS,
     SHARING,
     UNSHARED,
     plain_logprobs,
@@ -40,7 +41,7 @@ def distinct_prefixes(samples):
 def seeded_architectures():
     """Further seeds of some are left to the slow suite."""
     for architecture, seed in product(ARCHITECTURES, range(5)):
-        is_slow = seed > 0 and architecture in ("gpt-oss", "gemma2", "llama4")
+        is_slow = seed > 0 and architecture in OPEN_MODELS
         yield pytest.param(architecture, seed, marks=[pytest.mark.slow] if is_slow else [])
 
 
