@@ -71,6 +71,7 @@ bench: .venv/.installed-dev .venv-trl/.installed .venv-vllm/.installed
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/long_rollouts.py
 	$(BIN)/python benchmarks/long_tree.py
+	$(BIN)/python benchmarks/hybrids.py
 	$(BIN)/python benchmarks/time_to_learn.py --trl-python .venv-trl/bin/python
 	$(BIN)/python benchmarks/objectives.py --trl-python .venv-trl/bin/python
 	$(BIN)/python benchmarks/time_to_distil.py

@@ -87,6 +87,11 @@ def find_mixers(module: Any) -> list[Mixer]:
     return mixers
 
 
+def _swapped(kind: str, tensor: Tensor) -> Tensor:
+    """A convolution's inputs are kept with their channels last, as the layers around it have them."""
+    return tensor.mT if kind == "conv" else tensor
+
+
 class _HeldState(LinearAttentionLayer):
     """One call's cache. It has only what mixers read, and makes no tensor of its own."""
 
@@ -97,11 +102,11 @@ class _HeldState(LinearAttentionLayer):
         self.has_previous_state = defaultdict(lambda: bool(state), {0: bool(state)})
         self._kinds = {"conv": self.conv_states, "recurrent": self.recurrent_states}
         for (kind, index), tensor in state.items():
-            self._kinds[kind][index] = tensor
+            self._kinds[kind][index] = _swapped(kind, tensor)
 
     def state(self) -> State:
         parts = ((kind, index, tensor) for kind, held in self._kinds.items() for index, tensor in held.items())
-        return {(kind, index): tensor for kind, index, tensor in parts if tensor is not None}
+        return {(kind, index): _swapped(kind, tensor) for kind, index, tensor in parts if tensor is not None}
 
     def update_conv_state(
         self, conv_states: Tensor, state_idx: int = 0, conv_kernel_size: int | None = None, **_: Any
@@ -110,9 +115,9 @@ class _HeldState(LinearAttentionLayer):
         assert conv_kernel_size is not None
         if earlier is None:
             earlier = conv_states.new_zeros(*conv_states.shape[:2], conv_kernel_size)
-        inputs = torch.cat([earlier, conv_states], -1)
-        self.conv_states[state_idx] = inputs[..., -conv_kernel_size:].contiguous()
-        return inputs
+        inputs = torch.cat([earlier.mT, conv_states.mT], 1)
+        self.conv_states[state_idx] = inputs[:, -conv_kernel_size:].contiguous().mT
+        return inputs.mT
 
     def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **_: Any) -> Any:
         self.recurrent_states[state_idx] = recurrent_states

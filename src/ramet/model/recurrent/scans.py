@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
+from transformers.activations import ACT2FN
 
 from ramet.model.rebinding import rebound
 
@@ -22,15 +23,36 @@ _CHUNK = 32
 def with_faster_scans(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A mixer's stock `forward`, bound to the functions here."""
     stock = unwrap(forward).__globals__
-    steps = {"torch_recurrent_gated_delta_rule": _delta_step, "mamba2_selective_state_update": _mamba_step}
+    steps = {
+        "causal_conv1d_update": _convolution_step,
+        "torch_recurrent_gated_delta_rule": _delta_step,
+        "mamba2_selective_state_update": _mamba_step,
+    }
     chunked = {name: partial(_in_short_chunks, stock[name]) for name in _CHUNKED_SCANS if name in stock}
-    return rebound(forward, steps | chunked) if chunked else forward
+    return rebound(forward, steps | chunked)
 
 
 def _in_short_chunks(stock: Callable[..., Any], inputs: Tensor, *arguments: Any, **options: Any) -> Any:
     length = inputs.shape[1]
     options["chunk_size"] = math.ceil(length / math.ceil(length / _CHUNK))
     return stock(inputs, *arguments, **options)
+
+
+def _convolution_step(
+    inputs: Tensor,  # [sequences, channels, 1]
+    state: Tensor,  # [sequences, channels, taps], with the channels last in memory
+    weight: Tensor,  # [channels, taps]
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """Moves the state on, in place."""
+    window = state.mT.copy_(torch.cat([state.mT[:, 1:], inputs.mT], 1))
+    output = (window * weight.T.float().contiguous()).sum(1)
+    if bias is not None:
+        output += bias
+    if activation is not None:
+        output = ACT2FN[activation](output)
+    return output.to(inputs.dtype)[..., None]
 
 
 def _delta_step(
