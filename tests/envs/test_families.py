@@ -15,6 +15,7 @@ def essence(lines):
 
 
 @every_family
+@pytest.mark.slow
 def test_training_and_rescoring_give_what_they_give_in_process(counting, environments):
     reference = counting.train("run_dir=reference").rollouts()
     assert {line["reward"] for line in reference} == {0, 1} and {len(line["turns"]) for line in reference} == {2}

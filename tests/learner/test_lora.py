@@ -60,6 +60,7 @@ def test_the_reference_is_the_model_without_its_adapter(project, model_dir):
 
 
 @pytest.mark.parametrize("mode", [[], ["policy.precision=bfloat16"], ["policy.generation.device=cpu"]], ids=str)
+@pytest.mark.slow
 def test_a_resumed_run_continues_as_if_unbroken(project, mode):
     whole = project.train(*LORA, *mode, "grpo.max_num_steps=4", "run_dir=whole")
     project.train(*LORA, *mode)

@@ -39,9 +39,9 @@ def distinct_prefixes(samples):
 
 
 def seeded_architectures():
-    """Further seeds of some are left to the slow suite."""
+    """Further seeds are left to the slow suite."""
     for architecture, seed in product(ARCHITECTURES, range(5)):
-        is_slow = seed > 0 and architecture in OPEN_MODELS
+        is_slow = seed > (0 if architecture in OPEN_MODELS else 1)
         yield pytest.param(architecture, seed, marks=[pytest.mark.slow] if is_slow else [])
 
 

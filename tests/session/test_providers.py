@@ -35,6 +35,7 @@ def closes(monkeypatch):
     ],
     ids=["in process", "on a server", "on a shard"],
 )
+@pytest.mark.slow
 def test_after_a_run(project, closes, env, providers):
     project.configure(env=env)
     project.train("grpo.max_num_steps=1")

@@ -135,6 +135,7 @@ def test_a_sampler_that_dies_ends_the_run_at_once_with_a_checkpoint(project):
 
 
 @pytest.mark.parametrize(("epochs", "steps"), [(1, 4), ("null", 50)])
+@pytest.mark.slow
 def test_the_end_of_the_data_starts_an_epoch_or_ends_the_run(project, epochs, steps):
     """Failure mode 25."""
     project.write_rows("train.jsonl", [{"prompt": str(index)} for index in range(10)])

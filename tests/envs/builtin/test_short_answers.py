@@ -125,6 +125,7 @@ def test_a_tower_of_powers_is_killed_and_the_other_answers_are_scored():
     assert [line["grader_timeouts"] for line in found] == [1, 0, 0] * 2 and time.monotonic() - started < 60
 
 
+@pytest.mark.slow
 def test_reasoning_gym_reads_the_last_box_whole():
     row = {"question": "?", "answer": "\\frac{1}{2}", "metadata": {"source_dataset": "leg_counting"}}
     found = grade(

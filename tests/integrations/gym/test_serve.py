@@ -29,6 +29,7 @@ class custom(Counter):
 """
 
 
+@pytest.mark.slow
 def test_a_resources_server_keeps_sessions_apart_and_releases_them(project):
     project.use(TRACKED, "type")
     with project.serving("env.main.timeout_s=3") as urls:
@@ -54,6 +55,7 @@ def test_a_resources_server_keeps_sessions_apart_and_releases_them(project):
         assert "libtorch" not in Path(f"/proc/{urls['pid']}/maps").read_text()
 
 
+@pytest.mark.slow
 def test_the_agent_and_the_head_server(project, endpoint):
     endpoint.script = lambda request: (
         "Done" if len(request["messages"]) > 1 else tool_call("increment_counter", count=1)

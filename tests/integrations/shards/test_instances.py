@@ -31,6 +31,7 @@ def instance_of(server_pid):
     )
 
 
+@pytest.mark.slow
 def test_replicas_share_the_groups_and_change_no_reward(project, monkeypatch):
     """Failure mode 33."""
     reference = project.train("run_dir=reference", "data.shuffle=false")
