@@ -72,7 +72,8 @@ def test_the_runs_own_cluster_stays_on_loopback_and_shares_the_learners_gpus(pro
             urllib.request.urlopen(f"{urls[0]}/resume", b"{}", 10)
 
     when_learning(monkeypatch, {1: lambda: psutil.Process(starts(project, 0)[0][2]).kill(), 2: call_without_the_token})
-    run = project.train(FAST, "policy.generation.colocated.enabled=true", "grpo.max_num_steps=3")
+    by_folder = "policy.generation.vllm_cfg.weight_transfer=folder"  # The learner has no real GPU to share.
+    run = project.train(FAST, by_folder, "policy.generation.colocated.enabled=true", "grpo.max_num_steps=3")
     assert max(run.column("token_mult_prob_error")) < 1.001 and set(run.outcomes()) == {"trained"}
     assert [each[:2] for each in starts(project, 0)] == [("127.0.0.1", "5")] * 2
     assert (run.path / "logs" / "vllm0.log").read_text().count("/sleep?level=2") == 3
