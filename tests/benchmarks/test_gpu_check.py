@@ -75,11 +75,7 @@ def test_a_stage_fails_if_all_its_tests_were_skipped_or_a_fast_path_was_switched
     def printing(name, text):
         return replace(gpu_check.stage_of(name, 30, "cuda", tmp_path), command=["echo", text])
 
-    stages = [
-        printing("kernels", "12 skipped in 0.1s"),
-        printing("graphs", "3 passed, 1 skipped in 0.1s"),
-        printing("reasoning", "The decoding kernel is switched off."),
-    ]
+    stages = ["learn", "agent-quarter", "reasoning-quarter", "reasoning-quarter-baseline", "profile"]
     assert {name for name, each in run(tmp_path, stages).items() if each.failure} == {"kernels", "reasoning"}
 
 
@@ -168,5 +164,13 @@ def test_a_rehearsal_on_the_cpu(tmp_path):
     assert rows["reasoning"].baseline.step.finished
     assert "| agent, a toy of the quarter |" in (tmp_path / "summary.md").read_text()
     assert (tmp_path / "profile.log").read_text().count("kept the device busy") == 2
-    for stage in ("hybrid", "experts"):
-        assert (tmp_path / f"{stage}.log").read_text().count("where rounding gives") == 4
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("stage", ["hybrid", "experts"])
+def test_a_rehearsal_of_the_other_architectures(stage, tmp_path):
+    command = [sys.executable, BENCHMARKS / "gpu_check.py", "--device", "cpu", "--logs", tmp_path, stage]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (tmp_path / f"{stage}.log").read_text().count("where rounding gives") == 4

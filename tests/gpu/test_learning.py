@@ -15,7 +15,7 @@ from ramet.model.network import Network
 from ramet.model.policy import Policy
 from ramet.model.routing import experts_of
 from ramet.model.settings import LoraSettings
-from support.models import ARCHITECTURES, relative_error, shaken, tiny_module
+from support.models import ARCHITECTURES, OPEN_MODELS, relative_error, shaken, tiny_module
 from support.samples import learner_for, plain_gradient, random_samples, sample, train
 
 
@@ -24,10 +24,14 @@ def samples_with_a_long_prompt(random):
     return [*random_samples(random)[:5], *(sample(prompt, [9, n, 7, 7], n - 0.7) for n in range(3))]
 
 
-@pytest.mark.parametrize(
-    "architecture",
-    ["qwen3", *(pytest.param(each, marks=pytest.mark.slow) for each in ARCHITECTURES if each != "qwen3")],
-)
+def marked(architecture):
+    marks = [] if architecture == "qwen3" else [pytest.mark.slow]
+    if architecture in OPEN_MODELS and architecture != "gpt-oss":
+        marks.append(pytest.mark.thorough)
+    return pytest.param(architecture, marks=marks)
+
+
+@pytest.mark.parametrize("architecture", list(map(marked, ARCHITECTURES)))
 def test_the_gradient_is_the_plain_one(gpu, sizes, architecture, switched_off):
     random = Random(architecture)
     samples, module = samples_with_a_long_prompt(random), shaken(tiny_module(architecture, **sizes))

@@ -49,6 +49,7 @@ def counted_and_planned(config, ranks, tokens, folder, monkeypatch, **policy):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_qwen3_8b_with_rollouts_of_128000_tokens_fits_eight_gpus(tmp_path, monkeypatch):
     counted, planned = counted_and_planned(qwen3_config("8b"), 8, 128_000, tmp_path, monkeypatch)
     assert 0.8 * planned < counted <= planned < MEMORY
