@@ -102,6 +102,7 @@ def test_a_demonstration_is_what_the_sampler_sees(family):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_also_under_every_template_of_trl():
     failures, with_reasoning = {}, 0
     for name, template in trl_templates().items():

@@ -57,7 +57,7 @@ def test_a_terminal_gets_a_live_panel_that_data_cannot_restyle(project):
     ("arguments", "code", "message"),
     [
         (["train", "config.yaml", "sed=1", "grpo.max_steps=2"], 2, "error: 2 problems:"),
-        (["train", "quickstrat"], 2, "no such recipe (there is effort, judge, quickstart"),
+        (["train", "quickstrat"], 2, "no such recipe (there is effort, gpt-oss-20b, judge"),
         (["export", "nowhere", "-o", "out"], 2, "nowhere is not a run folder"),
         (["train", "config.yaml", "policy.max_total_sequence_length=5"], 1, "failed or were skipped"),
     ],

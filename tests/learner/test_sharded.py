@@ -47,7 +47,7 @@ def moe(tmp_path):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "on_four",
-    [("moe, all three", "moe, all three, lora", "resumed"), pytest.param(None, marks=pytest.mark.thorough)],
+    [("moe, all three", "resumed"), pytest.param(None, marks=pytest.mark.thorough)],
     ids=["some", "all"],
 )
 def test_every_mesh_equals_one_process_and_resumes_on_any_other(dense, moe, tmp_path, on_four):

@@ -39,10 +39,12 @@ def distinct_prefixes(samples):
 
 
 def seeded_architectures():
-    """Further seeds are left to the slow suite."""
+    """Further seeds are left to the slower suites."""
     for architecture, seed in product(ARCHITECTURES, range(5)):
-        is_slow = seed > (0 if architecture in OPEN_MODELS else 1)
-        yield pytest.param(architecture, seed, marks=[pytest.mark.slow] if is_slow else [])
+        marks = [pytest.mark.slow] if seed > 1 else []
+        if seed and architecture in OPEN_MODELS:
+            marks = [pytest.mark.slow, pytest.mark.thorough]
+        yield pytest.param(architecture, seed, marks=marks)
 
 
 @pytest.mark.parametrize(("architecture", "seed"), list(seeded_architectures()))

@@ -15,6 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from ramet.model.kernels import states
 from ramet.records import Sample
 from support.counted_gpu import counted_gpu
 from support.engines import engine_for, generate, request
@@ -49,6 +50,8 @@ def main(capability, sizes):
             policy = tiny_policy("qwen3", device="meta", dtype=torch.bfloat16, **changes)
         turns = generate(engine_for(policy, max_batch_sequences=512), [request([5, 6], 2, seed=n) for n in range(2)])
         train(learner_for(policy), [Sample((turn,), 1.0, 1.0) for turn in turns])
+        rows, places = torch.empty(2, 32, 128, 128, device="meta"), torch.empty(2, dtype=torch.long, device="meta")
+        states.write(states.read(rows, places[0], places), places[0], places)
     print(json.dumps(list(map(usage_of, compiled.values()))))
 
 

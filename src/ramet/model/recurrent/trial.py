@@ -45,10 +45,30 @@ class MixerTrial:
         if not self._gives(values, mixer, hidden):
             mixer.forward = stock
             self.carries_values &= self._gives(values, mixer, hidden)
+        self.carries_values &= _reads_whole_state(mixer, hidden[None])
         self.carries_gradients &= _agree(partial(_gradient, self._in_pieces, mixer, hidden), gradient)
+        self.carries_gradients &= _differentiates_whole_state(mixer, hidden[None])
 
     def _gives(self, values: Tensor, mixer: Mixer, hidden: Tensor) -> bool:
         return all(_agree(partial(mixing, mixer, hidden), values) for mixing in (self._in_pieces, self._by_token))
+
+
+def _reads_whole_state(mixer: Mixer, hidden: Tensor) -> bool:
+    """On a few tokens, a state may count for less than a GPU's rounding. A large change to it must still show."""
+    state = mixer(hidden, {})[1]
+    output = mixer(hidden, state)[0]
+    return all(bool((mixer(hidden, state | {name: part + 100})[0] != output).any()) for name, part in state.items())
+
+
+@torch.enable_grad()
+def _differentiates_whole_state(mixer: Mixer, hidden: Tensor) -> bool:
+    hidden = hidden.detach().requires_grad_()
+    try:
+        state = mixer(hidden, {})[1]
+        torch.autograd.grad(mixer(hidden, state)[0].sum(), list(state.values()))
+    except RuntimeError:  # A part of it is detached or unused.
+        return False
+    return True
 
 
 def _gradient(mixing: Mixing, mixer: Mixer, hidden: Tensor) -> Tensor:
