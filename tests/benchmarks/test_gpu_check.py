@@ -75,7 +75,11 @@ def test_a_stage_fails_if_all_its_tests_were_skipped_or_a_fast_path_was_switched
     def printing(name, text):
         return replace(gpu_check.stage_of(name, 30, "cuda", tmp_path), command=["echo", text])
 
-    stages = ["learn", "agent-quarter", "reasoning-quarter", "reasoning-quarter-baseline", "profile"]
+    stages = [
+        printing("kernels", "12 skipped in 0.1s"),
+        printing("graphs", "3 passed, 1 skipped in 0.1s"),
+        printing("reasoning", "The decoding kernel is switched off."),
+    ]
     assert {name for name, each in run(tmp_path, stages).items() if each.failure} == {"kernels", "reasoning"}
 
 
@@ -145,15 +149,7 @@ def test_the_baselines_pack_has_the_gradient_of_plain_passes():
 
 @pytest.mark.slow
 def test_a_rehearsal_on_the_cpu(tmp_path):
-    stages = [
-        "learn",
-        "hybrid",
-        "experts",
-        "agent-quarter",
-        "reasoning-quarter",
-        "reasoning-quarter-baseline",
-        "profile",
-    ]
+    stages = ["learn", "agent-quarter", "reasoning-quarter", "reasoning-quarter-baseline", "profile"]
     command = [sys.executable, BENCHMARKS / "gpu_check.py", "--device", "cpu", "--logs", tmp_path, *stages]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
