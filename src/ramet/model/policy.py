@@ -1,12 +1,10 @@
 """The policy's weights, which an engine and a learner may share, and the one thread that computes with them."""
 
 import asyncio
-import ctypes
-import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,16 +12,17 @@ import torch
 from torch import Tensor
 
 from ramet.model.network import Network
+from ramet.model.openmp import release_team
 from ramet.model.trial import find_fast_paths
 
 T = TypeVar("T")
 
 
 class Policy:
-    """A network that computes in `dtype`.
+    """A network that computes in `dtype`. With None its weights stay as they are, for FSDP2 to convert.
 
-    `masters` maps parameter names to the float32 weights that updates go to. They are the parameters themselves when
-    `dtype` is float32, and there are none if the policy is not `trainable`. With an `adapter`, which is the `peft`
+    `masters` maps parameter names to the float32 weights that updates go to. They are the parameters themselves unless
+    those are rounded, and there are none if the policy is not `trainable`. With an `adapter`, which is the `peft`
     model around the network's module, only its weights ever change. On a GPU the network gets the fast paths that pass
     their trial, which include Triton's only with `kernels`.
     """
@@ -31,7 +30,7 @@ class Policy:
     def __init__(
         self,
         network: Network,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = torch.float32,
         *,
         trainable: bool = True,
         adapter: Any = None,
@@ -48,8 +47,10 @@ class Policy:
         self._changing = {name for name, each in network.module.named_parameters() if each.requires_grad or not adapter}
         # Parameters only: buffers such as rotary frequencies must stay in float32.
         for name, parameter in network.module.named_parameters():
-            master = parameter if parameter.dtype == dtype else parameter.data
-            parameter.data = parameter.data.to(dtype)
+            master = parameter
+            if dtype not in (None, parameter.dtype):
+                master = parameter.data
+                parameter.data = master.to(dtype)
             parameter.requires_grad_(trainable and name in self._changing)
             if parameter.requires_grad:
                 self.masters[name] = master
@@ -61,7 +62,7 @@ class Policy:
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run the function off the event loop. Calls never overlap, and they run in the order they were made."""
         if not self.calls:
-            _release_openmp_threads()
+            release_team()  # The one that loading has left.
         self.calls += 1
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
@@ -121,15 +122,6 @@ def checksum(weights: Mapping[str, Tensor]) -> int:
     """A checksum of about a thousand values from each tensor, which is the same on every device."""
     samples = (weight.flatten()[:: weight.numel() // 1021 + 1] for _, weight in sorted(weights.items()))
     return zlib.crc32(b"".join(sample.float().cpu().numpy().tobytes() for sample in samples))
-
-
-def _release_openmp_threads() -> None:
-    """End the OpenMP threads that loading has left to this thread.
-
-    With more of them than cores, GNU OpenMP lets the model's sleep after every operator, and a step is a tenth slower.
-    """
-    with suppress(OSError, AttributeError):
-        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(1)
 
 
 def _accumulate_in(master: Tensor) -> Callable[[Tensor], None]:
