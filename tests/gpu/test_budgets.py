@@ -100,6 +100,7 @@ def test_a_large_model_trains_within_the_memory(counts, name):
     assert 55 << 30 < counts.bytes < USABLE
 
 
+@pytest.mark.slow
 def test_the_hosts_work_for_a_token_does_not_grow_with_the_context(counts):
     """In lines of Python, in calls to the device, and in the size of its arrays."""
     with torch.device("meta"):

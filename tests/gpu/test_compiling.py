@@ -38,7 +38,7 @@ def test_no_kernel_spills(model, capability, tmp_path):
     compiled = json.loads(result.stdout)
 
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    called_by_others = {"_gumbel", "_pool"}
+    called_by_others = {"_gumbel", "_mix", "_pool"}
     assert len({each["name"] for each in compiled} | called_by_others) == source.count("@triton.jit")
     for each in compiled:
         assert each["stack"] == each["local"] == 0 and each["shared"] <= SMALLEST_SHARED_MEMORY, each

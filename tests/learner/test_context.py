@@ -66,6 +66,14 @@ def test_context_ranks_equal_one_process_with_every_other_feature(saved, tmp_pat
         "reference": Case(dense, policy=RECOMPUTED | {"passes_per_batch": 2}, loss=KL, context=2),
         "lora": Case(dense, policy={"lora": {"dim": 3}}, loss=KL | {"entropy_coef": 0.1}, context=2),
         "shared prefix": Case(dense, policy=RECOMPUTED, loss=KL, context=2, samples_of=long_prompted),
+        "experts with an adapter, replay and a hook": Case(
+            saved("qwen3-next"),
+            (1, 1, 2),
+            RECOMPUTED | FEW_PASSES | {"lora": {"dim": 3}, "router_replay": {"enabled": True}},
+            KL | {"custom": "support.contexts:coupled_loss"},
+            context=2,
+            samples_of=every_objective,
+        ),
         "out of memory": Case(dense, context=2, failing_rank=1),
         "long rope": Case(saved("rope", "llama", rope_parameters=LONG_ROPE), context=2, samples_of=long_prompt),
     }

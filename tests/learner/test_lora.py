@@ -11,6 +11,9 @@ from transformers import AutoModelForCausalLM
 
 import ramet
 from ramet import ConfigError
+from ramet.model.footprint import Footprint
+from ramet.model.lora import new_adapter
+from ramet.model.settings import LoraSettings
 from support.exports import logprob_gap, save_first_adapter, turns_of
 from support.models import plain_logprobs, tiny_module, tiny_tokenizer
 
@@ -85,6 +88,23 @@ def test_fused_experts_are_targeted_by_their_layers_names(project):
     tiny_tokenizer().save_pretrained("model")
     run = project.train("policy.model_name=model", "policy.lora={dim: 4, target_modules: [gate_proj, up_proj]}")
     assert min(run.column("grad_norm")) > 0
+
+
+def test_a_router_that_is_a_linear_layer_and_returns_its_choice_is_left_alone():
+    module = tiny_module("llama4")
+    expected = module(IDS).logits
+    new_adapter(module, LoraSettings(), "tiny")
+    assert torch.equal(module(IDS).logits, expected)
+
+
+@pytest.mark.parametrize(("architecture", "has_copies"), [("qwen3-moe", True), ("gpt-oss", False)])
+def test_the_memory_plan_counts_an_adapter_on_fused_experts(architecture, has_copies):
+    module = tiny_module(architecture)
+    planned = Footprint.of(module, torch.bfloat16, LoraSettings())
+    layer_bytes = 2 * sum(weight.numel() for weight in module.model.layers[0].mlp.parameters())
+    new_adapter(module, LoraSettings(), "tiny")
+    assert planned.trained_parameters == module.num_parameters(only_trainable=True)
+    assert planned.merged_bytes == (layer_bytes if has_copies else 0)
 
 
 def test_what_cannot_hold_is_refused(project):

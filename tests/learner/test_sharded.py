@@ -1,6 +1,8 @@
 """Any mesh must give what one process gives, and write what plain `transformers` reads."""
 
+import asyncio
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,16 +11,23 @@ from safetensors.torch import load_file, save_file
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ramet import ConfigError
-from ramet.learner.settings import ShardingSettings
+from ramet.learner.passes import Objective
+from ramet.learner.settings import LossSettings, ShardingSettings
 from ramet.learner.sharded.loading import load_shard
-from ramet.learner.sharded.mesh import check_fit, make_mesh
+from ramet.learner.sharded.mesh import check_fit, make_mesh, shard_module
+from ramet.learner.sharded.worker import RankWorker
 from ramet.learner.tree import size_of
+from ramet.learner.updates import TreeLearner
+from ramet.learner.worker import Worker
 from ramet.model import layout
-from ramet.model.loading import load_module, load_skeleton
+from ramet.model.loading import load_module, load_policy, load_skeleton
+from ramet.model.routing import Experts, experts_of
 from ramet.model.stored import Stored
+from ramet.records import Sampling
 from support.models import VOCABULARY, flat, relative_error, tiny_module
 from support.published import PUBLISHED
 from support.ranks import STEPS, Case, compare, in_ranks, long_prompted, opened, samples_of, take_steps
+from support.samples import sample
 
 KL = {"reference_policy_kl_penalty": 0.5}
 RECOMPUTED = {"activation_checkpointing": True}
@@ -128,7 +137,9 @@ def test_ranks_keep_prefixes_and_get_over_one_that_runs_out_of_memory_anywhere(d
 @pytest.mark.thorough
 @pytest.mark.timeout(900)
 def test_ranks_replay_routes_as_one_process_does(moe, tmp_path):
+    tiny_module("gpt-oss").save_pretrained(tmp_path / "gpt-oss")
     cases = {
+        "gpt-oss": Case(tmp_path / "gpt-oss", (2, 1, 2), REPLAYED),
         "fsdp": Case(moe, (2, 1, 1), REPLAYED, KL),
         "experts": Case(moe, (2, 1, 2), REPLAYED | RECOMPUTED),
         "tensor and experts": Case(moe, (1, 2, 2), REPLAYED),
@@ -148,17 +159,46 @@ def test_a_rank_computes_in_bfloat16_and_updates_in_float32(dense, moe, tmp_path
         assert change.abs().median() == pytest.approx(1e-5, rel=0.1)
 
 
-def test_context_ranks_refuse_a_model_that_cannot_run_on_a_tree(tmp_path, monkeypatch):
+@pytest.fixture
+def lone_mesh(monkeypatch):
+    """Makes this process a case's first rank, whose collectives move nothing."""
+
+    def make(settings):
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=settings.dtensor_v2_cfg.world_size)
+        return make_mesh(settings.dtensor_v2_cfg, torch.device("cpu"))
+
+    monkeypatch.setattr(dist.ProcessGroup, "set_timeout", lambda *_: None)
+    yield make
+    dist.destroy_process_group()
+
+
+def test_context_ranks_refuse_a_model_that_cannot_run_on_a_tree(tmp_path, lone_mesh):
     tiny_module("recurrent").save_pretrained(tmp_path)
     settings = Case(tmp_path, context=2).settings()
-    monkeypatch.setattr(dist.ProcessGroup, "set_timeout", lambda *_: None)
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    try:
-        mesh = make_mesh(settings.dtensor_v2_cfg, torch.device("cpu"))
-        with pytest.raises(ConfigError, match=r"context_parallel_size: .* cannot run on one"):
-            load_shard(settings, str(tmp_path), mesh, trainable=True)
-    finally:
-        dist.destroy_process_group()
+    with pytest.raises(ConfigError, match=r"context_parallel_size: .* cannot run on one"):
+        load_shard(settings, str(tmp_path), lone_mesh(settings), trainable=True)
+
+
+def test_a_rank_that_holds_some_experts_routes_among_all(lone_mesh):
+    module = tiny_module("gpt-oss").to("meta")
+    shard_module(module, lone_mesh(Case(Path("gpt-oss"), (2, 1, 2)).settings()), torch.float32)
+    assert experts_of(module) == Experts(layers=(0, 1), count=4)
+
+
+@pytest.mark.parametrize("target", ["q_proj", "lm_head"])
+def test_a_rank_holds_only_its_adapter_in_float32_and_trains_it(dense, lone_mesh, target):
+    settings = Case(dense, policy={"precision": "bfloat16", "lora": {"target_modules": [target]}}).settings()
+    shard = load_shard(settings, str(dense), lone_mesh(settings), trainable=True)
+    kinds = {(weight.requires_grad, weight.dtype) for weight in shard.network.module.parameters()}
+    assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+
+    def norm(worker_type, policy):
+        worker = worker_type(policy, None, settings, Objective(LossSettings(), Sampling()), 1)
+        learner = TreeLearner(worker, settings, LossSettings(), 1)
+        return asyncio.run(learner.train([sample([5, 6, 7], [8, 9])], 1)).metrics["grad_norm"]
+
+    expected = norm(Worker, load_policy(settings, str(dense), trainable=True))
+    assert expected > 0 and norm(RankWorker, shard) == pytest.approx(expected, rel=0.02)
 
 
 def test_state_dicts_convert_both_ways(moe):

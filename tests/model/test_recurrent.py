@@ -10,6 +10,7 @@ import torch
 from transformers import Cache
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
+from ramet.engines.local.pools import StatePools
 from ramet.model.footprint import Footprint
 from ramet.model.network import Network
 from ramet.model.policy import Policy
@@ -209,3 +210,24 @@ def test_the_memory_plan_counts_what_the_engine_keeps(architecture):
     assert planned.kv_bytes == sum(shape.bytes_per_token for shape in network.attention_shapes())
     states = [tensor for state in network.example_states().values() for tensor in state.values()]
     assert planned.state_bytes == sum(tensor.nbytes for tensor in states) > 0
+
+
+def test_lining_states_up_loses_none_and_then_moves_nothing():
+    random, pools = Random(0), StatePools({"mixer": {"seen": torch.zeros(1, 1)}}, CPU)
+    expected = [0.0]
+    for number in range(1, 200):
+        expected += [0.0] * (len(expected) < 12)
+        places = range(len(expected))
+        pools.reserve(len(expected), 12)
+        pools.write(pools.rows_of(places[-1:]), "mixer", {"seen": torch.tensor([expected[-1:]])})
+        targets = random.sample(places[1:], random.randrange(1, len(places)))
+        sources = random.choices(places, k=len(targets))
+        rows = pools.line_up(np.array(sources), np.array(targets))
+        pools.view(rows, "mixer")["seen"] += number
+        for target, value in zip(targets, [expected[source] + number for source in sources], strict=True):
+            expected[target] = value
+        assert pools.read(pools.rows_of(places), "mixer")["seen"].flatten().tolist() == expected
+
+        version = pools.view(rows, "mixer")["seen"]._version
+        assert pools.line_up(np.array(targets), np.array(targets)) == rows
+        assert pools.view(rows, "mixer")["seen"]._version == version

@@ -22,6 +22,12 @@ def every_objective(step):
     return samples
 
 
+def coupled_loss(inputs):
+    """A hook in which each token's loss depends on all of its rollout's, and on the reference."""
+    scale = 1 + inputs.logprobs.mean().exp()
+    return (inputs.logprobs - inputs.reference_logprobs).square() - scale * inputs.advantages * inputs.logprobs
+
+
 def few_nodes(step):
     """As many as the step's number, of which one makes logits."""
     return [sample(range(5, 5 + step), [9])]

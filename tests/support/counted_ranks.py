@@ -1,6 +1,6 @@
 """One rank of a sharded learner at its real size, on the meta device. Its collectives move nothing."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -25,6 +25,7 @@ def counted_rank(monkeypatch, settings):
     monkeypatch.setattr(_fsdp_init, "_move_states_to_device", lambda *_: None)
     monkeypatch.setattr(loading, "Stored", lambda *_: {})
     monkeypatch.setattr(loading.layout, "CheckpointReader", _NoWeights)
+    monkeypatch.setattr(torch, "autocast", lambda **_: nullcontext())  # peft turns it off, which fails on this device.
     resize = torch.UntypedStorage.resize_
 
     def counted_resize(storage, size):

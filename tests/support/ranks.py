@@ -3,6 +3,7 @@
 import asyncio
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from random import Random
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing import start_processes
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
@@ -25,7 +27,8 @@ from ramet.learner.sharded.mesh import make_mesh
 from ramet.learner.sharded.worker import RankWorker
 from ramet.learner.updates import TreeLearner
 from ramet.learner.worker import OutOfMemoryError, Worker
-from ramet.model.loading import load_policy
+from ramet.model.loading import load_policy, load_skeleton
+from ramet.model.lora import import_peft
 from ramet.records import Sampling
 from support.memory import Saved
 from support.models import flat, relative_error, tiny_tokenizer
@@ -151,7 +154,7 @@ def take_steps(case, folder, *, sharded):
 
     policy = load(str(case.resumed / "model" if case.resumed else case.model), True)
     reference = load(str(case.model), False).network if loss.reference_policy_kl_penalty and not settings.lora else None
-    arguments = policy, tiny_tokenizer(), settings, Objective(loss, Sampling(), reference), STEPS
+    arguments = policy, tiny_tokenizer(), settings, Objective(loss, Sampling(), reference, loss.load_custom()), STEPS
     peer = Peer if case.failing_rank is None else FailingPeer
     worker = peer(case, mesh, *arguments) if mesh else Worker(*arguments)
     if case.resumed:
@@ -182,13 +185,7 @@ def in_ranks(cases, folder):
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
     }
-    command = [sys.executable, "-m", __name__, str(folder), str(size)]
-    ranks = [subprocess.Popen([*command, str(rank)], env=variables) for rank in range(size)]
-    try:
-        assert [rank.wait(280) for rank in ranks] == [0] * size
-    finally:
-        for rank in ranks:
-            rank.kill()
+    subprocess.run([sys.executable, "-m", __name__, str(folder), str(size)], env=variables, timeout=850, check=True)
     return pickle.loads((folder / "metrics").read_bytes())
 
 
@@ -222,11 +219,11 @@ def assert_as_one_process(name, case, found, folder, tolerance=1e-4):
     assert relative_error(logits.detach(), wanted_logits.detach()) < tolerance, name
 
 
-def _main(folder, size, rank):
-    cases = pickle.loads((folder / "cases").read_bytes())
-    backend = "cpu:gloo,cuda:nccl" if any(case.policy.get("device") == "cuda" for case in cases.values()) else "gloo"
-    if backend != "gloo":
+def _rank(rank, cases, folder, size, on_gpus):
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # It comes when the parent dies, and must end a collective too.
+    if on_gpus:
         torch.cuda.set_device(rank)
+    backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     dist.init_process_group(backend, store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size)
     metrics = {name: take_steps(case, folder / name, sharded=True) for name, case in cases.items()}
     if rank == 0:
@@ -234,5 +231,16 @@ def _main(folder, size, rank):
     dist.destroy_process_group()
 
 
+def _main(folder, size):
+    """On a CPU the ranks are forked, so that they share one round of imports."""
+    cases = pickle.loads((folder / "cases").read_bytes())
+    for case in cases.values():
+        load_skeleton(str(case.model))
+        if "lora" in case.policy:
+            import_peft()
+    on_gpus = any(case.policy.get("device") == "cuda" for case in cases.values())
+    start_processes(_rank, (cases, folder, size, on_gpus), size, start_method="spawn" if on_gpus else "fork")
+
+
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    _main(Path(sys.argv[1]), int(sys.argv[2]))

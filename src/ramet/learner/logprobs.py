@@ -60,7 +60,8 @@ def hidden_states(network: Network, tree: Tree, prefix: Prefix | None) -> Tensor
     batch = np.full(is_token.shape, network.trial_ids[0])
     batch[is_token] = tree.token_ids
     # Padding takes the routes of the token before it.
-    with network.replaying(None if tree.routes is None else tree.routes[is_token.cumsum() - 1]):
+    routes = None if tree.routes is None else tree.routes[is_token.cumsum() - 1]
+    with network.replaying(routes):
         hidden = network.on_batch(network.tensor(batch))[0].flatten(0, 1)
     return hidden.index_select(0, network.tensor(np.flatnonzero(is_token)))
 

@@ -61,15 +61,16 @@ def state_of(model: Footprint, settings: LearnerSettings, *, has_reference: bool
     if not mesh.enabled:
         copies = in_float32 if model.itemsize < 4 else 0
         return State(model.weight_bytes + copies + reference, 2 * in_float32, in_float32)
-    # The embeddings and the head are whole during a pass, and so is the running layer.
+    # The embeddings and the head are whole during a pass, the reference's too, and so is the running layer.
     embeddings = model.vocabulary * model.hidden_size
     shards = max(mesh.tensor_parallel_size, mesh.expert_parallel_size)
     layer = (model.parameters - embeddings) // model.layers // shards
-    gathered = 8 * embeddings + 10 * layer
+    gathered = (8 + 2 * model.itemsize * has_reference) * embeddings + 10 * layer
     if mesh.cpu_offload:
         return State(gathered, 0, 0)
     ranks = mesh.world_size
-    return State((4 * model.parameters + reference) // ranks + gathered, 2 * in_float32 // ranks, in_float32 // ranks)
+    frozen = (model.parameters - model.trained_parameters) * model.itemsize + reference
+    return State((in_float32 + frozen) // ranks + gathered, 2 * in_float32 // ranks, in_float32 // ranks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,10 +108,13 @@ class Activations:
     def needed(self, tokens: int, recomputed: Recomputed) -> int:
         model = self.model
         # The layer that the backward pass has reached holds its activations and their gradients.
-        per_token = (model.layers - recomputed.layers + 2) * self._layer_bytes()
+        held_layers = model.layers - recomputed.layers + 2
+        per_token = held_layers * self._layer_bytes()
         per_token += recomputed.layers * model.hidden_size * model.itemsize
         per_token += 0 if recomputed.logits else model.vocabulary * model.itemsize
-        return self._workspace() + tokens * per_token // self._ranks + self._mixing_bytes(tokens, recomputed)
+        merged_experts = held_layers * model.merged_bytes // self.settings.dtensor_v2_cfg.expert_parallel_size
+        fixed = self._workspace() + merged_experts
+        return fixed + tokens * per_token // self._ranks + self._mixing_bytes(tokens, recomputed)
 
     def _layer_bytes(self) -> int:
         """What a layer keeps for one of a rank's own tokens."""

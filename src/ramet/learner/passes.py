@@ -12,6 +12,7 @@ from torch.nn import Module
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ramet.errors import ConfigError
+from ramet.ids import Ids
 from ramet.learner.fused import fused_forwards
 from ramet.learner.logprobs import Logprobs, tree_logprobs
 from ramet.learner.loss import Loss, Tokens, Totals, kl_estimate, policy_loss
@@ -25,7 +26,7 @@ from ramet.model.layers import checkpointed, computing_with
 from ramet.model.multimodal import text_layers
 from ramet.model.network import Network
 from ramet.model.policy import Policy
-from ramet.records import Ids, Sample, Sampling, Turn
+from ramet.records import Sample, Sampling, Turn
 from ramet.runtime.hooks import Hook
 
 

@@ -50,9 +50,11 @@ class Prefix:
 
         runs = [Segment(np.arange(self.length), self.length - start)]
         attention = network.attention(runs, hold)
-        mixing = network.mixing(runs, before.state if before else None, Kept([self.length - start - 1], hold_state))
+        last_row = self.length - start - 1
+        mixing = network.mixing(runs, before.state if before else None, Kept([last_row], hold_state))
+        own_routes = None if routes is None else routes[start : self.length]
         try:
-            with network.replaying(None if routes is None else routes[start : self.length]):
+            with network.replaying(own_routes):
                 hidden = network.on_tree(network.tensor(token_ids[start:]), attention, mixing)
         except BaseException:
             self.drop()

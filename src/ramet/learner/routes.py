@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ramet.records import Ids, Metrics, RouteSpan, Sample, Turn
+from ramet.ids import Ids
+from ramet.records import Metrics, RouteSpan, Sample, Turn
 
 
 def routes_between(turn: Turn, start: int, end: int) -> NDArray[Any]:  # [tokens, layers, k]
@@ -19,7 +20,7 @@ def routes_between(turn: Turn, start: int, end: int) -> NDArray[Any]:  # [tokens
             end = span.start
         if end <= start:
             break
-    return np.concatenate(parts[::-1]) if parts[1:] else parts[0]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts[::-1])
 
 
 def unify_routes(samples: Sequence[Sample]) -> tuple[list[Sample], Metrics]:

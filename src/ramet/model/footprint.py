@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 import torch
@@ -10,9 +11,12 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import Linear, Parameter
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ramet.errors import ConfigError
 from ramet.model.layers import is_swiglu, rms_norm_form
+from ramet.model.lora import new_adapter
 from ramet.model.multimodal import text_layers
 from ramet.model.recurrent.mixers import Mixer, find_mixers
+from ramet.model.routing import experts_of
 from ramet.model.settings import LoraSettings
 
 _FUSED_ACTIVATIONS, _PLAIN_ACTIVATIONS = 1.05, 2.0
@@ -45,6 +49,8 @@ class Footprint:
     """A token's activations in all of them. `layer_bytes` includes its share."""
     heads: int = 1
     kv_heads: int = 1
+    merged_bytes: int = 0
+    """Of a layer's fused experts, if they have an adapter. A pass merges it into a copy of them, which it keeps."""
 
     @classmethod
     def of(cls, module: Any, dtype: torch.dtype, lora: LoraSettings | None = None, *, fused: bool = True) -> Self:
@@ -68,7 +74,11 @@ class Footprint:
         attending = [layer for layer, kind in zip(layers, kinds, strict=False) if kind not in _WITHOUT_ATTENTION]
 
         parameters = sum(each.numel() for each in module.parameters())
-        adapter = _adapter_parameters(module, lora) if lora else 0
+        adapter = merged = 0
+        if lora and experts_of(module):
+            adapter, merged = _adapter_on_experts(module, lora.dim, tuple(lora.target_modules or ()))
+        if lora:
+            adapter += _adapter_on_linear_layers(module, lora)
         return cls(
             parameters=parameters + adapter,
             trained_parameters=adapter if lora else parameters,
@@ -86,6 +96,7 @@ class Footprint:
             mixer_bytes=mixer_bytes,
             heads=max(map(_heads, layers)),
             kv_heads=min(map(_kv_heads, layers)),
+            merged_bytes=merged * dtype.itemsize // len(layers),
         )
 
     @property
@@ -145,7 +156,7 @@ def _has_fused_layers(module: Any) -> bool:
     return any(map(is_swiglu, one_of_each_kind)) and any(map(rms_norm_form, one_of_each_kind))
 
 
-def _adapter_parameters(module: Any, lora: LoraSettings) -> int:
+def _adapter_on_linear_layers(module: Any, lora: LoraSettings) -> int:
     endings = tuple(f".{target}" for target in lora.target_modules or ())
     head = module.get_output_embeddings()
     features = 0
@@ -155,3 +166,18 @@ def _adapter_parameters(module: Any, lora: LoraSettings) -> int:
         if is_target and isinstance(layer, Linear) and layer in used:
             features += layer.in_features + layer.out_features
     return lora.dim * features
+
+
+@lru_cache(maxsize=1)
+def _adapter_on_experts(module: Any, rank: int, targets: tuple[str, ...]) -> tuple[int, int]:
+    """Its parameters, and those of the weights that it is on. Only `peft` can tell which fused weights it adapts."""
+    weights = {id(each): Parameter(torch.empty_like(each, device="meta")) for each in module.parameters()}
+    adapted = deepcopy(module, weights)
+    try:
+        with torch.device("meta"):
+            new_adapter(adapted, LoraSettings(dim=rank, target_modules=list(targets) or None), "")
+    except ConfigError:  # Loading the model reports it.
+        return 0, 0
+    wrappers = [layer for layer in adapted.modules() if hasattr(layer, "parameter_name")]
+    factors = [each for layer in wrappers for each in (*layer.lora_A.parameters(), *layer.lora_B.parameters())]
+    return sum(each.numel() for each in factors), sum(layer.get_param().numel() for layer in wrappers)

@@ -24,6 +24,7 @@ from ramet.errors import ConfigError
 from ramet.model import lora, multimodal, mxfp4
 from ramet.model.devices import free_bytes, is_gpu, less_margin
 from ramet.model.network import Network
+from ramet.model.openmp import share_cores
 from ramet.model.policy import Policy
 from ramet.model.routing import CannotReplay, experts_of, find_routers
 from ramet.model.settings import ModelSettings, RewardModelSettings
@@ -170,6 +171,8 @@ def _set_dtype(config: Any, dtype: torch.dtype) -> None:
 def load_policy(settings: ModelSettings, name: str, *, trainable: bool) -> Policy:
     """Load the weights called `name`, which is the configured model or one of its checkpoints."""
     device = pick_device(settings)
+    if not is_gpu(device):
+        share_cores()
     module = load_module(settings.model_name if settings.lora else name, torch.float32)
     if trainable and getattr(module, "peft_config", None):
         raise ConfigError(f"{name} holds both whole weights and an adapter; give each a folder of its own")
@@ -190,7 +193,7 @@ def load_policy(settings: ModelSettings, name: str, *, trainable: bool) -> Polic
 
 def set_up_replay(network: Network, settings: ModelSettings) -> None:
     """Give the network its `routers`, if it has any and the settings allow router replay."""
-    enabled, kind = settings.router_replay.enabled, type(network.module).__name__
+    enabled, kind = settings.router_replay.enabled, type(network.module).__name__.removeprefix("FSDP")
     experts = experts_of(network.module)
     if enabled and experts is None:
         raise ConfigError.at("policy.router_replay.enabled", f"has no effect on {kind}, which has no experts")

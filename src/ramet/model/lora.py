@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Linear, Parameter
 
 from ramet.errors import ConfigError, describe
 from ramet.model import multimodal
@@ -168,14 +168,20 @@ def _towers_pattern(module: Any, targets: list[str] | None) -> str | None:
 
 
 def _refused_layers(module: Any) -> Iterator[str]:
-    """The linear layers that `peft` will not adapt: Mamba's fused kernel reads its output layer's weight directly."""
+    """The linear layers that `peft` cannot adapt.
+
+    Mamba's fused kernel reads its output layer's weight directly, and some routers also return their choice.
+    """
     peft = import_peft()
     check = partial(peft.tuners.tuners_utils._check_lora_target_modules_mamba, peft.LoraConfig(), module)
     for name, layer in module.named_modules():
+        if not isinstance(layer, Linear):
+            continue
         try:
-            if isinstance(layer, torch.nn.Linear):
-                check(name.rpartition(".")[2])
+            check(name.rpartition(".")[2])
         except ValueError:
+            yield name
+        if type(layer) is not Linear and not isinstance(layer(layer.weight.new_zeros(1, layer.in_features)), Tensor):
             yield name
 
 

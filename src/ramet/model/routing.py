@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ramet.errors import describe
+from ramet.model.devices import is_gpu
 from ramet.model.topk import WithTopK, watching_topk
 
 Routes: TypeAlias = NDArray[np.integer[Any]]
@@ -88,7 +89,8 @@ def experts_of(module: Any) -> Experts | None:
     for layer, part in _layer_parts(module):
         count = getattr(part, "num_experts", None)
         if isinstance(count, int) and count > 1 and any(weight.ndim > 1 for weight in part.parameters()):
-            counts[layer] = count
+            # Under expert parallelism, only the router still counts those of other ranks.
+            counts[layer] = max(count, counts.get(layer, 0))
     return Experts(tuple(counts), max(counts.values())) if counts else None
 
 
@@ -161,7 +163,8 @@ def _prove(routers: Routers, forward: Callable[[], Tensor], recorded: Tensor) ->
             other = forward()
     except Exception as error:
         raise CannotReplay(f"a trial pass failed ({describe(error)})") from error
-    rounding = 1e-4 if same.dtype == torch.float32 else 0.1
+    # A GPU's recurrent kernels round even float32, which magnifies the effect of another order of addition.
+    rounding = 1e-4 if same.dtype == torch.float32 and not is_gpu(same.device) else 0.1
     if len(rows) != 1 or not (same - expected).norm() <= rounding * expected.norm():
         raise CannotReplay("given their own experts, its routers give other values than in a plain pass")
     if not other.isfinite().all():

@@ -102,10 +102,13 @@ class TreeDecoder:
         attention = self._network.path_attention(plan.runs, self.pools.store_at(slots))
         return self._network.on_tree(token_ids, attention, self._mixing(plan))
 
-    def _mixing(self, plan: Prefill) -> Mixing:
+    def _mixing(self, plan: Prefill | Decode) -> Mixing:
         if not self._network.mixers:
             return along_chain
-        sources, targets = self._network.tensor(plan.sources), self._network.tensor(list(plan.targets))
+        if isinstance(plan, Decode):
+            rows = self.states.line_up(*plan.states)
+            return StepMixing(partial(self.states.view, rows), partial(self.states.overwrite, rows))
+        sources, targets = self.states.rows_of(plan.sources), self.states.rows_of(list(plan.targets))
         kept = Kept(list(plan.targets.values()), partial(self.states.write, targets))
         return TreeMixing(np.array(plan.parents), self._network.device, partial(self.states.read, sources), kept)
 
@@ -113,10 +116,9 @@ class TreeDecoder:
         write_entries(self.table, plan)
         if self.paged is not None:
             return self.paged.run(plan, tokens)
-        token_ids, slots, sources, targets = self._network.tensor([plan.token_ids, plan.slots, *plan.states])
+        token_ids, slots = self._network.tensor([plan.token_ids, plan.slots])
         attention = GatheredAttention(plan, self.table, self.pools.store_at(slots))
-        mixing = StepMixing(partial(self.states.read, sources), partial(self.states.write, targets))
-        return self._network.on_tree(token_ids, attention, mixing)
+        return self._network.on_tree(token_ids, attention, self._mixing(plan))
 
 
 def write_entries(table: Tensor, plan: Decode) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ramet.engines.local.states import EMPTY
-from ramet.model.attention import KeyValues, Store
+from ramet.model.attention import Indices, KeyValues, Store
 from ramet.model.devices import is_out_of_memory, return_cached_memory, upload
 from ramet.model.network import AttentionShape
 from ramet.model.recurrent.mixers import Mixer, State
@@ -94,23 +95,59 @@ class Pools(_GrowingPools):
 
 
 class StatePools(_GrowingPools):
-    """A pool for each tensor of each mixer's state. `examples` have the states of one sequence."""
+    """A pool for each tensor of each mixer's state. `examples` have the states of one sequence.
+
+    A state's place is its row in the pools, until `line_up` moves it.
+    """
 
     def __init__(self, examples: Mapping[Mixer, State], device: torch.device) -> None:
         tensors = [tensor for state in examples.values() for tensor in state.values()]
         super().__init__([Layout(tuple(tensor.shape[1:]), tensor.dtype) for tensor in tensors], device)
         numbers = count()
         self._numbers = {mixer: {name: next(numbers) for name in state} for mixer, state in examples.items()}
+        self._rows = np.arange(0)
+        """By place."""
 
-    def read(self, places: Tensor, mixer: Mixer) -> State:
-        return {name: self._pools[number].index_select(0, places) for name, number in self._numbers[mixer].items()}
+    def free(self) -> None:
+        super().free()
+        self._rows = np.arange(0)
 
-    def write(self, places: Tensor, mixer: Mixer, state: State) -> None:
+    def rows_of(self, places: Sequence[int]) -> Tensor:
+        return upload(self._rows[list(places)], self._device)
+
+    def read(self, rows: Tensor, mixer: Mixer) -> State:
+        return {name: self._pools[number].index_select(0, rows) for name, number in self._numbers[mixer].items()}
+
+    def write(self, rows: Tensor, mixer: Mixer, state: State) -> None:
         for name, number in self._numbers[mixer].items():
-            self._pools[number].index_copy_(0, places, state[name].to(self._layouts[number].dtype))
+            self._pools[number].index_copy_(0, rows, state[name].to(self._layouts[number].dtype))
+
+    def line_up(self, sources: Indices, targets: Indices) -> slice:
+        """Copy the states at `sources` to `targets`, and give those the first rows, to be changed where they lie.
+
+        From one decoding pass to the next, nothing moves unless a sequence has come, gone or forked.
+        """
+        first_rows = EMPTY + 1 + np.arange(len(targets))
+        in_the_way = np.setdiff1d(first_rows, self._rows[targets])
+        vacated = np.setdiff1d(self._rows[targets], first_rows)
+        moves = np.stack([np.r_[self._rows[sources], in_the_way], np.r_[first_rows, vacated]])
+        self._rows[np.argsort(self._rows)[in_the_way]] = vacated
+        self._rows[targets] = first_rows
+        old, new = upload(moves[:, moves[0] != moves[1]], self._device)
+        for pool in self._pools if len(old) else ():
+            pool.index_copy_(0, new, pool.index_select(0, old))
+        return slice(first_rows[0], first_rows[-1] + 1)
+
+    def view(self, rows: slice, mixer: Mixer) -> State:
+        return {name: self._pools[number][rows] for name, number in self._numbers[mixer].items()}
+
+    def overwrite(self, rows: slice, mixer: Mixer, state: State) -> None:
+        """It costs nothing for a tensor that the mixer has changed in place."""
+        for name, view in self.view(rows, mixer).items():
+            view.copy_(state[name])
 
     def read_by_address(self, places: Tensor, mixer: Mixer) -> State:
-        """As `read`, in a way that a CUDA graph can capture."""
+        """As `read`, in a way that a CUDA graph can capture. Its passes line nothing up."""
         from ramet.model.kernels import states
 
         found = {}
@@ -128,5 +165,6 @@ class StatePools(_GrowingPools):
 
     def _grow(self) -> None:
         super()._grow()
+        self._rows = np.r_[self._rows, len(self._rows) : self.size]
         for pool in self._pools:
             pool[EMPTY] = 0

@@ -6,9 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from ramet.engines.base import Request
+from ramet.ids import Ids
 from ramet.model.distribution import COUNTERS_PER_DRAW
 from ramet.model.routing import Routes
-from ramet.records import FinishReason, Ids, RouteSpan, Turn
+from ramet.records import FinishReason, RouteSpan, Turn
 from ramet.runtime.seeds import seed_of
 
 

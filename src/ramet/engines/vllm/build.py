@@ -39,7 +39,8 @@ class _FailedTrial(RunError):
 
 async def open_engine(spec: EngineSpec, stack: AsyncExitStack) -> tuple[VllmEngine, Any]:
     """A failed transfer may leave a server hanging or half loaded, so the fallback starts new ones."""
-    model, module = _served_model(spec), spec.trained.module if spec.trained else load_skeleton(spec.weights)
+    model = _served_model(spec)
+    module = spec.trained.module if spec.trained else load_skeleton(spec.weights)
     if base_of(model):
         raise ConfigError(
             f"policy.model_name: vLLM cannot start on the adapter {model}. Merge it first, with `ramet export` for a "

@@ -16,9 +16,10 @@ from ramet.engines.vllm.completions import choices_in, is_keep_alive, sampled
 from ramet.engines.vllm.deadlines import Deadlines
 from ramet.engines.vllm.routes import routes_in
 from ramet.errors import RunError, Unreachable
+from ramet.ids import Ids
 from ramet.model.routing import Experts
 from ramet.model.source import Gpu
-from ramet.records import Ids, Turn
+from ramet.records import Turn
 from ramet.runtime.coroutines import all_of, uninterrupted
 from ramet.runtime.http.client import Client, HttpResponse
 

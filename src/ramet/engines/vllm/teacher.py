@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ramet.errors import ConfigError, RequestFailed, Unreachable, describe
-from ramet.records import Ids, Sample, TeacherScores, Turn
+from ramet.ids import Ids
+from ramet.records import Sample, TeacherScores, Turn
 from ramet.runtime.coroutines import all_of
 from ramet.runtime.http.client import Client
 

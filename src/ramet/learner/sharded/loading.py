@@ -34,15 +34,11 @@ def load_shard(
     if quantization:
         raise ConfigError(f"{KEY}: cannot shard {base}, which is in {quantization}. Start from its bfloat16 checkpoint")
     reader = layout.CheckpointReader(module, mxfp4.Unpacked(Stored(fetch_weights(base), "model")), base)
-    adapter, given = None, {}
-    if settings.lora:
-        # An adapter is made where its layer is. The layers' memory is never touched, and so costs nothing.
-        _move(module, "cpu")
-        adapter = add_adapter(module, settings, name)
-        given = {name: each.detach() for name, each in module.named_parameters() if each.requires_grad}
-        _move(module, "meta")
+    adapter, given = _with_adapter(module, settings, name) if settings.lora else (None, {})
     if not trainable:
-        for weight in module.requires_grad_(False).parameters():
+        module.requires_grad_(False)
+    for weight in module.parameters():
+        if not weight.requires_grad:
             weight.data = weight.data.to(dtype)
 
     shard_module(module, mesh, dtype)
@@ -56,22 +52,37 @@ def load_shard(
             region = region_of(tensor)
             part.copy_(given[key][region] if key in given else reader.read(lora.name_in_base(key), region))
 
-    if mesh.settings.context_parallel_size > 1:
-        network: Network = ContextParallelNetwork(module, mesh.context_group, mesh.device)
-        if not network.runs_trees:
-            raise ConfigError(
-                f"{KEY}.context_parallel_size: ranks split a prefix tree, and {settings.model_name} cannot run on one"
-            )
-    else:
-        network = Network(module, share=settings.share_prefixes, device=mesh.device)
+    network = _network(module, settings, mesh)
     module.reshard()
     if trainable:
         set_up_replay(network, settings)
         module.reshard()
-    stored = torch.float32 if trainable else dtype
-    policy = Policy(network, stored, trainable=trainable, adapter=adapter, kernels=mesh.settings.keeps_layers_whole)
+    policy = Policy(network, None, trainable=trainable, adapter=adapter, kernels=mesh.settings.keeps_layers_whole)
     module.reshard()
     return policy
+
+
+def _network(module: Any, settings: ModelSettings, mesh: Mesh) -> Network:
+    if mesh.settings.context_parallel_size == 1:
+        return Network(module, share=settings.share_prefixes, device=mesh.device)
+    network = ContextParallelNetwork(module, mesh.context_group, mesh.device)
+    if not network.runs_trees:
+        raise ConfigError(
+            f"{KEY}.context_parallel_size: ranks split a prefix tree, and {settings.model_name} cannot run on one"
+        )
+    return network
+
+
+def _with_adapter(module: Any, settings: ModelSettings, name: str) -> tuple[Any, dict[str, Tensor]]:
+    """The adapter and its weights. The module is left on the meta device."""
+    # An adapter is made where its layer is. The layers' memory is never touched, and so costs nothing.
+    _move(module, "cpu")
+    adapter = add_adapter(module, settings, name)
+    weights = {key: each.detach() for key, each in module.named_parameters() if each.requires_grad}
+    _move(module, "meta")
+    if not any(weight.requires_grad for weight in module.get_decoder().parameters()):
+        module.enable_input_require_grads()  # FSDP2 reduces no gradient unless one reaches a layer.
+    return adapter, weights
 
 
 def _move(module: Any, device: str) -> None:

@@ -55,7 +55,9 @@ class RankSource:
         outcomes: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(outcomes, own)
         errors = [error for _, error in outcomes if error is not None]
-        return (None, errors[0]) if errors else ([outcomes[rank][0] for rank in ranks], None)
+        if errors:
+            return None, errors[0]
+        return [outcomes[rank][0] for rank in ranks], None
 
     def call(self, function: Callable[[], T]) -> Outcome[T]:
         return _outcome_of(function) if dist.get_rank() == 0 else (None, None)

@@ -159,10 +159,37 @@ def _attend(
     keys = _pool(addresses, queries) + kv_head * WIDTH
     values = _pool(addresses + 1, queries) + kv_head * WIDTH
     path = table + tl.load(table_rows + first_row) * context
+    top, total, mixed = _mix(
+        query, keys, values, path, start, stop, oldest, scale, softcap, KV_HEADS, WIDTH, BLOCK_KEYS
+    )
 
-    top = tl.full((BLOCK_QUERIES,), -1e30, tl.float32)
-    total = tl.zeros((BLOCK_QUERIES,), tl.float32)
-    mixed = tl.zeros((BLOCK_QUERIES, BLOCK_WIDTH), tl.float32)
+    outputs = heads * num_splits + first_split + split
+    has_keys = is_query & (total != 0)
+    total = tl.where(has_keys, total, 1.0)
+    tl.store(totals + outputs, top + tl.log2(total), has_keys)
+    tl.store(parts + outputs[:, None] * WIDTH + columns, mixed / total[:, None], has_keys[:, None] & (columns < WIDTH))
+
+
+@triton.jit
+def _mix(
+    query: tl.tensor,  # [queries, width]
+    keys: tl.tensor,
+    values: tl.tensor,
+    path: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    oldest: tl.tensor,  # [queries]
+    scale: tl.tensor,
+    softcap: tl.tensor | None,
+    KV_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """An online softmax over a range of depths: the highest score, the weights' sum, and the weighted values."""
+    columns = tl.arange(0, query.shape[1])[None, :]
+    top = tl.full((query.shape[0],), -1e30, tl.float32)
+    total = tl.zeros((query.shape[0],), tl.float32)
+    mixed = tl.zeros(query.shape, tl.float32)
     for first in range(start, stop, BLOCK_KEYS):
         depths = first + tl.arange(0, BLOCK_KEYS)
         slots = tl.load(path + depths, depths < stop, 0).to(tl.int64)
@@ -180,12 +207,7 @@ def _attend(
         total = total * decay + tl.sum(weights, 1)
         mixed = tl.dot(weights.to(query.dtype), tl.load(values + places, inside, 0.0), mixed * decay[:, None])
         top = new_top
-
-    outputs = heads * num_splits + first_split + split
-    has_keys = is_query & (total != 0)
-    total = tl.where(has_keys, total, 1.0)
-    tl.store(totals + outputs, top + tl.log2(total), has_keys)
-    tl.store(parts + outputs[:, None] * WIDTH + columns, mixed / total[:, None], has_keys[:, None] & (columns < WIDTH))
+    return top, total, mixed
 
 
 @triton.jit(do_not_specialize=["num_heads", "num_splits"])
