@@ -11,6 +11,8 @@ from ramet.redaction import hiding, masked_error
 
 TRACEBACK = "traceback"
 """A key in the details of a rollout whose reward raised, hung or crashed, unless `on_error` says what to do."""
+MISSED = "missed_request"
+"""A key in the details of a rollout that `Missed` ended, which says how."""
 REWARD_RAISED = "ramet_reward_raised"
 """How Ramet's own servers mark such a rollout. The traceback stays in their log."""
 
@@ -158,6 +160,10 @@ class Outage(NotScored):
     """A fault of the infrastructure, which may pass. Any other is taken for a fault of the data."""
 
 
+class Overdue(Outage):
+    """An environment has run past its timeout."""
+
+
 class Bystander(Outage):
     """Another rollout's code has ended the process that this one needed. That rollout is not played again."""
 
@@ -168,6 +174,10 @@ class Declined(NotScored):
 
 class Runaway(Declined):
     """The user's code has computed past its deadline, or has crashed its process, and would only do so again."""
+
+
+class Missed(Exception):
+    """An agent has failed after a reply that was not what its request asked for. That is the model's fault."""
 
 
 class RewardRaised(NotScored):

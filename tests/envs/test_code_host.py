@@ -447,7 +447,8 @@ def test_a_reward_that_always_hangs_or_crashes_stops_the_run_within_a_few_calls(
     [
         ("function", "regex", "{}"),
         ("class", "exit", "{}"),
-        ("function", "loop", "{server: true}"),
+        # The loops slow their server down, which must still be the first to time out.
+        ("function", "loop", "{server: true, group_timeout_s: 30}"),
         ("function", "exit", "{grader_timeout_s: 20}"),
         ("function", "regex", "{grader_timeout_s: 0.3}"),
     ],

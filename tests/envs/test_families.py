@@ -32,6 +32,7 @@ def test_training_and_rescoring_give_what_they_give_in_process(counting, environ
     assert "kept a batch waiting" not in run.log() and not psutil.Process().children()
 
 
+@pytest.mark.slow
 def test_an_agent_that_passes_nothing_on_is_tied_to_its_rollout_by_the_tokens(counting):
     forgetful = {"responses_api_agents": {"simple_agent": {"drop_metadata": True}}}
     counting.configure(env={"nemo_gym": OUR_GYM | {"launch_simple_agent": True, "counter_agent": forgetful}})
@@ -41,6 +42,7 @@ def test_an_agent_that_passes_nothing_on_is_tied_to_its_rollout_by_the_tokens(co
 
 
 @pytest.mark.parametrize("name", ["own server", "gym-style server", "gym-style agent"])
+@pytest.mark.slow
 def test_the_limit_on_turns_holds_everywhere(counting, name):
     counting.configure(env=FAMILIES[name])
     run = counting.train("grpo={max_rollout_turns: 1, max_num_steps: 1}")

@@ -37,6 +37,23 @@ def test_every_line_arrives_once_and_the_failure_comes_last():
     assert [failure for _, failure in agent.reports] == [None, None, agent.failure]
 
 
+def test_a_report_that_is_not_yet_answered_at_the_end_is_not_repeated():
+    class Stopped(Agent):
+        async def report(self, lines, failure):
+            await super().report(lines, failure)
+            if len(self.reports) == 1:
+                self.hosting.cancel()
+                await asyncio.sleep(0.05)
+
+        async def main(self):
+            self.hosting = asyncio.create_task(self.host())
+            await asyncio.wait([self.hosting])
+
+    agent = Stopped([])
+    asyncio.run(agent.main())
+    assert [line for lines, _ in agent.reports for line in lines] == LINES
+
+
 @pytest.mark.parametrize(
     ("error", "ending"),
     [(Unreachable("lost"), Orphaned), (RequestFailed("", 401), Orphaned), (RequestFailed("", 410), RequestFailed)],

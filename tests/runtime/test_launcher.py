@@ -144,6 +144,7 @@ def wheel(folder, version):
         file.writestr(f"{info}/RECORD", "")
 
 
+@pytest.mark.slow
 def test_a_venv_is_isolated_built_once_and_reused_while_its_requirements_stand(tmp_path, monkeypatch):
     for name, value in {
         "OFFLINE": "1",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ramet.config.schema import NO_MODEL, Config, Mode
+from ramet.config.workspaces import workspace_conflicts
 from ramet.envs.settings import ONE_SOURCE
 from ramet.judges.settings import GroupJudgeSettings
 from ramet.learner.settings import NORMALISATION_KEYS, LossSettings
@@ -25,6 +26,7 @@ def conflicts_of(config: Config, mode: Mode) -> Conflicts:
     yield from _scoring(config, mode)
     yield from _objectives(config)
     yield from _sampling(config)
+    yield from workspace_conflicts(config)
     if config.loss_fn.truncated_importance_sampling_type and not config.loss.use_importance_sampling_correction:
         yield "loss_fn.truncated_importance_sampling_type", "needs use_importance_sampling_correction: true"
     if config.loss_fn.use_kl_in_reward and config.grpo.adv_estimator.name != "reinforce_plus_plus":
@@ -161,6 +163,8 @@ def _serving(config: Config) -> Conflicts:
     for name, settings in config.env.named.items():
         if settings.server:
             yield f"env.{name}.server", "must be false here: `ramet serve` is that environment's server"
+        if settings.openenv:
+            yield f"env.{name}.openenv", "cannot be served as Gym servers, whose clients would not see its observations"
 
 
 def _training(config: Config) -> Conflicts:

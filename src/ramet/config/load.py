@@ -11,6 +11,7 @@ from ramet.config.objects import lost_objects, misplaced_objects, unreachable_ob
 from ramet.config.schema import NEMO_RL_ADVICE, Config, Mode
 from ramet.config.validate import validate
 from ramet.config.variables import Reference, references_in
+from ramet.envs.mcp.settings import secrets_of_servers
 from ramet.errors import ConfigError, Problem
 from ramet.redaction import MASK, hiding, secrets_in, secrets_in_config
 from ramet.runs.folder import RunFolder, has_records
@@ -51,7 +52,8 @@ def read_config(source: ConfigSource, overrides: Iterable[str], mode: Mode) -> t
 
 def secrets_of(config: Config) -> set[str]:
     """With those among the environment variables."""
-    return _secrets(config.model_dump(mode="json"), config.references)
+    of_servers = (secrets_of_servers(settings.mcp_servers) for settings in config.env.named.values())
+    return _secrets(config.model_dump(mode="json"), config.references).union(*of_servers)
 
 
 def _secrets(values: dict[str, Any], references: Iterable[Reference]) -> set[str]:

@@ -35,6 +35,7 @@ class ClassRunner(Runner):
         self.scores_together = "run_rollouts" in self.overridden
         self.needs_release = "release" in self.overridden
         self.lifetimes: dict[ManagedEpisode, Lifetime] = {}
+        self.toolsets = outer.toolsets if outer else ()
         self._outer = outer or self
         self._delegates: dict[int, ClassRunner] = {}
 
@@ -50,7 +51,7 @@ class ClassRunner(Runner):
         return cls(target(**arguments))
 
     def runner_of(self, environment: Environment) -> "ClassRunner":
-        """An environment may delegate an episode to another instance, which plays it with its own tools."""
+        """An environment may delegate an episode to another instance, which plays it with its own toolbox."""
         if environment is self.environment:
             return self
         if id(environment) not in self._delegates:

@@ -12,10 +12,12 @@ from ramet.envs.builtin.settings import BUILT_IN
 from ramet.envs.class_runner import ClassRunner
 from ramet.envs.functions import RewardFunction
 from ramet.envs.host.wire import Limit
+from ramet.envs.mcp.toolset import mcp_toolsets
 from ramet.envs.runner import Runner
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.user_code import Agent, UserCode
 from ramet.envs.weighted import Term, WeightedRewards
+from ramet.envs.workspace.toolset import CheckRunner, Workspaces
 from ramet.errors import Runaway
 from ramet.runtime.processes.pool import Died, TimedOut, WorkerPool
 from ramet.runtime.references import Finder, blaming
@@ -30,8 +32,26 @@ class EnvironmentLoader:
         self._trl_turn = asyncio.Lock()
 
     def load(self, name: str, settings: EnvironmentSettings) -> Runner:
+        workspaces = self.load_workspaces(name, settings)
+        runner = self._runner(name, settings, workspaces)
+        servers = mcp_toolsets(name, settings.mcp_servers, settings.timeout_s)
+        for server in servers:
+            self._stack.push_async_callback(server.close)
+        runner.toolsets = [*servers, *filter(None, [workspaces])]
+        return runner
+
+    def load_workspaces(self, name: str, settings: EnvironmentSettings) -> Workspaces | None:
+        if settings.workspace is None:
+            return None
+        workspaces = Workspaces(name, settings.workspace)
+        self._stack.push_async_callback(workspaces.close)
+        return workspaces
+
+    def _runner(self, name: str, settings: EnvironmentSettings, workspaces: Workspaces | None) -> Runner:
         if settings.is_weighted:
             return self._with_tools(self._weighted(name, settings), name, settings)
+        if workspaces and settings.has_check:
+            return self._with_tools(CheckRunner(workspaces), name, settings)
         (kind,) = settings.changed("reward", "group_reward", "type", "url") or ["agent"]
         key = f"env.{name}.{kind}"
         with blaming(key, str(getattr(settings, kind))):
@@ -50,6 +70,10 @@ class EnvironmentLoader:
     def load_agent(self, key: str, reference: str, timeout_s: float, concurrency: int) -> Agent:
         with blaming(key, reference):
             return self._code.agent(key, Limit(reference, timeout_s), concurrency)
+
+    def load_function(self, key: str, reference: str, parameters: str, timeout_s: float) -> Callable[..., Any]:
+        with blaming(key, reference):
+            return self._code.function(key, Limit(reference, timeout_s), parameters)
 
     def _build(self, name: str, key: str, settings: EnvironmentSettings) -> Runner:
         if settings.type in BUILT_IN:

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, nullcontext
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ramet.chat.calls import INVALID_CALL
@@ -11,9 +12,10 @@ from ramet.engines.base import ChatClient
 from ramet.envs.base import Episode, Reward
 from ramet.envs.calling import call
 from ramet.envs.tool_faults import SuspectCalls
-from ramet.envs.tools import Toolbox, ToolError
-from ramet.errors import EpisodeOver, complaint
-from ramet.records import EndReason, Prompt, Reply, Row, Sampling
+from ramet.envs.tools import Toolbox, ToolError, names_of, no_such_tool
+from ramet.envs.toolsets import Toolset
+from ramet.errors import ConfigError, EpisodeOver, complaint
+from ramet.records import EndReason, Prompt, Reply, Row, Sampling, Tool
 
 Results: TypeAlias = Sequence[Reward | BaseException]
 
@@ -29,6 +31,7 @@ class GroupAttempt(NamedTuple):
 class ManagedEpisode(Episode, Protocol):
     """An episode with the members that only runners use."""
 
+    runner: "Runner"
     replies: list[Reply]
     sampling: Sampling
     end_reason: EndReason
@@ -38,6 +41,10 @@ class ManagedEpisode(Episode, Protocol):
     """Whether its agent raised after meeting a limit."""
     reward_failed: bool
     """Whether its agent, which gives the reward itself, raised after a reply."""
+    toolsets: dict[str, Toolset]
+    """By the names of their tools."""
+    on_close: list[Callable[[], object]]
+    """Each is called once, when the episode is closed."""
     started: bool
     played: bool
     closed: bool
@@ -53,14 +60,18 @@ class ManagedEpisode(Episode, Protocol):
     def seed(self) -> int:
         """The same in every attempt."""
 
+    @property
+    def group_seed(self) -> int:
+        """The same for all its siblings too."""
+
     def close(self) -> None:
         """Say that there will be no more model calls, so that no batch waits for one."""
 
     def deadline(self, *, shared: bool = False) -> AbstractAsyncContextManager[None]:
         """Fail the block `timeout_s` after the last model call: this episode's, or if `shared`, any in its group."""
 
-    async def call(self, prompt: Prompt) -> Reply:
-        """Make a model call for an agent that keeps the conversation itself."""
+    async def choices(self, prompt: Prompt, count: int) -> list[Reply]:
+        """Make a model call, with so many replies, for an agent that keeps the conversation itself."""
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]: ...
 
@@ -84,12 +95,15 @@ class Runner:
     """A method that `ramet.Environment` also has does what is documented there."""
 
     toolbox = Toolbox(())
+    toolsets: Sequence[Toolset] = ()
     scores_together = False
     """Whether one episode's reward may depend on the others, so that a retry includes the whole group."""
     scores_again = True
     """Whether an episode whose scoring failed can be scored again without being played again."""
     gives_reward = True
     """If not, the environment's judges do."""
+    seats = 1
+    """How many rollouts play one game together. A group is rounded up to whole games."""
     needs_release = False
     waits_for_siblings = False
     """Whether playing an episode may include waiting for the rest of its group."""
@@ -99,7 +113,17 @@ class Runner:
     @property
     def runs_tools(self) -> bool:
         """If not, a reply with tool calls is a final answer."""
-        return bool(self.toolbox.schemas)
+        return bool(self.toolbox.schemas or self.toolsets)
+
+    async def open_toolsets(self) -> None:
+        """Called before any episode. Raises `ConfigError`."""
+        names = names_of(self.toolbox.schemas)
+        for toolset in self.toolsets:
+            names += names_of(await toolset.list_tools())
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        if repeated:
+            advice = "rename one, or give its MCP server a tool_prefix or exclude_tools"
+            raise ConfigError(f"has more than one tool called {' and '.join(repeated)}; {advice}")
 
     def check_row(self, row: Row) -> None: ...
 
@@ -117,6 +141,9 @@ class Runner:
             except Exception as error:
                 problems.append(complaint(error))
         return problems
+
+    def recall(self, episode: ManagedEpisode, details: Mapping[str, Any]) -> None:
+        """Is given a saved rollout's details, before the episode plays its replies back."""
 
     async def run_rollouts(self, episodes: Sequence[ManagedEpisode]) -> Results:
         return await asyncio.gather(*map(self.run_episode, episodes), return_exceptions=True)
@@ -142,8 +169,17 @@ class Runner:
     async def begin(self, episode: ManagedEpisode) -> None:
         """From here on, the episode has to be released."""
         episode.started = True
-        episode.tools = episode.tools or list(self.toolbox.schemas)
+        schemas = [*self.toolbox.schemas, *await self.start_toolsets(episode)]
+        episode.tools = episode.tools or schemas
         await self.start(episode)
+
+    async def start_toolsets(self, episode: ManagedEpisode) -> list[Tool]:
+        schemas: list[Tool] = []
+        for toolset in self.toolsets:
+            own = await toolset.start(episode)
+            episode.toolsets |= dict.fromkeys(names_of(own), toolset)
+            schemas += own
+        return schemas
 
     async def start(self, episode: ManagedEpisode) -> None: ...
 
@@ -177,6 +213,11 @@ class Runner:
             episode.messages.append({"role": "tool", "tool_call_id": tool_call["id"], "content": result})
 
     async def call_tool(self, episode: ManagedEpisode, name: str, arguments: dict[str, Any]) -> str:
+        if name in episode.toolsets:
+            return await episode.toolsets[name].call(episode, name, arguments)
+        own = names_of(self.toolbox.schemas)
+        if name not in own:
+            raise no_such_tool(name, [*own, *episode.toolsets])
         return await self.toolbox.run(name, arguments, episode, episode.suspect_calls)
 
     async def score_within_timeout(self, episode: ManagedEpisode) -> Any:
@@ -189,5 +230,13 @@ class Runner:
 
     async def release(self, episode: ManagedEpisode) -> None:
         """Called only if `needs_release` is set."""
+
+    async def finish(self, episode: ManagedEpisode) -> None:
+        """Free all that `begin` took."""
+        async with AsyncExitStack() as stack:
+            for toolset in self.toolsets:
+                stack.push_async_callback(toolset.release, episode)
+            if self.needs_release:
+                await self.release(episode)
 
     async def close(self) -> None: ...

@@ -38,7 +38,7 @@ def checked(result: Any) -> Score:
     if not isinstance(result.details, Mapping):
         raise NotScored(f"the details are {result.details!r:.60}, not a mapping")
     _check_nesting(result.details, ())
-    return Score(reward, components, metrics, result.details)
+    return Score(reward, components, metrics, result.details, role=result.role)
 
 
 def _check_nesting(value: Any, above: tuple[int, ...]) -> None:

@@ -3,7 +3,10 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from ramet.envs.builtin.settings import BUILT_IN
+from ramet.envs.mcp.settings import McpServers
+from ramet.envs.openenv.settings import OpenEnvSettings
 from ramet.envs.route_settings import RouteSettings
+from ramet.envs.workspace.settings import WorkspaceSettings
 from ramet.model.settings import RewardModelSettings
 from ramet.runtime.yaml_files import merge
 from ramet.settings import (
@@ -18,9 +21,10 @@ from ramet.settings import (
 )
 
 ONE_SOURCE = (
-    "needs exactly one of reward, group_reward, reward_funcs (with or without reward_model), reward_model, type and "
-    "url, unless it has a teacher, or an agent or a judge gives the reward"
+    "needs exactly one of reward, group_reward, reward_funcs (with or without reward_model), reward_model, type, "
+    "url, openenv and workspace.check, unless it has a teacher, or an agent or a judge gives the reward"
 )
+_SOURCES = ("reward", "group_reward", "type", "url", "openenv")
 _WEIGHTED = ("reward_funcs", "reward_model")
 
 
@@ -65,10 +69,15 @@ class EnvironmentSettings(RouteSettings):
     """A running Gym resources server, which has the tools and scores the episodes."""
     api_key: str | None = None
     """The bearer token of that server."""
+    openenv: OpenEnvSettings | None = None
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the reward function or the class."""
     tools: list[CodeReference] = Field(default_factory=list)
     """Typed functions that the model may call before the reward function gets its answer."""
+    mcp_servers: McpServers = Field(default_factory=dict)
+    """[MCP servers](mcp.md) whose tools the model may call, by name, or the path of a host's JSON file of them."""
+    workspace: WorkspaceSettings | None = None
+    """[A sandboxed folder](workspace.md) for each episode, with Python and shell tools."""
     agent: Annotated[str | list[str] | None, BeforeValidator(_agent)] = None
     """Plays the episodes through an OpenAI-style URL: a function `(base_url, row)`, or a command as a list."""
     grader_timeout_s: PositiveFloat | None = None
@@ -83,7 +92,11 @@ class EnvironmentSettings(RouteSettings):
 
     @property
     def gives_reward(self) -> bool:
-        return bool(self.changed("reward", "group_reward", "type", "url", "agent", *_WEIGHTED))
+        return bool(self.changed(*_SOURCES, "agent", *_WEIGHTED)) or self.has_check
+
+    @property
+    def has_check(self) -> bool:
+        return bool(self.workspace and self.workspace.check)
 
     @property
     def is_weighted(self) -> bool:
@@ -92,7 +105,9 @@ class EnvironmentSettings(RouteSettings):
     @property
     def references(self) -> list[str]:
         """The user's code that it names."""
-        named = (self.reward, self.group_reward, self.type, self.agent, *self.tools, *self.reward_funcs)
+        named = [self.reward, self.group_reward, self.type, self.agent, *self.tools, *self.reward_funcs]
+        if self.openenv:
+            named += [self.openenv.observation, self.openenv.action]
         return [each for each in named if isinstance(each, str) and each not in BUILT_IN]
 
     @model_validator(mode="before")
@@ -111,7 +126,7 @@ class EnvironmentSettings(RouteSettings):
         return own | {"args": model.model_validate(merge(given, beside)).model_dump(mode="json")}
 
     def conflicts(self) -> Conflicts:
-        if len(self.changed("reward", "group_reward", "type", "url")) + self.is_weighted > 1:
+        if len(self.changed(*_SOURCES)) + self.is_weighted + self.has_check > 1:
             yield "", ONE_SOURCE
         elif self.is_weighted:
             source = self.changed(*_WEIGHTED)[0]
@@ -120,14 +135,25 @@ class EnvironmentSettings(RouteSettings):
         elif not self.gives_reward:
             yield from self.without_effect("without a reward of its own", "args", "grader_timeout_s", "server")
         elif not (self.reward or self.group_reward):
-            yield from self.without_effect("without a reward function", "tools", "grader_timeout_s")
+            yield from self.without_effect("without a reward function", "grader_timeout_s")
+            if not self.has_check:
+                yield from self.without_effect("without a reward function", "tools")
+            if self.has_check or self.openenv:
+                yield from self.without_effect("without a reward function or a class", "args")
+        if self.url or self.openenv:
+            yield from self.without_effect("where the server has the tools", "mcp_servers", "workspace")
         if self.reward_weights is not None and len(self.reward_weights) != len(self.reward_funcs):
             yield "reward_weights", f"needs one weight for each of the {len(self.reward_funcs)} reward_funcs"
         if self.type in BUILT_IN:
             yield from BUILT_IN[self.type][1].model_validate(self.args).conflicts()
         if self.agent:
-            yield from self.without_effect("with an agent, which brings its own", "tools")
-            yield from ((name, "cannot be combined with agent") for name in self.changed("type", "url", "server"))
+            yield from self.without_effect("with an agent, which brings its own", "tools", "mcp_servers")
+            unusable = self.changed("type", "url", "openenv", "server")
+            yield from ((name, "cannot be combined with agent") for name in unusable)
+            if isinstance(self.agent, str):
+                yield from self.without_effect("with an agent function: only a program can run in it", "workspace")
+        if self.openenv:
+            yield from self.without_effect("with openenv", "server", "on_error")
         if self.url:
             yield from self.without_effect("with url", "server", "args")
         else:
@@ -136,5 +162,5 @@ class EnvironmentSettings(RouteSettings):
     def conflicts_outside_shards(self) -> Conflicts:
         if not self.server:
             yield from self.without_effect("without server: true", "requirements")
-        if not (self.agent or self.url or self.server):
+        if not (self.agent or self.url or self.openenv or self.server):
             yield from self.without_effect("without an agent or a server", "max_concurrency")

@@ -18,6 +18,8 @@ class SuspectCalls:
     """The tool errors that the model was shown in one episode, and that may not have been its fault."""
 
     began: float = field(default_factory=time.monotonic)
+    in_host: Outage | None = None
+    """The verdict on the calls whose record is in the code host."""
     _outages: list[str] = field(default_factory=list)
     _pending: list[tuple[str, Callable[[], bool]]] = field(default_factory=list)
 
@@ -35,7 +37,7 @@ class SuspectCalls:
         for tool, is_models in self._pending:
             if not is_models():
                 return Outage(f"the tool {tool} met the status 500, and nothing shows that the call was at fault")
-        return None
+        return self.in_host
 
 
 class ToolFaults:

@@ -30,6 +30,14 @@ class ServerToolError(ToolError):
         return str(self)
 
 
+def no_such_tool(name: str, names: Iterable[str]) -> ToolError:
+    return ToolError(f"there is no tool {name!r:.60}; the tools are {', '.join(names)}")
+
+
+def names_of(schemas: Iterable[Tool]) -> list[str]:
+    return [schema["function"]["name"] for schema in schemas]
+
+
 class Toolbox:
     """Typed functions by their names."""
 
@@ -55,7 +63,7 @@ class Toolbox:
     async def run(self, name: str, arguments: Any, episode: object, suspect_calls: SuspectCalls) -> str:
         """The result as text. Raises `ToolError` for a fault of the model, and `Outage` for any other."""
         if name not in self._tools:
-            raise ToolError(f"there is no tool {name!r:.60}; the tools are {', '.join(self._tools)}")
+            raise no_such_tool(name, self._tools)
         tool = self._tools[name]
         try:
             keywords = tool.keywords(arguments, episode)

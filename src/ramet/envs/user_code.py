@@ -48,6 +48,9 @@ class LocalCode:
     def agent(self, key: str, limit: Limit, concurrency: int) -> Agent:
         return function_agent(self._finder.function(limit.name, _AGENT_PARAMETERS, {}), concurrency)
 
+    def function(self, key: str, limit: Limit, parameters: str) -> Callable[..., Any]:
+        return self._finder.function(limit.name, parameters, {})
+
     def toolbox(self, key: str, limit: Limit, references: Sequence[str]) -> Toolbox:
         return Toolbox(self._finder.find_all(key, references))
 
@@ -77,6 +80,10 @@ class HostedCode:
 
     def agent(self, key: str, limit: Limit, concurrency: int) -> Agent:
         return self._load(key, limit, functions.build_function, limit.name, _AGENT_PARAMETERS, {}).run_agent
+
+    def function(self, key: str, limit: Limit, parameters: str) -> Callable[..., Any]:
+        hosted = self._load(key, limit, functions.build_function, limit.name, parameters, {})
+        return partial(hosted.call, functions.call_method, "__call__")
 
     def toolbox(self, key: str, limit: Limit, references: Sequence[str]) -> Toolbox:
         hosted = self._load(key, limit, classes.build_toolbox, key, references)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ramet.data.settings import SourceSettings
 from ramet.envs.route_settings import RouteSettings
 from ramet.envs.runner import Runner
-from ramet.gateway.server import Caller
+from ramet.gateway.callers import Caller
 from ramet.gateway.services import Services
 from ramet.records import Metrics
 from ramet.runtime.coroutines import all_of

@@ -8,7 +8,7 @@ from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.runner import Runner
 from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import ConfigError
-from ramet.gateway.agents import AgentRunner, program_agent
+from ramet.gateway.agents import AgentRunner, CheckedAgentRunner, WorkspaceAgentRunner, program_agent, sandboxed_agent
 from ramet.gateway.remote import RemoteRunner
 from ramet.gateway.services import DEFAULT_CONCURRENCY, Services
 from ramet.providers.base import ProvidedEnvironment, Provider
@@ -71,8 +71,13 @@ def _agent_runner(name: str, settings: EnvironmentSettings, loader: EnvironmentL
     assert agent
     default = DEFAULT_CONCURRENCY if isinstance(agent, str) else _PROGRAMS_AT_ONCE
     concurrency = within_file_limit(settings.max_concurrency or default, files_each=4)
+    together = bool(settings.group_reward)
     if isinstance(agent, str):
         play = loader.load_agent(f"env.{name}.agent", agent, settings.timeout_s, concurrency)
-    else:
-        play = program_agent(name, agent)
-    return AgentRunner(play, concurrency, reward, together=bool(settings.group_reward))
+        return AgentRunner(play, concurrency, reward, together=together)
+    workspaces = loader.load_workspaces(name, settings)
+    if workspaces is None:
+        return AgentRunner(program_agent(name, agent), concurrency, reward, together=together)
+    play = sandboxed_agent(name, agent, workspaces)
+    runner = CheckedAgentRunner if settings.has_check else WorkspaceAgentRunner
+    return runner(play, concurrency, reward, together=together, within=workspaces)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from contextvars import ContextVar
 
-from ramet.errors import Outage
+from ramet.errors import Overdue
 
 _running: ContextVar[tuple[tuple["Clock", asyncio.Timeout], ...]] = ContextVar("deadlines", default=())
 
@@ -30,7 +30,7 @@ class Clock:
                 yield
         except TimeoutError as error:
             if deadline.expired():
-                raise Outage(f"{complaint} ({seconds:g} s)") from error
+                raise Overdue(f"{complaint} ({seconds:g} s)") from error
             raise
         finally:
             self._deadlines.pop(deadline, None)

@@ -31,6 +31,13 @@ def file_fingerprint(path: Path) -> str:
     return f"{zlib.crc32(path.read_bytes()):08x}"
 
 
+def _folder_fingerprint(folder: Path) -> str:
+    """Without Python's caches, which come and go as the user tries the code."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    listing = repr([(str(path.relative_to(folder)), file_fingerprint(path)) for path in files])
+    return f"{zlib.crc32(listing.encode()):08x}"
+
+
 def setup_of(session: Session, model: str) -> Setup:
     """The model must be on this machine by now, if it ever will be."""
     config = as_saved(session.config)
@@ -53,6 +60,10 @@ def setup_of(session: Session, model: str) -> Setup:
         if teacher and teacher.base_url is None:
             found[f"the teacher of {name!r}"] = whole_fingerprint(teacher.model_name)
     for name, settings in session.config.env.named.items():
+        for key in ("files", "check_files"):
+            folder = getattr(settings.workspace, key, None)
+            if folder:
+                found[str(folder)] = _folder_fingerprint(folder)
         if settings.reward_model:
             found[reward_model_key(name)] = whole_fingerprint(settings.reward_model.model_name)
     weights = model_fingerprint(model)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ramet.config.schema import Config
 from ramet.envs.loading import EnvironmentLoader
+from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import ConfigError, Problem, Problems
 from ramet.integrations.gym.provider import AttachedProvider, GymProvider
 from ramet.integrations.gym.settings import KEY as GYM
@@ -15,6 +16,7 @@ from ramet.integrations.shards.plan import plan
 from ramet.integrations.shards.provider import ShardsProvider
 from ramet.integrations.verifiers.provider import VerifiersProvider
 from ramet.providers.base import Provider, Providers
+from ramet.providers.openenv import OpenEnvProvider
 from ramet.providers.python import PythonProvider
 from ramet.runtime.coroutines import all_of
 from ramet.runtime.servers.launcher import Fleet
@@ -83,10 +85,16 @@ def _load_python(
         if name in sharded:
             settings = settings.model_copy(update={"server": True})
         with problems.collected():
-            providers[name] = (
-                AttachedProvider(name, settings) if settings.url else PythonProvider(name, settings, loader)
-            )
+            providers[name] = _provider(name, settings, loader)
     return providers
+
+
+def _provider(name: str, settings: EnvironmentSettings, loader: EnvironmentLoader) -> Provider:
+    if settings.url:
+        return AttachedProvider(name, settings)
+    if settings.openenv:
+        return OpenEnvProvider(name, settings, loader)
+    return PythonProvider(name, settings, loader)
 
 
 async def _load_verifiers(config: Config, problems: Problems, stack: AsyncExitStack) -> dict[str, Provider]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import shlex
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -24,6 +23,7 @@ from ramet.report.sinks import Sinks
 from ramet.runs.folder import RunFolder
 from ramet.runtime.files import naming_a_full_disk
 from ramet.runtime.objects import is_object
+from ramet.runtime.telemetry import switch_off_telemetry
 from ramet.runtime.terminal import without_secrets
 from ramet.session.session import Session
 from ramet.session.setup import open_session
@@ -53,11 +53,6 @@ class Run:
         sinks = self.stack.enter_context(Sinks(self.session.config.logger, self.folder.path, config, first_step))
         self.folder.listeners += [sinks.write, commentary.hear]
         return commentary
-
-
-def switch_off_telemetry() -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 
 
 @asynccontextmanager

@@ -10,6 +10,8 @@ from ramet.data.overlap import overlapping_rows
 from ramet.data.stream import TaskStream
 from ramet.data.table import Table
 from ramet.engines.base import ChatModel
+from ramet.envs.mcp.settings import enabled_servers
+from ramet.envs.settings import EnvironmentSettings
 from ramet.judges.base import ComparisonStrategy
 from ramet.providers.base import ProvidedEnvironment, Provider
 from ramet.runtime.hooks import Hook
@@ -58,7 +60,11 @@ class Session:
 
     def offers_tools(self, name: str) -> bool:
         """As far as is known before it runs. An agent or a server may bring more."""
-        has_own = bool(self.environments[name].runner.toolbox.schemas)
+        environment = self.environments[name]
+        settings = environment.settings
+        has_own = bool(environment.runner.toolbox.schemas)
+        if isinstance(settings, EnvironmentSettings) and not settings.agent:
+            has_own |= bool(settings.tools or settings.workspace or enabled_servers(settings.mcp_servers))
         return has_own or any(name in table.routes_with_tools for table in self.tables)
 
     def stream(self, state: dict[str, Any] | None = None) -> TaskStream:

@@ -13,8 +13,9 @@ from ramet.envs.user_code import open_user_code
 from ramet.errors import ConfigError, Problem, Problems, ShardConfigError, masking_errors
 from ramet.judges.base import ComparisonStrategy
 from ramet.judges.settings import KINDS
-from ramet.providers.base import Provider
+from ramet.providers.base import ProvidedEnvironment, Provider
 from ramet.rewards.shaping.lengths import LengthPenalty
+from ramet.runtime.coroutines import all_of
 from ramet.runtime.objects import is_object
 from ramet.runtime.servers.launcher import Fleet
 from ramet.session.providers import open_providers
@@ -57,10 +58,17 @@ async def open_session(source: ConfigSource, overrides: Iterable[str], mode: Mod
         for table in train:
             if table.held_out:
                 validation.setdefault(DEFAULT_SET, []).append(table.held_out)
+    if not problems:
+        await all_of(_open_toolsets(each, problems) for each in provider.environments.values())
     if problems:
         is_sharded = config.env.nemo_gym and config.env.nemo_gym.is_sharded
         raise (ShardConfigError if is_sharded else ConfigError)(*problems)
     return Session(config, provider, closing.aclose, fleet, names, strategies, train, validation)
+
+
+async def _open_toolsets(environment: ProvidedEnvironment, problems: Problems) -> None:
+    with problems.collected(environment.key):
+        await environment.runner.open_toolsets()
 
 
 def _user_code(config: Config) -> Iterator[str]:

@@ -9,7 +9,9 @@ from ramet.chat.demonstrations import demonstration_of
 from ramet.data.settings import SourceSettings
 from ramet.data.table import Table
 from ramet.envs.builtin.sft import Sft
-from ramet.errors import ConfigError, Problems, complaint
+from ramet.envs.workspace.files import check_row
+from ramet.envs.workspace.settings import WorkspaceSettings
+from ramet.errors import BadInput, ConfigError, Problems, complaint
 from ramet.providers.base import Dataset, Provider
 from ramet.records import Prompt, Row
 from ramet.rewards.shaping.lengths import LengthPenalty
@@ -54,6 +56,9 @@ class SourceReader:
                 reason = environment.ignored_source_keys[ignored[0]]
                 return [f"the source's {ignored[0]} has no effect on {name}, {reason}"] * len(rows)
             found = environment.row_checker.problems_of(rows)
+            workspace = getattr(environment.settings, "workspace", None)
+            if workspace:
+                found = [each or _workspace_problem(workspace, row) for each, row in zip(found, rows, strict=True)]
         problems = [problem or self._shaping_problem(name, row) for problem, row in zip(found, rows, strict=True)]
         return [problem and f"for {name}, {problem}" for problem in problems]
 
@@ -72,3 +77,11 @@ class SourceReader:
         except Exception as error:
             return complaint(error)
         return None
+
+
+def _workspace_problem(settings: WorkspaceSettings, row: Row) -> str | None:
+    try:
+        check_row(settings, row)
+    except BadInput as error:
+        return complaint(error)
+    return None

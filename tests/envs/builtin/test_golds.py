@@ -141,6 +141,7 @@ def test_golds_are_checked_wherever_their_grader_runs(project, place):
         project.train()
 
 
+@pytest.mark.slow
 def test_the_last_of_many_distinct_schemas_is_checked(project):
     """The metaschema alone would take over a minute for these."""
     fields = {f"field{n}": {"type": "string", "description": "Some text."} for n in range(40)}

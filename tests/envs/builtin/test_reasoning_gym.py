@@ -31,6 +31,7 @@ def test_an_answer_that_runs_away_changes_no_later_reward():
     assert [line["grader_timeouts"] for line in found[:2]] == [1, 0]
 
 
+@pytest.mark.slow
 def test_code_in_an_answer_is_not_run_or_paid_even_without_the_sandbox(tmp_path):
     writing = f"open({json.dumps(str(tmp_path / 'made'))}, 'w')"
     cases = [

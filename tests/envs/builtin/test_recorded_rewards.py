@@ -23,6 +23,7 @@ CORRECTED = {("mcqa", 2): 1.0, ("math_with_judge", 1): 1.0}
         ("example_session_state_mgmt", "counter", "reward"),
     ],
 )
+@pytest.mark.slow
 def test_the_recorded_rewards_are_reproduced(folder, kind, detail):
     recorded = read_lines(GYM_DATA / folder / "example_rollouts.jsonl")
     bare = [{key: line[key] for key in ("responses_create_params", "response")} for line in recorded]

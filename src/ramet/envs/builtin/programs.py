@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import json
-import os
 import re
 import zlib
 from decimal import Decimal, InvalidOperation
@@ -18,6 +17,7 @@ from ramet.envs.builtin.settings import CodeSettings
 from ramet.envs.runner import Runner
 from ramet.errors import BadInput
 from ramet.records import Row, Score
+from ramet.runtime.cores import usable_cores
 
 # Gym's codes for a test that did not pass.
 _WRONG, _TOO_SLOW, _CRASHED = -2, -3, -4
@@ -30,7 +30,7 @@ class Code(Runner):
 
     def __init__(self, settings: CodeSettings) -> None:
         self._sandbox = Sandbox(settings)
-        self._slots = asyncio.Semaphore(settings.num_processes or os.cpu_count() or 1)
+        self._slots = asyncio.Semaphore(settings.num_processes or usable_cores())
 
     def check_row(self, row: Row) -> None:
         tests, function = _tests(row)

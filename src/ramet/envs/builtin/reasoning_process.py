@@ -13,7 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ramet.envs.builtin.sandbox import SCRATCH, python_command, spare_user
+from ramet.envs.bubblewrap import spare_user
+from ramet.envs.builtin.sandbox import SCRATCH, python_command
 from ramet.errors import BadInput, Outage
 
 _LOADING_TIMEOUT_S = 120

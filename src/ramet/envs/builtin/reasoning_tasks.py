@@ -1,7 +1,6 @@
 """The procedural tasks of the `reasoning-gym` package, each with that package's scorer."""
 
 import asyncio
-import os
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from ramet.envs.builtin.settings import ReasoningGymSettings
 from ramet.envs.runner import Runner
 from ramet.errors import BadInput, ConfigError, NotScored, Outage
 from ramet.records import Row, Score
+from ramet.runtime.cores import usable_cores
 
 _CHECK_SECONDS_FOR_A_TASK = 3.0
 _CHECK_SECONDS_FOR_A_ROW = 0.0002
@@ -32,7 +32,7 @@ class ReasoningGym(Runner):
         isolated = settings.sandbox == "bubblewrap"
         if isolated:
             require_bubblewrap()
-        count = min(os.cpu_count() or 1, 8)
+        count = min(usable_cores(), 8)
         self._processes = [ScorerProcess(isolated, settings.grader_timeout_s) for _ in range(count)]
         self._idle = list(self._processes)
         try:

@@ -3,16 +3,14 @@
 import asyncio
 import json
 import os
-import secrets
-import shutil
 import signal
 import subprocess
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ramet.envs.bubblewrap import NoSandbox, bare_python, bubblewrap, spare_user
 from ramet.envs.builtin.settings import CodeSettings
 from ramet.errors import ConfigError, NotScored
 from ramet.runtime.coroutines import within
@@ -20,7 +18,6 @@ from ramet.runtime.coroutines import within
 SCRATCH = "/scratch"
 
 _MAX_OUTPUT_BYTES = 32 << 20
-_SYSTEM_FOLDERS = ("/usr", "/lib", "/lib64", "/bin", "/etc/ld.so.cache")
 _OUT_OF_TIME = {signal.SIGXCPU, signal.SIGKILL}
 
 
@@ -95,38 +92,18 @@ def require_bubblewrap() -> None:
 
 def python_command(script: str, *, isolated: bool, packages: Sequence[Path] = ()) -> list[str]:
     """Runs a file of this package. The sandbox also shows the folders `packages`, with `SCRATCH` for caches."""
-    source = Path(__file__).with_name(script).read_text(encoding="utf-8")
-    python = [str(Path(sys.executable).resolve()), "-I", "-S", "-X", "utf8", "-c", source]
-    return [*_bubblewrap(packages), *python] if isolated else python
-
-
-def spare_user() -> int | None:
-    """The limit on processes counts by user and spares root, so each of root's programs gets a user of its own."""
-    return 10_000 + secrets.randbelow(50_000) if os.geteuid() == 0 else None
+    python = [*bare_python(), "-c", Path(__file__).with_name(script).read_text(encoding="utf-8")]
+    if not isolated:
+        return python
+    try:
+        return [*bubblewrap(packages, ["--tmpfs", SCRATCH] if packages else []), *python]
+    except NoSandbox as error:
+        raise _no_sandbox(str(error)) from error
 
 
 def _framed(job: dict[str, object]) -> bytes:
     header = json.dumps(job).encode()
     return b"%12d%b" % (len(header), header)
-
-
-def _bubblewrap(packages: Sequence[Path]) -> list[str]:
-    program = shutil.which("bwrap")
-    if program is None:
-        raise _no_sandbox("there is no `bwrap` on the PATH")
-    command = [program, "--die-with-parent", "--new-session"]
-    command += [f"--unshare-{kind}" for kind in ("net", "pid", "ipc", "uts", "cgroup-try")]
-    if os.geteuid() == 0:
-        command += ["--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
-    else:
-        command += ["--unshare-user"]
-    prefix = Path(sys.base_prefix).resolve()
-    for folder in (*map(Path, _SYSTEM_FOLDERS), prefix / "bin", prefix / "lib", prefix / "lib64", *packages):
-        command += [part for parent in reversed(folder.parents[:-1]) for part in ("--dir", str(parent))]
-        command += ["--ro-bind-try", str(folder), str(folder)]
-    if packages:
-        command += ["--tmpfs", SCRATCH]
-    return [*command, "--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/", "--"]
 
 
 def _no_sandbox(reason: str) -> ConfigError:

@@ -17,6 +17,25 @@ from ramet.records import Message, Tool
 from ramet.runtime.clock import Clock
 
 
+class _RunToolsets:
+    """Stands for all of an environment's toolsets, which stay in the run. The run also lists and frees them."""
+
+    async def list_tools(self) -> Sequence[Tool]:
+        return ()
+
+    async def start(self, episode: Any) -> Sequence[Tool]:
+        schemas: list[Tool] = await episode.ask("start_toolsets")
+        return schemas
+
+    async def call(self, episode: Any, name: str, arguments: dict[str, Any]) -> str:
+        text: str = await episode.ask("call_tool", name, arguments)
+        return text
+
+    async def release(self, episode: Any) -> None: ...
+
+    async def close(self) -> None: ...
+
+
 class EpisodeCopy:
     """As much of a `ManagedEpisode` as a user's code and a `ClassRunner` need. It holds the `state`."""
 
@@ -45,6 +64,7 @@ class EpisodeCopy:
         if plain(list(self.tools)) != snapshot.tools:
             self.tools[:] = snapshot.tools
         self.replies = range(snapshot.num_replies)
+        self.toolsets = dict.fromkeys(snapshot.toolset_tools, _RunToolsets())
         vars(self).update(snapshot.status)
 
     def changes(self) -> Changes:
@@ -54,8 +74,7 @@ class EpisodeCopy:
         return Changes(row, messages, tools, self.tool_errors, self.started, self.played, self.suspect_calls.outage())
 
     async def generate(self) -> str:
-        with self._clock.paused():
-            await self._ask("generate")
+        await self.ask("generate")
         return self.answer
 
     def close(self) -> None:
@@ -71,13 +90,16 @@ class EpisodeCopy:
                     yield
         finally:
             if not self.closed:
-                await self._ask("close")
+                await self.ask("close")
 
-    async def _ask(self, action: str) -> None:
-        snapshot, error = await current_request.get().ask(action, self._key, self.changes())
+    async def ask(self, action: str, *arguments: Any) -> Any:
+        """Have the run act on the real episode. That is bounded there."""
+        with self._clock.paused():
+            snapshot, result, error = await current_request.get().ask(action, self._key, self.changes(), *arguments)
         self.update(snapshot)
         if error is not None:
             raise error
+        return result
 
 
 def build_toolbox(worker: Worker, key: str, references: Sequence[str]) -> tuple[Runner, list[Tool]]:
@@ -109,6 +131,7 @@ async def call_with_episodes(
 ) -> tuple[Any, Portable | None, list[Changes]]:
     """The result or the error, and in either case the changes to the episodes."""
     runner = request.worker.loaded(handle)
+    runner.toolsets = [_RunToolsets()] if snapshots[0].has_toolsets else []
     episodes = [_copy_of(request.worker, runner, snapshot, limit) for snapshot in snapshots]
     result = error = None
     try:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ramet.envs.runner import ManagedEpisode
-from ramet.envs.tool_faults import SuspectCalls
 from ramet.errors import Outage
 from ramet.records import Message, Row, Tool
 
@@ -20,12 +19,16 @@ class Snapshot:
     messages: list[Message]
     tools: list[Tool]
     num_replies: int
+    has_toolsets: bool
+    toolset_tools: list[str]
+    """The names of the tools that only the run can call."""
     status: dict[str, Any]
 
     @classmethod
     def of(cls, key: int, episode: ManagedEpisode) -> Self:
         status = {name: getattr(episode, name) for name in _STATUS}
-        return cls(key, episode.row, episode.messages, episode.tools, len(episode.replies), status)
+        toolsets = bool(episode.runner.toolsets), list(episode.toolsets)
+        return cls(key, episode.row, episode.messages, episode.tools, len(episode.replies), *toolsets, status)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +51,4 @@ class Changes:
         episode.tool_errors = self.tool_errors
         episode.started = self.started
         episode.played = self.played
-        episode.suspect_calls = SuspectCalls()
-        if self.outage is not None:
-            episode.suspect_calls.add_outage(str(self.outage))
+        episode.suspect_calls.in_host = self.outage

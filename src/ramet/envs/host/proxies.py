@@ -65,17 +65,29 @@ class HostedObject:
         await self.host.call_to_close(self.limit, functions.call_method, self.handle, "close")
 
 
-async def _answer(episodes: dict[int, ManagedEpisode], action: str, key: int, changes: Changes) -> tuple[Snapshot, Any]:
+async def _answer(
+    episodes: dict[int, ManagedEpisode], action: str, key: int, changes: Changes, *arguments: Any
+) -> tuple[Snapshot, Any, Portable | None]:
     episode = episodes[key]
     changes.apply(episode)
     try:
-        if action == "generate":
-            await episode.generate()
-        else:
-            episode.close()
+        result = await _act(episode, action, arguments)
     except Exception as error:
-        return Snapshot.of(key, episode), Portable(error)
-    return Snapshot.of(key, episode), None
+        return Snapshot.of(key, episode), None, Portable(error)
+    return Snapshot.of(key, episode), result, None
+
+
+async def _act(episode: ManagedEpisode, action: str, arguments: Sequence[Any]) -> Any:
+    match action:
+        case "generate":
+            await episode.generate()
+        case "close":
+            episode.close()
+        case "start_toolsets":
+            return await episode.runner.start_toolsets(episode)
+        case "call_tool":
+            return await episode.runner.call_tool(episode, *arguments)
+    return None
 
 
 class HostedToolbox(Toolbox):

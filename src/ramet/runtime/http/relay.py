@@ -9,7 +9,13 @@ from yarl import URL
 
 from ramet.errors import describe
 from ramet.runtime.http.client import open_session
+from ramet.runtime.http.keepalive import READ_TIMEOUT_HEADER, kept_alive
 from ramet.runtime.http.server import HttpError
+
+RETRY_HEADER = "x-stainless-retry-count"
+"""In which OpenAI's and Anthropic's clients say how often they have sent this request before."""
+
+_PASSED_HEADERS = ("Content-Type", "Cookie", "anthropic-version", READ_TIMEOUT_HEADER, RETRY_HEADER)
 
 
 class Relay:
@@ -40,12 +46,14 @@ class Relay:
 
     @asynccontextmanager
     async def _asking(self, request: web.Request, url: str) -> AsyncIterator[aiohttp.ClientResponse]:
-        headers = {name: request.headers[name] for name in ("Content-Type", "Cookie") if name in request.headers}
+        headers = {name: request.headers[name] for name in _PASSED_HEADERS if name in request.headers}
         data = await request.read()
         try:
-            async with self._session.request(
-                request.method, URL(url, encoded=True), data=data, headers=headers, allow_redirects=False
-            ) as answer:
+            with kept_alive(request):  # The server's own interim responses end here.
+                answer = await self._session.request(
+                    request.method, URL(url, encoded=True), data=data, headers=headers, allow_redirects=False
+                )
+            async with answer:
                 yield answer
         except (aiohttp.ClientError, OSError) as error:
             raise HttpError(502, f"the server behind the relay did not answer: {describe(error)}") from error

@@ -39,16 +39,23 @@ Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class HttpError(Exception):
-    """Ends a request with an error in OpenAI's form."""
+    """Ends a request with an error."""
 
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
 
-    def response(self) -> web.Response:
+    def body(self) -> dict[str, Any]:
+        """In OpenAI's form."""
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return reply({"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}, self.status)
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+
+    def response(self) -> web.Response:
+        return reply(self.body(), self.status)
+
+
+ErrorBody: TypeAlias = Callable[[HttpError, web.Request], dict[str, Any]]
 
 
 def reply(value: Any, status: int = 200) -> web.Response:
@@ -90,12 +97,14 @@ async def serving(
     *,
     cookie: Callable[[web.Request], str] | None = None,
     token: str | None = None,
+    error_body: ErrorBody = lambda error, _: error.body(),
 ) -> AsyncIterator[str]:
     """Serve the routes and the health probes, and give the URL. `cookie` makes a `Set-Cookie` for every reply.
 
     A `token` is demanded on any host, in place of the one that `token_for` gives.
     """
-    app = web.Application(middlewares=[_guard(token or token_for(host), cookie)], client_max_size=MAX_BODY_BYTES)
+    guard = _guard(token or token_for(host), cookie, error_body)
+    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app.add_routes([*(web.get(path, _alive) for path in HEALTH_PATHS), *routes])
     with bind(host, port) as listener:
         async with listening(app, listener):
@@ -107,14 +116,15 @@ async def _alive(_: web.Request) -> web.Response:
     return reply({"status": "ok"})
 
 
-def _guard(token: str | None, cookie: Callable[[web.Request], str] | None) -> Any:
+def _guard(token: str | None, cookie: Callable[[web.Request], str] | None, error_body: ErrorBody) -> Any:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             _admit(request, token)
             response = await handler(request)
         except Exception as error:
-            response = _refusal(error, request).response()
+            refused = refusal(error, request)
+            response = reply(error_body(refused, request), refused.status)
         if cookie is not None:
             response.headers.add("Set-Cookie", cookie(request))
         return response
@@ -126,11 +136,15 @@ def _admit(request: web.Request, token: str | None) -> None:
     if token is None:
         if is_from_web_page(request):
             raise HttpError(403, "requests from web pages are refused")
-    elif request.path not in HEALTH_PATHS and not has_token(request, token):
-        raise HttpError(401, f"this server needs the header `Authorization: Bearer` with its token ({TOKEN_VARIABLE})")
+        return
+    is_known = has_token(request, token) or has_token(request, token, request.headers.get("x-api-key"))
+    if not is_known and request.path not in HEALTH_PATHS:
+        raise HttpError(
+            401, f"this server needs its token ({TOKEN_VARIABLE}) as `Authorization: Bearer` or `x-api-key`"
+        )
 
 
-def _refusal(error: Exception, request: web.Request) -> HttpError:
+def refusal(error: Exception, request: web.Request) -> HttpError:
     match error:
         case HttpError():
             return error

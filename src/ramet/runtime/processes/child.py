@@ -6,12 +6,13 @@ import os
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import TextIO, TypeAlias
 
 from ramet.redaction import masked_error
+from ramet.runtime.telemetry import opt_outs
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ Write: TypeAlias = Callable[[list[str]], None]
 
 _REAPER = Path(__file__).with_name("reaper.py")
 _LONGEST_LINE = 1 << 16
-_QUIET_VARIABLES = {
+QUIET_VARIABLES = {
     "PYTHONUNBUFFERED": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -84,9 +85,10 @@ class Process:
     """Gives the exit code, once every descendant has ended and all output has been read."""
 
 
-def under_reaper(command: Command) -> list[str | Path]:
-    """The arguments that run the command for as long as their standard input stays open."""
-    return [sys.executable, "-I", "-S", _REAPER, str(command.grace_s), *command.arguments]
+def under_reaper(command: Command, *, shares_input: bool = False) -> list[str | Path]:
+    """The arguments that run the command for as long as their standard input stays open. It may read that too."""
+    options = ["--share-input"] if shares_input else []
+    return [sys.executable, "-I", "-S", _REAPER, *options, str(command.grace_s), *command.arguments]
 
 
 @asynccontextmanager
@@ -97,7 +99,7 @@ async def running(command: Command, write: Write) -> AsyncIterator[Process]:
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
-        env=os.environ | _QUIET_VARIABLES | dict(command.variables),
+        env=os.environ | opt_outs() | QUIET_VARIABLES | dict(command.variables),
         cwd=command.folder,
         start_new_session=True,
     )
@@ -116,15 +118,37 @@ async def run(command: Command, write: Write) -> int:
         return await asyncio.shield(process.exited)
 
 
+@asynccontextmanager
+async def pipe_to(write: Write) -> AsyncIterator[TextIO]:
+    """A file for the output of a process that a library starts, and ends within the block."""
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb") as source, os.fdopen(writing, "w") as sink:
+        reader = asyncio.StreamReader()
+        protocol = asyncio.StreamReaderProtocol(reader)
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, source)
+        lines = asyncio.create_task(_read_lines(reader, write))
+        with closing(transport):
+            try:
+                yield sink
+            finally:
+                sink.close()
+                await asyncio.wait([lines], timeout=1)
+
+
 async def _follow(reaper: asyncio.subprocess.Process, write: Write) -> int:
+    assert reaper.stdout is not None
+    await _read_lines(reaper.stdout, write)
+    return await reaper.wait()
+
+
+async def _read_lines(reader: asyncio.StreamReader, write: Write) -> None:
     def emit(lines: list[bytes]) -> None:
         # A full disk must neither stop the reading, which would block the process, nor hide its exit code.
         with suppress(OSError):
             write([line.decode(errors="replace").rstrip() for line in lines])
 
-    assert reaper.stdout is not None
     unfinished = b""
-    while chunk := await reaper.stdout.read(_LONGEST_LINE):
+    while chunk := await reader.read(_LONGEST_LINE):
         *lines, unfinished = (unfinished + chunk).split(b"\n")
         if len(unfinished) > _LONGEST_LINE:
             lines.append(unfinished)
@@ -132,4 +156,3 @@ async def _follow(reaper: asyncio.subprocess.Process, write: Write) -> int:
         emit(lines)
     if unfinished:
         emit([unfinished])
-    return await reaper.wait()

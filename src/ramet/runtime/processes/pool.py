@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.errors import NotScored, Outage, RewardRaised
+from ramet.runtime.cores import usable_cores
 from ramet.runtime.coroutines import within
 from ramet.runtime.processes.rpc import read_pickle
 
@@ -34,7 +35,7 @@ class WorkerPool:
     def __init__(self, function: str, timeout_s: float) -> None:
         self._function = function
         self._timeout_s = timeout_s
-        self._slots = asyncio.Semaphore(min(os.cpu_count() or 1, 8))
+        self._slots = asyncio.Semaphore(min(usable_cores(), 8))
         self._idle: list[asyncio.subprocess.Process] = []
 
     async def __call__(self, *arguments: Any, **keywords: Any) -> Any:

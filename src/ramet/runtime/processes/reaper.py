@@ -1,7 +1,8 @@
 """Runs a command, and ends all its descendants once it exits or this process's standard input closes.
 
 The kernel closes that pipe however the launcher ends, so nothing outlives even a SIGKILL. The command gets the grace
-period to stop at SIGINT. This file is run as a script, without `site`, and imports only the standard library.
+period to stop at SIGINT. With `--share-input` it reads that pipe itself, and first gets as long to stop at its end.
+This file is run as a script, without `site`, and imports only the standard library.
 """
 
 import ctypes
@@ -16,9 +17,11 @@ from pathlib import Path
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
+_PEER_CLOSED = getattr(select, "POLLRDHUP", 0)
+"""Some event loops give a process a socket, and not a pipe."""
 
 
-def main(grace_s: float, command: list[str]) -> int:
+def main(grace_s: float, command: list[str], *, shares_input: bool) -> int:
     launcher = os.getppid()
     # A descendant that leaves the process group then falls to us, not to init.
     _prctl(_SET_CHILD_SUBREAPER, 1)
@@ -32,21 +35,26 @@ def main(grace_s: float, command: list[str]) -> int:
     try:
         child = subprocess.Popen(
             command,
-            stdin=subprocess.DEVNULL,
+            stdin=None if shares_input else subprocess.DEVNULL,
             process_group=0,
             preexec_fn=lambda: _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL),
         )
     except OSError as error:
-        print(f"cannot run {command[0]}: {error.strerror}", flush=True)
+        print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
         return 127
 
+    events = select.poll()
+    events.register(0, select.POLLHUP | _PEER_CLOSED if shares_input else select.POLLIN)
+    events.register(wake, select.POLLIN)
     # A fork of the launcher can hold the pipe open, hence the look at the parent too.
     while child.poll() is None and not stops and os.getppid() == launcher:
-        readable, _, _ = select.select([0, wake], [], [], 1)
-        if 0 in readable:
+        ready = dict(events.poll(1000))
+        if 0 in ready:
             break
-        if readable:
+        if ready:
             os.read(wake, 512)
+    if shares_input and not stops:
+        _wait_for_end(child, grace_s)
     if child.poll() is None:
         _signal_group(child.pid, signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
@@ -55,6 +63,14 @@ def main(grace_s: float, command: list[str]) -> int:
     code = child.wait()
     _kill_adopted()
     return code if code >= 0 else 128 - code
+
+
+def _wait_for_end(child: "subprocess.Popen[bytes]", grace_s: float) -> None:
+    """Whoever talks to the command may never see its exit code, so a failure is said in its output."""
+    with suppress(subprocess.TimeoutExpired, OSError):
+        code = child.wait(grace_s)
+        if code:
+            print(f"exited with code {code if code > 0 else 128 - code}", file=sys.stderr, flush=True)
 
 
 def _prctl(option: int, value: int) -> None:
@@ -81,4 +97,6 @@ def _kill_adopted() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(float(sys.argv[1]), sys.argv[2:]))
+    is_shared = sys.argv[1] == "--share-input"
+    grace, *arguments = sys.argv[2 if is_shared else 1 :]
+    sys.exit(main(float(grace), arguments, shares_input=is_shared))

@@ -39,6 +39,7 @@ class NodeAgent(ABC):
         self._longest_line = longest_line
         self._unsent: deque[tuple[str, str]] = deque()
         self._dropped = 0
+        self._sending: asyncio.Task[None] | None = None
 
     @abstractmethod
     async def serve(self) -> None:
@@ -85,11 +86,19 @@ class NodeAgent(ABC):
     async def _keep_reporting(self) -> None:
         while True:
             self.news.clear()
-            await self.until_answered(self._send_report)
+            await self.until_answered(self._send_shielded)
             with suppress(TimeoutError):
                 await within(self._period_s, self.news.wait())
 
+    async def _send_shielded(self) -> None:
+        """A report that was cancelled may have arrived, and the last one would then repeat its lines."""
+        self._sending = asyncio.create_task(self._send_report())
+        await asyncio.shield(self._sending)
+
     async def _report_last(self, failure: Exception | None) -> None:
+        if self._sending is not None and not self._sending.done():
+            with suppress(RequestFailed):
+                await self._sending
         while len(self._unsent) > _LINES_PER_REPORT:
             await self._send_report()
         await self._send_report(failure)

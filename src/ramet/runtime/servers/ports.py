@@ -10,9 +10,13 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from ipaddress import ip_address
+from pathlib import Path
 
 from ramet.errors import ConfigError
 from ramet.runtime.http.server import LOOPBACK
+
+_LISTENING = "0A"
 
 RAY_PORTS = (
     range(6379, 6380),
@@ -68,6 +72,24 @@ def reserved(name: str, candidates: Iterator[int]) -> Iterator[int]:
         if sys.platform != "linux":
             holder.close()
         yield port
+
+
+def is_exposed(port: int, tables: Path = Path("/proc/net")) -> bool:
+    """Whether something listens on the port beyond the loopback interface. Only Linux tells."""
+    lines = (line for table in tables.glob("tcp*") for line in table.read_text("ascii").splitlines()[1:])
+    for line in lines:
+        _, local, _, state, *_ = line.split()
+        address, _, number = local.partition(":")
+        if state == _LISTENING and int(number, 16) == port and not _is_loopback(address):
+            return True
+    return False
+
+
+def _is_loopback(address: str) -> bool:
+    """The kernel writes an address as 32-bit words in hex, each in the machine's byte order."""
+    words = (int(address[start : start + 8], 16) for start in range(0, len(address), 8))
+    parsed = ip_address(b"".join(word.to_bytes(4, sys.byteorder) for word in words))
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
 
 
 def _check_free(name: str, port: int) -> None:

@@ -1,0 +1,1 @@
+"""OpenEnv environments, by their WebSocket protocol."""

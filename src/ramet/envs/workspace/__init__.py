@@ -1,0 +1,1 @@
+"""A sandboxed folder for each episode, with tools that run code in it."""
