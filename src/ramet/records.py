@@ -1,12 +1,14 @@
 """The nouns of a run, in the order in which a row meets them."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias, overload
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from ramet.ids import Ids
 
 FORMAT_VERSION = 2
 """The version of the run folder and its checkpoints."""
@@ -53,6 +55,20 @@ class Prompt:
     """The start of the reply, which the model continues. The reply's message includes it, and its turn does not."""
     left_out: tuple[Message, ...] = field(default=(), compare=False)
     """The assistant's messages that end the row's conversation, as a reference or as the `prefill`."""
+    forced_tools: tuple[str, ...] = ()
+    """The reply has to call one of the tools with these names. Empty if it need not call any."""
+    single_call: bool = False
+    """Whether the reply may hold only one tool call."""
+    response_format: Mapping[str, Any] | None = None
+    """The `json_object` or `json_schema` that a reply without calls should be, in the Chat Completions form."""
+    hints: Mapping[str, str | int] = field(default_factory=dict)
+    """A request's `reasoning_effort`, `thinking_budget` and `verbosity`, for a model that has such settings."""
+    thinking: bool | None = None
+    """Whether the request demands reasoning, or forbids it. It is refused if the model can only do the opposite."""
+
+    @property
+    def tool_names(self) -> tuple[str, ...]:
+        return tuple(tool["function"]["name"] for tool in self.tools)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,130 +104,10 @@ class Sampling:
         return self.temperature > 0 and (self.top_p < 1 or self.top_k is not None)
 
 
-class _Branch(NamedTuple):
-    """The ids that follow the first `start` ids of the path through the branch at index `parent`."""
-
-    parent: int
-    start: int
-    ids: "array[int]"
-
-
-class Ids(Sequence[int]):
-    """Token ids at four bytes each, which read, compare and add as a tuple does.
-
-    They are a path in a prefix tree, which `stored_with` lets the prompts of a rollout share. The tree only grows, so a
-    path never changes. It is a flat list, so a pickle holds it once and does not recurse.
-    """
-
-    __slots__ = ("_branches", "_last", "_length")
-
-    def __init__(self, ids: Iterable[int] = ()) -> None:
-        own = _id_array(ids)
-        self._branches = [_Branch(-1, 0, own)]
-        self._last = 0
-        self._length = len(own)
-
-    def stored_with(self, other: "Ids") -> "Ids":
-        """The same ids in the other's tree, which gains only those that it lacks."""
-        branches = other._branches
-        if branches is self._branches:
-            return self
-        ids = self.toarray()
-        last, found = -1, 0
-        for index, branch in enumerate(branches):
-            if (branch.parent, branch.start) == (last, found) and branch.ids[:1] == ids[found : found + 1]:
-                last = index
-                found += common_length(branch.ids, ids[found : found + len(branch.ids)])
-        if found and found == branches[last].start + len(branches[last].ids):
-            branches[last].ids.extend(ids[found:])
-        elif found < len(ids):
-            branches.append(_Branch(last, found, ids[found:]))
-            last = len(branches) - 1
-        stored = Ids()
-        stored._branches, stored._last, stored._length = branches, last, len(ids)
-        return stored
-
-    def common_length(self, other: "Ids") -> int:
-        """The length of the longest common prefix."""
-        return common_length(self.toarray(), other.toarray())
-
-    def toarray(self, start: int = 0) -> "array[int]":
-        """A copy of the ids from `start` on, which NumPy reads without a loop."""
-        parts = []
-        index, end = self._last, self._length
-        while end > start:
-            branch = self._branches[index]
-            parts.append(branch.ids[max(0, start - branch.start) : end - branch.start])
-            index, end = branch.parent, branch.start
-        return array("i", b"".join(reversed(parts)))
-
-    def tolist(self) -> list[int]:
-        return self.toarray().tolist()
-
-    def count(self, value: int) -> int:
-        return self.toarray().count(value)
-
-    @overload
-    def __getitem__(self, index: int) -> int: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> "Ids": ...
-
-    def __getitem__(self, index: int | slice) -> "int | Ids":
-        if isinstance(index, slice):
-            return Ids(self.toarray()[index])
-        place = range(self._length)[index]
-        branch = self._branches[self._last]
-        while place < branch.start:
-            branch = self._branches[branch.parent]
-        return branch.ids[place - branch.start]
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.toarray())
-
-    def __add__(self, other: Iterable[int]) -> "Ids":
-        return Ids(self.toarray() + _id_array(other))
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Ids):
-            return len(self) == len(other) and self.toarray() == other.toarray()
-        return tuple(self) == other
-
-    def __lt__(self, other: "Ids") -> bool:
-        return self.toarray() < other.toarray()
-
-    def __hash__(self) -> int:
-        return hash(tuple(self))
-
-    def __repr__(self) -> str:
-        return f"Ids({self.tolist()})"
-
-
-def _id_array(ids: Iterable[int]) -> "array[int]":
-    return ids.toarray() if isinstance(ids, Ids) else array("i", ids)
-
-
 def _float_array(values: Sequence[float]) -> "array[float]":
     """In float32 if that loses nothing, as for what a model has computed."""
     single = array("f", values)
     return single if single.tolist() == list(values) else array("d", values)
-
-
-def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Of two texts, tuples or arrays, by bisection, since slices compare far faster than a loop runs."""
-    low, high = 0, min(len(first), len(second))
-    if first[:high] == second[:high]:
-        return high
-    while high - low > 1:
-        middle = (low + high) // 2
-        if first[low:middle] == second[low:middle]:
-            low = middle
-        else:
-            high = middle
-    return low
 
 
 class RouteSpan(NamedTuple):
@@ -272,9 +168,11 @@ class Reply:
     message: Message
     turn: Turn
     prompt: Prompt | None = field(default=None, compare=False)
-    """What was asked, for a teacher that is asked in other words. It is not saved."""
+    """What was asked, to hold the reply against, and for a teacher that is asked in other words. It is not saved."""
     kept_messages: int = field(default=0, compare=False)
     """How many messages `prompt` leaves out at its start, as those of the last prompt and its reply."""
+    stop_string: str | None = field(default=None, compare=False)
+    """Which of the prompt's stop strings has ended it, if that is known. It is not saved."""
 
 
 def final_text(replies: Sequence[Reply]) -> str:
@@ -294,6 +192,8 @@ class Score:
     components: Mapping[str, float] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)
     details: Mapping[str, Any] = field(default_factory=dict)
+    role: str | None = field(default=None, kw_only=True)
+    """Its seat in a game with several. A rollout is compared only with the siblings that have its role."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -367,6 +267,11 @@ class Completion:
         return self.end_reason in TRUNCATING
 
     @property
+    def is_idle(self) -> bool:
+        """Whether it is a seat that never had to act, and so has nothing to train."""
+        return self.score.role is not None and not self.replies
+
+    @property
     def branches(self) -> int:
         """The number of turns whose prompt does not extend the tokens of the turn before."""
         return sum(b.kept_from(a) < len(a.prompt_ids) + len(a.token_ids) for a, b in pairwise(self.turns))
@@ -394,7 +299,7 @@ class PromptGroupRecord:
     @property
     def usable(self) -> dict[int, Completion]:
         """The rollouts that can be trained on, by their index."""
-        rollouts = enumerate(self.completions)
+        rollouts = ((index, each) for index, each in enumerate(self.completions) if not each.is_idle)
         if self.objective == "reward":
             return {index: each for index, each in rollouts if each.shaped}
         return {index: each for index, each in rollouts if each.error is None}

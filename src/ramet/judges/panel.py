@@ -17,11 +17,12 @@ OWN = "own_reward"
 async def judged(
     judges: Sequence[Judge], task: Task, completions: Sequence[Completion]
 ) -> tuple[list[Completion], dict[str, float]]:
-    """The group with its judges' rewards, and their metrics. They see only the rollouts without an error."""
-    members = [index for index, completion in enumerate(completions) if not completion.error]
-    results = list(completions)
+    """The group with its judges' rewards, and their metrics. They see only replies without an error."""
+    members = [index for index, each in enumerate(completions) if not each.error and not each.is_idle]
     if not judges or not members:
-        return results, {}
+        return list(completions), {}
+    # A reward without the judges' part would move its role's baseline.
+    results = [replace(each, score=Score(role=each.score.role)) if each.is_idle else each for each in completions]
     responses = [response_of(completions[index].replies, completions[index].messages) for index in members]
     found = list(zip(judges, await all_of(judge.judge(task, responses) for judge in judges), strict=True))
     metrics: dict[str, float] = {}
@@ -60,7 +61,7 @@ def _with_verdicts(
     verdicts = {judge.name: _concerning(place, members, each) for judge, each in found if each.verdicts}
     metrics = own.metrics if own.reward is None else {**own.metrics, OWN: own.reward}
     details = {**own.details, "verdicts": verdicts} if verdicts else own.details
-    return replace(completion, score=Score(total, parts if len(parts) > 1 else {}, metrics, details))
+    return replace(completion, score=Score(total, parts if len(parts) > 1 else {}, metrics, details, role=own.role))
 
 
 def _concerning(place: int, members: Sequence[int], comparison: Comparison) -> list[Mapping[str, object]]:

@@ -12,7 +12,7 @@ from ramet.records import Outcome, PromptGroupRecord, Sample
 from ramet.report.commentary import summary
 from ramet.report.diagnosis import RunHistory, findings
 from ramet.report.text import duration, number, one_line, table
-from ramet.rewards.group import Group, varies
+from ramet.rewards.group import Group, by_role, varies
 from ramet.rollout.metrics import summarize
 from ramet.training.dry_run import GROUPS_WITHOUT_SPREAD, DryRun
 from ramet.training.settings import GrpoSettings
@@ -79,10 +79,13 @@ def _overview(groups: Mapping[str, Sequence[PromptGroupRecord]]) -> str:
 
 def _cells(records: Sequence[PromptGroupRecord]) -> Iterator[str]:
     metrics = summarize(records)
-    scored = [Group.of(record).rewards for record in records if len(record.shaped) > 1]
+    compared = [[Group.of(record, role).rewards for role in by_role(record.completions)] for record in records]
+    scored = [rewards for roles in compared for rewards in roles if len(rewards) > 1]
     rollouts = [completion for record in records for completion in record.completions]
     yield number(metrics["reward"])
-    yield _share(sum(map(varies, scored)), sum(record.objective == "reward" for record in records))
+    yield _share(
+        sum(any(map(varies, roles)) for roles in compared), sum(record.objective == "reward" for record in records)
+    )
     yield number(fmean(map(pstdev, scored)) if scored else None)
     yield number(metrics.get("teacher_kl"))
     yield number(metrics["gen_tokens_per_sample/mean"], ".0f")
@@ -104,7 +107,8 @@ def _example(name: str, records: Sequence[PromptGroupRecord]) -> Iterator[str]:
     if not scored:
         return
     record = max(scored, key=lambda record: max(record.rewards) - min(record.rewards))
-    ranked = sorted((each for each in record.completions if each.reward is not None), key=lambda each: each.reward or 0)
+    answered = [each for each in record.completions if each.reward is not None and not each.is_idle]
+    ranked = sorted(answered or record.completions, key=lambda each: each.reward or 0)
     yield f"\n{name}: {one_line(str(record.task.prompt.messages[-1]['content']), 160)}"
     for label, completion in (("best", ranked[-1]), ("worst", ranked[0])):
         yield f"  {label + ':':<7}{one_line(completion.answer, 100)}  [{number(completion.reward, 'g')}]"

@@ -33,6 +33,10 @@ class ScoredRollout:
         return dict(self.shaped.components)
 
     @property
+    def role(self) -> str | None:
+        return self.completion.score.role
+
+    @property
     def answer(self) -> str:
         return self.completion.answer
 
@@ -59,8 +63,10 @@ class Group:
     rollouts: tuple[ScoredRollout, ...]
 
     @classmethod
-    def of(cls, record: PromptGroupRecord) -> Self:
-        return cls(record.task, tuple(ScoredRollout(each, each.shaped) for each in record.completions if each.shaped))
+    def of(cls, record: PromptGroupRecord, indices: Sequence[int] | None = None) -> Self:
+        """Of the rollouts at the indices, or of all."""
+        members = record.completions if indices is None else [record.completions[index] for index in indices]
+        return cls(record.task, tuple(ScoredRollout(each, each.shaped) for each in members if each.shaped))
 
     @cached_property
     def row(self) -> Row:
@@ -69,6 +75,15 @@ class Group:
     @property
     def rewards(self) -> list[float]:
         return [rollout.reward for rollout in self.rollouts]
+
+
+def by_role(completions: Sequence[Completion]) -> list[list[int]]:
+    """The indices of the scored rollouts, in the sets that are compared with each other: one, except in a game."""
+    roles: dict[str | None, list[int]] = {}
+    for index, completion in enumerate(completions):
+        if completion.reward is not None:
+            roles.setdefault(completion.score.role, []).append(index)
+    return list(roles.values())
 
 
 def varies(values: ArrayLike) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,22 +15,25 @@ from ramet.runtime.encoding import loads
 class FinishedGroups:
     """Moves the rollouts aside, to be written anew with the rest. Only whole groups that were all scored count.
 
-    What is aside is only ever added to, so an interruption of the resumed run loses nothing either.
+    `counts` has the size of each environment's groups. What is aside is only ever added to, so an interruption of the
+    resumed run loses nothing either.
     """
 
-    def __init__(self, rollouts: Path, count: int) -> None:
+    def __init__(self, rollouts: Path, counts: Mapping[str, int]) -> None:
         self.path = rollouts.with_suffix(".earlier")
         if rollouts.exists():
             _append_whole_lines(rollouts, self.path)
             rollouts.unlink()
         self.path.touch()
         offsets: defaultdict[str, dict[int, int]] = defaultdict(dict)
+        sizes: dict[str, int | None] = {}
         for _, offset, line in read_lines(self.path, torn_end=True):
+            sizes[line["group_id"]] = counts.get(line["env"])
             if line["index"] == 0:
                 offsets[line["group_id"]].clear()
             if line["raw_reward"] is not None:
                 offsets[line["group_id"]][line["index"]] = offset
-        self._offsets = {name: list(found.values()) for name, found in offsets.items() if len(found) == count}
+        self._offsets = {name: list(found.values()) for name, found in offsets.items() if len(found) == sizes[name]}
         self._file = self.path.open("rb")
 
     def __len__(self) -> int:

@@ -10,7 +10,8 @@ from typing import Any
 
 from ramet.chat.messages import logprobs_of
 from ramet.errors import BadInput, ConfigError
-from ramet.records import Completion, Ids, PromptGroupRecord, Reply, Row, Score, Task, Turn
+from ramet.ids import Ids
+from ramet.records import Completion, PromptGroupRecord, Reply, Row, Score, Task, Turn
 from ramet.redaction import masked, secrets_in_row
 from ramet.runtime.encoding import dumps, loads
 
@@ -64,6 +65,7 @@ def score_fields(completion: Completion) -> dict[str, Any]:
         "details": score.details,
         "error": completion.error,
         "fault": completion.fault,
+        **({"role": score.role} if score.role else {}),
     }
 
 
@@ -97,7 +99,7 @@ def completion_of(line: dict[str, Any]) -> Completion:
         turn = Turn(prompt_ids, token_ids, logprobs, saved["versions"], saved["finish_reason"], usage).after(turn)
         replies.append(Reply(saved["message"], turn))
     metrics = {name: value for name, value in line["metrics"].items() if value is not None}
-    score = Score(line["raw_reward"], line["raw_components"], metrics, line["details"])
+    score = Score(line["raw_reward"], line["raw_components"], metrics, line["details"], role=line.get("role"))
     ending = {name: line[name] for name in ("end_reason", "tool_errors", "error", "fault")}
     return Completion(tuple(line["messages"]), tuple(replies), score, **ending)
 

@@ -16,7 +16,7 @@ from ramet.learner.routes import unify_routes
 from ramet.learner.settings import LossSettings
 from ramet.records import Completion, Metrics, Objective, Outcome, PromptGroupRecord, Sample
 from ramet.rewards.advantages import finish, rollout_advantages
-from ramet.rewards.group import Group, varies
+from ramet.rewards.group import Group, by_role, varies
 from ramet.rollout.metrics import labelled, mean, summarize
 from ramet.runs.saved_rollouts import rollout_lines
 from ramet.training.settings import GrpoSettings
@@ -51,16 +51,31 @@ class BatchGroup:
 def admit(record: PromptGroupRecord, settings: GrpoSettings) -> BatchGroup:
     """The group's outcome is still `trained` if it may join a batch."""
     group = BatchGroup(record)
-    scored = len(record.usable)
     is_rewarded = record.objective == "reward"
-    before_overlong = [shaped.reward - shaped.changes.get("reward_shaping", 0) for shaped in record.shaped]
+    compared = [Group.of(record, role) for role in _trained_roles(record, settings)]
     if record.skipped:
         group.end(Outcome.SKIPPED, record.skipped)
-    elif scored < (settings.adv_estimator.min_group_size if is_rewarded else 1):
-        group.end(Outcome.FAILED, f"{scored} of {len(record.completions)} rollouts were scored: {record.first_error}")
-    elif is_rewarded and settings.use_dynamic_sampling and not varies(before_overlong):
-        group.end(Outcome.NO_SIGNAL, "all rewards are equal, so dynamic sampling replaced it")
+    elif not (compared if is_rewarded else record.usable):
+        group.end(Outcome.FAILED, _why_failed(record))
+    elif is_rewarded and settings.use_dynamic_sampling and not any(map(_varies_before_overlong, compared)):
+        whose = "each role's" if _has_roles(record) else "all"
+        group.end(Outcome.NO_SIGNAL, f"{whose} rewards are equal, so dynamic sampling replaced it")
     return group
+
+
+def _trained_roles(record: PromptGroupRecord, settings: GrpoSettings) -> list[list[int]]:
+    """Those sets of `by_role` that have a baseline, and something to train."""
+    roles = by_role(record.completions) if record.objective == "reward" else []
+    usable = record.usable.keys()
+    return [role for role in roles if len(role) >= settings.adv_estimator.min_group_size and usable & role]
+
+
+def _has_roles(record: PromptGroupRecord) -> bool:
+    return len(by_role(record.completions)) > 1
+
+
+def _varies_before_overlong(group: Group) -> bool:
+    return varies([each.reward - each.shaped.changes.get("reward_shaping", 0) for each in group.rollouts])
 
 
 class Batch:
@@ -94,16 +109,29 @@ class Batch:
         return self._metrics() | self._staleness(step - 1) | route_metrics | update.metrics
 
     def _estimate(self) -> None:
-        rewarded = [Group.of(group.record) for group in self._members if group.record.objective == "reward"]
-        estimates = iter(rollout_advantages(self._settings.adv_estimator, rewarded))
-        for group in self._members:
+        advantages = self._advantages()
+        for place, group in enumerate(self._members):
             record = group.record
-            advantages = next(estimates) if record.objective == "reward" else [0.0] * len(record.usable)
-            for (index, completion), advantage in zip(record.usable.items(), advantages, strict=True):
+            group.masked |= {index: "idle" for index, each in enumerate(record.completions) if each.is_idle}
+            for index, completion in record.usable.items():
                 if self._settings.overlong_filtering and completion.truncated:
                     group.masked[index] = "overlong"
+                elif record.objective == "reward" and (place, index) not in advantages:
+                    group.masked[index] = "no_baseline"
                 else:
-                    group.samples[index] = _sample(record, completion, advantage)
+                    group.samples[index] = _sample(record, completion, advantages.get((place, index), 0.0))
+
+    def _advantages(self) -> dict[tuple[int, int], ArrayLike]:
+        """By the group's place and the rollout's index. To an estimator, each role of a game is a group."""
+        records = [group.record for group in self._members]
+        roles = [(place, role) for place, each in enumerate(records) for role in _trained_roles(each, self._settings)]
+        groups = [Group.of(records[place], role) for place, role in roles]
+        estimates = rollout_advantages(self._settings.adv_estimator, groups)
+        return {
+            (place, index): advantage
+            for (place, role), advantages in zip(roles, estimates, strict=True)
+            for index, advantage in zip(role, advantages, strict=True)
+        }
 
     def _mask_mismatched(self) -> None:
         threshold = self._settings.seq_logprob_error_threshold or math.inf
@@ -177,10 +205,19 @@ def by_environment(groups: Sequence[BatchGroup]) -> Metrics:
     return labelled("env", {name: summarize_groups(part) for name, part in parts.items()})
 
 
+def _why_failed(record: PromptGroupRecord) -> str:
+    if record.first_error is None:
+        return "no role has acted and has two rollouts to compare; raise grpo.num_generations_per_prompt to two games"
+    return f"{len(record.usable)} of {len(record.completions)} rollouts were scored: {record.first_error}"
+
+
 def _why_no_signal(group: BatchGroup) -> str:
-    rewards = [shaped.reward for shaped in group.record.shaped]
-    if group.record.objective == "reward" and not varies(rewards):
-        return f"all rewards are {rewards[0]:g}" + (" after shaping" if rewards != group.record.rewards else "")
+    record = group.record
+    rewards = [shaped.reward for shaped in record.shaped]
+    if record.objective == "reward" and not varies(rewards):
+        return f"all rewards are {rewards[0]:g}" + (" after shaping" if rewards != record.rewards else "")
+    if _has_roles(record) and not any(varies(Group.of(record, role).rewards) for role in by_role(record.completions)):
+        return "each role's rewards are equal"
     if group.masked:
         return f"the rollouts with an advantage were masked ({', '.join(sorted(set(group.masked.values())))})"
     return "all advantages are 0"

@@ -16,6 +16,7 @@ from typing import Any
 from ramet.data.sample import sample_of
 from ramet.data.table import Table
 from ramet.records import Completion, Metrics, PromptGroupRecord, Sample, Sampling, Task
+from ramet.rewards.group import by_role
 from ramet.rollout.metrics import RolloutStatistics, labelled
 from ramet.rollout.pass_at_k import majority_at, pass_at
 from ramet.runs.folder import RunFolder
@@ -77,10 +78,14 @@ class _Statistics(RolloutStatistics):
         super().add(record)
         self.prompts += 1
         self._skipped += record.skipped is not None
-        votes = [(_vote(each), each.reward) for each in record.completions if each.reward is not None]
+        for role in by_role(record.completions):
+            self._add_attempts([record.completions[index] for index in role])
+
+    def _add_attempts(self, attempts: Sequence[Completion]) -> None:
+        votes = [(_vote(each), each.reward) for each in attempts if each.reward is not None]
         for k in self._ks:
             if k <= len(votes):
-                self.observe(f"pass@{k}", pass_at(k, record.rewards))
+                self.observe(f"pass@{k}", pass_at(k, [reward for _, reward in votes]))
                 self.observe(f"majority@{k}", majority_at(k, votes))
 
     def metrics(self) -> Metrics:

@@ -46,6 +46,7 @@ class Member:
     rows: Mapping[str, int]
     reads_reasoning: bool = False
     """Whether its rubric looks for `<think>` tags in a reply's text."""
+    seats: int = 1
 
 
 class VerifiersRunner(Runner):
@@ -55,6 +56,7 @@ class VerifiersRunner(Runner):
         self._server = server
         self._in_turns = in_turns
         self.scores_together = member.together
+        self.seats = member.seats
 
     def check_row(self, row: Row) -> None:
         missing = [name for name in self._member.required_fields if name not in row]

@@ -44,7 +44,8 @@ class VerifiersSettings(RouteSettings):
     eval_taskset: Keywords | None = None
     """v1: laid over `environment_config.taskset` to get the evaluation rows; for example `{split: test}`."""
     rollouts_per_episode: PositiveInt = 1
-    """v1: how many traces of trained agents an episode has. Each is one of its prompt's rollouts."""
+    """v1: how many traces of trained agents an episode has. Each is one of its prompt's rollouts, and is compared
+    with those of the same agent. See [Self-play](verifiers.md#self-play)."""
     client: Literal["eval", "train"] = "eval"
     """v1: with `train`, `verifiers` renders prompts and parses replies itself. Tokens are exact with both."""
     renderer: Keywords | None = None

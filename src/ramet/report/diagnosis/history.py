@@ -103,6 +103,10 @@ class Span:
         parts = (name.rpartition("/") for name in self.names("judge/"))
         return sorted({judge for judge, _, metric in parts if metric.startswith("num_")})
 
+    def is_self_play(self) -> bool:
+        """Then one role may gain what another loses, and the mean reward shows no progress."""
+        return len(self.names("role_reward/")) > 1
+
     def reward_range(self) -> tuple[float, float]:
         """The best reward that a rollout of the environment has ever got, and how far below that the worst lies."""
         run = self.columns.span(self.env)

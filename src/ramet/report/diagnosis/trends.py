@@ -20,7 +20,7 @@ def _has_gained(history: RunHistory, span: Span, reward: Trend) -> bool:
     """A judge's rewards are relative to their group, so only its win rate can show a gain."""
     validations = history.validation.span(span.env)[-1:]
     wins = (validations.mean(f"judge/{judge}/win_rate") for judge in span.judges())
-    return reward.score >= _POSSIBLE or any(rate > 0.6 for rate in wins)
+    return reward.score >= _POSSIBLE or span.is_self_play() or any(rate > 0.6 for rate in wins)
 
 
 def reward_hacking(history: RunHistory) -> Iterator[Finding]:
@@ -62,7 +62,7 @@ def length_growth(history: RunHistory) -> Iterator[Finding]:
 
 def no_progress(history: RunHistory) -> Iterator[Finding]:
     for whole in history.rewarded():
-        if whole.judges() or whole[-history.min_steps :].is_mastered():
+        if whole.judges() or whole.is_self_play() or whole[-history.min_steps :].is_mastered():
             continue
         trends = ((span, Trend.of(span, "reward")) for span in _spans(whole))
         fallen = [

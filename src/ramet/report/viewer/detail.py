@@ -42,14 +42,19 @@ def _add_terms(rollouts: list[dict[str, Any]], grpo: Mapping[str, Any]) -> str |
     scored = [rollout for rollout in rollouts if rollout.get("reward") is not None]
     if estimator is None or all(rollout.get("advantage") is None for rollout in scored):
         return settings.name
-    terms = estimator.explain(settings, np.array([rollout["reward"] for rollout in scored], dtype=np.float64))
-    if terms and estimator.normalize_batch is None:
-        low, high = grpo.get("advantage_clip_low"), grpo.get("advantage_clip_high")
-        if not all(map(_agrees, scored, terms["estimate"].clip(-np.inf if low is None else low, high))):
-            return None
-    for name, values in terms.items():
-        for rollout, value in zip(scored, values.tolist(), strict=True):
-            rollout[name] = round(value, _TERM_DIGITS)
+    low, high = grpo.get("advantage_clip_low"), grpo.get("advantage_clip_high")
+    found: list[tuple[dict[str, Any], str, float]] = []
+    for role in {rollout.get("role") for rollout in scored}:
+        rivals = [rollout for rollout in scored if rollout.get("role") == role]
+        terms = estimator.explain(settings, np.array([rollout["reward"] for rollout in rivals], dtype=np.float64))
+        if terms and estimator.normalize_batch is None:
+            estimates = terms["estimate"].clip(-np.inf if low is None else low, high)
+            if not all(map(_agrees, rivals, estimates)):
+                return None
+        for name, values in terms.items():
+            found += [(rollout, name, value) for rollout, value in zip(rivals, values.tolist(), strict=True)]
+    for rollout, name, value in found:
+        rollout[name] = round(value, _TERM_DIGITS)
     return settings.name
 
 

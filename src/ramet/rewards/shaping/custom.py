@@ -13,6 +13,8 @@ from ramet.settings import CodeReference, Keywords
 
 
 class CustomSettings(StageSettings):
+    reads_replies = False
+
     name: CodeReference
     """A function that is given a `ramet.Group` and returns a reward for each rollout, as `file.py:name`."""
     args: Keywords = Field(default_factory=dict)

@@ -6,7 +6,8 @@ from functools import partial
 from pydantic import NonNegativeInt
 
 from ramet.errors import ConfigError, NotScored
-from ramet.records import Completion, Ids, Message, Turn
+from ramet.ids import Ids
+from ramet.records import Completion, Message, Turn
 from ramet.rewards.group import Group
 from ramet.rewards.shaping.stage import Change, Stage, StageContext, StageSettings
 from ramet.rewards.shaping.turns import has_stray_tag

@@ -6,7 +6,7 @@ from typing import Any
 
 from ramet.errors import BadInput, NotScored
 from ramet.records import Completion, Shaped, Task
-from ramet.rewards.group import Group, ScoredRollout
+from ramet.rewards.group import Group, ScoredRollout, by_role
 from ramet.rewards.shaping.settings import ShapingSettings
 from ramet.rewards.shaping.stage import Change, Stage, StageContext
 
@@ -16,25 +16,33 @@ class Shaper:
 
     def __init__(self, settings: ShapingSettings | None = None, tokenizer: Any = None) -> None:
         self._settings = settings or ShapingSettings()
-        self._stages: dict[str, Stage] = {}
+        self._stages: dict[str, tuple[Stage, bool]] = {}
         for name, section, earlier in self._settings.stages():
             stage = section.build(StageContext(tokenizer, self._settings.thinking_tags, earlier))
             if stage is not None:
-                self._stages[name] = stage
+                self._stages[name] = stage, section.reads_replies
 
     def shape(self, task: Task, completions: Sequence[Completion]) -> tuple[Completion, ...]:
-        """Shape one whole group. If a stage cannot be applied, none of the group is scored."""
-        scored = [self._unshaped(each, each.reward) for each in completions if each.reward is not None]
-        if not scored:
-            return tuple(completions)
-        for name, stage in self._stages.items():
-            try:
-                changes = stage(Group(task, tuple(scored)))
-            except (NotScored, BadInput) as error:
-                return tuple(each.unscored(each.error or f"shaping.{name}: {error}") for each in completions)
-            scored = [_changed(rollout, name, change) for rollout, change in zip(scored, changes, strict=True)]
-        results = (replace(rollout.completion, shaped=rollout.shaped) for rollout in scored)
-        return tuple(each if each.reward is None else next(results) for each in completions)
+        """Shape one whole group, a role at a time. If a stage cannot be applied, none of the group is scored."""
+        scored = {
+            index: self._unshaped(each, each.reward)
+            for index, each in enumerate(completions)
+            if each.reward is not None
+        }
+        roles = by_role(completions)
+        for name, (stage, reads_replies) in self._stages.items():
+            for role in roles:
+                members = [index for index in role if not (reads_replies and completions[index].is_idle)]
+                try:
+                    changes = stage(Group(task, tuple(scored[index] for index in members))) if members else []
+                except (NotScored, BadInput) as error:
+                    return tuple(each.unscored(each.error or f"shaping.{name}: {error}") for each in completions)
+                for index, change in zip(members, changes, strict=True):
+                    scored[index] = _changed(scored[index], name, change)
+        shaped = list(completions)
+        for index, rollout in scored.items():
+            shaped[index] = replace(rollout.completion, shaped=rollout.shaped)
+        return tuple(shaped)
 
     def _unshaped(self, completion: Completion, reward: float) -> ScoredRollout:
         advantages, counts = self._settings.turn_advantages(completion)

@@ -7,6 +7,8 @@ from ramet.settings import Conflicts
 
 
 class ScalingSettings(StageSettings):
+    reads_replies = False
+
     enabled: bool = True
     """False switches the stage off, and keeps its settings."""
     source_min: float = 0.0

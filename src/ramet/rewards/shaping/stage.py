@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from ramet.errors import NotScored
 from ramet.records import Completion
@@ -35,6 +35,9 @@ class StageContext:
 
 
 class StageSettings(Settings):
+    reads_replies: ClassVar[bool] = True
+    """If so, it does not see the seats that never had to act."""
+
     @abstractmethod
     def build(self, context: StageContext) -> Stage | None:
         """None if these settings switch the stage off."""

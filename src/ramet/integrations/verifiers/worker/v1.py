@@ -1,7 +1,7 @@
 """The v1 API: tasksets, harnesses and `Env.finalize`.
 
-Each trace of a trained agent is one rollout. The library keeps a client for every base URL that it has seen, so all
-calls go to one URL of this worker, which passes each on by the id of its trace.
+Each trace of a trained agent is one rollout, whose role is the agent's name. The library keeps a client for every base
+URL that it has seen, so all calls go to one URL of this worker, which passes each on by the id of its trace.
 """
 
 import asyncio
@@ -82,7 +82,9 @@ class V1:
         for name, harness in self._env.config.agent_harnesses().items():
             validate_pairing(vf.load_harness(harness), vf.Task, getattr(self._env.config, name).runtime)
         required = [name for name, each in self._task_type.data_type().model_fields.items() if each.is_required()]
-        self.members = {job.name: {"together": self._per_episode > 1, "required_fields": required}}
+        self._agents = list(self._env.config.agent_harnesses())
+        seats = self._per_episode if len(self._agents) > 1 else 1
+        self.members = {job.name: {"together": self._per_episode > 1, "required_fields": required, "seats": seats}}
 
     def rows(self, split: str) -> Iterator[tuple[str, Row]]:
         settings = self._job.settings
@@ -170,7 +172,14 @@ class V1:
                 del self._destinations[trace_id], self._tools.suspect_calls[trace_id]
                 self._exceptions.pop(trace_id, None)
         unused = {"error": f"the episode has only {len(results)} traces of trained agents that use the policy"}
-        return results + [unused] * (len(episode.rollouts) - len(results))
+        results += self._absent(played.traces) + [unused] * len(episode.rollouts)
+        return results[: len(episode.rollouts)]
+
+    def _absent(self, traces: Sequence[Any]) -> list[Result]:
+        """The seats that the game has ended without. They have no trace, and so no reward."""
+        present = {trace.agent.name for trace in traces}
+        unpinned = [name for name in self._agents if getattr(self._env.config, name).client is None]
+        return [{"error": None, "score": {"role": name}} for name in unpinned if name not in present]
 
     def _url_for(self, trace: Any, episode: _Episode) -> str:
         """A trace beyond the group's size is played aside, as an untrained agent's is."""
@@ -196,6 +205,8 @@ class V1:
         parts = {name: reward.value for name, reward in trace.rewards.items() if reward.weight}
         reward = trace.reward if trace.rewards else None
         result = scored(reward, parts, scores | trace.metrics, stop_condition=trace.stop_condition)
+        if len(self._agents) > 1 or self._per_episode > 1:
+            result["score"]["role"] = trace.agent.name
         if self._client.type == "train":  # The gateway has seen only ids.
             result["messages"] = [
                 {**wire, "content": wire.get("content") or ""} for wire in map(message_to_wire, trace.messages)

@@ -6,6 +6,7 @@ const valueIn = (object, name) => (object && Object.hasOwn(object, name) ? objec
 
 function badgesOf(rollout) {
   const names = [
+    rollout.role && `role: ${rollout.role}`,
     rollout.end_reason !== "completed" && rollout.end_reason,
     rollout.masked && `masked: ${rollout.masked}`,
     rollout.tool_errors && "tool_errors",

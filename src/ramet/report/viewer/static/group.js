@@ -16,6 +16,7 @@ function twinsAmong(rollouts) {
         message.tool_calls?.map((call) => call.function),
       ]),
       [rollout.reward, advantageOf(rollout)?.toFixed(6), rollout.error, rollout.masked, rollout.end_reason],
+      rollout.role,
       factsOf(rollout),
     ]);
   return [...Map.groupBy(rollouts, keyOf).values()];
