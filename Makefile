@@ -11,7 +11,8 @@ PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 OVERBOOKED := --numprocesses 3 --dist worksteal
 WITH_PEERS := RAMET_GYM_VENV=$(CURDIR)/.venv-gym RAMET_VLLM_VENV=$(CURDIR)/.venv-vllm \
 	RAMET_VF_CLASSIC_VENV=$(CURDIR)/.venv-vf-classic RAMET_VF_V1_VENV=$(CURDIR)/.venv-vf-v1 \
-	RAMET_TRL_VENV=$(CURDIR)/.venv-templates
+	RAMET_TRL_VENV=$(CURDIR)/.venv-templates RAMET_AGENTS_VENV=$(CURDIR)/.venv-agents \
+	RAMET_MCP_VENV=$(CURDIR)/.venv-mcp RAMET_OPENENV_VENV=$(CURDIR)/.venv-openenv
 # A network of its own, where Ray can reach nothing and its nodes get namespaces. It needs root and iproute2.
 ISOLATED := unshare --net sh -c 'ip link set lo up && exec "$$@"' --
 TRL := trl==1.20.0
@@ -32,19 +33,20 @@ test: .venv/.installed-dev
 	$(PYTEST) -m "not slow" $(PARALLEL)
 
 test-slow: peers
-	$(WITH_PEERS) $(PYTEST) -m "slow and not ray and not thorough" $(OVERBOOKED)
+	$(WITH_PEERS) $(PYTEST) -m "slow and not (ray or isolated or thorough)" $(OVERBOOKED)
 
 # In two halves at once, since these tests mostly wait. Only one may start the cluster of three nodes.
-test-ray: .venv/.installed-dev
+test-ray: .venv/.installed-dev .venv-agents/.installed
 	$(ISOLATED) $(PYTEST) -m "ray and not thorough" tests/integrations/shards & half=$$!; \
-		$(ISOLATED) $(PYTEST) -m "ray and not thorough" --ignore tests/integrations/shards; other=$$?; wait $$half && exit $$other
+		$(WITH_PEERS) $(ISOLATED) $(PYTEST) -m "(ray or isolated) and not thorough" --ignore tests/integrations/shards; \
+		other=$$?; wait $$half && exit $$other
 
 test-thorough: peers
-	$(WITH_PEERS) $(PYTEST) -m "thorough and not ray" $(PARALLEL)
-	$(WITH_PEERS) $(ISOLATED) $(PYTEST) -m "thorough and ray"
+	$(WITH_PEERS) $(PYTEST) -m "thorough and not (ray or isolated)" $(PARALLEL)
+	$(WITH_PEERS) $(ISOLATED) $(PYTEST) -m "thorough and (ray or isolated)"
 
 peers: .venv/.installed-dev .venv-gym/.installed .venv-vf-classic/.installed .venv-vf-v1/.installed .venv-vllm/.installed \
-		.venv-templates/.installed
+		.venv-templates/.installed .venv-agents/.installed .venv-mcp/.installed .venv-openenv/.installed
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include "*.json" --include "*.txt" --include model.safetensors
 
 test-gpu:
@@ -66,6 +68,7 @@ docs: .venv/.installed
 bench: .venv/.installed-dev .venv-trl/.installed .venv-vllm/.installed
 	$(BIN)/python benchmarks/step_time.py --trl-python .venv-trl/bin/python
 	$(BIN)/python benchmarks/step_profile.py
+	$(BIN)/python benchmarks/busy_machine.py
 	$(BIN)/python benchmarks/sampling.py --vllm-python .venv-vllm/bin/python
 	PYTHONPATH=tests $(BIN)/python benchmarks/host_time.py
 	$(BIN)/python benchmarks/growth.py
@@ -77,6 +80,8 @@ bench: .venv/.installed-dev .venv-trl/.installed .venv-vllm/.installed
 	$(BIN)/python benchmarks/time_to_distil.py
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/replicas.py
+	$(BIN)/python benchmarks/mcp_tools.py
+	$(BIN)/python benchmarks/workspace.py
 	$(BIN)/python benchmarks/viewer.py
 
 bench-gpu:
@@ -116,6 +121,23 @@ $(BIN)/uv: | $(BIN)/python
 .venv-templates/.installed: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --no-project --python $(BIN)/python $(@D)
 	$(UV_INSTALL) --python $(@D)/bin/python --no-deps $(TRL)
+	touch $@
+
+.venv-agents/.installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --no-project --python $(BIN)/python $(@D)
+	$(UV_INSTALL) --python $(@D)/bin/python --requirement examples/agents/requirements.txt
+	touch $@
+
+.venv-mcp/.installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --no-project --python $(BIN)/python $(@D)
+	$(UV_INSTALL) --python $(@D)/bin/python mcp-server-time==2026.10.19 mcp==2.4.1
+	touch $@
+
+# The tests use neither OpenEnv's web interface, nor what the second environment needs for training.
+.venv-openenv/.installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --no-project --python $(BIN)/python $(@D)
+	echo gradio | $(UV_INSTALL) --python $(@D)/bin/python --excludes - openenv==0.10.0 datasets==5.2.0 sqlalchemy==2.1.10
+	$(UV_INSTALL) --python $(@D)/bin/python --no-deps openenv-dipg-safety==0.1.67
 	touch $@
 
 .venv-gym/.installed: | $(BIN)/uv

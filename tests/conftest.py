@@ -37,8 +37,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    if item.get_closest_marker("ray") and not IS_ISOLATED:
-        pytest.skip("starts Ray, which needs a network of its own; `make test-ray` makes one")
+    if (item.get_closest_marker("ray") or item.get_closest_marker("isolated")) and not IS_ISOLATED:
+        pytest.skip("needs a network of its own; `make test-ray` makes one")
     for marker in item.iter_markers("peer"):
         if (variable := next(iter(marker.args), "RAMET_GYM_VENV")) not in os.environ:
             pytest.skip(f"needs the venv that {variable} names; `make test-slow` installs it")

@@ -7,8 +7,11 @@ import pytest
 from ramet.chat.format import ChatFormat
 from ramet.chat.incremental import Encoder, Renderer
 from ramet.chat.messages import tool_call, tools_of
+from ramet.envs.base import Environment
 from ramet.records import Prompt
+from support.engines import ScriptedEngine
 from support.models import TEMPLATE, TOOL_TEMPLATE, tiny_tokenizer
+from support.rollouts import manager_for, run
 from support.templates import FAMILIES, tokenizer_for, trl_templates
 
 TOOLS = tools_of([{"name": "echo"}])
@@ -84,15 +87,30 @@ def test_a_template_that_looks_far_back_gets_whole_conversations(change):
     assert_renders_as_whole(chat, conversations(Random(0), 50, calls=0, edits=0), tools=())
 
 
-def test_a_template_that_the_trial_misses_is_found_out_on_the_conversation(caplog):
+class Talkative(Environment):
+    def __init__(self, turns):
+        self.turns = turns
+
+    async def respond(self, episode):
+        return "More" if len(episode.messages) < 2 * self.turns else None
+
+    def score(self, episode):
+        return 1.0
+
+
+@pytest.mark.parametrize("turns", [21, 30], ids=["at its end", "as it grows"])
+def test_an_episode_on_a_template_that_the_trial_misses_is_played_again(turns):
     hiding = "{{ message.content if loop.revindex < 36 or 'said' not in message.content else '-' }}"
-    chat = ChatFormat(tiny_tokenizer(TEMPLATE.replace("{{ message.content }}", hiding)), templated=True)
-    render = Renderer(chat)
-    for messages in conversations(Random(0), 60, calls=0, edits=0):
-        prompt = Prompt(tuple(messages))
-        text = render(prompt)
-    assert text == chat.text(prompt) and chat.can_splice is False
-    assert caplog.text.count("has rewritten the middle") == 1
+    tokenizer = tiny_tokenizer(TEMPLATE.replace("{{ message.content }}", hiding))
+    engine = ScriptedEngine(lambda *_: "said", tokenizer)
+    manager = manager_for(Talkative(turns), engine, tokenizer=tokenizer, context=4000, max_turns=turns)
+    record = run(manager, count=1)
+    (completion,) = record.completions
+    assert completion.reward == 1 and record.metrics["num_infrastructure_retries"] == 1
+    for number, reply in enumerate(completion.replies):
+        messages = list(completion.messages[: 2 * number + 1])
+        whole = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        assert tokenizer.decode(list(reply.turn.prompt_ids)) == whole
 
 
 def test_the_end_is_encoded_as_it_is_in_the_whole():

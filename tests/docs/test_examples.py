@@ -165,6 +165,7 @@ def test_each_guide_has_a_whole_example():
 
 
 @pytest.mark.parametrize("block", WHOLE_CONFIGS, ids=str)
+@pytest.mark.slow
 def test_a_whole_example_trains(block, enter, roomy_model_dir):
     enter(block.page)
     run_scripts(block.page)

@@ -43,6 +43,7 @@ def loaded(monkeypatch):
 @pytest.mark.parametrize(
     "settings", [[], pytest.param(["policy.lora={dim: 2}"], marks=pytest.mark.slow)], ids=["full", "lora"]
 )
+@pytest.mark.slow
 def test_each_step_scores_as_its_model_does_alone_and_the_run_is_untouched(project, loaded, settings):
     trained = project.train(*EVERY_STEP, *settings)
     before = files_in(trained.path)

@@ -106,6 +106,7 @@ def interrupted(project, *overrides):
 
 
 @pytest.mark.parametrize("by_variable", [False, True])
+@pytest.mark.slow
 def test_an_evaluation_starts_anew_on_another_endpoint(asked, endpoint, monkeypatch, by_variable):
     def at(url):
         monkeypatch.setenv("WHERE", url)
@@ -118,6 +119,7 @@ def test_an_evaluation_starts_anew_on_another_endpoint(asked, endpoint, monkeypa
 
 
 @pytest.mark.parametrize("change", ["nothing", "weights", "template"])
+@pytest.mark.slow
 def test_an_evaluation_starts_anew_on_other_files_under_the_same_name(project, model_dir, change):
     model = shutil.copytree(model_dir, project.path / "model")
     interrupted(project, "policy.model_name=model")

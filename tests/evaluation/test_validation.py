@@ -57,6 +57,7 @@ def test_held_out_rows_are_validated_and_evaluated_but_never_trained_on(project)
         project.train("data.train.split_validation_size=0")
 
 
+@pytest.mark.slow
 def test_two_templates_are_compared_on_the_same_rows_and_a_changed_one_is_noticed(project):
     project.configure(data={"train": {"path": "train.jsonl", "split_validation_size": 4, "prompt_file": "form.txt"}})
     project.write("form.txt", "Do {}")

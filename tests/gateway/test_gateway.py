@@ -184,11 +184,11 @@ def test_bad_requests_are_refused_and_harm_nothing():
             ("chat/completions", b'{"a":' * 70 + b"1" + b"}" * 70, 400, "nests more than 64 deep"),
             ("chat/completions", b"[" * 100_000, 400, "nests more than 64 deep"),
             ("chat/completions", {"messages": [{"role": "robot"}]}, 400, "has the role 'robot'"),
-            ("chat/completions", {"messages": HELLO, "n": 2}, 400, "n is not supported"),
+            ("chat/completions", {"messages": HELLO, "n": 0}, 400, "n should be a whole number"),
             ("chat/completions", {"messages": HELLO, "max_tokens": 0}, 400, "max_tokens should be"),
             ("chat/completions", {"messages": HELLO, "guided_choice": ["a"]}, 400, "guided_choice is not supported"),
             ("completions", {"prompt": [5, -1]}, 400, "token ids should be"),
-            ("responses", {"input": "Hi", "previous_response_id": "r"}, 400, "previous_response_id is not supported"),
+            ("responses", {"input": "Hi", "previous_response_id": "r"}, 400, "names no stored response"),
             ("embeddings", {}, 404, "Not Found"),
         ]:
             found, reply, _ = fetch(url + path, body)

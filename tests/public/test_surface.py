@@ -51,7 +51,8 @@ ROUTES = {
     "head": "/server_instances /global_config_dict_yaml",
     "main": "/seed_session /verify /close_session /aggregate_metrics /reverify_mode",
     "main_simple_agent": "/run /v1/responses /aggregate_metrics",
-    "policy_model": "/v1/chat/completions /v1/responses /v1/completions /v1/models /tokenize /inference/v1/generate",
+    "policy_model": "/v1/chat/completions /v1/responses /v1/completions /v1/models /tokenize /inference/v1/generate "
+    "/v1/messages /v1/messages/count_tokens",
 }
 
 

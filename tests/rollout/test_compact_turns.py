@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import ramet
+from ramet.ids import Ids
 from ramet.learner.tree import cut, pack, shared_prefixes
-from ramet.records import Ids, Sample, Sampling, Turn
+from ramet.records import Sample, Sampling, Turn
 from ramet.runs.saved_rollouts import completion_of, rollout_lines
 from support.models import tiny_tokenizer
 from support.rollouts import manager_for, task

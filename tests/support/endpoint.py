@@ -6,7 +6,7 @@ import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.error import HTTPError
 
-from ramet.gateway.replies import chunks
+from ramet.gateway.completions import chunks
 
 
 class ScriptedEndpoint(ThreadingHTTPServer):

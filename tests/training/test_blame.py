@@ -331,6 +331,7 @@ def test_waiting_for_a_thread_does_not_count_and_a_hung_call_holds_none(monkeypa
     assert "timeout_s" in hung.error and [each.reward for each in others] == [1] * 3
 
 
+@pytest.mark.slow
 def test_a_call_that_never_returns_does_not_keep_the_command_from_exiting(project, endpoint):
     project.ask(endpoint)
     project.write(

@@ -33,6 +33,16 @@ def test_the_tools_recipe_trains_on_its_tool_calls(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.thorough
+def test_the_mcp_recipe_learns_to_use_its_server(tmp_path):
+    result = run_command("train", "mcp", f"run_dir={tmp_path}", "policy.device=cpu", timeout=1200)
+    assert result.returncode == 0, result.stderr
+    before, after = Run(tmp_path).column("reward", "validation")
+    assert before < 0.7 and after > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.thorough
 def test_rl_learns_the_tags_only_after_sft(tmp_path):
     def train(recipe, name, *overrides):
         result = run_command(

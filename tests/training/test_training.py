@@ -36,9 +36,12 @@ MODES = {
     "lora": ["policy.lora.target_modules=[v_proj, lm_head]"],
     "bfloat16": ["policy.precision=bfloat16"],
 }
+SLOW_MODES = {"mean baseline", "gdpo", "gspo", "cispo", "free-running", "lag, dapo"}
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "mode", [pytest.param(mode, marks=[pytest.mark.slow] if mode in SLOW_MODES else []) for mode in MODES]
+)
 def test_the_model_learns_and_every_prompt_is_accounted_for(project, mode, device):
     project.use(LETTERS)
     run = project.train(

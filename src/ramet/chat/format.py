@@ -4,24 +4,31 @@ A prompt's text is escaped, as `escaping.py` describes, so only `encode` may tur
 """
 
 import json
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from jinja2 import Environment
 
+from ramet.chat.constraints import with_format_shown, with_hints_as_variables
 from ramet.chat.controls import Controls
 from ramet.chat.escaping import encode_escaped, unescaped
+from ramet.chat.forcing import Forcing
 from ramet.chat.messages import without_token_fields
 from ramet.chat.parsing.base import Reader
 from ramet.chat.parsing.delimited import COMMON_REASONING
 from ramet.chat.template.ends import Closings, Vocabulary
 from ramet.chat.template.probe import ANSWER, RESULT, THOUGHT, reply, results_of
 from ramet.chat.template.trial import try_template
+from ramet.chat.thinking import thinking_modes, with_thinking
 from ramet.errors import BadInput, OutOfContext
-from ramet.records import Ids, Message, Prompt, Tool, Turn
+from ramet.ids import Ids
+from ramet.records import Message, Prompt, Tool, Turn
+
+logger = logging.getLogger(__name__)
 
 _PIECE = 1 << 16
 _TOKENS_FOR_A_CUT = 32
@@ -55,6 +62,7 @@ class ChatFormat:
         if isinstance(source, dict):
             source = "\n".join(source.values())
         self._names = {text for _, kind, text in Environment().lex(source) if kind == "name"}
+        self._warned_of: set[str] = set()
         start = tokenizer.bos_token_id
         self._start = (start,) if start is not None and tokenizer.encode("a")[0] == start else ()
         self._last: tuple[str, tuple[int, ...]] = ("", ())
@@ -71,6 +79,7 @@ class ChatFormat:
         """The tokens that end a turn."""
         self._controls = Controls.of(tokenizer, self.special_tokens, probe, vocabulary) if templated else Controls()
         self._closings = Closings.of(probe, vocabulary)
+        self._forcing = Forcing(probe, self.reader.parser, self._controls.user, self.encode)
         self.can_splice: bool | None = None
         """Whether the end of a long conversation can be rendered on its own. None until there has been one."""
 
@@ -103,6 +112,20 @@ class ChatFormat:
         """Where the last token that ends a turn starts, or -1."""
         return max((text.rfind(token) for token in self._probe.ends), default=-1)
 
+    def spelled_out(self, prompt: Prompt) -> Prompt:
+        """With its hints among the variables, and its response format in a message, which is how `text` takes them."""
+        hinted = with_hints_as_variables(prompt)
+        for name in sorted(hinted.variables.keys() - prompt.variables.keys() - self._names - self._warned_of):
+            self._warned_of.add(name)
+            logger.warning("A request's effort, budget or verbosity has no effect: the template reads no %s.", name)
+        if prompt.thinking is not None:
+            hinted = with_thinking(hinted, self._thinking_modes)
+        return with_format_shown(hinted, self._controls.user, in_system=self._probe.dialect.takes_system)
+
+    def opening(self, prompt: Prompt, prompt_text: str) -> str:
+        """What follows the prompt's text to force a call, if it asks for one."""
+        return self._forcing.opening(prompt, prompt_text.removesuffix(self._controls.own(prompt.prefill)))
+
     def text(self, prompt: Prompt, *, for_reply: bool = True) -> str:
         if prompt.prefill:
             return self._before_prefill(prompt) + str(self._controls.own(prompt.prefill))
@@ -112,9 +135,10 @@ class ChatFormat:
         return self._render(variables, *self._probe.dialect.write(messages, tools), for_reply)
 
     def read(self, text: str, prompt: Prompt, prompt_text: str, *, cut_off: bool) -> Message:
-        """The message for a sampled text. It starts with the prefill, as if the model had written that."""
+        """The message for a sampled text. It starts with the prefill and the opening, as if the model wrote them."""
         before = prompt_text.removesuffix(self._controls.own(prompt.prefill))
-        return self.reader.message(prompt.prefill + text, prompt, before, cut_off=cut_off)
+        start = prompt.prefill + unescaped(self._forcing.opening(prompt, before))
+        return self.reader.message(start + text, prompt, before, cut_off=cut_off)
 
     def text_through_reply(self, prompt: Prompt, render: Callable[..., str]) -> str | None:
         """The text of a conversation that ends with a reply, up to where the model would write its end token.
@@ -228,6 +252,10 @@ class ChatFormat:
             text = text.partition("a")[2]
         ends = [text.index(stop) + len(stop) for stop in stop_strings if stop in text]
         return text[: min(ends, default=None)]
+
+    @cached_property
+    def _thinking_modes(self) -> dict[bool, Mapping[str, str]]:
+        return thinking_modes(self.text, self._probe.dialect)
 
     def _before_prefill(self, prompt: Prompt) -> str:
         """Up to where the template writes a reply's answer, or its reasoning if the prefill opens that."""

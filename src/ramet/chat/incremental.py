@@ -1,7 +1,8 @@
 """Renders and encodes only the end of a long conversation, so that a turn's cost does not grow with those before it.
 
 Both give what the whole text would. A template is any program, so that is tried: first on a long trial conversation,
-and then on each real one, whenever it has grown by half. A template that fails is always given whole conversations.
+and then on each real one, whenever it has grown by half and at its end. A template that fails is always given whole
+conversations, and an episode that it has failed on is played again.
 """
 
 import logging
@@ -12,7 +13,8 @@ from dataclasses import dataclass, replace
 from ramet.chat.format import ChatFormat
 from ramet.chat.messages import num_common
 from ramet.chat.template.probe import ANSWER, QUESTION, RESULT, THOUGHT, TOOL, reply, results_of
-from ramet.records import Ids, Message, Prompt, common_length
+from ramet.ids import Ids, common_length
+from ramet.records import Message, Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,9 @@ class Renderer:
     def __init__(self, chat: ChatFormat) -> None:
         self._chat = chat
         self._last: _Rendered | None = None
+        self._unchecked: _Rendered | None = None
         self._num_checked = 0
+        self._has_failed = False
 
     def __call__(self, prompt: Prompt, *, for_reply: bool = True) -> str:
         chat, last = self._chat, self._last
@@ -42,26 +46,29 @@ class Renderer:
             return chat.text(prompt, for_reply=for_reply)
         if last and chat.can_splice is None:
             chat.can_splice = _passes_trial(chat)
-        text = _spliced(chat, last, prompt, for_reply) if last and chat.can_splice else None
-        if text is None:
-            text = chat.text(prompt, for_reply=for_reply)
-        elif for_reply and 2 * len(prompt.messages) >= 3 * self._num_checked:
-            text = self._checked(prompt, text)
+        spliced = _spliced(chat, last, prompt, for_reply) if last and chat.can_splice else None
+        text = spliced or chat.text(prompt, for_reply=for_reply)
         if for_reply and chat.can_splice is not False:
             self._remember(prompt, text)
+        if for_reply and spliced:
+            self._unchecked = self._last
+            if 2 * len(prompt.messages) >= 3 * self._num_checked:
+                self._check()
         return text
 
-    def _checked(self, prompt: Prompt, spliced: str) -> str:
-        self._num_checked = len(prompt.messages)
-        whole = self._chat.text(prompt)
-        if whole != spliced:
+    def has_failed(self) -> bool:
+        """Whether a prompt has turned out otherwise than the template writes it."""
+        self._check()
+        return self._has_failed
+
+    def _check(self) -> None:
+        spliced, self._unchecked = self._unchecked, None
+        if spliced is None:
+            return
+        self._num_checked = len(spliced.prompt.messages)
+        if self._chat.text(spliced.prompt) != spliced.text:
             self._chat.can_splice = False
-            logger.warning(
-                "The chat template has rewritten the middle of a conversation of %d messages, which its latest prompts "
-                "may have missed. From now on, it is given each conversation whole.",
-                len(prompt.messages),
-            )
-        return whole
+            self._has_failed = True
 
     def _remember(self, prompt: Prompt, text: str) -> None:
         """In copies, since an environment may edit a message in place."""

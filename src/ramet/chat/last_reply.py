@@ -29,10 +29,16 @@ def as_first_call(call: Prompt, row: Prompt) -> Prompt:
     """For an agent, which gets the whole row and may pass on the messages that are no part of its prompt."""
     if call.raw is not None:
         return call
+    if call.prefill and _joined(call.left_out) != _joined(row.left_out):
+        return call  # The agent has a prefill of its own.
     count = len(row.left_out)
     if 0 < count < len(call.messages) and _texts(call.messages[-count:]) == _texts(row.left_out):
         call = replace(call, messages=call.messages[:-count])
     return replace(call, prefill=row.prefill)
+
+
+def _joined(messages: tuple[Message, ...]) -> str:
+    return "".join(message.get("reasoning_content", "") + message["content"] for message in messages)
 
 
 def _texts(messages: tuple[Message, ...]) -> list[tuple[str, str]]:

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ramet.errors import BadInput
-from ramet.records import FinishReason, Ids, Message, Tool, Turn, common_length
+from ramet.ids import Ids, common_length
+from ramet.records import FinishReason, Message, Tool, Turn
 
 TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
 """Gym's names for a model call's record, which travel on its message."""

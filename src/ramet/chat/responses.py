@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from ramet.chat.constraints import constrained
 from ramet.chat.messages import mapping_of, messages_of, text_of, token_fields, token_limit, tools_of
 from ramet.errors import BadInput
 from ramet.records import Message, Prompt, Reply, Row, Tool
@@ -25,12 +26,13 @@ def prompt_of(request: Any, prefix: str = "") -> Prompt:
             messages = messages[1:]
         messages = ({"role": "system", "content": "\n\n".join(system)}, *messages)
     variables = mapping_of(request.get("metadata"), "metadata").get("chat_template_kwargs")
-    return Prompt(
+    prompt = Prompt(
         messages,
         tools_of(request.get("tools")),
         token_limit(request, "max_output_tokens"),
         variables=mapping_of(variables, "chat_template_kwargs"),
     )
+    return constrained(prompt, request)
 
 
 def request_of(row: Row, messages: Sequence[Message], tools: Sequence[Tool]) -> dict[str, Any]:

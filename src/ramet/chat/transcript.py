@@ -7,15 +7,18 @@ rewritten, an earlier mark or none matches, and the episode branches there.
 """
 
 import sys
+from bisect import insort
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from ramet.chat.calls import as_served
 from ramet.chat.format import ChatFormat
 from ramet.chat.incremental import Encoder, Renderer
 from ramet.chat.messages import TOKEN_FIELDS
-from ramet.records import FinishReason, Ids, Message, Prompt, Turn
+from ramet.ids import Ids
+from ramet.records import FinishReason, Message, Prompt, Turn
 
 _REMEMBERED_TURNS = 1 << 17
 _HUGE_TEXT_LENGTH = 1 << 20
@@ -82,9 +85,13 @@ class Transcript:
         self._unmarked: list[tuple[Prompt, Turn]] = []
 
     def prompt(self, prompt: Prompt) -> tuple[str, Ids]:
-        """The prompt's text and ids. Raises `OutOfContext`, without encoding it, for one that is far too long."""
+        """The prompt's text, and its ids, which end with a forced call's opening too.
+
+        Raises `OutOfContext`, without encoding it, for one that is far too long.
+        """
         if isinstance(prompt.raw, tuple):
             return "", Ids(prompt.raw)
+        prompt = self._chat.spelled_out(prompt)
         for message in prompt.messages:
             # Even to escape and render such a text takes long. A template may drop most of a reply, though.
             if message["role"] != "assistant" and len(str(message["content"])) > _HUGE_TEXT_LENGTH:
@@ -94,21 +101,28 @@ class Transcript:
         unmarked, self._unmarked = self._unmarked, []
         for through_reply, turn in unmarked:
             self._mark(through_reply, turn)
-        text = self._render(prompt) if prompt.raw is None else prompt.raw
+        text = prompt.raw if isinstance(prompt.raw, str) else self._render(prompt)
+        opening = self._chat.opening(prompt, text)
         for mark in reversed(self._marks):
-            if mark.starts(text):
-                ids = self._extend(mark.turn, text[mark.length :], raw=prompt.raw is not None)
+            # An empty reply's mark covers its whole prompt, and a forced call must not pass for what follows it.
+            if mark.starts(text) and not (opening and mark.length == len(text)):
+                ids = self._extend(mark.turn, text[mark.length :] + opening, raw=prompt.raw is not None)
                 if ids:
                     return text, ids
         self._chat.check_length(text, self._context_length)
-        return text, self._chat.with_start(self._encode(text), raw=prompt.raw is not None)
+        return text, self._chat.with_start(self._encode(text + opening), raw=prompt.raw is not None)
+
+    def has_wrong_prompt(self) -> bool:
+        return self._render.has_failed()
 
     def reply_ids(self, prompt: Prompt, prompt_text: str, message: Message) -> Ids:
+        prompt = self._chat.spelled_out(prompt)
         return Ids(self._chat.reply_ids(prompt, prompt_text, message, self._context_length, self._render))
 
     def add(self, prompt: Prompt, message: Message, turn: Turn, *, was_sampled: bool = True) -> None:
         """Note a reply. Its mark is made only if another call comes, so a single turn costs nothing."""
         if prompt.raw is None:
+            prompt = self._chat.spelled_out(prompt)
             # The conversation may come back with the message as Ramet keeps it, or as an agent was given it.
             forms = [message] if as_served(message) is message else [message, as_served(message)]
             histories = [tuple(map(dict, (*prompt.messages, each))) for each in forms]
@@ -123,7 +137,8 @@ class Transcript:
         raw = through_reply.raw
         text = raw if isinstance(raw, str) else self._chat.text_through_reply(through_reply, self._render)
         if text is not None:
-            self._marks.append(_Mark(len(text), text[-_ENDING_LENGTH:], hash(text), turn))
+            # The longest is tried first, since one of a call's choices may be the start of another.
+            insort(self._marks, _Mark(len(text), text[-_ENDING_LENGTH:], hash(text), turn), key=attrgetter("length"))
 
     def _extend(self, turn: Turn, text: str, *, raw: bool) -> Ids | None:
         self._chat.check_length(text, self._context_length)

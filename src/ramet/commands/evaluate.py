@@ -203,7 +203,8 @@ async def _score(
         commentary = begin()
         folder.write_tokenizer(models.tokenizer)
         (folder.path / "rollouts").mkdir(exist_ok=True)
-        earlier = stack.enter_context(closing(FinishedGroups(folder.rollouts_path("validation", step), plan.count)))
+        counts = {name: plan.count + -plan.count % each.environment.seats for name, each in manager.routes.items()}
+        earlier = stack.enter_context(closing(FinishedGroups(folder.rollouts_path("validation", step), counts)))
         if len(earlier):
             logger.info("Resuming: %d of %d prompts are done.", len(earlier), plan.size)
         sources = _reference_folders(run, model)

@@ -8,7 +8,7 @@ from ramet.runs.checkpoints import Checkpoint, Checkpoints
 from ramet.runs.folder import RunFolder
 from ramet.runs.settings import CheckpointSettings
 from ramet.runtime.files import naming_a_full_disk
-from ramet.session.run import switch_off_telemetry
+from ramet.runtime.telemetry import switch_off_telemetry
 
 _PRECISIONS = ("float32", "bfloat16", "float16")
 

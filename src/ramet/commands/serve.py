@@ -15,7 +15,8 @@ from typing import Any
 from ramet.config.schema import NO_MODEL
 from ramet.envs.settings import EnvironmentSettings
 from ramet.errors import BadInput, ConfigError, RequestFailed
-from ramet.gateway.server import Caller, Gateway, UnrecordedCaller
+from ramet.gateway.callers import Caller, UnrecordedCaller
+from ramet.gateway.server import Gateway
 from ramet.integrations.gym.entries import AGENTS, MODELS, POLICY, RESOURCES
 from ramet.integrations.gym.serving.agent import AgentServer
 from ramet.integrations.gym.serving.head import head_server, instance

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, null
 from dataclasses import dataclass
 from typing import Protocol
 
-from ramet.errors import BadInput
+from ramet.errors import BadInput, Outage
 from ramet.records import Message, Prompt, Reply, Sampling, Turn
 
 
@@ -68,6 +68,10 @@ class ChatClient(Protocol):
     def given(self, prompt: Prompt, message: Message, sampled: Turn | None = None) -> Reply:
         """As `reply`, had the model given this message, in the tokens of `sampled` or else in its own."""
         raise BadInput("this model's tokenizer is not available")
+
+    def late_fault(self) -> Outage | None:
+        """Once the episode has been played: why its replies cannot be used after all, if so."""
+        return None
 
     def outside_barrier(self) -> AbstractContextManager[None]:
         """No call will come during the block, so no batch need wait for one."""

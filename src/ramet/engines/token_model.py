@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ramet.chat.format import ChatFormat
 from ramet.chat.transcript import SampledTurns, Transcript
 from ramet.engines.barrier import BatchBarrier
 from ramet.engines.base import ChatClient, LabelProbabilities, Request
 from ramet.engines.settings import GenerationSettings
-from ramet.errors import BadInput, OutOfContext, RunError, describe
-from ramet.records import Ids, Message, Prompt, Reply, Sampling, Turn
+from ramet.errors import BadInput, Outage, OutOfContext, RunError, describe
+from ramet.ids import Ids
+from ramet.records import Message, Prompt, Reply, Sampling, Turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,20 +85,19 @@ class _TokenClient(ChatClient):
             routes_from=self._num_routed(ids),
         )
         turn = self._stored(await model.barrier.generate(self._ticket, request))
-        text = model.chat.decode(turn, request.stop_strings, continues=bool(prompt.prefill))
-        # As in the OpenAI API, a caller does not get its own stop string back.
-        text = next((text.removesuffix(stop) for stop in prompt.stop_strings if text.endswith(stop)), text)
+        text, stop_string = self._text_of(turn, prompt)
         message = {"role": "assistant", "content": text}
         if prompt.raw is None:
             message = model.chat.read(text, prompt, prompt_text, cut_off=turn.finish_reason == "length")
-        shown = self._shown_part(turn, text) if prompt.stop_strings else turn
-        if shown:
+        shown = self._shown_part(turn, text, prompt) if prompt.stop_strings else turn
+        if shown and not self._has_dropped_calls(turn, prompt, prompt_text):
             self._transcript.add(prompt, message, shown)
-        return Reply(message, turn, prompt if prompt.raw is None else None)
+        return Reply(message, turn, prompt if prompt.raw is None else None, stop_string=stop_string)
 
     def given(self, prompt: Prompt, message: Message, sampled: Turn | None = None) -> Reply:
         limit = self._model.context_length
-        prompt_text, ids = self._write(prompt)
+        # A demonstration teaches the whole of its call, so none of that goes into its prompt.
+        prompt_text, ids = self._write(prompt if sampled else replace(prompt, forced_tools=()))
         if sampled:
             turn = replace(sampled, prompt_ids=ids, routes=())
         else:
@@ -105,11 +106,17 @@ class _TokenClient(ChatClient):
             if length > limit:
                 raise OutOfContext(f"the conversation has at least {length} tokens, and the context holds {limit}")
         turn = self._stored(turn)
-        self._transcript.add(prompt, message, turn, was_sampled=False)
+        if not (sampled and self._has_dropped_calls(turn, prompt, prompt_text)):
+            self._transcript.add(prompt, message, turn, was_sampled=False)
         return Reply(message, turn)
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
         return tuple(self._write(prompt)[1])
+
+    def late_fault(self) -> Outage | None:
+        if self._transcript.has_wrong_prompt():
+            return Outage("the chat template has rewritten the middle of a long conversation, which a prompt missed")
+        return None
 
     @contextmanager
     def outside_barrier(self) -> Iterator[None]:
@@ -138,11 +145,27 @@ class _TokenClient(ChatClient):
         self._last_turn = turn.after(self._last_turn)
         return self._last_turn
 
-    def _shown_part(self, turn: Turn, text: str) -> Turn | None:
+    def _text_of(self, turn: Turn, prompt: Prompt) -> tuple[str, str | None]:
+        """With the caller's stop string apart, as the OpenAI API does not give that back."""
+        stops = (*(self._model.generation.stop_strings or ()), *prompt.stop_strings)
+        text = self._model.chat.decode(turn, stops, continues=_starts_reply(prompt))
+        stop_string = next((stop for stop in prompt.stop_strings if text.endswith(stop)), None)
+        return text.removesuffix(stop_string or ""), stop_string
+
+    def _shown_part(self, turn: Turn, text: str, prompt: Prompt) -> Turn | None:
         """The turn without the tokens of a stop string that was taken off, unless that starts within a token."""
-        while turn.finish_reason == "stop_string" and len(self._model.chat.decode(turn)) > len(text):
+        decode = partial(self._model.chat.decode, continues=_starts_reply(prompt))
+        while turn.finish_reason == "stop_string" and len(decode(turn)) > len(text):
             turn = replace(turn, token_ids=turn.token_ids[:-1])
-        return turn if self._model.chat.decode(turn) == text else None
+        return turn if decode(turn) == text else None
+
+    def _has_dropped_calls(self, turn: Turn, prompt: Prompt, prompt_text: str) -> bool:
+        """If so, the next prompt cannot extend the turn's ids: the model would see calls that were never made."""
+        if not (prompt.single_call and prompt.tools):
+            return False
+        text, _ = self._text_of(turn, prompt)
+        read = partial(self._model.chat.read, text, cut_off=turn.finish_reason == "length")
+        return read(prompt, prompt_text) != read(replace(prompt, single_call=False), prompt_text)
 
     def _write(self, prompt: Prompt) -> tuple[str, Ids]:
         # One wrong id from a caller would fail the whole batch that it ran in.
@@ -158,3 +181,7 @@ class _TokenClient(ChatClient):
         if not ids:
             raise BadInput("the prompt is empty")
         return text, ids
+
+
+def _starts_reply(prompt: Prompt) -> bool:
+    return bool(prompt.prefill or prompt.forced_tools)

@@ -80,7 +80,7 @@ class Rescorer:
 
     async def _grade(self, file: BinaryIO, offsets: list[int]) -> dict[int, Completion]:
         graded: dict[int, Completion] = {}
-        members: dict[int, tuple[Task, Replay]] = {}
+        members: dict[int, tuple[Task, Replay, Mapping[str, Any]]] = {}
         row = line_at(file, offsets[0]).get("row")
         for offset in offsets:
             line = line_at(file, offset)
@@ -89,16 +89,17 @@ class Rescorer:
             try:
                 task = self._task(line)
                 self.manager.routes[task.env].environment.check_row(task.row)
-                members[offset] = task, self._replay(line)
+                members[offset] = task, self._replay(line), line["details"] if "turns" in line else line
             except Exception as error:
                 graded[offset] = Completion((), (), Score(), error=complaint(error))
         if members:
-            tasks, replays = zip(*members.values(), strict=True)
+            tasks, replays, details = zip(*members.values(), strict=True)
             group, episodes = self.manager.begin(tasks[0], replays, Sampling())
-            for episode, task in zip(episodes, tasks, strict=True):
+            for episode, task, saved in zip(episodes, tasks, details, strict=True):
                 # Lines that share a prompt may still come from different rows.
                 episode.row = task.row
                 episode.messages = list(task.prompt.messages)
+                episode.runner.recall(episode, saved)
             record = await self.manager.score(await self.manager.conclude(group, episodes))
             self._summary.add(record)
             completions = record.completions or [Completion((), (), Score(), error=record.skipped)] * len(members)

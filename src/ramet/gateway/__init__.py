@@ -1,1 +1,1 @@
-"""An OpenAI-style server in front of the policy, which records every call."""
+"""The server in front of the policy, which speaks OpenAI's and Anthropic's APIs and records every call."""

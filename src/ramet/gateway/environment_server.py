@@ -8,12 +8,14 @@ from typing import Any
 
 from aiohttp import web
 
+from ramet.chat.constraints import constrained, request_fields
 from ramet.engines.base import ChatClient
 from ramet.envs.loading import EnvironmentLoader
 from ramet.envs.settings import EnvironmentSettings
 from ramet.envs.user_code import LocalCode
 from ramet.errors import BadInput, EpisodeOver, OutOfContext, RequestFailed, as_not_scored, complaint
-from ramet.records import Ids, Prompt, Reply, Sampling, Task, Turn
+from ramet.ids import Ids
+from ramet.records import Prompt, Reply, Sampling, Task, Turn
 from ramet.rollout.episode import Route
 from ramet.rollout.manager import RolloutManager
 from ramet.rollout.replay import NoModel
@@ -33,7 +35,7 @@ class _GatewayClient(ChatClient):
         self._ordered = ordered
 
     async def reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
-        request = {"messages": prompt.messages, "tools": prompt.tools}
+        request = {"messages": prompt.messages, "tools": prompt.tools, **request_fields(prompt)}
         try:
             answer = await self._gateway.post(f"{self._path}/call", request)
             if answer.status == 400:
@@ -57,6 +59,7 @@ async def _serve(job: dict[str, Any]) -> None:
     settings = EnvironmentSettings.model_validate(job["settings"] | own)
     async with AsyncExitStack() as stack:
         runner = EnvironmentLoader(stack, LocalCode()).load(name, settings)
+        await runner.open_toolsets()
         route = Route(runner, NoModel(), sys.maxsize, settings.timeout_s, settings.group_timeout_s)
         manager = RolloutManager({name: route}, seed=0)
         gateway = Client(job["gateway_url"], "the gateway", connections=None, timeout_s=None)
@@ -65,7 +68,8 @@ async def _serve(job: dict[str, Any]) -> None:
         async def run_group(request: web.Request) -> web.Response:
             body = await body_of(request)
             clients = [_GatewayClient(gateway, rollout, ordered=body["ordered"]) for rollout in body["rollouts"]]
-            task = Task("", name, Prompt(tuple(body["messages"]), tuple(body["tools"])), body["row"])
+            prompt = constrained(Prompt(tuple(body["messages"]), tuple(body["tools"])), body["constraints"])
+            task = Task("", name, prompt, body["row"])
             results = await _play(manager, task, clients, body["indices"])
             return reply({"results": results, "together": runner.scores_together})
 

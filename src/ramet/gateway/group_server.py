@@ -13,10 +13,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ramet.chat.constraints import request_fields
 from ramet.envs.route_settings import RouteSettings
 from ramet.envs.runner import ManagedEpisode
 from ramet.errors import TRACEBACK, NotScored, error_of
-from ramet.gateway.server import Aside, UnrecordedCaller
+from ramet.gateway.callers import Aside, UnrecordedCaller
 from ramet.gateway.services import DEFAULT_CONCURRENCY, Services
 from ramet.records import Score
 from ramet.runtime.http.client import Client, within_file_limit
@@ -65,6 +66,7 @@ class GroupServer:
                 "row": episodes[0].row,
                 "messages": episodes[0].prompt.messages,
                 "tools": episodes[0].tools,
+                "constraints": request_fields(episodes[0].prompt),
                 "rollouts": [stack.enter_context(gateway.admitting(each, _aside(each))) for each in episodes],
                 "indices": [episode.index for episode in episodes],
                 "ordered": self._services.ordered,

@@ -4,53 +4,57 @@ from dataclasses import replace
 from typing import Any
 
 from ramet.chat import responses
+from ramet.chat.constraints import constrained
 from ramet.chat.messages import mapping_of, messages_of, text_of, token_limit, tools_of
 from ramet.errors import BadInput
+from ramet.gateway import fields
 from ramet.records import Prompt, Sampling
 
 _MAX_STOPS = 16
 _MAX_STOP_LENGTH = 256
-_UNSUPPORTED = {
-    *("logit_bias", "presence_penalty", "frequency_penalty", "min_tokens", "min_p", "ignore_eos", "bad_words"),
-    *("allowed_token_ids", "structured_outputs", "echo", "suffix", "continue_final_message", "previous_response_id"),
-}
 
 
 def chat_prompt(body: dict[str, Any]) -> Prompt:
+    fields.check_fields(_without_start_token_flag(body, usual=False), fields.CHAT)
     if not isinstance(body.get("messages"), list):
         raise BadInput("messages should be a list of messages")
-    prompt = Prompt(
-        messages_of(body["messages"], "messages"),
-        tools_of(body.get("tools")),
-        token_limit(body, "max_completion_tokens", "max_tokens"),
-        _stop_strings(body),
-        mapping_of(body.get("chat_template_kwargs"), "chat_template_kwargs"),
-    )
-    return _checked(prompt, body)
+    messages = messages_of(body["messages"], "messages")
+    if any("function_call" in message for message in messages):
+        raise fields.refusal("function_call")
+    prompt = Prompt(messages, tools_of(body.get("tools")), token_limit(body, "max_completion_tokens", "max_tokens"))
+    hints = _hints(reasoning_effort=body.get("reasoning_effort"), verbosity=body.get("verbosity"))
+    return _with_options(constrained(replace(prompt, hints=hints), body), body)
+
+
+def response_prompt(body: dict[str, Any]) -> Prompt:
+    # Gym's requests can hold no field of vLLM's, so they carry those here.
+    extra = mapping_of(mapping_of(body.get("metadata"), "metadata").get("extra_body"), "metadata.extra_body")
+    body = extra | {key: value for key, value in body.items() if value is not None}
+    text, reasoning = mapping_of(body.get("text"), "text"), mapping_of(body.get("reasoning"), "reasoning")
+    fields.check_fields(body, fields.RESPONSES)
+    fields.check_fields(text, fields.RESPONSES_TEXT, "text.")
+    fields.check_fields(reasoning, fields.RESPONSES_REASONING, "reasoning.")
+    hints = _hints(reasoning_effort=reasoning.get("effort"), verbosity=text.get("verbosity"))
+    return _with_options(replace(responses.prompt_of(body), hints=hints), body)
 
 
 def completion_prompt(body: dict[str, Any]) -> Prompt:
+    fields.check_fields(_without_start_token_flag(body, usual=True), fields.TEXT)
     raw = body.get("prompt")
     if isinstance(raw, list) and len(raw) == 1 and isinstance(raw[0], str | list):
         raw = raw[0]
     if not raw or not isinstance(raw, str | list) or (isinstance(raw, list) and not isinstance(raw[0], int)):
         raise BadInput("prompt should be one text, or one list of token ids")
     raw = text_of(raw, "prompt") if isinstance(raw, str) else tuple(raw)
-    return _checked(Prompt((), (), token_limit(body, "max_tokens"), _stop_strings(body), raw=raw), body)
+    return _with_options(Prompt((), (), token_limit(body, "max_tokens"), raw=raw), body)
 
 
 def generate_prompt(body: dict[str, Any]) -> Prompt:
-    ids = body.get("token_ids")
-    ends = body.get("stop_token_ids") or []
-    if not ids or not all(isinstance(each, list) and all(type(n) is int for n in each) for each in (ids, ends)):
-        raise BadInput("token_ids and stop_token_ids should be lists of token ids, and the first not empty")
-    if body.get("content_parts") or body.get("features"):
-        raise BadInput("only text is supported")
-    return replace(completion_prompt(body | {"prompt": ids}), stop_token_ids=frozenset(ends))
-
-
-def response_prompt(body: dict[str, Any]) -> Prompt:
-    return _checked(responses.prompt_of(body), body)
+    fields.check_fields(body, fields.GENERATE)
+    ids = _token_ids(body, "token_ids")
+    if not ids:
+        raise BadInput("token_ids should not be empty")
+    return _with_options(Prompt((), (), token_limit(body, "max_tokens"), raw=ids), body)
 
 
 def sampling_of(body: dict[str, Any], default: Sampling) -> Sampling:
@@ -73,19 +77,30 @@ def _stop_strings(body: dict[str, Any]) -> tuple[str, ...]:
     return tuple(text_of(stop, "stop") for stop in stops)
 
 
-def _checked(prompt: Prompt, body: dict[str, Any]) -> Prompt:
-    """Refuse what would have to change the distribution, or needs state that is not kept."""
-    output_format = body.get("response_format") or mapping_of(body.get("text"), "text").get("format")
-    refused = {
-        "n": body.get("n") not in (None, 1),
-        "tool_choice": body.get("tool_choice") not in (None, "auto", "none"),
-        "response_format": output_format not in (None, {"type": "text"}),
-        "repetition_penalty": body.get("repetition_penalty") not in (None, 1),
-        "add_generation_prompt": body.get("add_generation_prompt") is False,
-        "add_special_tokens": prompt.raw is not None and body.get("add_special_tokens") is False,
-        **{name: bool(value) for name, value in body.items() if name in _UNSUPPORTED or name.startswith("guided_")},
-    }
-    used = [name for name, is_used in refused.items() if is_used]
-    if used:
-        raise BadInput(f"{used[0]} is not supported: each call is one free sample of the model, from the whole prompt")
-    return replace(prompt, tools=()) if body.get("tool_choice") == "none" else prompt
+def _token_ids(body: dict[str, Any], key: str) -> tuple[int, ...]:
+    ids = body.get(key) or []
+    if not isinstance(ids, list) or not all(type(token) is int for token in ids):
+        raise BadInput(f"{key} should be a list of token ids")
+    return tuple(ids)
+
+
+def _hints(**given: Any) -> dict[str, str]:
+    return {name: text_of(value, name) for name, value in given.items() if value is not None}
+
+
+def _without_start_token_flag(body: dict[str, Any], *, usual: bool) -> dict[str, Any]:
+    """vLLM's `add_special_tokens` passes with the route's usual value, as a prompt gets exactly one start token."""
+    return body | {"add_special_tokens": None} if body.get("add_special_tokens") is usual else body
+
+
+def _with_options(prompt: Prompt, body: dict[str, Any]) -> Prompt:
+    """With the fields that several routes have."""
+    for tool in body["tools"] if isinstance(body.get("tools"), list) else ():
+        if isinstance(tool, dict) and tool.get("type") not in (None, "function"):
+            raise BadInput(f"each tool should be a function, but one has the type {tool['type']!r:.60}")
+    return replace(
+        prompt,
+        stop_strings=_stop_strings(body),
+        stop_token_ids=frozenset(_token_ids(body, "stop_token_ids")),
+        variables={**mapping_of(body.get("chat_template_kwargs"), "chat_template_kwargs"), **prompt.variables},
+    )

@@ -6,62 +6,45 @@ agent that takes no URL but passes requests on. An id is random, and dies with i
 """
 
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
-from dataclasses import dataclass
-from typing import Protocol, Self, TypeAlias
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from aiohttp import web
 
 from ramet.chat.messages import mapping_of
-from ramet.engines.base import ChatClient
-from ramet.errors import EpisodeOver
-from ramet.gateway import replies, requests
-from ramet.gateway.replies import Body
-from ramet.records import Prompt, Reply, Sampling
-from ramet.runtime.encoding import dumps
-from ramet.runtime.http.server import LOOPBACK, HttpError, body_of, reply, serving
+from ramet.gateway import requests
+from ramet.gateway.anthropic import api as anthropic
+from ramet.gateway.callers import Aside, Body, Caller
+from ramet.gateway.completions import CHAT_COMPLETIONS, COMPLETIONS, generated
+from ramet.gateway.exchange import Api, Exchange
+from ramet.gateway.fields import check_fields
+from ramet.gateway.redelivery import Deliveries
+from ramet.gateway.responses import RESPONSES
+from ramet.gateway.stored_responses import StoredResponses
+from ramet.runtime.http.keepalive import EventStream, kept_alive
+from ramet.runtime.http.server import LOOPBACK, HttpError, body_of, refusal, reply, serving
 
 ROLLOUT_KEY = "ramet_rollout"
 
-
-class Caller(Protocol):
-    """Whoever a request is made for. The caller decides the sampling, not the request."""
-
-    async def call(self, prompt: Prompt) -> Reply: ...
-
-    def tokenize(self, prompt: Prompt) -> tuple[int, ...]: ...
-
-    def close(self) -> None: ...
-
-
-Aside: TypeAlias = Callable[[Body], Caller]
+_STORED_OUTSIDE_ROLLOUTS = 64 << 20
+_STREAM_OPTIONS = {"include_usage", "include_obfuscation"}
 
 
 @dataclass(frozen=True, slots=True)
-class UnrecordedCaller:
-    """A caller for one request that names no rollout. `note` is told each reply."""
+class _Rollout:
+    caller: Caller
+    aside: Aside | None
+    stored: StoredResponses = field(default_factory=StoredResponses)
+    deliveries: Deliveries = field(default_factory=Deliveries)
 
-    chat_client: ChatClient
-    sampling: Sampling
-    seed: int
-    note: Callable[[Reply, Sampling], None] = lambda *_: None
-
-    @classmethod
-    def of(cls, body: Body, chat_client: ChatClient, default: Sampling) -> Self:
-        seed = abs(body["seed"]) if type(body.get("seed")) is int else secrets.randbits(62)
-        return cls(chat_client, requests.sampling_of(body, default), seed)
-
-    async def call(self, prompt: Prompt) -> Reply:
-        result = await self.chat_client.reply(prompt, self.sampling, self.seed)
-        self.note(result, self.sampling)
-        return result
-
-    def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
-        return self.chat_client.tokenize(prompt)
-
-    def close(self) -> None:
-        self.chat_client.close()
+    async def caller_for(self, request: web.Request, body: Body) -> Caller:
+        if "aside" not in request.match_info:
+            return self.caller
+        if self.aside is None:
+            raise HttpError(404, "this rollout makes no calls aside")
+        return self.aside(body)
 
 
 class Gateway:
@@ -70,104 +53,116 @@ class Gateway:
     def __init__(self, model: str = "policy", unrecorded: Callable[[Body], Awaitable[Caller]] | None = None) -> None:
         self.model = model
         self._unrecorded = unrecorded
-        self._callers: dict[str, tuple[Caller, Aside | None]] = {}
+        self._stored = StoredResponses(_STORED_OUTSIDE_ROLLOUTS)
+        self._rollouts: dict[str, _Rollout] = {}
 
     def serving(
         self, host: str = LOOPBACK, port: int = 0, token: str | None = None
     ) -> AbstractAsyncContextManager[str]:
-        routes = [web.post("/rollouts/{rollout}/call", self._call), web.post("/rollouts/{rollout}/close", self._close)]
+        routes = [
+            web.post("/rollouts/{rollout}/call", partial(self._answer, _call)),
+            web.post("/rollouts/{rollout}/close", partial(self._answer, _close)),
+        ]
         for prefix in ("/rollouts/{rollout}", "/rollouts/{rollout}/{aside:aside}", ""):
             routes += [
-                web.post(f"{prefix}/v1/chat/completions", self._chat),
-                web.post(f"{prefix}/v1/responses", self._respond),
-                web.post(f"{prefix}/v1/completions", self._complete),
-                web.post(f"{prefix}/inference/v1/generate", self._generate),
-                web.get(f"{prefix}/v1/models", self._models),
-                web.post(f"{prefix}/tokenize", self._tokenize),
-                web.post(f"{prefix}/v1/tokenize", self._tokenize),
+                web.post(f"{prefix}/v1/chat/completions", partial(self._serve, CHAT_COMPLETIONS)),
+                web.post(f"{prefix}/v1/responses", partial(self._serve, RESPONSES)),
+                web.post(f"{prefix}/v1/completions", partial(self._serve, COMPLETIONS)),
+                web.post(f"{prefix}/inference/v1/generate", partial(self._answer, _generate)),
+                web.post(f"{prefix}/tokenize", partial(self._answer, _tokenize)),
+                web.post(f"{prefix}/v1/tokenize", partial(self._answer, _tokenize)),
             ]
-        return serving(routes, host, port, token=token)
+            # Anthropic's client adds `/v1` to its base URL, even to one that ends in it.
+            for base in (f"{prefix}/v1", f"{prefix}/v1/v1"):
+                routes += [
+                    web.post(f"{base}/messages", partial(self._serve, anthropic.MESSAGES)),
+                    web.post(f"{base}/messages/count_tokens", partial(self._answer, anthropic.count_tokens)),
+                    web.get(f"{base}/models", self._models),
+                ]
+        return serving(routes, host, port, token=token, error_body=_error_body)
 
     @contextmanager
     def admitting(self, caller: Caller, aside: Aside | None = None) -> Iterator[str]:
         """The id of a rollout, valid within the block."""
         rollout = secrets.token_hex(12)
-        self._callers[rollout] = caller, aside
+        self._rollouts[rollout] = _Rollout(caller, aside)
         try:
             yield rollout
         finally:
-            del self._callers[rollout]
+            del self._rollouts[rollout]
 
-    async def _caller(self, request: web.Request, body: Body) -> Caller:
+    async def _exchange(self, request: web.Request) -> Exchange:
+        body = await body_of(request)
         metadata = body.get("metadata")
-        rollout = request.match_info.get("rollout") or (isinstance(metadata, dict) and metadata.get(ROLLOUT_KEY))
-        if not rollout and self._unrecorded is not None:
-            return await self._unrecorded(body)
-        if str(rollout) not in self._callers:
-            raise HttpError(404, "this rollout has ended" if rollout else "use the base URL that the rollout was given")
-        caller, aside = self._callers[str(rollout)]
-        if "aside" not in request.match_info:
-            return caller
-        if aside is None:
-            raise HttpError(404, "this rollout makes no calls aside")
-        return aside(body)
+        name = request.match_info.get("rollout") or (isinstance(metadata, dict) and metadata.get(ROLLOUT_KEY))
+        if not name and self._unrecorded is not None:
+            # Different clients may ask in the same words, so none is given what was sampled for an earlier request.
+            return Exchange(request, body, self.model, self._unrecorded, self._stored, Deliveries())
+        rollout = self._rollouts.get(str(name))
+        if rollout is None:
+            raise HttpError(404, "this rollout has ended" if name else "use the base URL that the rollout was given")
+        caller_for = partial(rollout.caller_for, request)
+        return Exchange(request, body, self.model, caller_for, rollout.stored, rollout.deliveries)
 
-    async def _chat(self, request: web.Request) -> web.Response:
-        body = await body_of(request)
-        result = await (await self._caller(request, body)).call(requests.chat_prompt(body))
-        return _whole_or_chunks(replies.chat_completion(result, body, self.model), body)
+    async def _answer(self, answer: Callable[[Exchange], Awaitable[Body]], request: web.Request) -> web.Response:
+        return await _whole(answer, await self._exchange(request))
 
-    async def _complete(self, request: web.Request) -> web.Response:
-        body = await body_of(request)
-        result = await (await self._caller(request, body)).call(requests.completion_prompt(body))
-        return _whole_or_chunks(replies.text_completion(result, body, self.model), body)
+    async def _serve(self, api: Api, request: web.Request) -> web.StreamResponse:
+        exchange = await self._exchange(request)
+        if exchange.body.get("stream"):
+            return await _streamed(api, exchange)
+        return await _whole(api.answer, exchange)
 
-    async def _generate(self, request: web.Request) -> web.Response:
-        body = await body_of(request)
-        body |= mapping_of(body.get("sampling_params"), "sampling_params")  # The other routes have them at the top.
-        result = await (await self._caller(request, body)).call(requests.generate_prompt(body))
-        return reply(replies.generated(result))
-
-    async def _respond(self, request: web.Request) -> web.Response:
-        body = await body_of(request)
-        prompt = requests.response_prompt(body)
-        try:
-            result = await (await self._caller(request, body)).call(prompt)
-        except EpisodeOver:
-            result = None
-        response = replies.response(result, prompt, self.model)
-        if not body.get("stream"):
-            return reply(response)
-        events = (event | {"sequence_number": n} for n, event in enumerate(replies.response_events(response)))
-        return _stream(b"event: %b\ndata: %b" % (str(event["type"]).encode(), dumps(event)) for event in events)
-
-    async def _models(self, _: web.Request) -> web.Response:
+    async def _models(self, request: web.Request) -> web.Response:
+        if anthropic.is_spoken_by(request):
+            return reply(anthropic.models(self.model))
         model = {"id": self.model, "object": "model", "created": 0, "owned_by": "ramet"}
         return reply({"object": "list", "data": [model]})
 
-    async def _tokenize(self, request: web.Request) -> web.Response:
-        body = await body_of(request)
-        prompt = requests.chat_prompt(body) if "messages" in body else requests.completion_prompt(body)
-        tokens = (await self._caller(request, body)).tokenize(prompt)
-        return reply({"count": len(tokens), "tokens": tokens})
 
-    async def _call(self, request: web.Request) -> web.Response:
-        """For Ramet's own servers, which need no tokens."""
-        body = await body_of(request)
-        result = await (await self._caller(request, body)).call(requests.chat_prompt(body))
-        usage = (result.turn.num_prompt, result.turn.num_sampled)
-        return reply({"message": result.message, "finish_reason": result.turn.finish_reason, "usage": usage})
-
-    async def _close(self, request: web.Request) -> web.Response:
-        (await self._caller(request, {})).close()
-        return reply({})
+async def _whole(answer: Callable[[Exchange], Awaitable[Body]], exchange: Exchange) -> web.Response:
+    with kept_alive(exchange.request):
+        return reply(await answer(exchange))
 
 
-def _whole_or_chunks(completion: Body, request: Body) -> web.Response:
-    if not request.get("stream"):
-        return reply(completion)
-    return _stream([*(b"data: " + dumps(chunk) for chunk in replies.chunks(completion, request)), b"data: [DONE]"])
+async def _streamed(api: Api, exchange: Exchange) -> web.StreamResponse:
+    options = mapping_of(exchange.body.get("stream_options"), "stream_options")
+    check_fields({name: value for name, value in options.items() if value}, _STREAM_OPTIONS, "stream_options.")
+    stream = EventStream(exchange.request)
+    try:
+        with stream.kept_alive(api.ping):
+            events = list(api.events(await api.answer(exchange), exchange.body))
+    except Exception as error:
+        if not stream.has_started:
+            raise
+        events = [api.error_event(refusal(error, exchange.request))]
+    return await stream.finish(events)
 
 
-def _stream(events: Iterable[bytes]) -> web.Response:
-    return web.Response(body=b"".join(event + b"\n\n" for event in events), content_type="text/event-stream")
+def _error_body(error: HttpError, request: web.Request) -> Body:
+    return anthropic.error_body(error) if anthropic.is_spoken_by(request) else error.body()
+
+
+async def _generate(exchange: Exchange) -> Body:
+    parameters = mapping_of(exchange.body.get("sampling_params"), "sampling_params")
+    return await generated(replace(exchange, body=exchange.body | parameters))  # The other routes have them at the top.
+
+
+async def _tokenize(exchange: Exchange) -> Body:
+    body = exchange.body
+    prompt = requests.chat_prompt(body) if "messages" in body else requests.completion_prompt(body)
+    tokens = (await exchange.caller()).tokenize(prompt)
+    return {"count": len(tokens), "tokens": tokens}
+
+
+async def _call(exchange: Exchange) -> Body:
+    """For Ramet's own servers, which need no tokens."""
+    prompt = requests.chat_prompt(exchange.body)
+    (result,) = await (await exchange.caller()).choices(prompt, 1)
+    usage = (result.turn.num_prompt, result.turn.num_sampled)
+    return {"message": result.message, "finish_reason": result.turn.finish_reason, "usage": usage}
+
+
+async def _close(exchange: Exchange) -> Body:
+    (await exchange.caller()).close()
+    return {}

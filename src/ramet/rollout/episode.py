@@ -17,7 +17,8 @@ from ramet.engines.base import ChatClient, ChatModel
 from ramet.envs.calling import finding_runaways
 from ramet.envs.runner import GroupAttempt, Runner
 from ramet.envs.tool_faults import SuspectCalls
-from ramet.errors import BadInput, EpisodeOver, NotScored, OutOfContext, Runaway, RunError
+from ramet.envs.toolsets import Toolset
+from ramet.errors import BadInput, EpisodeOver, NotScored, Outage, OutOfContext, Runaway, RunError
 from ramet.judges.attached import Judge
 from ramet.records import (
     TRUNCATING,
@@ -38,6 +39,9 @@ from ramet.runtime.clock import Clock
 from ramet.runtime.seeds import seed_of
 
 logger = logging.getLogger(__name__)
+
+_MAX_HANG_UPS = 8
+"""In a row. They use up no turn, so without a limit an impatient agent would keep the timeout paused for ever."""
 
 ScoringListener: TypeAlias = Callable[[Task, str, Runaway | None], None]
 """Called for each answer as soon as its reward has returned, hung or crashed. It may raise `RunError`."""
@@ -133,6 +137,8 @@ class RecordedEpisode:
         self.end_reason: EndReason = "completed"
         self.tool_errors = 0
         self.suspect_calls = SuspectCalls()
+        self.toolsets: dict[str, Toolset] = {}
+        self.on_close: list[Callable[[], object]] = []
         self.gave_up = False
         self.reward_failed = False
         self.is_bystander = False
@@ -147,6 +153,7 @@ class RecordedEpisode:
         self._scoring = False
         self._calling = asyncio.Lock()
         self._calls = 0
+        self._hang_ups = 0
         self._history: tuple[Message, ...] = ()
         """The last prompt's messages and its reply."""
         self._offered = group.task.prompt.tools
@@ -162,8 +169,9 @@ class RecordedEpisode:
     @property
     def prompt(self) -> Prompt:
         row = self._group.task.prompt
-        prefill = "" if self.replies else row.prefill
-        return replace(row, messages=tuple(self.messages), tools=tuple(self.tools), prefill=prefill)
+        prompt = replace(row, messages=tuple(self.messages), tools=tuple(self.tools))
+        # A call that was forced in every turn would never let the model answer.
+        return replace(prompt, prefill="", forced_tools=()) if self.replies else prompt
 
     @property
     def can_be_scored_again(self) -> bool:
@@ -176,6 +184,10 @@ class RecordedEpisode:
     @property
     def seed(self) -> int:
         return seed_of(self._group.seed, self._group.task.group_id, self.index)
+
+    @property
+    def group_seed(self) -> int:
+        return seed_of(self._group.seed, self._group.task.group_id)
 
     @property
     def activity(self) -> str | None:
@@ -198,19 +210,20 @@ class RecordedEpisode:
                 yield
 
     async def generate(self) -> str:
-        self.messages.append(dict((await self._reply(self.prompt)).message))
+        (reply,) = await self._call(self.prompt, 1)
+        self.messages.append(dict(reply.message))
         return self.answer
 
-    async def call(self, prompt: Prompt) -> Reply:
+    async def choices(self, prompt: Prompt, count: int) -> list[Reply]:
         row = self._group.task.prompt
         if not self.replies:
             prompt = as_first_call(prompt, row)
         limit = min(filter(None, (prompt.max_new_tokens, row.max_new_tokens)), default=None)
         variables = {**row.variables, **prompt.variables}
-        reply = await self._reply(replace(prompt, max_new_tokens=limit, variables=variables))
+        replies = await self._call(replace(prompt, max_new_tokens=limit, variables=variables), count)
         asked = prompt.messages if prompt.raw is None else ({"role": "user", "content": str(prompt.raw)},)
-        self.messages = [*map(without_token_fields, asked), dict(reply.message)]
-        return reply
+        self.messages = [*map(without_token_fields, asked), dict(replies[0].message)]
+        return replies
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
         return self._chat_client.tokenize(prompt)
@@ -248,10 +261,16 @@ class RecordedEpisode:
     def close(self) -> None:
         self.closed = True
         self._chat_client.close()
+        while self.on_close:
+            self.on_close.pop()()
         # An environment that asks for fewer replies than were saved still has to grade the last one.
         while isinstance(self._chat_client, Replay) and self._chat_client.unplayed:
             self.adopt([self._chat_client.unplayed.popleft()])
             self.messages.append(dict(self.replies[-1].message))
+
+    def late_fault(self) -> NotScored | None:
+        """One that shows only once the episode has been played."""
+        return self.suspect_calls.outage() or self._chat_client.late_fault()
 
     def completion(self, score: Score, error: str | None = None) -> Completion:
         reason = "error" if error else self.end_reason
@@ -290,40 +309,61 @@ class RecordedEpisode:
             self._scoring = False
         self._group.report_scoring(self.answer, None)
 
-    async def _reply(self, prompt: Prompt) -> Reply:
+    async def _call(self, prompt: Prompt, count: int) -> list[Reply]:
+        """One turn, whose replies are recorded all or none. The first is recorded last, which makes it the answer."""
         group = self._group
         async with self._calling:
-            if self.closed:
-                raise BadInput("this episode is closed")
+            self._check_open()
             # A refused call counts too, or an agent that never gives up would keep the timeout paused.
             if self._calls >= group.route.max_turns and not isinstance(self._chat_client, Replay):
                 self.end_reason = "max_turns"
                 raise EpisodeOver(f"the episode has had its {group.route.max_turns} model calls (max_rollout_turns)")
             self._calls += 1
-            seed = seed_of(group.seed, group.task.group_id, self.index, len(self.replies))
+            numbers = range(len(self.replies), len(self.replies) + count)
+            seeds = [seed_of(group.seed, group.task.group_id, self.index, number) for number in numbers]
             prompt = replace(prompt, messages=self._shared(prompt.messages))
-            try:
-                with group.clock.paused(), self._clock.paused():
-                    shown = _without_secrets(prompt, self.replies, group.task.env)
-                    reply = await self._chat_client.reply(shown, group.sampling, seed)
-            except (OutOfContext, BadInput) as error:
-                self.call_refusal = str(error)
-                if isinstance(error, OutOfContext):
-                    self.end_reason = "context"
-                raise
-            except EpisodeOver:
-                self.end_reason = "max_turns"
-                raise
-            except RunError as failure:
-                group.failure = failure  # Kept here, because the environment may swallow it.
-                raise
-            except NotScored as error:
-                self.fault = error
-                raise
+            with self._noting_failure(), group.clock.paused(), self._clock.paused():
+                shown = _without_secrets(prompt, self.replies, group.task.env)
+                replies = [await self._chat_client.reply(shown, group.sampling, seed) for seed in reversed(seeds)]
+            self._check_open()  # The agent may have finished without waiting for this.
+            self._hang_ups = 0
             if shown.tools != self._offered:
                 self._offered = shown.tools
-            self.adopt([reply])
-            return reply
+            self.adopt(replies)
+            return replies[::-1]
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise BadInput("this episode is closed")
+        if self._hang_ups >= _MAX_HANG_UPS:
+            self.fault = Outage(
+                f"the agent hung up on {_MAX_HANG_UPS} model calls in a row; raise its client's timeout"
+            )
+            raise self.fault
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """The environment may swallow a model call's error."""
+        try:
+            yield
+        except asyncio.CancelledError:
+            self._calls -= 1
+            self._hang_ups += 1
+            raise
+        except (OutOfContext, BadInput) as error:
+            self.call_refusal = str(error)
+            if isinstance(error, OutOfContext):
+                self.end_reason = "context"
+            raise
+        except EpisodeOver:
+            self.end_reason = "max_turns"
+            raise
+        except RunError as failure:
+            self._group.failure = failure
+            raise
+        except NotScored as error:
+            self.fault = error
+            raise
 
 
 def _without_secrets(prompt: Prompt, replies: Sequence[Reply], environment: str) -> Prompt:
@@ -335,7 +375,8 @@ def _without_secrets(prompt: Prompt, replies: Sequence[Reply], environment: str)
 
     messages = tuple(each if is_own(each) else masked(each) for each in prompt.messages)
     raw = masked(prompt.raw) if isinstance(prompt.raw, str) else prompt.raw
-    changed = replace(prompt, messages=messages, tools=masked(prompt.tools), raw=raw)
+    others = {name: masked(getattr(prompt, name)) for name in ("tools", "response_format", "prefill")}
+    changed = replace(prompt, messages=messages, raw=raw, **others)
     if changed != prompt:
         _warn_of_masking(environment)
     return changed

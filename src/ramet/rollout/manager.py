@@ -18,10 +18,12 @@ from typing import Any
 from ramet.engines.base import ChatClient
 from ramet.envs.scores import checked, one_each
 from ramet.errors import (
+    MISSED,
     TRACEBACK,
     BadInput,
     Bystander,
     Declined,
+    Missed,
     NotScored,
     RequestFailed,
     RewardRaised,
@@ -45,6 +47,7 @@ from ramet.runtime.http import throttle
 logger = logging.getLogger(__name__)
 
 _RELEASE_TIMEOUT_S = 30
+_WITHOUT_TOOLSETS = "the episode did not go through Environment.play, so it had no mcp_servers or workspace"
 _MAX_FREE_ATTEMPTS = 32
 """Caps the uncharged retries of a rollout whose process another rollout crashed, or a long one might never end."""
 
@@ -85,6 +88,7 @@ class RolloutManager:
         A rollout that is played again keeps its seed, so retries do not favour the answers that can be graded.
         """
         route = self.routes[task.env]
+        count += -count % route.environment.seats
         await throttle.wait_for(_caller(task))
         group, episodes = self.begin(task, [route.model.open() for _ in range(count)], sampling)
         status = partial(_waiting_for, group, episodes)
@@ -129,7 +133,8 @@ class RolloutManager:
         judges = self.routes[played.task.env].judges
         with self._listed(played.task, lambda: f"it is with the judge {' and '.join(judge.name for judge in judges)}"):
             completions, metrics = await judged(judges, played.task, played.completions)
-        return self.shape(replace(played, completions=tuple(completions), metrics={**played.metrics, **metrics}))
+        kept = tuple(_with_misses_lowest(completions))
+        return self.shape(replace(played, completions=kept, metrics={**played.metrics, **metrics}))
 
     def shape(self, record: PromptGroupRecord) -> PromptGroupRecord:
         completions = self._shaper.shape(record.task, record.completions)
@@ -140,14 +145,14 @@ class RolloutManager:
         for episode in episodes:
             episode.close()
             episode.started = False
-        if started and group.route.environment.needs_release:
+        if started and (group.route.environment.needs_release or group.route.environment.toolsets):
             with group.hiding_secrets():
                 await uninterrupted(self._free(group, started))
         for episode in episodes:
             episode.state.clear()
 
     async def _free(self, group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> None:
-        releases = (within(_RELEASE_TIMEOUT_S, group.route.environment.release(each)) for each in episodes)
+        releases = (within(_RELEASE_TIMEOUT_S, group.route.environment.finish(each)) for each in episodes)
         for result in await asyncio.gather(*releases, return_exceptions=True):
             if isinstance(result, Exception):
                 self._report(group.task, result, "The score stands")
@@ -174,7 +179,7 @@ class RolloutManager:
                 group.report_scoring(episodes[0].answer, runaway)
             for episode, result in zip(episodes, results, strict=True):
                 episode.close()
-                episode.fault = episode.fault or episode.suspect_calls.outage()
+                episode.fault = episode.fault or episode.late_fault()
                 # Such a group is played again as a whole, so its runaway would come again.
                 episode.is_bystander = isinstance(result, Bystander) and runaway is None
             if group.failure is not None:
@@ -184,12 +189,19 @@ class RolloutManager:
     def _completion(self, group: EpisodeGroup, episode: RecordedEpisode, result: Any) -> Completion:
         error = episode.fault or result
         if not isinstance(error, BaseException):
-            if not episode.replies:
+            is_idle = isinstance(result, Score) and bool(result.role) and not (episode.replies or episode.call_refusal)
+            if is_idle and result.reward is None:
+                return episode.completion(result)
+            if not episode.replies and not is_idle:
                 return episode.completion(Score(), episode.call_refusal or "the episode made no model call")
+            if episode.runner.toolsets and not episode.started:
+                return episode.completion(Score(), _WITHOUT_TOOLSETS)
             try:
                 return episode.completion(checked(result))
             except NotScored as reason:
                 return episode.completion(Score(), str(reason) if group.route.needs_reward else None)
+        if isinstance(error, Missed):
+            return _after_miss(episode, error, group.route)
         if isinstance(error, RequestFailed):
             error = as_not_scored(error)
         throttle.pause_for(_caller(group.task), error)
@@ -234,6 +246,27 @@ def _after_reward_error(
     return episode.completion(Score(details=details), str(error))
 
 
+def _after_miss(episode: RecordedEpisode, miss: Missed, route: Route) -> Completion:
+    """The reply is not graded: a right answer in the wrong form would earn as much as one that the agent can use."""
+    reward = route.on_error if isinstance(route.on_error, float) else 0.0
+    return episode.completion(Score(reward if route.needs_reward else None, details={MISSED: str(miss)}))
+
+
+def _with_misses_lowest(completions: Sequence[Completion]) -> Iterator[Completion]:
+    """Rewards may be below 0, and a judge may like an answer that the agent could not use."""
+    worst = _worst_score(completions)
+    for each in completions:
+        if worst and each.reward is not None and MISSED in each.score.details:
+            yield replace(each, score=replace(each.score, reward=worst.reward, components=worst.components))
+        else:
+            yield each
+
+
+def _worst_score(completions: Sequence[Completion]) -> Score | None:
+    scores = [each.score for each in completions if each.reward is not None]
+    return min(scores, key=lambda score: score.reward or 0.0, default=None)
+
+
 def _has_bystanders(group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> bool:
     """Bystanders use up no retry, or a few answers that crash a reward would pass for an outage."""
     return group.attempt < _MAX_FREE_ATTEMPTS and any(episode.is_bystander for episode in episodes)
@@ -241,8 +274,7 @@ def _has_bystanders(group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) ->
 
 def _with_worst_rewards(completions: Sequence[Completion], episodes: Sequence[RecordedEpisode]) -> list[Completion]:
     """An agent that gives its own reward has none once it has given up at a limit. Giving up must not be rewarded."""
-    scores = [each.score for each in completions if each.reward is not None]
-    worst = min(scores, key=lambda score: score.reward or 0.0, default=None)
+    worst = _worst_score(completions)
     amended = list(completions)
     for index, episode in enumerate(episodes):
         if episode.gave_up and completions[index].error and not completions[index].fault:
@@ -273,4 +305,5 @@ def _record(
     task: Task, episodes: Sequence[RecordedEpisode], completions: Sequence[Completion], metrics: Mapping[str, float]
 ) -> PromptGroupRecord:
     skipped = _skip_reason(episodes)
-    return PromptGroupRecord(task, () if skipped else tuple(completions), skipped=skipped, metrics=metrics)
+    kept = () if skipped else tuple(_with_misses_lowest(completions))
+    return PromptGroupRecord(task, kept, skipped=skipped, metrics=metrics)

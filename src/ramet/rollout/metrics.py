@@ -38,7 +38,7 @@ class RolloutStatistics:
         for completion in record.completions:
             self._add(completion)
             self._add_tokens(completion, record.objective)
-            lacks_reward = completion.reward is None and record.objective == "reward"
+            lacks_reward = completion.reward is None and record.objective == "reward" and not completion.is_idle
             self._unscored += lacks_reward or completion.error is not None
         self._note(record.metrics)
 
@@ -59,12 +59,20 @@ class RolloutStatistics:
         for prefix, values in (("reward", completion.score.components), ("metric", completion.score.metrics)):
             for name, value in values.items():
                 self.observe(f"{prefix}/{name}", value)
+        self._add_role(completion)
         shaped = completion.shaped
         if shaped:
             self.observe("shaped_reward", shaped.reward)
             self._note(shaped.metrics)
             for stage, change in shaped.changes.items():
                 self.observe(f"shaping/{stage}", change)
+
+    def _add_role(self, completion: Completion) -> None:
+        role = completion.score.role
+        if role is not None:
+            self.observe(f"role_idle_rate/{role}", completion.is_idle)
+            if completion.reward is not None:
+                self.observe(f"role_reward/{role}", completion.reward)
 
     def _add_tokens(self, completion: Completion, objective: Objective) -> None:
         turns = completion.turns

@@ -8,7 +8,8 @@ from ramet.chat.messages import TOKEN_FIELDS, turn_of, without_token_fields
 from ramet.chat.parsing.delimited import DelimitedParser
 from ramet.engines.base import ChatClient, ChatModel, LabelProbabilities
 from ramet.errors import EpisodeOver, NotScored
-from ramet.records import Ids, Message, Prompt, Reply, Sampling, Tool, Turn
+from ramet.ids import Ids
+from ramet.records import Message, Prompt, Reply, Sampling, Tool, Turn
 
 
 class Replay(ChatClient):
@@ -25,7 +26,9 @@ class Replay(ChatClient):
         if not self.unplayed:
             raise (NotScored if self._failed else EpisodeOver)("the saved rollout breaks off before its end")
         saved = self.unplayed.popleft()
-        return Reply(_with_checked_calls(saved.message, prompt.tools), saved.turn)
+        return Reply(
+            _with_checked_calls(saved.message, prompt.tools), saved.turn, prompt if prompt.raw is None else None
+        )
 
 
 class NoModel(ChatClient, ChatModel):

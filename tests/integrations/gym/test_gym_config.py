@@ -172,6 +172,7 @@ def test_secrets_stay_out_of_the_logs_and_the_saved_config(gym):
 
 
 @pytest.mark.parametrize("how", ["attach", "head_url"])
+@pytest.mark.slow
 def test_attaching_launches_nothing(gym, how):
     served = gym.write("served.yaml", "env: {counter: {type: counter}}")
     with gym.serving(config=served) as urls:

@@ -117,6 +117,7 @@ def test_a_server_that_restarts_within_an_instance_never_grades_a_lost_session(c
     assert run.column("shard/a/num_server_restarts") == [1, 0] and run.column("shard/a/num_replacements") == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_failed_start_stops_the_others_and_names_its_cause(project):
     """The other shard would take ten minutes to start."""
     use_where(project, replicas=1)

@@ -79,6 +79,7 @@ def test_a_small_local_model_judges(counting, model_dir, implementation, fields,
 
 
 @pytest.mark.parametrize("implementation", ["genrm_model", pytest.param("vllm_model", marks=with_gym)])
+@pytest.mark.slow
 def test_engines_are_started_with_their_flags_and_gpus(counting, monkeypatch, implementation):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4")
     counting.write("vllm/bin/vllm", f"#!{sys.executable}{VLLM}").chmod(0o755)
@@ -105,6 +106,7 @@ def test_engines_are_started_with_their_flags_and_gpus(counting, monkeypatch, im
     "implementation",
     ["genrm_model", pytest.param("vllm_model", marks=with_gym), pytest.param("openai_model", marks=with_gym)],
 )
+@pytest.mark.slow
 def test_an_entry_in_front_of_an_endpoint_starts_no_engine(counting, endpoint, implementation):
     fields = {"model": "far", "base_url": endpoint.url} | FOR_GYM
     settings = {} if implementation == "genrm_model" else {"venv": os.environ["RAMET_GYM_VENV"]}

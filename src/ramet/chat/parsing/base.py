@@ -36,6 +36,8 @@ class Reader:
             content = (text.removesuffix(after_reasoning) + content).strip() if calls else text
             reasoning = ""
             after_reasoning = text
+        if prompt.single_call:
+            calls = calls[:1]
         if len(calls) > 1 and not self.takes_several_calls:
             calls = [Malformed("make one tool call at a time")]
         message: Message = {"role": "assistant", "content": content}

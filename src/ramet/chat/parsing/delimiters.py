@@ -9,8 +9,8 @@ NAME, CALL_ID = "qzname", "qzcallid"
 """Stand for any tool's name and any call's id, in a delimiter that repeats them."""
 ANY_NAME = r"[\w.-]{1,128}"
 
-_TAG = r"<[^<>\n]+>|\[/?[A-Z_]+\]"
-_ATOM = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
+TAG = r"<[^<>\n]+>|\[/?[A-Z_]+\]"
+_ATOM = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
 
 
 def atoms(text: str) -> list[str]:
@@ -18,7 +18,7 @@ def atoms(text: str) -> list[str]:
 
 
 def tags(text: str) -> list[re.Match[str]]:
-    return list(re.finditer(_TAG, text))
+    return list(re.finditer(TAG, text))
 
 
 def common_prefix(first: str, second: str) -> str:

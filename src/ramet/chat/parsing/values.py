@@ -106,13 +106,13 @@ def _alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
         schema = waiting.pop(0)
         if isinstance(schema, dict):
             found.append(schema)
-            waiting.append(_referred_to(schema.get("$ref"), root))
+            waiting.append(referred_to(schema.get("$ref"), root))
             for keyword in ("anyOf", "oneOf", "allOf"):
                 waiting += schema[keyword] if isinstance(schema.get(keyword), list) else []
     return found
 
 
-def _referred_to(reference: Any, root: Any) -> Any:
+def referred_to(reference: Any, root: Any) -> Any:
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     for key in reference.split("/")[1:]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ramet.chat.calls import rechecked
+from ramet.chat.constraints import request_fields, with_hints_as_variables
 from ramet.chat.messages import TOKEN_FIELDS, messages_of, turn_of, without_token_fields
 from ramet.chat.parsing.base import call_prefix
 from ramet.engines.base import ChatClient, ChatModel, LabelProbabilities
@@ -23,10 +24,14 @@ from ramet.errors import (
     as_not_scored,
     describe,
 )
-from ramet.records import FinishReason, Ids, Message, Prompt, Reply, Sampling, Turn
+from ramet.ids import Ids
+from ramet.records import FinishReason, Message, Prompt, Reply, Sampling, Turn
 from ramet.runtime.coroutines import all_of
+from ramet.runtime.encoding import loads
 from ramet.runtime.http.client import Client, HttpResponse
 
+_HINTS = ("reasoning_effort", "thinking_budget", "verbosity")
+"""A model that has no such setting refuses them."""
 _LIKELIEST = 20
 _TRIAL_TOKENS = 2048
 _CONTEXT_PHRASES = ("context_length_exceeded", "context length", "context window", "maximum model length")
@@ -54,6 +59,8 @@ class Endpoint(ChatClient, ChatModel):
             raise as_not_scored(error) from error
 
     async def _reply(self, prompt: Prompt, sampling: Sampling, seed: int) -> Reply:
+        if prompt.prefill:
+            raise BadInput("an endpoint takes no prefill, since it does not say whether it has continued one")
         path = "/chat/completions" if prompt.raw is None else "/completions"
         answer = await self._post(path, self.template.with_options(self._request(prompt, sampling, seed)))
         _check_status(answer)
@@ -62,7 +69,9 @@ class Endpoint(ChatClient, ChatModel):
             choice = body["choices"][0]
             said = choice["message"] if prompt.raw is None else {"content": choice["text"]}
             _check_answered(said, choice)
-            return Reply(await self._message(said, choice, prompt), _turn(body, choice, said))
+            message = await self._message(said, choice, prompt)
+            stop = next((stop for stop in prompt.stop_strings if stop == choice.get("stop_reason")), None)
+            return Reply(message, _turn(body, choice, said), prompt if prompt.raw is None else None, stop_string=stop)
         except (LookupError, TypeError, AttributeError, BadInput) as error:
             raise Outage(f"{answer.complaint()}, which is no completion ({describe(error)})") from error
 
@@ -95,7 +104,7 @@ class Endpoint(ChatClient, ChatModel):
             answer = await self.client.post(path, sent, attempts=self.attempts)
             if answer.status not in (400, 422):
                 return answer
-            self._dialect.learn_from(answer.text, sent, optional=self.template.options.keys() - self._own_keys)
+            self._dialect.learn_from(answer.text, sent, optional={*self.template.options, *_HINTS} - self._own_keys)
             if self._dialect.adapted(request) == sent:
                 return answer
 
@@ -112,12 +121,14 @@ class Endpoint(ChatClient, ChatModel):
             "tools": prompt.tools,
             "max_tokens": min(filter(None, (generation.max_new_tokens, prompt.max_new_tokens)), default=None),
             "stop": [*(generation.stop_strings or ()), *prompt.stop_strings],
-            "stop_token_ids": generation.stop_token_ids,
+            "stop_token_ids": sorted(prompt.stop_token_ids.union(generation.stop_token_ids or ())),
             "top_k": sampling.top_k,
             "chat_template_kwargs": {**self.variables, **prompt.variables},
         }
         request: dict[str, Any] = {"model": self.model, "temperature": sampling.temperature, "top_p": sampling.top_p}
         request["seed"] = seed >> 32
+        # OpenAI refuses parallel_tool_calls without tools.
+        request |= request_fields(prompt if prompt.tools else replace(prompt, single_call=False)) | dict(prompt.hints)
         request |= {key: value for key, value in optional.items() if value} | generation.extra_body
         return {key: value for key, value in request.items() if value is not None}
 
@@ -134,9 +145,12 @@ class Endpoint(ChatClient, ChatModel):
         message = reader.message(text, unparsed, cut_off=at_limit)
 
         is_parsed = "" in (said.get("reasoning"), said.get("reasoning_content")) or "tool_calls" in given
-        if parses_reasoning and not is_parsed and text and "reasoning_content" not in message:
+        is_enforced = prompt.response_format is not None and _is_json(text)  # So the server has allowed no reasoning.
+        if parses_reasoning and not (is_parsed or is_enforced) and text and "reasoning_content" not in message:
             cut_off = at_limit or isinstance(choice.get("stop_reason"), str)
-            prompt_text = await self.template.prompt_text(prompt, self._whole_text, cut_off=cut_off)
+            prompt_text = await self.template.prompt_text(
+                with_hints_as_variables(prompt), self._whole_text, cut_off=cut_off
+            )
             if prompt_text:
                 message = reader.message(text, unparsed, prompt_text, cut_off=at_limit)
         if reasoning:
@@ -144,7 +158,7 @@ class Endpoint(ChatClient, ChatModel):
         if given.get("tool_calls"):
             message["tool_calls"] = [
                 rechecked(call["id"] or f"{call_prefix(prompt)}{index}", call["function"], prompt.tools)
-                for index, call in enumerate(given["tool_calls"])
+                for index, call in enumerate(given["tool_calls"][: 1 if prompt.single_call else None])
             ]
         return message
 
@@ -168,6 +182,14 @@ def _check_status(answer: HttpResponse) -> None:
             raise Declined(answer.complaint())
         if "max_turns_exceeded" in text:
             raise EpisodeOver(answer.complaint())
+
+
+def _is_json(text: str) -> bool:
+    try:
+        loads(text.encode())
+    except BadInput:
+        return False
+    return True
 
 
 def _check_answered(said: dict[str, Any], choice: dict[str, Any]) -> None:

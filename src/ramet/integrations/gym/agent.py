@@ -16,7 +16,8 @@ from ramet.chat import responses
 from ramet.chat.messages import TOKEN_FIELDS, without_token_fields
 from ramet.envs.runner import ManagedEpisode, Runner
 from ramet.errors import BadInput, NotScored
-from ramet.gateway.server import ROLLOUT_KEY, Caller, Gateway, UnrecordedCaller
+from ramet.gateway.callers import Caller, UnrecordedCaller
+from ramet.gateway.server import ROLLOUT_KEY, Gateway
 from ramet.integrations.gym.resources import check_unbroken, score_of
 from ramet.integrations.gym.rollouts import group_fields
 from ramet.records import Prompt, Reply, Sampling

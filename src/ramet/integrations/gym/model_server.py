@@ -11,7 +11,8 @@ from ramet.chat.messages import mapping_of, text_of
 from ramet.engines.base import ChatModel
 from ramet.engines.endpoint.client import Endpoint
 from ramet.engines.settings import GenerationSettings
-from ramet.gateway.server import Caller, Gateway, UnrecordedCaller
+from ramet.gateway.callers import Caller, UnrecordedCaller
+from ramet.gateway.server import Gateway
 from ramet.records import Message, Prompt, Reply, Sampling
 from ramet.runtime.coroutines import run_async
 from ramet.runtime.http.client import Client
@@ -25,9 +26,10 @@ class _JudgeCaller(UnrecordedCaller):
     added: Sequence[Message] = ()
     variables: dict[str, Any] = field(default_factory=dict)
 
-    async def call(self, prompt: Prompt) -> Reply:
+    async def choices(self, prompt: Prompt, count: int) -> list[Reply]:
         variables = {**self.variables, **prompt.variables}
-        return await super().call(replace(prompt, messages=(*prompt.messages, *self.added), variables=variables))
+        prompt = replace(prompt, messages=(*prompt.messages, *self.added), variables=variables)
+        return await super().choices(prompt, count)
 
 
 def _models(job: dict[str, Any], stack: AsyncExitStack) -> list[ChatModel]:

@@ -96,7 +96,7 @@ def _unservable(
         own = python.get(name)
         if own is None and name not in verifiers:
             yield problem(key, f"there is no {name!r}; the config has {[*python, *verifiers]}", "unknown_route")
-        elif own is not None and (own.agent or own.url or own.is_weighted or not own.gives_reward):
+        elif own is not None and (own.agent or own.url or own.openenv or own.is_weighted or not own.gives_reward):
             yield problem(key, f"{name!r} has no server to run, as only a reward or a type has")
 
 

@@ -55,8 +55,8 @@ class _InstanceAgent(NodeAgent):
             providers = contents.providers(await GymProvider.load(contents.gym) if contents.gym else None, {})
             stack.push_async_callback(providers.close)
 
-            async def to_gateway(request: web.Request) -> web.Response:
-                return await outward.pass_on(request, job["gateway_url"] + request.raw_path)
+            async def to_gateway(request: web.Request) -> web.StreamResponse:
+                return await outward.stream(request, job["gateway_url"] + request.raw_path)
 
             async def to_server(request: web.Request) -> web.Response:
                 server = list(self._servers.values())[int(request.match_info["number"])]

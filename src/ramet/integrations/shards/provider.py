@@ -68,6 +68,7 @@ class ShardsProvider(Providers):
         for name, provided in self.environments.items():
             route = name if name in shards.routes else name.partition("/")[0]
             runner = ShardedRunner(name, route, self._cluster, scores_together=provided.runner.scores_together)
+            runner.seats = provided.runner.seats
             sharded[name] = replace(provided, runner=runner)
         self.environments = sharded
 

@@ -18,7 +18,7 @@ from aiohttp import web
 from ramet.chat import responses
 from ramet.chat.messages import messages_of, without_token_fields
 from ramet.data.rows import prompt_of
-from ramet.envs.tools import ToolError
+from ramet.envs.tools import ToolError, names_of, no_such_tool
 from ramet.errors import BadInput, Outage, complaint
 from ramet.integrations.gym.rollouts import ROLLOUT_INDEX, aggregate, gym_replies, verdict
 from ramet.integrations.gym.serving.cohorts import Cohorts
@@ -147,10 +147,10 @@ class ResourcesServer:
                 raise HttpError(404, f"there is no tool {name!r:.60}")
             raise HttpError(408, "this session was never seeded, or has ended")
         self._keep(key, session)
-        declared = [tool["function"]["name"] for tool in session.episode.tools]
+        declared = names_of(session.episode.tools)
         try:
             if name not in declared:
-                raise ToolError(f"there is no tool {name!r:.60}; the tools are {', '.join(declared)}")
+                raise no_such_tool(name, declared)
             text = await self._runner.call_tool(session.episode, name, await body_of(request))
         except ToolError as error:
             session.episode.tool_errors += 1
