@@ -5,7 +5,8 @@ from random import Random
 import pytest
 
 from ramet.learner.schedule import deal
-from ramet.learner.tree import common_prefix, size_of
+from ramet.learner.sharing import size_of
+from ramet.learner.tree import common_prefix
 from support.samples import random_samples, sample
 
 

@@ -16,7 +16,7 @@ from ramet.learner.settings import LossSettings, ShardingSettings
 from ramet.learner.sharded.loading import load_shard
 from ramet.learner.sharded.mesh import check_fit, make_mesh, shard_module
 from ramet.learner.sharded.worker import RankWorker
-from ramet.learner.tree import size_of
+from ramet.learner.sharing import size_of
 from ramet.learner.updates import TreeLearner
 from ramet.learner.worker import Worker
 from ramet.model import layout

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from ramet.config.saved import as_saved
 from ramet.engines.local.copy import SeparateEngine
 from ramet.engines.local.engine import LocalEngine
-from ramet.learner.tree import size_of
 from ramet.records import Task
 from ramet.report.preview import preview
 from ramet.session.run import Run
@@ -36,6 +35,6 @@ async def try_steps(run: Run, tasks: Mapping[str, Sequence[Task]], steps: int) -
         await dry_run.run()
     engine = parts.engine.receiver if isinstance(parts.engine, SeparateEngine) else parts.engine
     cache = (engine.limits.cache_tokens, engine.bytes_per_token) if isinstance(engine, LocalEngine) else (0, 0)
-    logger.info("%s", "\n".join(preview(dry_run, as_saved(config), steps, size_of, *cache)))
+    logger.info("%s", "\n".join(preview(dry_run, as_saved(config), steps, *cache)))
     dry_run.check()
     return any(group.record.first_error for group in dry_run.groups())

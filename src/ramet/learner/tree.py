@@ -1,7 +1,6 @@
 """Packs samples into prefix trees, and cuts a batch into trees that fit a token budget."""
 
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -9,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ramet.learner.routes import routes_between
+from ramet.learner.sharing import in_order, inputs_of, size_of
 from ramet.model.attention import Indices, Segment, common_length
 from ramet.model.routing import Routes
-from ramet.records import Sample, Turn
+from ramet.records import Sample
 
 # What one more pass costs, in tokens: it reads every weight and adds to every gradient, however small it is.
 _PASS_COST = 64
@@ -49,31 +49,6 @@ class SharedPrefix(NamedTuple):
     first_batch: int
 
 
-def _inputs(turn: Turn) -> "array[int]":
-    # A turn's last token is a target, but nothing is predicted from it.
-    return turn.prompt_ids.toarray() + turn.token_ids.toarray()[:-1]
-
-
-@dataclass(frozen=True, slots=True)
-class _ByInputs:
-    """A sort key that holds no inputs, since those of all a rollout's turns grow with the square of their number."""
-
-    turn: Turn
-
-    def __lt__(self, other: "_ByInputs") -> bool:
-        return _inputs(self.turn) < _inputs(other.turn)
-
-
-def _in_order(turns: Sequence[Turn], share: bool) -> Iterator[tuple[int, Indices, int]]:
-    """Each turn's index and inputs, and how many of those an earlier turn has too."""
-    previous = np.empty(0, dtype=np.int64)
-    # In sorted order, no earlier sequence shares more with this one than its neighbour does.
-    for index in sorted(range(len(turns)), key=lambda index: _ByInputs(turns[index])):
-        tokens = np.array(_inputs(turns[index]), dtype=np.int64)
-        yield index, tokens, common_length(previous, tokens) if share else 0
-        previous = tokens
-
-
 def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
     """One node for each distinct (parent, token) pair. Without `share`, each turn is a chain of its own."""
     turns = [turn for sample in samples for turn in sample.turns]
@@ -82,7 +57,8 @@ def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
     runs: list[Segment] = []
     path = np.empty(0, dtype=np.int64)
     size = 0
-    for index, tokens, shared in _in_order(turns, share):
+    for index, inputs, shared in in_order(turns, share):
+        tokens = np.array(inputs, dtype=np.int64)
         new = len(tokens) - shared
         # A run lists its whole path, so a turn that goes on from the end of the last run becomes a part of it.
         continued = runs.pop().length if new and runs and shared == len(runs[-1].path) else 0
@@ -105,17 +81,11 @@ def pack(samples: Sequence[Sample], *, share: bool) -> Tree:
     return replace(tree, routes=np.concatenate(routes)) if is_routed else tree
 
 
-def size_of(*samples: Sample, share: bool) -> int:
-    """The number of nodes in the samples' tree."""
-    turns = [turn for sample in samples for turn in sample.turns]
-    return sum(len(tokens) - shared for _, tokens, shared in _in_order(turns, share))
-
-
 class _ByOpening:
     """Samples sorted by their first turn's tokens, so that neighbours share the longest prefixes."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        openings = [_inputs(sample.turns[0]) for sample in samples]
+        openings = [inputs_of(sample.turns[0]) for sample in samples]
         self.order = sorted(range(len(samples)), key=openings.__getitem__)
         neighbours = pairwise(np.array(openings[index]) for index in self.order)
         self.shared = [0, *(common_length(first, second) for first, second in neighbours)]

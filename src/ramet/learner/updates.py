@@ -20,7 +20,7 @@ from ramet.learner.optimizer import learning_rate
 from ramet.learner.passes import Work
 from ramet.learner.schedule import deal
 from ramet.learner.settings import LearnerSettings, LossSettings
-from ramet.learner.tree import size_of
+from ramet.learner.sharing import size_of
 from ramet.learner.worker import OutOfMemoryError, Profile, Share, Worker
 from ramet.model.devices import GIB
 from ramet.records import Metrics, Sample
