@@ -29,7 +29,7 @@ def overlapping_rows(train: Table, validation: Sequence[Table]) -> list[int]:
 
 def _origin(table: Table) -> tuple[object, ...]:
     source = table.source
-    return source.path, source.dataset, source.subset, source.split
+    return source.path, source.dataset, source.generator, source.subset, source.split
 
 
 def _common_prompts(prompts: NDArray[np.int64], rows: NDArray[np.int64]) -> NDArray[np.int64]:

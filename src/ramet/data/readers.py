@@ -21,6 +21,7 @@ from ramet.data.settings import SourceSettings
 from ramet.errors import BadInput, describe
 from ramet.runtime.encoding import not_utf8
 from ramet.runtime.objects import held
+from ramet.runtime.references import Finder, blaming
 from ramet.settings import flattened
 
 _CHUNK = 1 << 20
@@ -39,6 +40,9 @@ def read(source: SourceSettings, other_columns: Collection[str] = ()) -> Iterato
         is_list = isinstance(given.value, list | tuple)
         rows = map(_if_plain, given.value) if is_list else given.value
         yield source.name, "item" if is_list else "row", enumerate(rows, 1)
+        return
+    if source.generator:
+        yield source.name, "item", _generated(source.generator)
         return
     if source.path is None:
         yield source.name, "row", _dataset(source)
@@ -196,6 +200,11 @@ def _json_decoder(kind: Any) -> Callable[[Any], Any] | None:
 
 def _or_null(decode: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda value: None if value is None else decode(value)
+
+
+def _generated(reference: str) -> Rows:
+    with blaming("generator", reference):
+        yield from enumerate(map(_if_plain, Finder().find(reference)()), 1)
 
 
 def _dataset(source: SourceSettings) -> Rows:

@@ -20,7 +20,7 @@ from ramet.settings import (
 
 DEFAULT_SET = "validation"
 
-_ORIGINS = {"path", "dataset", "gym", "vf"}
+_ORIGINS = {"path", "dataset", "generator", "gym", "vf"}
 _ONLY_IN_ROWS = {"prompt", "messages", "responses_create_params", "instruction", "conversation", "conversations"}
 
 
@@ -53,6 +53,9 @@ class SourceSettings(Settings):
     shards, or a pattern such as `data/train-*.parquet`."""
     dataset: Annotated[str, BeforeValidator(_dataset)] | None = None
     """A Hugging Face dataset, by name or folder, in place of `path`. In Python, also a `Dataset` or a list of rows."""
+    generator: CodeReference | None = None
+    """In place of `path`, a function that returns or yields the rows, as `file.py:name`. A run resumes only if it gives
+    the same rows again."""
     gym: str | None = None
     """In place of `path`, the datasets that `env.nemo_gym` declares with this type, such as `train`, or this name."""
     vf: str | None = None
@@ -93,6 +96,8 @@ class SourceSettings(Settings):
     def name(self) -> str:
         if self.vf:
             return f"{self.vf}[{self.split}]"
+        if self.generator:
+            return Path(self.generator).name
         if is_object(self.dataset):
             return str(self.dataset)
         return self.path.name if self.path else f"{self.dataset}[{self.split or 'train'}]"
@@ -107,8 +112,10 @@ class SourceSettings(Settings):
             yield "split_validation_size", "should be a share below 1, or a whole number of rows"
         if self.prompt_file:
             yield from self.without_effect("with prompt_file", "last_assistant_message")
-        if len(self.changed("path", "dataset", "gym", "vf")) != 1:
-            yield "", "needs exactly one of path, dataset, gym and vf"
+        if len(self.changed(*_ORIGINS)) != 1:
+            yield "", "needs exactly one of path, dataset, generator, gym and vf"
+        elif self.generator:
+            yield from self.without_effect("on a generator", "subset", "split")
         elif self.vf:
             yield from self.without_effect("with vf", "subset")
             if self.split not in (None, "train", "eval"):
