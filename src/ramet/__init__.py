@@ -11,6 +11,7 @@ from ramet.records import RunResult, Score
 
 if TYPE_CHECKING:
     from ramet.commands.api import evaluate, export, rescore, train
+    from ramet.data.pass_rates import PassRateSampler
     from ramet.envs.base import Environment, Episode, tool
     from ramet.judges.base import ComparisonStrategy, Response
     from ramet.learner.loss import LossInputs
@@ -23,6 +24,7 @@ __all__ = [
     "Episode",
     "Group",
     "LossInputs",
+    "PassRateSampler",
     "RametError",
     "Response",
     "RunError",
@@ -43,6 +45,7 @@ _HOMES = {
     **dict.fromkeys(("ComparisonStrategy", "Response"), "ramet.judges.base"),
     "Group": "ramet.rewards.group",
     "LossInputs": "ramet.learner.loss",
+    "PassRateSampler": "ramet.data.pass_rates",
 }
 
 
