@@ -83,6 +83,10 @@ def _is_judged(config: Config, name: str) -> bool:
     return any(judge.judges(name, names) for judge in config.judges.values())
 
 
+def _compares_siblings(config: Config, name: str) -> bool:
+    return bool(config.env.named[name].group_reward) or _is_judged(config, name)
+
+
 def _objectives(config: Config) -> Conflicts:
     """What SFT and distillation rule out."""
     env, grpo, generation = config.env, config.grpo, config.policy.generation
@@ -103,8 +107,13 @@ def _objectives(config: Config) -> Conflicts:
     if trains_rewards:
         if grpo.num_generations_per_prompt < max(grpo.adv_estimator.min_group_size, 1 + grpo.use_dynamic_sampling):
             yield "grpo.num_generations_per_prompt", "must be at least 2, since a rollout is compared with its siblings"
+        if not env.vf and not env.nemo_gym and all(_compares_siblings(config, name) for name in env.named):
+            yield from within(
+                "grpo", grpo.without_effect("where whole groups are scored", "max_generations_per_prompt")
+            )
         return
-    unused = ["adv_estimator", "advantage_clip_low", "advantage_clip_high", "use_dynamic_sampling"]
+    unused = ["adv_estimator", "advantage_clip_low", "advantage_clip_high"]
+    unused += ["use_dynamic_sampling", "max_generations_per_prompt"]
     yield from within("grpo", grpo.without_effect("where no reward is trained on", *unused))
     if config.is_sft:
         unused = [key for key in LossSettings.model_fields if key not in NORMALISATION_KEYS]

@@ -14,7 +14,7 @@ from ramet.rollout.settings import FailureSettings
 class Retries:
     """`recovered` returns once no server is being restarted, so that no attempt is spent on one.
 
-    If `batch_wait_s` is given, retries start in `Rounds` with that timeout.
+    If `batch_wait_s` is given, retries and the rounds of growing groups start in `Rounds` with that timeout.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Budget:
         self.spent: Counter[str] = Counter()
         self._retries = retries
         self._infra_attempts = infra_attempts
-        self._next_round = next_round
+        self.next_round = next_round
         self._outage = False
 
     def allows_another(self, completions: Iterable[Completion]) -> bool:
@@ -66,4 +66,4 @@ class Budget:
     async def wait(self) -> None:
         if self._outage:
             await self._retries.back_off(self.spent["infrastructure"] - 1)
-        await self._next_round()
+        await self.next_round()

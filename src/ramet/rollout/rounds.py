@@ -40,7 +40,7 @@ class Rounds:
         asyncio.get_running_loop().call_soon(self._start)
         await asyncio.wait([turn], timeout=self._timeout_s)
         if self._waiting.pop(ticket, None):
-            logger.info("A retry has waited for policy.batch_wait_s, and goes ahead. That may change the rounding.")
+            logger.info("A group has waited for policy.batch_wait_s, and goes ahead. That may change the rounding.")
 
     def _start(self) -> None:
         if len(self._waiting) == len(self._members):

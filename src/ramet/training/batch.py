@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from ramet.learner.base import Learner
 from ramet.learner.routes import unify_routes
 from ramet.learner.settings import LossSettings
-from ramet.records import Completion, Metrics, Objective, Outcome, PromptGroupRecord, Sample
+from ramet.records import ADDED, Completion, Metrics, Objective, Outcome, PromptGroupRecord, Sample
 from ramet.rewards.advantages import finish, rollout_advantages
 from ramet.rewards.group import Group, by_role, varies
 from ramet.rollout.metrics import labelled, mean, summarize
@@ -177,7 +177,9 @@ class Batch:
             "num_on_policy_tokens": 0,
         }
         if self._settings.use_dynamic_sampling:
-            metrics["filtered_reward"] = mean(reward for group in self._members for reward in group.record.rewards)
+            metrics["filtered_reward"] = mean(
+                reward for group in self._members for reward in group.record.first_round.rewards
+            )
         return metrics | by_environment(self.groups)
 
 
@@ -196,7 +198,17 @@ def _sample(record: PromptGroupRecord, completion: Completion, advantage: ArrayL
 def summarize_groups(groups: Sequence[BatchGroup]) -> Metrics:
     outcomes = Counter(group.outcome for group in groups)
     counts = {f"prompts/{outcome}": outcomes[outcome] for outcome in Outcome if outcome is not Outcome.UNUSED}
-    return summarize(group.record for group in groups) | counts
+    return _summarize_rounds([group.record for group in groups]) | counts
+
+
+def _summarize_rounds(records: Sequence[PromptGroupRecord]) -> Metrics:
+    """Totals cover all rollouts, and the rest the first rounds. Only failing groups grow, which would bias means."""
+    metrics = summarize(records)
+    if not metrics.get(ADDED):
+        return metrics
+    totals = {name: value for name, value in metrics.items() if "num_" in name.rpartition("/")[2]}
+    first_rounds = summarize(record.first_round for record in records)
+    return metrics | first_rounds | totals
 
 
 def by_environment(groups: Sequence[BatchGroup]) -> Metrics:
