@@ -83,6 +83,19 @@ def test_a_task_that_has_been_learned_is_no_fault(project, monkeypatch):
     assert finding(run, "learned", "note").steps == (3, 7) and "No reward spread" not in run.log()
 
 
+@pytest.mark.parametrize(
+    ("solved", "has_stalled"), [(lambda row: row % 2, True), (lambda row: row % 2 or row > 56, False)]
+)
+def test_a_model_that_solves_only_one_kind_of_prompt_has_stalled(project, monkeypatch, solved, has_stalled):
+    script_by_row(project, monkeypatch, lambda row, seed: "abc" if (solved(row) if row > 5 else seed % 2) else "1", 72)
+    run = project.train(steps(24), LETTERS)
+    assert ("The run has stalled" in run.log()) == has_stalled
+    if has_stalled:
+        found = finding(run, "stalled")
+        assert found.steps == (13, 24) and "near 0.375, where the best is 0.75, and 36 of the 36" in found.evidence
+        assert "- No reward spread" not in run.log()
+
+
 @pytest.mark.parametrize("command", ["train", "evaluate"])
 @pytest.mark.parametrize(
     ("limit", "key"),

@@ -4,13 +4,15 @@ import logging
 import os
 import resource
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
-from ramet.records import Outcome, PromptGroupRecord, Sample
+from ramet.learner.sharing import count_nodes
+from ramet.records import Outcome, PromptGroupRecord
 from ramet.report.commentary import summary
 from ramet.report.diagnosis import RunHistory, findings
+from ramet.report.sizing import sizing_lines
 from ramet.report.text import duration, number, one_line, table
 from ramet.rewards.group import Group, by_role, varies
 from ramet.rollout.metrics import summarize
@@ -24,28 +26,23 @@ logger = logging.getLogger(__name__)
 class _Measured:
     """A step's prompts, its seconds, and its rollouts' tokens, in all and `distinct`."""
 
-    def __init__(self, step: Step, tree_size: Callable[..., int]) -> None:
+    def __init__(self, step: Step) -> None:
         self.size = len(step.groups)
         self.metrics = step.metrics
         collecting = step.metrics["timing/rollouts"] or 0.0
         self.sampling = min(step.metrics["timing/sampling"] or 0.0, collecting)
         self.waiting = collecting - self.sampling
         self.learning = step.metrics["timing/learning"] or 0.0
-        samples = [Sample(each.turns, 0) for group in step.groups for each in group.record.completions if each.turns]
-        self.tokens = tree_size(*samples, share=False)
-        self.distinct = tree_size(*samples, share=True)
+        turns = [turn for group in step.groups for each in group.record.completions for turn in each.turns]
+        self.tokens = count_nodes(turns, share=False)
+        self.distinct = count_nodes(turns)
 
 
 def preview(
-    dry_run: DryRun,
-    config: Mapping[str, Any],
-    planned_steps: int,
-    tree_size: Callable[..., int],
-    cache_tokens: int,
-    bytes_per_token: int,
+    dry_run: DryRun, config: Mapping[str, Any], planned_steps: int, cache_tokens: int, bytes_per_token: int
 ) -> Iterator[str]:
     """The report's lines. The last two arguments describe the sampler's KV cache, and are 0 if it is not local."""
-    steps = [_Measured(step, tree_size) for step in dry_run.steps]
+    steps = [_Measured(step) for step in dry_run.steps]
     records = {name: [group.record for group in dry_run.groups(name)] for name in dry_run.tasks}
     yield f"\nTried {len(dry_run.groups())} prompts in {len(steps)} small steps.\n"
     yield _overview(records)
@@ -56,6 +53,7 @@ def preview(
     largest = max(steps, key=lambda step: step.size)
     needed = min(largest.distinct * dry_run.settings.num_prompts_per_step / largest.size, cache_tokens)
     yield _memory_line(steps, max(0.0, needed - largest.distinct) * bytes_per_token / 2**30)
+    yield from sizing_lines([group.record for group in dry_run.groups()], dry_run.settings)
     history = RunHistory(config, min_steps=1)
     for index, step in enumerate(steps, 1):
         untimed = {name: value for name, value in step.metrics.items() if not name.startswith("timing/")}

@@ -9,10 +9,15 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ramet.records import Outcome
+from ramet.records import ADDED, Outcome
 
 Values: TypeAlias = NDArray[np.float64]
 Severity: TypeAlias = Literal["warning", "note"]
+
+FEW_STEPS = 12
+"""The least that a trend needs."""
+# A rule is tried again after every step, so the scores of the trends that it reports must be far beyond chance.
+CLEAR, POSSIBLE = 3.5, 1.5
 
 _IN_EVERY_ENVIRONMENT = "/total_reward/mean"
 
@@ -89,8 +94,9 @@ class Span:
         return float(self.known(metric).sum())
 
     def mean(self, metric: str) -> float:
-        """Over rollouts, not over steps."""
-        values, weights = self.values(metric), self.values("num_rollouts")
+        """Over the rollouts of the groups' first rounds, not over steps."""
+        values = self.values(metric)
+        weights = self.values("num_rollouts") - np.nan_to_num(self.values(ADDED))
         known = np.isfinite(values) & (weights > 0)
         return float(np.average(values[known], weights=weights[known])) if known.any() else math.nan
 

@@ -5,18 +5,22 @@ from dataclasses import replace
 from functools import partial
 
 from ramet.records import Outcome
-from ramet.report.diagnosis.history import Finding, RunHistory, Span, rounded, surely_above
+from ramet.report.diagnosis.history import FEW_STEPS, POSSIBLE, Finding, RunHistory, Span, Trend, rounded, surely_above
 
+_SCORED = (Outcome.TRAINED, Outcome.NO_SIGNAL, Outcome.STALE)
 _FEW_GROUPS = 15
 _COLLAPSED_NATS = 0.05
 
 
 def no_spread(history: RunHistory) -> Iterator[Finding]:
     for whole in history.trained():
-        scored = (Outcome.TRAINED, Outcome.NO_SIGNAL, Outcome.STALE)
-        span = history.recent(whole, whole.prompts(*scored), _FEW_GROUPS)
+        stall = _stall(history, whole)
+        if stall:
+            yield stall
+            continue
+        span = history.recent(whole, whole.prompts(*_SCORED), _FEW_GROUPS)
         flat = span.prompts(Outcome.NO_SIGNAL).sum()
-        count = span.prompts(*scored).sum()
+        count = span.prompts(*_SCORED).sum()
         enough = count >= (_FEW_GROUPS if len(span) >= history.min_steps else 2 * _FEW_GROUPS)
         if not enough or not surely_above(flat / count, count, 0.78):
             continue
@@ -35,6 +39,31 @@ def no_spread(history: RunHistory) -> Iterator[Finding]:
             yield found("no_spread", title="No reward spread", advice=_to_spread(history, span))
 
 
+def _stall(history: RunHistory, whole: Span) -> Finding | None:
+    """The model always solves some prompts and never the others, so neither kind can teach it anything."""
+    span = whole[len(whole) // 2 :]
+    if len(span) < FEW_STEPS or span.judges() or span.is_self_play():
+        return None
+    flat = span.prompts(Outcome.NO_SIGNAL).sum()
+    count = span.prompts(*_SCORED).sum()
+    best, width = span.reward_range()
+    reward = span.mean("reward")
+    is_between = best - 0.9 * width < reward < best - width / 5 and not span[-history.min_steps :].is_mastered()
+    is_rising = Trend.of(span, "reward").score >= POSSIBLE
+    if not is_between or is_rising or not surely_above(flat / max(1, count), count, 0.65):
+        return None
+    evidence = (
+        f"In {span.when} the reward stayed near {rounded(reward)}, where the best is {rounded(best)}, and "
+        f"{flat:.0f} of the {count:.0f} groups had no spread. The model solves some prompts always, and others never."
+    )
+    if history.setting("grpo.max_generations_per_prompt"):
+        more = "Raise grpo.max_generations_per_prompt and grpo.max_growth_cost"
+    else:
+        more = "Set grpo.max_generations_per_prompt"
+    advice = f"{more}, so that a rare success is found. Start from an earlier checkpoint, where it was less rare."
+    return Finding.at(span, "stalled", "reward", "The run has stalled", evidence, advice)
+
+
 def _to_spread(history: RunHistory, span: Span) -> str:
     if history.setting("grpo.overlong_filtering") and span.mean("truncation_rate") > 0.5:
         return "grpo.overlong_filtering keeps truncated rollouts out of the loss. Switch it off, or let them finish."
@@ -43,7 +72,7 @@ def _to_spread(history: RunHistory, span: Span) -> str:
     return (
         "The model learns only where rollouts of one prompt score differently. If it always succeeds, use harder "
         "prompts. If never, check that the reward finds the answer, then use easier prompts or partial credit, or "
-        "raise grpo.num_generations_per_prompt or policy.generation.temperature."
+        "raise grpo.max_generations_per_prompt or policy.generation.temperature."
     )
 
 
