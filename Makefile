@@ -114,7 +114,7 @@ $(BIN)/uv: | $(BIN)/python
 
 .venv-trl/.installed: requirements.lock
 	$(PYTHON) -m venv .venv-trl
-	.venv-trl/bin/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock $(TRL)
+	.venv-trl/bin/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock $(TRL) reasoning-gym
 	touch $@
 
 # TRL alone, for its chat templates and its trainers. The tests run it on the packages of .venv.

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import runpy
 import time
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +12,7 @@ from datasets import Dataset
 from runs import read_lines
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads.rewards import exact_word, hashed
+from workloads.rewards import hashed
 
 PROMPTS, ROLLOUTS, MICRO_BATCH = 4, 8, 8
 
@@ -41,8 +42,8 @@ class Timer(TrainerCallback):
 class Validation(TrainerCallback):
     """Greedy, as Ramet's is. It ends the run at the goal."""
 
-    def __init__(self, path: Path, new_tokens: int, rows: str, period: str, goal: str) -> None:
-        self.path, self.new_tokens, self.rows = path, new_tokens, read_lines(Path(rows))
+    def __init__(self, path: Path, new_tokens: int, score, rows: str, period: str, goal: str) -> None:
+        self.path, self.new_tokens, self.score, self.rows = path, new_tokens, score, read_lines(Path(rows))
         self.period, self.goal = int(period), float(goal)
 
     def on_step_end(self, _, state, control, *, model, processing_class, **__) -> None:
@@ -54,7 +55,7 @@ class Validation(TrainerCallback):
             batch = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt")
             ids = model.generate(**batch, max_new_tokens=self.new_tokens, do_sample=False, use_cache=True)
             answers = tokenizer.batch_decode(ids[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
-            rewards += map(exact_word, answers, rows)
+            rewards += map(self.score, answers, rows)
         append(self.path, {"split": "validation", "step": state.global_step, "reward": fmean(rewards)})
         control.should_training_stop |= fmean(rewards) >= self.goal
 
@@ -65,6 +66,8 @@ def append(path: Path, line: dict) -> None:
 
 
 def chat_of(row: dict) -> list[dict]:
+    if "prompt" in row:
+        return [{"role": "user", "content": row["prompt"]}]
     return row["responses_create_params"]["input"]
 
 
@@ -76,14 +79,18 @@ def main() -> None:
     parser.add_argument("rows", type=Path)
     parser.add_argument("max_new_tokens", type=int)
     parser.add_argument("steps", type=int)
-    parser.add_argument("--learn", nargs=3, metavar=("ROWS", "PERIOD", "GOAL"), help="the quickstart, validated so")
+    parser.add_argument("--learn", nargs=4, metavar=("REWARD", "ROWS", "PERIOD", "GOAL"), help="a task, validated so")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    score, metrics = exact_word if options.learn else hashed, options.run_dir / "metrics.jsonl"
+    score, metrics, validation = hashed, options.run_dir / "metrics.jsonl", []
+    if options.learn:
+        file, _, name = options.learn[0].rpartition(":")
+        score = runpy.run_path(file)[name]
+        validation = [Validation(metrics, options.max_new_tokens, score, *options.learn[1:])]
 
     def reward(completions, row, **_) -> list[float]:
         return [score(completion[0]["content"], each) for completion, each in zip(completions, row, strict=True)]
 
-    validation = [Validation(metrics, options.max_new_tokens, *options.learn)] if options.learn else []
     config = GRPOConfig(
         output_dir=str(options.run_dir),
         model_init_kwargs={"dtype": "float32"},
@@ -100,7 +107,7 @@ def main() -> None:
         lr_scheduler_type="constant",
         max_steps=options.steps,
         shuffle_dataset=bool(options.learn),
-        seed=0,
+        seed=options.seed,
         logging_steps=1,
         save_strategy="no",
         report_to="none",

@@ -24,7 +24,7 @@ _PREFERS_ONEDNN = HAS_ONEDNN and _outruns_mkl()
 
 
 def packed(weight: Tensor) -> Tensor:
-    """A copy in oneDNN's own layout. With a few dozen rows, `linear` is then about twice as fast."""
+    """A copy in oneDNN's own layout. With a few dozen rows, `linear` is then a third faster or more."""
     result: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
     return result
 
