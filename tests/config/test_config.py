@@ -28,7 +28,8 @@ def problems(project, *overrides):
 
 @pytest.mark.parametrize("path", [*RECIPES.glob("*/config.yaml"), *ROOT.glob("benchmarks/**/*.yaml")], ids=str)
 def test_every_shipped_config_loads(path):
-    assert load(path).data.train[0].path.is_file()
+    source = load(path).data.train[0]
+    assert (source.path or Path(source.generator.rpartition(":")[0])).is_file()
 
 
 def test_the_reference_is_up_to_date():

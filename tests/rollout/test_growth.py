@@ -89,6 +89,24 @@ def test_a_later_round_is_retried_and_a_lost_rollout_ends_the_growth():
     assert len(grow(ByIndex(lambda index: None if index else 0))[0].completions) == 4
 
 
+def test_a_group_waits_with_its_next_round_for_one_that_is_slower_than_the_batch_wait():
+    scored = []
+
+    async def reward(answer, row):
+        await asyncio.sleep(row["delay"])
+        scored.append(row["delay"])
+        return float(row["delay"] > 0)
+
+    async def both():
+        manager = manager_for(RewardFunction(reward), ScriptedEngine(lambda prompt, call: "no"))
+        manager.retries = Retries(FailureSettings(), batch_wait_s=0.01)
+        tasks = [task(PROMPT, group_id=str(delay), delay=delay) for delay in (0, 0.2)]
+        await asyncio.gather(*(manager.run(each, 4, Sampling(), growth=GROWTH) for each in tasks))
+
+    asyncio.run(both())
+    assert scored == [0] * 4 + [0.2] * 4 + [0] * 60
+
+
 def test_a_group_that_is_scored_together_keeps_its_size():
     record, _ = grow(RewardFunction(lambda answers, row: [0] * len(answers), together=True))
     assert record.rewards == [0] * 4

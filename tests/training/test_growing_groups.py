@@ -77,6 +77,7 @@ def test_judged_groups_and_validation_keep_their_size(project, endpoint):
     ("overrides", "message"),
     [
         (["grpo.max_generations_per_prompt=3"], "is below num_generations_per_prompt"),
+        ([GROWING, "policy.train_global_batch_size=12"], "needs fixed groups"),
         (["grpo.success_reward=2"], "no effect without max_generations_per_prompt"),
         ([GROWING, "env.main={reward: null, group_reward: 'rewards.py:noise'}"], "where whole groups are scored"),
     ],

@@ -191,7 +191,9 @@ def _training(config: Config) -> Conflicts:
         yield from _off_policy(config)
     rollouts = grpo.num_prompts_per_step * (1 if config.is_sft else grpo.num_generations_per_prompt)
     per_update = policy.train_global_batch_size or rollouts
-    if per_update > rollouts:
+    if policy.train_global_batch_size and grpo.max_generations_per_prompt:
+        yield "policy.train_global_batch_size", "needs fixed groups, so set grpo.max_generations_per_prompt to null"
+    elif per_update > rollouts:
         yield "policy.train_global_batch_size", f"is more than the {rollouts} rollouts of a step"
     if config.loss_fn.force_on_policy_ratio and (per_update < rollouts or policy.passes_per_batch > 1):
         yield "loss_fn.force_on_policy_ratio", "is wrong with more than one update for each step"

@@ -34,3 +34,5 @@ def _private_paths(config: Config) -> Iterator[Path]:
     yield config.run_dir or Path("runs").resolve()
     for sources in (config.data.train or (), *config.data.validation.values()):
         yield from (source.path for source in sources if source.path)
+        scripts = (source.generator.rpartition(":")[0] for source in sources if source.generator)
+        yield from (Path(script) for script in scripts if script.endswith(".py"))

@@ -108,7 +108,7 @@ class RolloutManager:
                 while growth and route.may_grow and (added := growth.next_round(rounds)):
                     await self.release(group, episodes)
                     await throttle.wait_for(_caller(task))
-                    await budget.next_round()
+                    await budget.wait_to_grow()
                     first = group.size
                     group.size += added
                     episodes += [RecordedEpisode(group, n, route.model.open()) for n in range(first, group.size)]

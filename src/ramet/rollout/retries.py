@@ -46,11 +46,11 @@ class Retries:
 class Budget:
     """One group's attempts. An attempt that met any outage is charged to the infrastructure, others to the data."""
 
-    def __init__(self, retries: Retries, infra_attempts: int, next_round: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, retries: Retries, infra_attempts: int, next_round: Callable[..., Awaitable[None]]) -> None:
         self.spent: Counter[str] = Counter()
         self._retries = retries
         self._infra_attempts = infra_attempts
-        self.next_round = next_round
+        self._next_round = next_round
         self._outage = False
 
     def allows_another(self, completions: Iterable[Completion]) -> bool:
@@ -66,4 +66,8 @@ class Budget:
     async def wait(self) -> None:
         if self._outage:
             await self._retries.back_off(self.spent["infrastructure"] - 1)
-        await self.next_round()
+        await self._next_round()
+
+    async def wait_to_grow(self) -> None:
+        """The group must have released its episodes."""
+        await self._next_round(holds_nothing=True)

@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 from ramet.learner.base import Learner
 from ramet.learner.routes import unify_routes
 from ramet.learner.settings import LossSettings
-from ramet.records import ADDED, Completion, Metrics, Objective, Outcome, PromptGroupRecord, Sample
+from ramet.records import Completion, Metrics, Objective, Outcome, PromptGroupRecord, Sample
 from ramet.rewards.advantages import finish, rollout_advantages
 from ramet.rewards.group import Group, by_role, varies
-from ramet.rollout.metrics import labelled, mean, summarize
+from ramet.rollout.metrics import labelled, mean, summarize_rounds
 from ramet.runs.saved_rollouts import rollout_lines
 from ramet.training.settings import GrpoSettings
 
@@ -198,17 +198,7 @@ def _sample(record: PromptGroupRecord, completion: Completion, advantage: ArrayL
 def summarize_groups(groups: Sequence[BatchGroup]) -> Metrics:
     outcomes = Counter(group.outcome for group in groups)
     counts = {f"prompts/{outcome}": outcomes[outcome] for outcome in Outcome if outcome is not Outcome.UNUSED}
-    return _summarize_rounds([group.record for group in groups]) | counts
-
-
-def _summarize_rounds(records: Sequence[PromptGroupRecord]) -> Metrics:
-    """Totals cover all rollouts, and the rest the first rounds. Only failing groups grow, which would bias means."""
-    metrics = summarize(records)
-    if not metrics.get(ADDED):
-        return metrics
-    totals = {name: value for name, value in metrics.items() if "num_" in name.rpartition("/")[2]}
-    first_rounds = summarize(record.first_round for record in records)
-    return metrics | first_rounds | totals
+    return summarize_rounds([group.record for group in groups]) | counts
 
 
 def by_environment(groups: Sequence[BatchGroup]) -> Metrics:

@@ -47,6 +47,14 @@ def test_a_config_that_would_leak_or_mislead_is_refused(project, workspace, besi
     assert any(each.startswith(f"env.main.workspace.{problem}") for each in problems), problems
 
 
+def test_the_code_that_generates_the_rows_is_not_shown(project):
+    project.write("task/rows.py", "def rows(): return []")
+    workspace = {"check": "true", "readable": ["task"]}
+    project.configure(env={"main": {"workspace": workspace}}, data={"train": {"generator": "task/rows.py:rows"}})
+    _, problems = read_config(project.config, (), "train")
+    assert any("would show the model" in each and "rows.py" in each for each in problems), problems
+
+
 @needs_bubblewrap
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["check", "class", pytest.param("server", marks=pytest.mark.thorough)])

@@ -44,13 +44,15 @@ def _stall(history: RunHistory, whole: Span) -> Finding | None:
     span = whole[len(whole) // 2 :]
     if len(span) < FEW_STEPS or span.judges() or span.is_self_play():
         return None
+    if history.setting("grpo.use_dynamic_sampling") or _lost_spread(history, span):
+        return None
     flat = span.prompts(Outcome.NO_SIGNAL).sum()
     count = span.prompts(*_SCORED).sum()
     best, width = span.reward_range()
     reward = span.mean("reward")
     is_between = best - 0.9 * width < reward < best - width / 5 and not span[-history.min_steps :].is_mastered()
-    is_rising = Trend.of(span, "reward").score >= POSSIBLE
-    if not is_between or is_rising or not surely_above(flat / max(1, count), count, 0.65):
+    is_moving = abs(Trend.of(span, "reward").score) >= POSSIBLE
+    if not is_between or is_moving or not surely_above(flat / max(1, count), count, 0.65):
         return None
     evidence = (
         f"In {span.when} the reward stayed near {rounded(reward)}, where the best is {rounded(best)}, and "
@@ -59,20 +61,25 @@ def _stall(history: RunHistory, whole: Span) -> Finding | None:
     if history.setting("grpo.max_generations_per_prompt"):
         more = "Raise grpo.max_generations_per_prompt and grpo.max_growth_cost"
     else:
-        more = "Set grpo.max_generations_per_prompt"
+        more = "Raise grpo.num_generations_per_prompt, or let groups grow with grpo.max_generations_per_prompt"
     advice = f"{more}, so that a rare success is found. Start from an earlier checkpoint, where it was less rare."
     return Finding.at(span, "stalled", "reward", "The run has stalled", evidence, advice)
 
 
-def _to_spread(history: RunHistory, span: Span) -> str:
+def _lost_spread(history: RunHistory, span: Span) -> str | None:
+    """What takes away a spread that the raw rewards may have had."""
     if history.setting("grpo.overlong_filtering") and span.mean("truncation_rate") > 0.5:
         return "grpo.overlong_filtering keeps truncated rollouts out of the loss. Switch it off, or let them finish."
     if span.mean("reward") != 0 and span.mean("shaped_reward") == 0:
         return "Shaping has made every reward 0. Look at shaping.reward_penalties and shaping.reward_scaling."
-    return (
+    return None
+
+
+def _to_spread(history: RunHistory, span: Span) -> str:
+    return _lost_spread(history, span) or (
         "The model learns only where rollouts of one prompt score differently. If it always succeeds, use harder "
         "prompts. If never, check that the reward finds the answer, then use easier prompts or partial credit, or "
-        "raise grpo.max_generations_per_prompt or policy.generation.temperature."
+        "raise grpo.num_generations_per_prompt or policy.generation.temperature."
     )
 
 
