@@ -1,4 +1,4 @@
-"""The training time until the validation reward reaches a goal, for each way to spend rollouts and for TRL.
+"""The training time until the validation reward reaches a goal, with fixed groups, dynamic sampling and TRL.
 
 Each run has one thread, and as many run at once as there are cores. The method is in docs/speed.md.
 """
@@ -22,13 +22,7 @@ from ramet.runtime.cores import usable_cores
 
 RECIPES = Path(str(files("ramet") / "recipes"))
 STEPS, NEW_TOKENS, VALIDATION_ROWS = 30, 8, 64
-FIXED = "grpo.max_generations_per_prompt=null"
-METHODS = {
-    "fixed": [FIXED],
-    "dynamic": [FIXED, "grpo.use_dynamic_sampling=true"],
-    "sampler": [FIXED, "data.sampler=ramet:PassRateSampler"],
-    "growing": ["grpo.max_generations_per_prompt=128"],
-}
+METHODS = {"fixed": [], "dynamic": ["grpo.use_dynamic_sampling=true"]}
 
 
 class Task(NamedTuple):
@@ -76,7 +70,7 @@ def learn(name: str, method: str, seed: int, model: str, folder: Path, trl_pytho
             f"policy={{model_name: {model}, device: cpu}}",
             f"data.validation={validation}",
             f"grpo={{max_num_steps: {STEPS}, max_num_epochs: null, val_at_start: false, val_period: {task.period}}}",
-            f"grpo={{{stop}}}",
+            f"grpo={{num_generations_per_prompt: 8, {stop}}}",
             "checkpointing={enabled: false}",
         ]
         run = train(run_dir, *overrides, *METHODS[method], config=name)

@@ -11,7 +11,6 @@ from ramet.records import RunResult, Score
 
 if TYPE_CHECKING:
     from ramet.commands.api import evaluate, export, rescore, train
-    from ramet.data.pass_rates import PassRateSampler
     from ramet.envs.base import Environment, Episode, tool
     from ramet.judges.base import ComparisonStrategy, Response
     from ramet.learner.loss import LossInputs
@@ -24,7 +23,6 @@ __all__ = [
     "Episode",
     "Group",
     "LossInputs",
-    "PassRateSampler",
     "RametError",
     "Response",
     "RunError",
@@ -45,7 +43,6 @@ _HOMES = {
     **dict.fromkeys(("ComparisonStrategy", "Response"), "ramet.judges.base"),
     "Group": "ramet.rewards.group",
     "LossInputs": "ramet.learner.loss",
-    "PassRateSampler": "ramet.data.pass_rates",
 }
 
 

@@ -285,9 +285,6 @@ class Completion:
         return sum(reply.turn.num_sampled for reply in self.replies)
 
 
-ADDED = "num_added_rollouts"
-
-
 @dataclass(frozen=True, slots=True)
 class PromptGroupRecord:
     """A task's rollouts in the order of their seeds. `skipped` says why the prompt could not be run, if so."""
@@ -296,14 +293,8 @@ class PromptGroupRecord:
     completions: tuple[Completion, ...]
     skipped: str | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
-    """The metrics of the group as a whole: the judges', and the counts of retries and of added rollouts."""
+    """The metrics of the group as a whole: the judges', and the counts of retries."""
     objective: Objective = "reward"
-
-    @property
-    def first_round(self) -> "PromptGroupRecord":
-        """Without the rollouts that it got by growing."""
-        size = len(self.completions) - int(self.metrics.get(ADDED, 0))
-        return replace(self, completions=self.completions[:size], metrics={**self.metrics, ADDED: 0})
 
     @property
     def usable(self) -> dict[int, Completion]:

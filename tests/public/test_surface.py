@@ -28,7 +28,6 @@ CLASSES = {
     "Response": "answer reasoning messages num_tokens",
     "Group": "row rollouts",
     "LossInputs": "logprobs prev_logprobs sampler_logprobs advantages reference_logprobs teacher_logprobs",
-    "PassRateSampler": "start next_rows observe state_dict load_state_dict",
     "RunResult": "run_dir steps validation model_dir finished",
     "RametError": "",
     "RunError": "",

@@ -127,7 +127,5 @@ def _plan(session: Session, rows: Counter[str], tasks: Mapping[str, list[Task]],
         if not rows[name] + held_out[name]:
             yield f"No row names the environment {name!r}, so it would never run."
     prompts, count = config.grpo.num_prompts_per_step, config.grpo.num_generations_per_prompt
-    most = config.grpo.max_generations_per_prompt
-    rollouts = f"{count} to {most}" if most else count
-    each = "conversations" if config.is_sft else f"prompts, with {rollouts} rollouts for each"
+    each = "conversations" if config.is_sft else f"prompts, with {count} rollouts for each"
     yield f"The run takes {steps:,} steps of {prompts} {each}."

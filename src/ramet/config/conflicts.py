@@ -83,10 +83,6 @@ def _is_judged(config: Config, name: str) -> bool:
     return any(judge.judges(name, names) for judge in config.judges.values())
 
 
-def _compares_siblings(config: Config, name: str) -> bool:
-    return bool(config.env.named[name].group_reward) or _is_judged(config, name)
-
-
 def _objectives(config: Config) -> Conflicts:
     """What SFT and distillation rule out."""
     env, grpo, generation = config.env, config.grpo, config.policy.generation
@@ -107,13 +103,8 @@ def _objectives(config: Config) -> Conflicts:
     if trains_rewards:
         if grpo.num_generations_per_prompt < max(grpo.adv_estimator.min_group_size, 1 + grpo.use_dynamic_sampling):
             yield "grpo.num_generations_per_prompt", "must be at least 2, since a rollout is compared with its siblings"
-        if not env.vf and not env.nemo_gym and all(_compares_siblings(config, name) for name in env.named):
-            yield from within(
-                "grpo", grpo.without_effect("where whole groups are scored", "max_generations_per_prompt")
-            )
         return
-    unused = ["adv_estimator", "advantage_clip_low", "advantage_clip_high"]
-    unused += ["use_dynamic_sampling", "max_generations_per_prompt"]
+    unused = ["adv_estimator", "advantage_clip_low", "advantage_clip_high", "use_dynamic_sampling"]
     yield from within("grpo", grpo.without_effect("where no reward is trained on", *unused))
     if config.is_sft:
         unused = [key for key in LossSettings.model_fields if key not in NORMALISATION_KEYS]
@@ -191,9 +182,7 @@ def _training(config: Config) -> Conflicts:
         yield from _off_policy(config)
     rollouts = grpo.num_prompts_per_step * (1 if config.is_sft else grpo.num_generations_per_prompt)
     per_update = policy.train_global_batch_size or rollouts
-    if policy.train_global_batch_size and grpo.max_generations_per_prompt:
-        yield "policy.train_global_batch_size", "needs fixed groups, so set grpo.max_generations_per_prompt to null"
-    elif per_update > rollouts:
+    if per_update > rollouts:
         yield "policy.train_global_batch_size", f"is more than the {rollouts} rollouts of a step"
     if config.loss_fn.force_on_policy_ratio and (per_update < rollouts or policy.passes_per_batch > 1):
         yield "loss_fn.force_on_policy_ratio", "is wrong with more than one update for each step"

@@ -15,7 +15,7 @@ from ramet.report.diagnosis import RunHistory, findings
 from ramet.report.sizing import sizing_lines
 from ramet.report.text import duration, number, one_line, table
 from ramet.rewards.group import Group, by_role, varies
-from ramet.rollout.metrics import summarize_rounds
+from ramet.rollout.metrics import summarize
 from ramet.training.dry_run import GROUPS_WITHOUT_SPREAD, DryRun
 from ramet.training.settings import GrpoSettings
 from ramet.training.step import Step
@@ -76,7 +76,7 @@ def _overview(groups: Mapping[str, Sequence[PromptGroupRecord]]) -> str:
 
 
 def _cells(records: Sequence[PromptGroupRecord]) -> Iterator[str]:
-    metrics = summarize_rounds(records)
+    metrics = summarize(records)
     compared = [[Group.of(record, role).rewards for role in by_role(record.completions)] for record in records]
     scored = [rewards for roles in compared for rewards in roles if len(rewards) > 1]
     rollouts = [completion for record in records for completion in record.completions]

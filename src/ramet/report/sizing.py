@@ -80,7 +80,7 @@ class _Costs:
 
 def sizing_lines(records: Sequence[PromptGroupRecord], settings: GrpoSettings) -> Iterator[str]:
     """Nothing if the groups are too few to tell, or if none has a spread."""
-    records = [record.first_round for record in records if record.objective == "reward" and len(record.usable) > 1]
+    records = [record for record in records if record.objective == "reward" and len(record.usable) > 1]
     groups = [Group.of(record, role).rewards for record in records for role in by_role(record.completions)]
     # A game's groups are split by role, so their size is not the setting's.
     if len(records) < _FEWEST_GROUPS or len(groups) > len(records) or not any(map(varies, groups)):

@@ -67,11 +67,6 @@ class Route:
         return bool(self.judges) or self.environment.scores_together
 
     @property
-    def may_grow(self) -> bool:
-        """Only where a rollout's reward is its own, so that those of different rounds can be compared."""
-        return self.objective == "reward" and not self.scores_groups
-
-    @property
     def needs_reward(self) -> bool:
         """Whether a rollout is lost if the environment gives it none."""
         if self.objective != "reward":

@@ -2,7 +2,7 @@
 
 Every task yields exactly one record, whatever its environment does: a rollout that raises, hangs or returns nonsense
 becomes a completion with an error and no reward. Only a `RunError` of the engine or of `on_scoring` is raised.
-Every episode that was started is released. Judges and shaping see a group once, after its last round and attempt.
+Every episode that was started is released. Judges and shaping see a group once, after its last attempt.
 """
 
 import asyncio
@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from ramet.engines.base import ChatClient
@@ -36,12 +35,11 @@ from ramet.errors import (
     own_traceback,
 )
 from ramet.judges.panel import judged
-from ramet.records import ADDED, Completion, PromptGroupRecord, Sampling, Score, Task
+from ramet.records import Completion, PromptGroupRecord, Sampling, Score, Task
 from ramet.rewards.shaping.pipeline import Shaper
 from ramet.rollout.demonstration import demonstrate
 from ramet.rollout.episode import EpisodeGroup, RecordedEpisode, Route, ScoringListener
-from ramet.rollout.growth import Growth
-from ramet.rollout.retries import Budget, Retries
+from ramet.rollout.retries import Retries
 from ramet.rollout.settings import FailureSettings
 from ramet.runtime.coroutines import uninterrupted, within
 from ramet.runtime.http import throttle
@@ -67,17 +65,12 @@ class RolloutManager:
         self._reported: set[tuple[str, type]] = set()
 
     async def run(
-        self,
-        task: Task,
-        count: int,
-        sampling: Sampling,
-        infra_attempts: int | None = None,
-        growth: Growth | None = None,
+        self, task: Task, count: int, sampling: Sampling, infra_attempts: int | None = None
     ) -> PromptGroupRecord:
         """Run `count` rollouts of one task. The seed, the group's id and a rollout's index decide what it draws."""
         if self.routes[task.env].objective == "sft":
             return demonstrate(task, self.routes[task.env])
-        return await self.score(await self.play(task, count, sampling, infra_attempts, growth))
+        return await self.score(await self.play(task, count, sampling, infra_attempts))
 
     def awaited(self) -> list[str]:
         """What each running group is waiting for, oldest first. Another thread may ask."""
@@ -88,14 +81,12 @@ class RolloutManager:
         ]
 
     async def play(
-        self,
-        task: Task,
-        count: int,
-        sampling: Sampling,
-        infra_attempts: int | None = None,
-        growth: Growth | None = None,
+        self, task: Task, count: int, sampling: Sampling, infra_attempts: int | None = None
     ) -> PromptGroupRecord:
-        """The group with its environment's rewards alone. With `growth`, more rounds may follow the first `count`."""
+        """The group with its environment's rewards alone.
+
+        A rollout that is played again keeps its seed, so retries do not favour the answers that can be graded.
+        """
         route = self.routes[task.env]
         count += -count % route.environment.seats
         await throttle.wait_for(_caller(task))
@@ -103,23 +94,26 @@ class RolloutManager:
         status = partial(_waiting_for, group, episodes)
         try:
             with self.retries.budget(infra_attempts) as budget, self._listed(task, status):
-                rounds = [await self._round(group, episodes, 0, budget)]
-                # Some environments show only in their first round that they score whole groups.
-                while growth and route.may_grow and (added := growth.next_round(rounds)):
-                    await self.release(group, episodes)
+                latest = best = await self._attempt(group, episodes)
+                while not _skip_reason(episodes) and (
+                    _has_bystanders(group, episodes) or budget.allows_another(latest)
+                ):
+                    together = route.environment.scores_together
+                    again = [index for index, each in enumerate(latest) if together or each.fault]
+                    to_replay = [episodes[index] for index in again if not episodes[index].can_be_scored_again]
+                    await self.release(group, to_replay)
                     await throttle.wait_for(_caller(task))
-                    await budget.wait_to_grow()
-                    first = group.size
-                    group.size += added
-                    episodes += [RecordedEpisode(group, n, route.model.open()) for n in range(first, group.size)]
-                    rounds.append(await self._round(group, episodes, first, budget))
+                    await budget.wait()
+                    group.attempt += 1
+                    for episode in to_replay:
+                        episodes[episode.index] = RecordedEpisode(group, episode.index, route.model.open())
+                    found = iter(await self._attempt(group, [episodes[index] for index in again]))
+                    latest = [next(found) if index in again else each for index, each in enumerate(latest)]
+                    best = min(latest, best, key=lambda attempt: sum(each.error is not None for each in attempt))
         finally:
             await self.release(group, episodes)
-        metrics = {f"num_{kind}_retries": float(number) for kind, number in budget.spent.items()}
-        if growth:
-            metrics[ADDED] = group.size - count
-        completions = _with_worst_rewards(list(chain.from_iterable(rounds)), episodes)
-        return _record(task, episodes, completions, metrics)
+        retried = {f"num_{kind}_retries": float(number) for kind, number in budget.spent.items()}
+        return _record(task, episodes, _with_worst_rewards(best, episodes), retried)
 
     def begin(
         self, task: Task, chat_clients: Sequence[ChatClient], sampling: Sampling
@@ -170,30 +164,6 @@ class RolloutManager:
             yield
         finally:
             del self._running[id(what)]
-
-    async def _round(
-        self, group: EpisodeGroup, episodes: list[RecordedEpisode], first: int, budget: Budget
-    ) -> list[Completion]:
-        """The best attempt at the episodes from `first` on. Those that are played again are replaced in the list.
-
-        They keep their seeds, so retries do not favour the answers that can be graded.
-        """
-        route = group.route
-        latest = best = await self._attempt(group, episodes[first:])
-        while not _skip_reason(episodes) and (_has_bystanders(group, episodes) or budget.allows_another(latest)):
-            together = route.environment.scores_together
-            again = [index for index, each in enumerate(latest, first) if together or each.fault]
-            to_replay = [episodes[index] for index in again if not episodes[index].can_be_scored_again]
-            await self.release(group, to_replay)
-            await throttle.wait_for(_caller(group.task))
-            await budget.wait()
-            group.attempt += 1
-            for episode in to_replay:
-                episodes[episode.index] = RecordedEpisode(group, episode.index, route.model.open())
-            found = iter(await self._attempt(group, [episodes[index] for index in again]))
-            latest = [next(found) if index in again else each for index, each in enumerate(latest, first)]
-            best = min(latest, best, key=lambda attempt: sum(each.error is not None for each in attempt))
-        return best
 
     async def _attempt(self, group: EpisodeGroup, episodes: Sequence[RecordedEpisode]) -> list[Completion]:
         runner = group.route.environment

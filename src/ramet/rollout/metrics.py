@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean, median
 from typing import get_args
 
-from ramet.records import ADDED, Completion, EndReason, Metrics, Objective, PromptGroupRecord
+from ramet.records import Completion, EndReason, Metrics, Objective, PromptGroupRecord
 
 _FAMILIES = ("total_reward", "gen_tokens_per_sample", "total_tokens_per_sample", "turns_per_sample")
 _SPREADS = ("min", "max", "median", "stddev")
@@ -149,16 +149,6 @@ def labelled(prefix: str, parts: Mapping[str, Metrics]) -> Metrics:
 def mean(values: Iterable[float]) -> float | None:
     listed = list(values)
     return fmean(listed) if listed else None
-
-
-def summarize_rounds(records: Sequence[PromptGroupRecord]) -> Metrics:
-    """Totals cover all rollouts, and the rest the first rounds. Only failing groups grow, which would bias means."""
-    metrics = summarize(records)
-    if not metrics.get(ADDED):
-        return metrics
-    totals = {name: value for name, value in metrics.items() if "num_" in name.rpartition("/")[2]}
-    first_rounds = summarize(record.first_round for record in records)
-    return metrics | first_rounds | totals
 
 
 def _family(name: str, counts: Counter[float]) -> Metrics:

@@ -14,7 +14,7 @@ from ramet.rollout.settings import FailureSettings
 class Retries:
     """`recovered` returns once no server is being restarted, so that no attempt is spent on one.
 
-    If `batch_wait_s` is given, retries and the rounds of growing groups start in `Rounds` with that timeout.
+    If `batch_wait_s` is given, retries start in `Rounds` with that timeout.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Retries:
 class Budget:
     """One group's attempts. An attempt that met any outage is charged to the infrastructure, others to the data."""
 
-    def __init__(self, retries: Retries, infra_attempts: int, next_round: Callable[..., Awaitable[None]]) -> None:
+    def __init__(self, retries: Retries, infra_attempts: int, next_round: Callable[[], Awaitable[None]]) -> None:
         self.spent: Counter[str] = Counter()
         self._retries = retries
         self._infra_attempts = infra_attempts
@@ -67,7 +67,3 @@ class Budget:
         if self._outage:
             await self._retries.back_off(self.spent["infrastructure"] - 1)
         await self._next_round()
-
-    async def wait_to_grow(self) -> None:
-        """The group must have released its episodes."""
-        await self._next_round(holds_nothing=True)

@@ -12,8 +12,7 @@ logger = logging.getLogger(__name__)
 class Rounds:
     """A round starts once every member has left or waits for it. With `timeout_s` None, nobody waits.
 
-    Otherwise a member waits only that many seconds, since the others may need what it holds. One that holds nothing
-    waits for as long as they take, which their own deadlines bound.
+    Otherwise a member waits only that many seconds, since the others may need what it holds.
     """
 
     def __init__(self, timeout_s: float | None) -> None:
@@ -33,13 +32,13 @@ class Rounds:
             self._waiting.pop(ticket, None)
             self._start()
 
-    async def next(self, ticket: int, *, holds_nothing: bool = False) -> None:
+    async def next(self, ticket: int) -> None:
         if self._timeout_s is None:
             return
         turn = self._waiting[ticket] = asyncio.get_running_loop().create_future()
         # Not at once, or the group that arrives last would go on ahead of the others.
         asyncio.get_running_loop().call_soon(self._start)
-        await asyncio.wait([turn], timeout=None if holds_nothing else self._timeout_s)
+        await asyncio.wait([turn], timeout=self._timeout_s)
         if self._waiting.pop(ticket, None):
             logger.info("A retry has waited for policy.batch_wait_s, and goes ahead. That may change the rounding.")
 

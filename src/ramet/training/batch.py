@@ -17,7 +17,7 @@ from ramet.learner.settings import LossSettings
 from ramet.records import Completion, Metrics, Objective, Outcome, PromptGroupRecord, Sample
 from ramet.rewards.advantages import finish, rollout_advantages
 from ramet.rewards.group import Group, by_role, varies
-from ramet.rollout.metrics import labelled, mean, summarize_rounds
+from ramet.rollout.metrics import labelled, mean, summarize
 from ramet.runs.saved_rollouts import rollout_lines
 from ramet.training.settings import GrpoSettings
 
@@ -177,9 +177,7 @@ class Batch:
             "num_on_policy_tokens": 0,
         }
         if self._settings.use_dynamic_sampling:
-            metrics["filtered_reward"] = mean(
-                reward for group in self._members for reward in group.record.first_round.rewards
-            )
+            metrics["filtered_reward"] = mean(reward for group in self._members for reward in group.record.rewards)
         return metrics | by_environment(self.groups)
 
 
@@ -198,7 +196,7 @@ def _sample(record: PromptGroupRecord, completion: Completion, advantage: ArrayL
 def summarize_groups(groups: Sequence[BatchGroup]) -> Metrics:
     outcomes = Counter(group.outcome for group in groups)
     counts = {f"prompts/{outcome}": outcomes[outcome] for outcome in Outcome if outcome is not Outcome.UNUSED}
-    return summarize_rounds([group.record for group in groups]) | counts
+    return summarize(group.record for group in groups) | counts
 
 
 def by_environment(groups: Sequence[BatchGroup]) -> Metrics:

@@ -124,7 +124,7 @@ class Collector(Generic[Source]):
 
     async def _play(self, task: Task, attempts: int | None) -> PromptGroupRecord:
         count = self.settings.num_generations_per_prompt
-        return await self._outages.manager.run(task, count, self.sampling, attempts, self.settings.growth)
+        return await self._outages.manager.run(task, count, self.sampling, attempts)
 
     def _ended(self, key: str, job: "asyncio.Task[PromptGroupRecord]") -> None:
         error = RunError(f"the environment of {key} cancelled its own group") if job.cancelled() else job.exception()

@@ -6,7 +6,6 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ramet.records import is_loss
 from ramet.rewards.advantages import AdvantageSettings
-from ramet.rollout.growth import Growth
 from ramet.settings import Conflicts, Settings
 
 
@@ -15,13 +14,6 @@ class GrpoSettings(AdvantageSettings):
     """The number of prompts in one step."""
     num_generations_per_prompt: PositiveInt = 16
     """The number of rollouts of each prompt, which is the group size."""
-    max_generations_per_prompt: PositiveInt | None = None
-    """Let a group whose rollouts have all failed [grow in rounds](rollouts.md) to at most this size. Null keeps groups
-    fixed."""
-    max_growth_cost: Annotated[float, Field(gt=1, allow_inf_nan=False)] = 1.5
-    """The budget of a growing group, as a multiple of the distinct tokens of its prompt and its first round."""
-    success_reward: float = 1.0
-    """A group whose equal rewards are at least this, before shaping, is solved and does not grow."""
     max_num_steps: PositiveInt = 1_000_000
     """The run ends after this many steps, or with the data if that comes first."""
     max_num_epochs: PositiveInt | None = 1
@@ -66,11 +58,6 @@ class GrpoSettings(AdvantageSettings):
     def prompts_per_round(self) -> int:
         return math.ceil(self.num_prompts_per_step * self.batch_multiplier)
 
-    @property
-    def growth(self) -> Growth | None:
-        size = self.max_generations_per_prompt
-        return None if size is None else Growth(size, self.max_growth_cost, self.success_reward)
-
     def validates(self, step: int, *, is_last: bool) -> bool:
         if not step:
             return self.val_at_start
@@ -93,10 +80,6 @@ class GrpoSettings(AdvantageSettings):
             yield from self.without_effect("in off-policy training, which replaces prompts singly", "batch_multiplier")
         else:
             yield from self.without_effect("while max_trajectory_age_steps is 0", "straggler_factor")
-        if self.max_generations_per_prompt is None:
-            yield from self.without_effect("without max_generations_per_prompt", "max_growth_cost", "success_reward")
-        elif self.max_generations_per_prompt < self.num_generations_per_prompt:
-            yield "max_generations_per_prompt", "is below num_generations_per_prompt; raise it, or set it to null"
         if not self.use_dynamic_sampling:
             keys = ("dynamic_sampling_max_gen_batches", "batch_multiplier")
             yield from self.without_effect("without use_dynamic_sampling", *keys)

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ramet.records import ADDED, Outcome
+from ramet.records import Outcome
 
 Values: TypeAlias = NDArray[np.float64]
 Severity: TypeAlias = Literal["warning", "note"]
@@ -94,9 +94,8 @@ class Span:
         return float(self.known(metric).sum())
 
     def mean(self, metric: str) -> float:
-        """Over the rollouts of the groups' first rounds, not over steps."""
-        values = self.values(metric)
-        weights = self.values("num_rollouts") - np.nan_to_num(self.values(ADDED))
+        """Over rollouts, not over steps."""
+        values, weights = self.values(metric), self.values("num_rollouts")
         known = np.isfinite(values) & (weights > 0)
         return float(np.average(values[known], weights=weights[known])) if known.any() else math.nan
 

@@ -58,11 +58,10 @@ def _stall(history: RunHistory, whole: Span) -> Finding | None:
         f"In {span.when} the reward stayed near {rounded(reward)}, where the best is {rounded(best)}, and "
         f"{flat:.0f} of the {count:.0f} groups had no spread. The model solves some prompts always, and others never."
     )
-    if history.setting("grpo.max_generations_per_prompt"):
-        more = "Raise grpo.max_generations_per_prompt and grpo.max_growth_cost"
-    else:
-        more = "Raise grpo.num_generations_per_prompt, or let groups grow with grpo.max_generations_per_prompt"
-    advice = f"{more}, so that a rare success is found. Start from an earlier checkpoint, where it was less rare."
+    advice = (
+        "Raise grpo.num_generations_per_prompt, so that a rare success is found. Start again, or from an earlier "
+        "checkpoint, where it was less rare."
+    )
     return Finding.at(span, "stalled", "reward", "The run has stalled", evidence, advice)
 
 
