@@ -14,10 +14,11 @@ COMMON = ["policy.device=cpu", f"grpo={{max_num_steps: {STEPS}, val_at_start: fa
 def methods(teacher: Path) -> dict[str, list[str]]:
     """The environment's reward then only validates."""
     taught = [f"env.extract.teacher={{model_name: {teacher}, replaces_reward: true}}"]
+    eight = ["grpo.num_generations_per_prompt=8"]
     single = ["grpo={num_prompts_per_step: 8, num_generations_per_prompt: 1}"]
     return {
-        "GRPO": [],
-        "sampled token": taught,
+        "GRPO": eight,
+        "sampled token": [*taught, *eight],
         "forward KL": [*taught, *single, "env.extract.teacher.top_k=32"],
     }
 

@@ -42,6 +42,9 @@ def test_every_environment_is_tried_and_the_run_folder_is_left_alone(project, ch
     )
     assert 2 * distinct < tokens
     assert re.search(r"Time +about [\d.]+ s for a step", result.stdout) and re.search(r"Memory +about", result.stdout)
+    assert re.search(
+        r"Groups +A prompt costs .*% at 64\.\nAdvice +Keep grpo.num_generations_per_prompt at 4", result.stdout
+    )
     assert not project.run.path.exists() and not list(project.path.glob("tmp/ramet-check-*"))
 
 

@@ -5,14 +5,20 @@ import pytest
 from support.project import Run, run_command
 
 
+def train(recipe, folder, *overrides):
+    result = run_command("train", recipe, f"run_dir={folder}", "policy.device=cpu", *overrides, timeout=900)
+    assert result.returncode == 0, result.stderr
+    return Run(folder)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_the_quickstart_teaches_its_task(tmp_path):
-    result = run_command("train", "quickstart", f"run_dir={tmp_path}", "policy.device=cpu", timeout=1200)
+    short = "grpo={max_num_steps: 20, val_at_start: false, max_val_samples: 64}"
+    result = run_command("train", "quickstart", f"run_dir={tmp_path}", "policy.device=cpu", short, timeout=1200)
     assert result.returncode == 0, result.stderr
     run = Run(tmp_path)
-    before, after = run.column("reward", "validation")
-    assert before < 0.4 and after >= 0.9
+    assert run.column("reward")[0] < 0.4 and run.column("reward", "validation")[0] >= 0.9
     assert max(run.column("token_mult_prob_error")) < 1.001
     assert "Diagnosis: no warnings." in result.stdout and "warning: " not in result.stdout
 
@@ -44,14 +50,17 @@ def test_the_mcp_recipe_learns_to_use_its_server(tmp_path):
 @pytest.mark.timeout(1200)
 @pytest.mark.thorough
 def test_rl_learns_the_tags_only_after_sft(tmp_path):
-    def train(recipe, name, *overrides):
-        result = run_command(
-            "train", recipe, f"run_dir={tmp_path / name}", "policy.device=cpu", *overrides, timeout=900
-        )
-        assert result.returncode == 0, result.stderr
-        return Run(tmp_path / name)
-
-    assert set(train("tags", "alone", "grpo={max_num_steps: 4, max_val_samples: 8}").outcomes()) == {"no_signal"}
-    start = train("tags-sft", "sft").path / "checkpoints/step_6/model"
-    before, after = train("tags", "rl", f"policy.model_name={start}").column("reward", "validation")
+    alone = train("tags", tmp_path / "alone", "grpo={max_num_steps: 4, max_val_samples: 8}")
+    assert set(alone.outcomes()) == {"no_signal"}
+    start = train("tags-sft", tmp_path / "sft").path / "checkpoints/step_6/model"
+    before, after = train("tags", tmp_path / "rl", f"policy.model_name={start}").column("reward", "validation")
     assert before < 0.9 <= after
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.thorough
+def test_rl_learns_the_task_of_reasoning_gym(tmp_path):
+    start = train("reverse-sft", tmp_path / "sft").path / "checkpoints/step_2/model"
+    before, after = train("reverse", tmp_path / "rl", f"policy.model_name={start}").column("reward", "validation")
+    assert before < 0.5 and after > 0.7

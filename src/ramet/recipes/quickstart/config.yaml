@@ -1,4 +1,4 @@
-# Teaches a small model to answer with one word, in about two minutes on two CPU cores.
+# Teaches a small model to answer with one word, in a few minutes on two CPU cores.
 seed: 0
 policy:
   model_name: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -11,7 +11,7 @@ env:
   extract: {reward: "rewards.py:exact_word"}
 grpo:
   num_prompts_per_step: 4
-  num_generations_per_prompt: 8
+  num_generations_per_prompt: 32  # At first, success is rare on half of the prompts.
   max_num_steps: 30
   val_at_start: true
   val_at_end: true
