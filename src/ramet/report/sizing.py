@@ -1,7 +1,8 @@
 """Advice on the group size and the prompts of a step, from the groups that `ramet check` has sampled.
 
 The prompts' pass rates are taken to follow a beta distribution, which is fitted to those groups. It tells how often a
-group of any size has a spread. The advised size is the one that samples the fewest distinct tokens for each such group.
+group of any size has a spread. Its price is the distinct tokens that are sampled for each such group. The advised
+size is the largest at about the lowest price, since the prompts that a smaller one misses are the hard ones.
 """
 
 import math
@@ -23,6 +24,7 @@ _SIZES = (4, 8, 16, 32, 64)
 _FEWEST_GROUPS = 8
 _SHAPES = np.geomspace(0.05, 50, 25).tolist()
 _ENOUGH_SPREAD = 0.75
+_FAIR_PRICE = 1.4
 _WORTH_A_CHANGE = 1.2
 _IDLE_STEPS = 0.05
 """The share of steps that may go without a signal."""
@@ -79,17 +81,21 @@ class _Costs:
 
 
 def sizing_lines(records: Sequence[PromptGroupRecord], settings: GrpoSettings) -> Iterator[str]:
-    """Nothing if the groups are too few to tell, or if none has a spread."""
+    """Nothing if the groups are too few to tell. An environment without any spread says nothing about sizes."""
     records = [record for record in records if record.objective == "reward" and len(record.usable) > 1]
+    with_spread = {record.task.env for record in records if varies(Group.of(record).rewards)}
+    records = [record for record in records if record.task.env in with_spread]
     groups = [Group.of(record, role).rewards for record in records for role in by_role(record.completions)]
     # A game's groups are split by role, so their size is not the setting's.
-    if len(records) < _FEWEST_GROUPS or len(groups) > len(records) or not any(map(varies, groups)):
+    if len(records) < _FEWEST_GROUPS or len(groups) > len(records):
         return
     rates, costs = PassRates.fit(groups), _Costs.of(records)
     present = settings.num_generations_per_prompt
     prices = {size: costs.group(size) / rates.spread(size) for size in sorted({*_SIZES, max(2, present)})}
-    size = min(prices, key=prices.__getitem__)
-    if present > 1 and (rates.spread(present) >= _ENOUGH_SPREAD or prices[present] < _WORTH_A_CHANGE * prices[size]):
+    fair = [size for size, price in prices.items() if price <= _FAIR_PRICE * min(prices.values())]
+    size = max(fair)
+    is_as_good = present in fair and rates.spread(size) < _WORTH_A_CHANGE * rates.spread(present)
+    if is_as_good or rates.spread(present) >= _ENOUGH_SPREAD:
         size = present
     shares = ", ".join(f"{rates.spread(each):.0%} at {each}" for each in prices)
     yield (
@@ -104,7 +110,7 @@ def _advice(settings: GrpoSettings, size: int, spread: float) -> str:
     if size == present:
         advice = f"Keep grpo.num_generations_per_prompt at {size}."
     else:
-        advice = f"Set grpo.num_generations_per_prompt to {size}, where a group with a spread costs the fewest tokens."
+        advice = f"Set grpo.num_generations_per_prompt to {size}, the largest at which a signal is cheap."
     if settings.use_dynamic_sampling:
         return advice
     needed = math.ceil(math.log(_IDLE_STEPS) / math.log(max(1 - spread, _IDLE_STEPS)))
