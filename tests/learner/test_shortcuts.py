@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ramet.engines.local import packing
-from ramet.learner import passes
+from ramet.learner import passes, sliced_head
 from ramet.learner.fused import fused_forwards
 from ramet.learner.prefix import Prefix
 from ramet.learner.tree import pack
@@ -58,6 +58,35 @@ def test_a_layer_is_fused_for_what_it_computes_and_not_for_its_name():
     forwards = fused_forwards(module)
     assert first.mlp in forwards and first.input_layernorm in forwards
     assert second.mlp not in forwards and second.input_layernorm not in forwards
+
+
+@pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=needs_onednn)])
+@pytest.mark.parametrize("seed", range(12))
+def test_a_sliced_head_adds_up_the_gradient_of_the_whole_softmax(seed, onednn, monkeypatch):
+    monkeypatch.setattr(products, "_PREFERS_ONEDNN", onednn)
+    random, _ = Random(seed), torch.manual_seed(seed)
+    vocabulary, temperature = random.choice([7, 2048, 2049, 5000]), random.choice([0, 0.3, 1, 2])
+    pairs = {(0, 0), (0, vocabulary - 1), *((random.randrange(5), random.randrange(vocabulary)) for _ in range(9))}
+    rows, targets = torch.tensor(sorted(pairs)).T
+    # The largest logits would overflow their exponential.
+    weight, hidden = torch.randn(vocabulary, 8) * random.choice([0.1, 1, 30]), torch.randn(6, 8)
+    sliced = weight.requires_grad_(seed % 4 > 0), hidden.requires_grad_()
+    whole = [each.detach().double().requires_grad_(each.requires_grad) for each in sliced]
+    for advantages in torch.randn(2, len(pairs)):
+        found = sliced_head.target_logprobs(*sliced, temperature, rows, targets)
+        expected = (whole[1] @ whole[0].T / (temperature or 1)).log_softmax(-1)[rows, targets]
+        torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=1e-4)
+        (found @ advantages + expected @ advantages.double()).backward()
+    for found, expected in zip(sliced, whole, strict=True):
+        assert relative_error(found.grad, expected.grad) < 1e-4 if expected.requires_grad else found.grad is None
+
+
+def test_only_a_head_that_is_one_float32_product_is_sliced():
+    plain, biased = tiny_module(), tiny_module()
+    biased.lm_head.bias = torch.nn.Parameter(torch.ones(biased.lm_head.out_features))
+    assert sliced_head.sliceable_weight(Network(plain)) is plain.lm_head.weight
+    for module in (biased, tiny_module("gemma2"), tiny_module().bfloat16()):
+        assert sliced_head.sliceable_weight(Network(module)) is None
 
 
 @needs_onednn

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from ramet.learner.tree import cut, pack
+from ramet.model import products
 from support.models import (
     ARCHITECTURES,
     OPEN_MODELS,
@@ -92,13 +93,20 @@ def test_a_sibling_cannot_be_seen():
     assert torch.equal(first[3:], second[3:])
 
 
-def test_logits_are_made_only_at_trained_positions_and_in_chunks():
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_logits_are_made_only_at_trained_positions_and_in_chunks(architecture, monkeypatch):
     """Failure mode 21."""
-    policy = tiny_policy()
-    rows = []
-    head = policy.network.module.get_output_embeddings()
-    head.register_forward_hook(lambda _, __, logits: rows.append(logits.numel() // logits.shape[-1]))
-    measured(learner_for(policy, logprob_chunk_size=8), [sample(range(200), range(20))])
+    policy, linear, rows = tiny_policy(architecture), torch.nn.functional.linear, []
+    learner = learner_for(policy, logprob_chunk_size=8)
+
+    def counted(inputs, weight, *bias):
+        if len(weight) == policy.network.vocabulary:
+            rows.append(inputs.shape[:-1].numel())
+        return linear(inputs, weight, *bias)
+
+    monkeypatch.setattr(products, "_PREFERS_ONEDNN", False)
+    monkeypatch.setattr(torch.nn.functional, "linear", counted)
+    measured(learner, [sample(range(200), range(20))])
     assert (sum(rows), max(rows)) == (20, 8)
 
 

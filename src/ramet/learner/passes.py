@@ -14,12 +14,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ramet.errors import ConfigError
 from ramet.ids import Ids
 from ramet.learner.fused import fused_forwards
-from ramet.learner.logprobs import Logprobs, tree_logprobs
+from ramet.learner.logprobs import Logprobs, Scoring, tree_logprobs
 from ramet.learner.loss import Loss, Tokens, Totals, kl_estimate, policy_loss
 from ramet.learner.memory import Recomputed
 from ramet.learner.metrics import MetricAccumulator
 from ramet.learner.prefix import Prefixes
 from ramet.learner.settings import LearnerSettings, LossSettings
+from ramet.learner.sliced_head import sliceable_weight
 from ramet.learner.tokens import custom_losses, tokens_of
 from ramet.learner.tree import Tree, pack
 from ramet.model.layers import checkpointed, computing_with
@@ -97,7 +98,9 @@ class Passes:
         self._chunk_size = settings.logprob_chunk_size
         self._objective = objective
         self._forwards: dict[Module, Callable[..., Any]] = {}
+        self._sliceable: dict[Network, Tensor | None] = {}
         for network in filter(None, (self._network, objective.reference)):
+            self._sliceable[network] = sliceable_weight(network)
             self._forwards |= {**fused_forwards(network.module), **network.fast.forwards}
         module = self._network.module
         self.layers = [layer for layer in text_layers(module) if isinstance(layer, GradientCheckpointingLayer)]
@@ -149,12 +152,14 @@ class Passes:
 
     def _logprobs(self, role: str, network: Network, tree: Tree, prefixes: Prefixes) -> Logprobs:
         prefix = prefixes.longest(role, network, tree.routes)
-        sampling = self._objective.sampling
-        keep_logits = not self.recomputed.logits
-        with_entropy = role == "policy" and self._objective.loss.entropy_coef > 0
-        return tree_logprobs(
-            network, tree, prefix, sampling, self._chunk_size, keep_logits=keep_logits, with_entropy=with_entropy
+        scoring = Scoring(
+            self._objective.sampling,
+            self._chunk_size,
+            keep_logits=not self.recomputed.logits,
+            with_entropy=role == "policy" and self._objective.loss.entropy_coef > 0,
+            sliceable_weight=self._sliceable[network],
         )
+        return tree_logprobs(network, tree, prefix, scoring)
 
     @torch.no_grad()
     def _reference(self, tree: Tree, prefixes: Prefixes) -> Tensor:

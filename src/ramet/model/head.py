@@ -27,11 +27,12 @@ class Head:
             hooks.enter_context(self.layer.register_forward_pre_hook(lambda _, inputs: 100 * inputs[0]))
             hooks.enter_context(self.layer.register_forward_hook(lambda _, __, made: own_logits.append(made.clone())))
             logits = module(**self._inputs).logits
-        self._is_last = torch.equal(logits, own_logits[0])
+        self.is_last = torch.equal(logits, own_logits[0])
+        """Whether the layer's output is the logits."""
         self._body, self._body_output = bodies[-1]  # The outermost returns last.
 
     def __call__(self, hidden: Tensor) -> Tensor:  # [tokens, width] -> [tokens, vocabulary]
-        logits: Tensor = self.layer(hidden) if self._is_last else self._through_module(hidden)
+        logits: Tensor = self.layer(hidden) if self.is_last else self._through_module(hidden)
         return logits
 
     def _through_module(self, hidden: Tensor) -> Any:

@@ -77,7 +77,7 @@ class Network:
         with torch.no_grad():
             mixers = find_mixers(module)
             obstacle = self._survey(mixers)
-            self._head = Head(module, self.tensor([3, 4]))
+            self.head = Head(module, self.tensor([3, 4]))
             if obstacle:
                 settle_ties(module, lambda length: self.on_sequence(self.tensor(np.resize(self.trial_ids, length))))
             elif share:
@@ -163,12 +163,12 @@ class Network:
             seen.append(inputs[0])
             return inputs[0][:1, :0]  # A DTensor cannot be reshaped to several empty sequences.
 
-        with self._head.layer.register_forward_pre_hook(withhold):
+        with self.head.layer.register_forward_pre_hook(withhold):
             output = self.module(input_ids=token_ids, **{"use_cache": False, **arguments})
         return seen[0], output
 
     def logits(self, hidden: Tensor) -> Tensor:  # [tokens, width] -> [tokens, vocabulary]
-        return self._head(hidden)
+        return self.head(hidden)
 
     def _own_rows(self, of_tokens: Tensor) -> Tensor:
         """The rows that this process computes."""
