@@ -1,4 +1,4 @@
-"""Where a training step's time goes: the operators' own time, in the second step of each workload."""
+"""Where a training step's time goes: the operators' own time, in the third step of each workload."""
 
 import argparse
 import asyncio
@@ -53,7 +53,7 @@ async def profile(names: list[str]) -> dict[str, Counter[str]]:
     for name in names:
         chats = [row["responses_create_params"]["input"] for row in read_lines(WORKLOADS / f"{name}.jsonl")[:4]]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-        if name == names[0]:
+        for _ in range(2):  # The heap grows in both, and its page faults would count as the operators' time.
             await steps.learn(await steps.sample(prompts, MAX_NEW_TOKENS[name]))
         turns = await profiled(name, "Sampling", steps.sample(prompts, MAX_NEW_TOKENS[name]))
         await profiled(name, "Learning", steps.learn(turns))
