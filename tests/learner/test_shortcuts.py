@@ -64,7 +64,8 @@ def test_a_layer_is_fused_for_what_it_computes_and_not_for_its_name():
 @pytest.mark.parametrize("seed", range(12))
 def test_a_sliced_head_adds_up_the_gradient_of_the_whole_softmax(seed, onednn, monkeypatch):
     monkeypatch.setattr(products, "_PREFERS_ONEDNN", onednn)
-    random, _ = Random(seed), torch.manual_seed(seed)
+    random = Random(seed)
+    torch.manual_seed(seed)
     vocabulary, temperature = random.choice([7, 2048, 2049, 5000]), random.choice([0, 0.3, 1, 2])
     pairs = {(0, 0), (0, vocabulary - 1), *((random.randrange(5), random.randrange(vocabulary)) for _ in range(9))}
     rows, targets = torch.tensor(sorted(pairs)).T
@@ -78,7 +79,10 @@ def test_a_sliced_head_adds_up_the_gradient_of_the_whole_softmax(seed, onednn, m
         torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=1e-4)
         (found @ advantages + expected @ advantages.double()).backward()
     for found, expected in zip(sliced, whole, strict=True):
-        assert relative_error(found.grad, expected.grad) < 1e-4 if expected.requires_grad else found.grad is None
+        if expected.requires_grad:
+            assert relative_error(found.grad, expected.grad) < 1e-4
+        else:
+            assert found.grad is None
 
 
 def test_only_a_head_that_is_one_float32_product_is_sliced():
